@@ -1,0 +1,35 @@
+"""What an op is: dtypes, promotion, specs, definitions, the registry and the built-in library."""
+
+from ops import library as library  # Importing it registers the built-ins.
+from ops.args import Arg, In, Input
+from ops.casting import Array
+from ops.dtype import Bool, Complex, Float, Int, Number, TypeId, UInt
+from ops.errors import DefinitionError, DispatchError
+from ops.formats import Format
+from ops.infer import broadcast
+from ops.op_def import OpDef
+from ops.registry import get_op_def, list_ops, register
+from ops.spec import TensorSpec
+
+__all__ = [
+    "Arg",
+    "Array",
+    "Bool",
+    "Complex",
+    "DefinitionError",
+    "DispatchError",
+    "Float",
+    "Format",
+    "In",
+    "Input",
+    "Int",
+    "Number",
+    "OpDef",
+    "TensorSpec",
+    "TypeId",
+    "UInt",
+    "broadcast",
+    "get_op_def",
+    "list_ops",
+    "register",
+]

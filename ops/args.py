@@ -1,0 +1,184 @@
+"""An op's parameters: tensor inputs and attributes, and reading them from a signature."""
+
+import collections.abc
+import inspect
+import keyword
+import types
+import typing
+import unicodedata
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import attrs
+
+from ops.attributes import ANYTHING, Check, check_for
+from ops.dtype import Number, as_generic
+from ops.errors import DefinitionError, shown
+
+AutocastRule = Literal["low", "float32", "follow", "never"]
+MAIN_GROUP = "T"
+REQUIRED: Any = inspect.Parameter.empty
+
+_Kind = inspect._ParameterKind
+_check_rule = check_for(AutocastRule | bool | None)
+
+
+def as_generics(dtypes: Any) -> tuple[Number, ...]:
+    """One dtype or several, concrete or generic, as a tuple."""
+    several = isinstance(dtypes, list | tuple | set | frozenset)
+    return tuple(map(as_generic, dtypes if several else [dtypes]))
+
+
+def _input_rule(rule: object) -> AutocastRule | None:
+    rule = _check_rule("Input's autocast", rule)
+    return typing.cast(AutocastRule | None, {True: None, False: "never"}.get(rule, rule))  # type: ignore[call-overload]
+
+
+@attrs.frozen(kw_only=True)
+class Input:
+    """Marks a parameter as a tensor input, as in ``Annotated[Any, Input(write=True)]``."""
+
+    group: str | None = MAIN_GROUP
+    """Inputs of one group are brought to one dtype. With None, the input is a group of its own."""
+    dtypes: tuple[Number, ...] = attrs.field(default=(), converter=as_generics)
+    """What the group's dtype may be. Empty means any."""
+    write: bool = False
+    """The kernel writes this input, so no stage casts it."""
+    autocast: AutocastRule | None = attrs.field(default=None, converter=_input_rule)
+    """A rule for this input, in place of the op's. False means "never"."""
+    reads: Literal["operand", "bound", "data", "index"] = attrs.field(
+        default="operand",
+        converter=lambda value: check_for(Literal["operand", "bound", "data", "index"])(  # type: ignore[misc]
+            "Input's reads", value
+        ),
+    )
+    """How Python values are read. An int "bound" stops at the dtype's limits. "data" goes straight
+    to the op's ``dtype`` attribute. An "index" is what may stand between square brackets."""
+
+
+In = Annotated[Any, Input()]
+"""A tensor input in the main dtype group."""
+
+
+@attrs.frozen
+class Arg:
+    """One parameter of an op. ``annotation`` is an ``Input``, or is written as in a signature."""
+
+    name: str
+    annotation: Any = Any
+    default: Any = attrs.field(default=REQUIRED, kw_only=True)
+    kind: _Kind = attrs.field(default=_Kind.POSITIONAL_OR_KEYWORD, kw_only=True)
+
+    input: Input | None = attrs.field(init=False, repr=False, eq=False)
+    """None for an attribute."""
+    many: bool = attrs.field(init=False, repr=False, eq=False)
+    """Whether it takes a sequence of tensors, or is ``*args``."""
+    optional: bool = attrs.field(init=False, repr=False, eq=False)
+    check: Check = attrs.field(init=False, repr=False, eq=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not _is_parameter_name(self.name):
+            raise DefinitionError(f"{shown(self.name)} is not a name for a parameter.")
+        if self.kind is _Kind.VAR_KEYWORD:
+            raise DefinitionError(f"**{self.name} hides the signature. Name each attribute.")
+        marker, many, optional = _find_input(self.annotation)
+        if self.variadic and (marker is None or many):
+            raise DefinitionError(f"*{self.name} must take tensors, as in *{self.name}: In.")
+        derived = {
+            "input": marker,
+            "many": many or self.variadic,
+            "optional": optional or self.default is None,
+            "check": ANYTHING if marker else check_for(self.annotation),
+        }
+        if not marker and self.default is None:
+            derived["check"] = check_for(typing.Optional[self.annotation])  # noqa: UP045
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def variadic(self) -> bool:
+        """Whether this is ``*args``."""
+        return self.kind is _Kind.VAR_POSITIONAL
+
+    def parameter(self) -> inspect.Parameter:
+        """This argument as ``inspect`` shows it."""
+        annotation = _Text("Sequence[Tensor]" if self.many and not self.variadic else "Tensor")
+        if not self.input:
+            annotation = self.annotation
+            if annotation is Any or "Annotated" in repr(annotation):
+                annotation = REQUIRED
+        return inspect.Parameter(self.name, self.kind, default=self.default, annotation=annotation)
+
+
+class _Text(str):
+    """An annotation that prints without quotes."""
+
+    __slots__ = ()
+    __repr__ = str.__str__
+
+
+def _is_parameter_name(name: object) -> bool:
+    # Names are written into generated code, so they must be identifiers as Python reads them.
+    return (
+        isinstance(name, str)
+        and name.isidentifier()
+        and not keyword.iskeyword(name)
+        and unicodedata.is_normalized("NFKC", name)
+    )
+
+
+def _find_input(annotation: Any) -> tuple[Input | None, bool, bool]:
+    """The Input in an annotation, whether it is inside a sequence, and whether None is allowed."""
+    if isinstance(annotation, Input):
+        return annotation, False, False
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        marker = next((each for each in reversed(members) if isinstance(each, Input)), None)
+        inner, many, optional = _find_input(members[0])
+        bare = typing.get_origin(members[0]) in _SEQUENCES
+        return marker or inner, many or (bare and marker is not None), optional
+    if origin in _SEQUENCES and members:
+        marker = _find_input(members[0])[0]
+        return marker, marker is not None, False
+    if origin in (typing.Union, types.UnionType):
+        for marker, many, _ in map(_find_input, members):
+            if marker:
+                return marker, many, type(None) in members
+    return None, False, False
+
+
+_SEQUENCES = (collections.abc.Sequence, list, tuple)
+
+
+def read_signature(kernel: Callable[..., Any]) -> tuple[tuple[Arg, ...], Any]:
+    """A function's parameters and its return annotation.
+
+    With no annotation, a positional parameter whose default is absent or None is an input.
+    """
+    try:
+        signature = inspect.signature(kernel)
+    except (TypeError, ValueError):
+        raise DefinitionError("it has no signature to read. Wrap it in a def.") from None
+    args = []
+    for name, parameter in signature.parameters.items():
+        annotation, default = _evaluated(parameter.annotation, kernel), parameter.default
+        if annotation is REQUIRED:
+            positional = parameter.kind is not _Kind.KEYWORD_ONLY
+            annotation = In if positional and (default is REQUIRED or default is None) else Any
+        args.append(Arg(name, annotation, default=default, kind=parameter.kind))
+    return tuple(args), _evaluated(signature.return_annotation, kernel)
+
+
+def _evaluated(annotation: Any, kernel: Callable[..., Any]) -> Any:
+    """The annotation itself, where it was written as a string."""
+    if not isinstance(annotation, str):
+        return annotation
+    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
+    names = getattr(inspect.unwrap(kernel), "__globals__", {})
+    try:
+        return typing.get_type_hints(holder, names, include_extras=True)["hint"]
+    except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        raise DefinitionError(
+            f"cannot read the annotation {annotation!r}: {error}. "
+            "The names in it must be defined at the top level of the module."
+        ) from None

@@ -1,0 +1,81 @@
+"""Converting data between dtypes, with the same result on every platform and no warnings."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ops.dtype import HALVES, Kind, Number, float32, from_numpy, int_range
+from ops.errors import DispatchOverflowError, DispatchTypeError, shown
+
+Array = NDArray[Any]
+
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+quiet = _QUIET.copy
+"""``quiet().run(f, ...)`` calls ``f`` with NumPy's floating-point warnings off.
+
+NumPy keeps that state in a context variable, so a preset context does what ``np.errstate`` does
+at a tenth of the cost. It is copied because a context can be entered by one thread at a time.
+"""
+
+
+def cast(array: Array, dtype: Number) -> Array:
+    """A copy in ``dtype``. Floats round to nearest even, and a complex loses its imaginary part."""
+    return converter(from_numpy(array.dtype), dtype)(array)
+
+
+@functools.cache
+def converter(source: Number, target: Number) -> Callable[[Array], Array]:
+    """``cast`` for one pair of dtypes, with its choices already made."""
+    numpy_dtype = target.dtype
+    if source.kind >= Kind.FLOAT and target.kind is Kind.INT:
+        return lambda array: quiet().run(_saturate, array.real, target)
+    if source.kind is Kind.COMPLEX and target.kind is Kind.FLOAT:
+        return lambda array: quiet().run(array.real.astype, numpy_dtype)
+    return lambda array: quiet().run(array.astype, numpy_dtype)
+
+
+def check_holds(dtype: Number, value: int, name: str) -> None:
+    """Refuse a Python int that is out of a dtype's range."""
+    if dtype.kind is Kind.INT:
+        low, high = int_range(dtype)
+        if not low <= value <= high:
+            raise DispatchOverflowError(
+                f"{name} has {shown(value)}, which does not fit {dtype} ({low} to {high}).\n"
+                "Use a wider dtype, or a float."
+            )
+    elif dtype.kind >= Kind.FLOAT and abs(value) > sys.float_info.max:
+        raise DispatchOverflowError(f"{name} has {shown(value)}, which no float can hold.")
+
+
+def check_keeps_imaginary(name: str, source: Number, target: Number) -> None:
+    """Refuse a cast that would drop an imaginary part without being asked."""
+    if source.kind is Kind.COMPLEX and target.kind in (Kind.INT, Kind.FLOAT):
+        raise DispatchTypeError(
+            f"{name} is complex, and dtype {target} would lose its imaginary part.\n"
+            "Take the real part or the absolute value first."
+        )
+
+
+def widened(dtype: Number) -> Number:
+    """The dtype that arithmetic on ``dtype`` is done in."""
+    return float32 if dtype in HALVES else dtype
+
+
+def _saturate(floats: Array, dtype: Number) -> Array:
+    """Truncate, stop at the limits and take NaN to 0. C leaves the last two undefined."""
+    low, high = int_range(dtype)
+    if floats.itemsize == 2:
+        floats = floats.astype(np.float32)
+    ints = floats.astype(dtype.dtype)
+    # high + 1 and low are 0 or powers of two, so every float holds them exactly.
+    ints[floats >= float(high + 1)] = high
+    ints[floats <= float(low)] = low
+    ints[np.isnan(floats)] = 0
+    return ints

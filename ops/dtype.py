@@ -1,0 +1,251 @@
+"""The dtypes: the ``Number`` hierarchy, its 15 concrete members and their spellings."""
+
+import enum
+import functools
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ops.errors import (
+    DispatchTypeError,
+    DispatchValueError,
+    MissingExtraError,
+    listed,
+    shown,
+    suggest,
+)
+
+
+class TypeId(enum.Enum):
+    """MindSpore's number for each type, under MindSpore's name."""
+
+    kTypeUnknown = 0
+    kObjectTypeNumber = 11
+    kObjectTypeString = 12
+    kNumberTypeBool = 30
+    kNumberTypeInt = 31
+    kNumberTypeInt8 = 32
+    kNumberTypeInt16 = 33
+    kNumberTypeInt32 = 34
+    kNumberTypeInt64 = 35
+    kNumberTypeUInt = 36
+    kNumberTypeUInt8 = 37
+    kNumberTypeUInt16 = 38
+    kNumberTypeUInt32 = 39
+    kNumberTypeUInt64 = 40
+    kNumberTypeFloat = 41
+    kNumberTypeFloat16 = 42
+    kNumberTypeFloat32 = 43
+    kNumberTypeFloat64 = 44
+    kNumberTypeBFloat16 = 45
+    kNumberTypeComplex = 50
+    kNumberTypeComplex64 = 51
+    kNumberTypeComplex128 = 52
+
+
+class Kind(enum.IntEnum):
+    """What promotion climbs, lowest first. Signed and unsigned ints are one kind."""
+
+    BOOL = 0
+    INT = 1
+    FLOAT = 2
+    COMPLEX = 3
+
+
+class Number:
+    """A dtype. With no width it is a generic: ``Int()`` is any signed int, ``Number()`` anything.
+
+    There is one object for each dtype, so ``Int(32) is int32``.
+    """
+
+    kind: ClassVar[Kind]
+    nbits: int
+    name: str
+    label: str
+    dump_text: str
+    type_id: TypeId
+    generic_type_id: TypeId
+
+    def __new__(cls, nbits: int = 0) -> Self:
+        family = [each for each in _BY_NAME.values() if type(each) is cls]
+        for each in family:
+            if isinstance(nbits, int) and (nbits == each.nbits or (cls is Bool and nbits == 0)):
+                return each
+        widths = listed(sorted({each.nbits or "no width" for each in family}, key=str))
+        raise DispatchValueError(f"{cls.__name__} takes {widths}, not {shown(nbits)}.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: dtypes are immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_generic, (self.name,)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return self.name if self.nbits else f"{self.label}()"
+
+    def __contains__(self, other: object) -> bool:
+        """``int8 in Int()``: whether this dtype, generic or not, stands for ``other``."""
+        return other is self or (not self.nbits and isinstance(other, type(self)))
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's dtype. NumPy looks for this name, so it takes our dtypes as its own."""
+        if self is not bfloat16:
+            return np.dtype(as_dtype(self).name)
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise MissingExtraError(
+                "bfloat16 data needs ml_dtypes. Install pynative with its bf16 extra."
+            ) from None
+        return np.dtype(ml_dtypes.bfloat16)
+
+    @property
+    def __numpy_dtype__(self) -> np.dtype[Any]:
+        return self.dtype
+
+
+class Bool(Number):
+    """True or False. ``Bool()`` is the concrete dtype, since there is one width."""
+
+    kind = Kind.BOOL
+
+
+class Int(Number):
+    """A signed integer."""
+
+    kind = Kind.INT
+
+
+class UInt(Number):
+    """An unsigned integer."""
+
+    kind = Kind.INT
+
+
+class Float(Number):
+    """A real floating-point number. bfloat16 is one, though ``Float(16)`` is float16."""
+
+    kind = Kind.FLOAT
+
+
+class Complex(Number):
+    """A pair of floats. The width counts both."""
+
+    kind = Kind.COMPLEX
+
+
+_BY_NAME: dict[str, Number] = {}
+
+
+def _define(family: type[Number], nbits: int, label: str, dump_text: str) -> Number:
+    prefix = "kObjectType" if family is Number else "kNumberType"
+    dtype = _BY_NAME[label.lower()] = object.__new__(family)
+    vars(dtype).update(
+        nbits=nbits,
+        name=label.lower(),
+        label=label,
+        dump_text=dump_text,
+        type_id=TypeId[prefix + label],
+        generic_type_id=TypeId[prefix + family.__name__],
+    )
+    return dtype
+
+
+bool_ = _define(Bool, 8, "Bool", "Bool")
+int8 = _define(Int, 8, "Int8", "I8")
+int16 = _define(Int, 16, "Int16", "I16")
+int32 = _define(Int, 32, "Int32", "I32")
+int64 = _define(Int, 64, "Int64", "I64")
+uint8 = _define(UInt, 8, "UInt8", "U8")
+uint16 = _define(UInt, 16, "UInt16", "U16")
+uint32 = _define(UInt, 32, "UInt32", "U32")
+uint64 = _define(UInt, 64, "UInt64", "U64")
+float16 = _define(Float, 16, "Float16", "F16")
+bfloat16 = _define(Float, 16, "BFloat16", "BF16")
+float32 = _define(Float, 32, "Float32", "F32")
+float64 = _define(Float, 64, "Float64", "F64")
+complex64 = _define(Complex, 64, "Complex64", "C64")
+complex128 = _define(Complex, 128, "Complex128", "C128")
+
+DTYPES = tuple(_BY_NAME.values())
+HALVES = (float16, bfloat16)
+
+for _family in (Number, Int, UInt, Float, Complex):
+    _define(_family, 0, _family.__name__, _family.__name__)
+
+# The sets that ops accept.
+INTEGRAL = (Int(), UInt())
+INEXACT = (Float(), Complex())
+REAL = (*INTEGRAL, Float())
+NUMERIC = (*REAL, Complex())
+ORDERED = (bool_, *REAL)
+
+_SPELLINGS: dict[object, Number] = {
+    spelling: dtype
+    for dtype in _BY_NAME.values()
+    for spelling in (dtype, dtype.type_id, dtype.name, dtype.label, dtype.dump_text)
+} | {family: family() for family in (Number, Bool, Int, UInt, Float, Complex)}
+_FROM_NUMPY: dict[np.dtype[Any], Number] = {}
+
+
+def from_numpy(dtype: np.dtype[Any]) -> Number:
+    """Our dtype for NumPy's, in either byte order."""
+    found = _FROM_NUMPY.get(dtype)
+    if found is None:
+        if dtype.name not in _BY_NAME:
+            raise DispatchTypeError(
+                f"NumPy's {dtype} is not a dtype here. Use bool, an int, a float or a complex."
+            )
+        found = _FROM_NUMPY[dtype] = _BY_NAME[dtype.name]
+    return found
+
+
+def as_generic(value: object) -> Number:
+    """The dtype, generic or concrete, for a name, a TypeId, a NumPy dtype or a Python type."""
+    if isinstance(value, Number | str | TypeId | type) and value in _SPELLINGS:
+        return _SPELLINGS[value]
+    if isinstance(value, np.dtype):
+        return from_numpy(value)
+    if isinstance(value, type) and issubclass(value, np.generic | int | float | complex):
+        try:
+            return from_numpy(np.dtype(value))
+        except TypeError:  # An abstract type, such as np.floating.
+            pass
+    hint = suggest(value, [each.name for each in DTYPES]) if isinstance(value, str) else ""
+    raise DispatchTypeError(f"{shown(value)} is not a dtype.{hint}")
+
+
+def as_dtype(value: object) -> Number:
+    """Like ``as_generic``, where data needs a width."""
+    dtype = as_generic(value)
+    if not dtype.nbits:
+        members = listed(each for each in DTYPES if each in dtype)
+        raise DispatchTypeError(f"{dtype!r} is a generic, with no width. Use {members}.")
+    return dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def accepts(accepted: tuple[Number, ...], dtype: Number) -> bool:
+    """Whether one of ``accepted`` stands for ``dtype``. None at all means any."""
+    return not accepted or any(dtype in each for each in accepted)
+
+
+def real_part(dtype: Number) -> Number:
+    """The dtype of a complex dtype's parts. Any other dtype is its own."""
+    return Float(dtype.nbits // 2) if dtype.kind is Kind.COMPLEX else dtype
+
+
+def complex_for(dtype: Number) -> Number:
+    """The narrowest complex dtype that holds a float dtype."""
+    return complex128 if dtype in (float64, complex128) else complex64
+
+
+@functools.cache
+def int_range(dtype: Number) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype."""
+    low = -(1 << dtype.nbits - 1) if isinstance(dtype, Int) else 0
+    return low, low + (1 << dtype.nbits) - 1

@@ -1,0 +1,103 @@
+"""The errors of a refused call. Each is also the built-in error that Python code expects."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+
+class DispatchError(Exception):
+    """A call, a definition or a scope that was refused. Nothing has been written.
+
+    Rules raise it without knowing the op. The pipeline then puts the op's name in front of the
+    message and sets ``run_info`` to the call as it stood.
+    """
+
+    run_info: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The run-info holds the call's data and its kernel, so it stays in this process.
+        state = {name: value for name, value in vars(self).items() if name != "run_info"}
+        return type(self), self.args, state
+
+
+class DispatchTypeError(DispatchError, TypeError):
+    """An argument of the wrong kind or dtype."""
+
+
+class DispatchValueError(DispatchError, ValueError):
+    """A shape or a value that does not fit."""
+
+
+class DispatchOverflowError(DispatchError, OverflowError):
+    """A Python int that its dtype cannot hold."""
+
+
+class DispatchIndexError(DispatchError, IndexError):
+    """An index that is out of bounds, or is no index."""
+
+
+class AxisError(DispatchValueError, DispatchIndexError):
+    """An axis that the tensor does not have. Like NumPy's, it is of both kinds."""
+
+
+class DispatchMemoryError(DispatchValueError, MemoryError):
+    """A result too large to allocate."""
+
+
+class MissingExtraError(DispatchTypeError, ImportError):
+    """Data that needs an optional package."""
+
+
+class DefinitionError(DispatchTypeError, DispatchValueError):
+    """An op whose definition contradicts itself, its kernel or the registry."""
+
+
+_COUNTERPARTS: dict[type[Exception], type[DispatchError]] = {
+    MemoryError: DispatchMemoryError,
+    OverflowError: DispatchOverflowError,
+    IndexError: DispatchIndexError,
+    TypeError: DispatchTypeError,
+    ValueError: DispatchValueError,
+}
+
+
+def as_refusal(error: BaseException) -> DispatchError | None:
+    """The DispatchError that stands for ``error``, or None if it is not about the arguments."""
+    if isinstance(error, DispatchError):
+        return error
+    for kind, counterpart in _COUNTERPARTS.items():
+        if isinstance(error, kind):
+            return counterpart(str(error) or "there is not enough memory for the result.")
+    return None
+
+
+def reworded(error: DispatchError, before: str = "", after: str = "") -> DispatchError:
+    """The same error, with context that only an outer caller knows around its message."""
+    error.args = (f"{before}{error.args[0] if error.args else ''}{after}",)
+    return error
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """`` Did you mean ...?`` with the known names nearest to ``name``, or nothing."""
+    by_lower = {each.lower(): each for each in sorted(known)}
+    near = difflib.get_close_matches(str(name).lower(), by_lower, n=3)
+    return f" Did you mean {listed([repr(by_lower[each]) for each in near])}?" if near else ""
+
+
+def listed(words: Iterable[object], last: str = "or") -> str:
+    """``a, b or c``."""
+    *head, tail = [str(word) for word in words] or ["nothing"]
+    return f"{', '.join(head)} {last} {tail}" if head else tail
+
+
+def shown(value: object) -> str:
+    """A user's value for a message: on one line, short, and safe for any value."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an int of {value.bit_length()} bits"
+    if getattr(value, "shape", ()) != () and not isinstance(value, type):
+        return f"a {type(value).__name__} of shape {getattr(value, 'shape', None)}"
+    try:
+        return " ".join(reprlib.repr(value).split())
+    except ValueError:  # Python refuses to print an int of thousands of digits.
+        return f"a {type(value).__name__}"

@@ -1,0 +1,174 @@
+"""``OpDef``: everything that the pipeline knows about an op."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import attrs
+
+from ops.args import MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input, as_generics
+from ops.attributes import check_for
+from ops.dtype import Number
+from ops.errors import DefinitionError, DispatchError, listed, shown
+from ops.infer_call import InferCall
+from ops.out_type import OutType, declared_out_type
+
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+
+Promote = Literal["same", "to_float", "compare"]
+Widen = bool | Literal["scalars"]
+
+_CHECKS = {
+    "name": check_for(str),
+    "args": check_for(tuple[Arg, ...]),
+    "kernel": check_for(Callable),
+    "aliases": check_for(tuple[str, ...]),
+    "infer": check_for(Callable | None),
+    "promote": check_for(Promote),
+    "autocast": check_for(AutocastRule | None),
+    "widen": check_for(Widen),
+    "view": check_for(bool),
+    "elementwise": check_for(bool),
+    "narrows": check_for(bool),
+    "default_dtype": check_for(Callable | None),
+}
+
+
+def _derived() -> Any:
+    return attrs.field(init=False, repr=False)
+
+
+@attrs.frozen(eq=False, repr=False)
+class OpDef(Generic[P, R_co]):
+    """An op: its signature, its rules and its NumPy kernel. ``@op`` reads one from a function."""
+
+    name: str
+    args: Sequence[Arg]
+    kernel: Callable[P, R_co]
+    returns: Any = attrs.field(default=REQUIRED, kw_only=True)
+    """The return annotation. With none, the op returns one tensor."""
+    aliases: Sequence[str] = attrs.field(default=(), kw_only=True)
+    infer: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
+    """From the input specs, and the attributes that it names, to the output specs."""
+    promote: Promote = attrs.field(default="same", kw_only=True)
+    """"to_float" takes a main group of ints to the default float. "compare" gives bool."""
+    dtypes: tuple[Number, ...] = attrs.field(default=(), kw_only=True, converter=as_generics)
+    """What the main group's dtype may be. Empty means any."""
+    autocast: AutocastRule | None = attrs.field(default=None, kw_only=True)
+    """By default "never" for an op that views, writes or compares, and "follow" for the rest."""
+    widen: Widen = attrs.field(default=False, kw_only=True)
+    """The kernel gets float32 for 16-bit floats, and its results are rounded once. "scalars" does
+    so only beside a Python number, for kernels that already round once between tensors."""
+    view: bool = attrs.field(default=False, kw_only=True)
+    """The result may share the first input's memory."""
+    elementwise: bool = attrs.field(default=False, kw_only=True)
+    """Each element of the result depends on that element of the inputs alone."""
+    narrows: bool = attrs.field(default=False, kw_only=True)
+    """The written input takes a wider float, rounded, as every write does inside autocast."""
+    default_dtype: Callable[..., Number] | None = attrs.field(default=None, kw_only=True)
+    """From the rule set, the input specs and the planned attributes, to what ``dtype=None`` means."""
+    doc: str = attrs.field(default="", kw_only=True)
+    builtin: bool = attrs.field(default=False, kw_only=True)
+    """The library's kernels are trusted: they run with no warnings, and replay with no checks."""
+
+    inputs: tuple[Arg, ...] = _derived()
+    attributes: tuple[Arg, ...] = _derived()
+    planned: tuple[str, ...] = _derived()
+    """The attributes that the stages decide by. The others may change without a new plan."""
+    marks: tuple[Input, ...] = _derived()
+    """The ``Input`` of each of ``inputs``."""
+    writes: bool = _derived()
+    out_type: OutType | None = _derived()
+    infer_call: InferCall | None = _derived()
+    signature: inspect.Signature = _derived()
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            self._derive()
+            self._check()
+        except (DispatchError, ValueError) as error:  # `inspect` raises the ValueErrors.
+            raise DefinitionError(f"{self.name}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"<OpDef {self.name}{self.signature}>"
+
+    def _derive(self) -> None:
+        put = functools.partial(object.__setattr__, self)
+        if isinstance(self.aliases, str):
+            put("aliases", (self.aliases,))
+        for name, check in _CHECKS.items():
+            put(name, check(name, getattr(self, name)))
+        put("inputs", tuple(arg for arg in self.args if arg.input))
+        put("attributes", tuple(arg for arg in self.args if not arg.input))
+        put("marks", tuple(arg.input for arg in self.inputs))
+        put("writes", any(mark.write for mark in self.marks))
+        put("out_type", declared_out_type(self.returns))
+        put("signature", inspect.Signature([arg.parameter() for arg in self.args]))
+        put("infer_call", self.infer and InferCall.between(self.infer, self.args))
+        deciding = {"dtype", "output_num", *(self.infer_call.attributes if self.infer_call else ())}
+        put("planned", tuple(arg.name for arg in self.attributes if arg.name in deciding))
+        if self.autocast is None:
+            untouched = self.view or self.writes or self.promote == "compare"
+            put("autocast", "never" if untouched else "follow")
+
+    def _check(self) -> None:
+        names = [arg.name for arg in self.attributes]
+        has_main = any(mark.group == MAIN_GROUP for mark in self.marks)
+        contradictions = {
+            "an op needs a name.": not self.name,
+            "widen needs infer, which gives the dtype to round to.": self.widen and not self.infer,
+            "view=True needs one tensor as the first input.": self.view
+            and (not self.inputs or self.inputs[0].many),
+            "a view cannot be of a widened copy: drop view or widen.": self.view
+            and self.widen
+            and not self.marks[0].write,
+            "infer has no outputs to describe: the op returns no tensor.": self.infer
+            and self.out_type is None
+            and not self.writes,
+            f"promote={self.promote!r} needs an input in the main group.": self.promote != "same"
+            and not has_main,
+            "default_dtype needs an attribute named dtype.": self.default_dtype
+            and "dtype" not in names,
+        }
+        for message, found in contradictions.items():
+            if found:
+                raise DefinitionError(message)
+        for arg, mark in zip(self.inputs, self.marks, strict=True):
+            if mark.write and mark.autocast not in (None, "never"):
+                raise DefinitionError(f"{arg.name} is written, so autocast cannot cast it.")
+        for arg in self.attributes:
+            if arg.default is not REQUIRED:
+                arg.check(f"the default of {arg.name}", arg.default)
+        if not self.builtin:
+            self._check_kernel()
+
+    def _check_kernel(self) -> None:
+        try:
+            signature = inspect.signature(self.kernel)
+        except (TypeError, ValueError):
+            return
+        args, kwargs = self.arrange([() for _ in self.args])
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = listed((arg.name for arg in self.args), "and")
+            raise DefinitionError(
+                f"the kernel {shown(str(signature))} cannot take {names}: {error}."
+            ) from None
+
+    def arrange(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """One value for each of ``args``, as the positional and keyword arguments of a call."""
+        args, kwargs = [], {}
+        for arg, value in zip(self.args, values, strict=True):
+            if arg.kind is inspect.Parameter.KEYWORD_ONLY:
+                kwargs[arg.name] = value
+            elif arg.kind is inspect.Parameter.VAR_POSITIONAL:
+                args.extend(value)
+            else:
+                args.append(value)
+        return args, kwargs
+
+
+AnyOp = OpDef[..., Any]

@@ -1,0 +1,187 @@
+"""Rule sets: which dtype a group of tensors and Python numbers shares."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from ops.dtype import (
+    Int,
+    Kind,
+    Number,
+    UInt,
+    bfloat16,
+    bool_,
+    complex_for,
+    float16,
+    float32,
+    float64,
+    from_numpy,
+    int64,
+    uint16,
+    uint32,
+    uint64,
+)
+from ops.errors import DispatchTypeError, DispatchValueError, listed, shown, suggest
+from ops.spec import TensorSpec
+
+Pairwise = Callable[[Number, Number], Number | None]
+
+
+@attrs.frozen(eq=False, repr=False)
+class RuleSet:
+    """One framework's promotion. A rule answers None where it refuses."""
+
+    name: str
+    tensors: Pairwise
+    """A tensor with a tensor."""
+    refuses_scalar: Callable[[Number, Kind], bool] = lambda dtype, kind: False
+    """Whether a tensor refuses a Python number. One that it takes raises the kind alone."""
+    can_write: Callable[[Number, Number], bool] = lambda group, target: group is target
+    """Whether a result of the group's dtype may be written into the target's."""
+    default_float: Number = float32
+    numpy_scalars_are_weak: bool = True
+    zero_dim_yields: bool = False
+    """Whether a 0-d tensor gives way to an n-d tensor of its own kind or a higher one."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} rules>"
+
+    def default_dtype(self, kind: Kind) -> Number:
+        """The dtype that Python numbers of this kind make on their own."""
+        return (bool_, int64, self.default_float, complex_for(self.default_float))[kind]
+
+    def promote(self, specs: Sequence[TensorSpec], names: Sequence[str] = ()) -> Number:
+        """The dtype of a group, whatever its order. ``names`` serve the error."""
+        tiers = [
+            (2 if spec.weak else int(self.zero_dim_yields and spec.shape == ()), spec.dtype)
+            for spec in specs
+        ]
+        outcome = _fold(self, frozenset(tiers))
+        if isinstance(outcome, Number):
+            return outcome
+        so_far, member = outcome
+        labels = [
+            f"{spec if spec.weak else spec.dtype}{f' ({names[i]})' if names else ''}"
+            for i, spec in enumerate(specs)
+        ]
+        culprits = [tiers.index(member)]
+        culprits += [i for i, each in enumerate(tiers) if each[1] is so_far and each != member][:1]
+        pair = [labels[i] for i in sorted(culprits)] if len(culprits) == 2 else labels
+        raise self._refusal(pair, so_far, member[1], names[min(culprits)] if names else "x")
+
+    def _refusal(self, pair: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
+        common = _lattice(a, b)
+        why = "no integer type holds both" if common is None else f"the {self.name} rules refuse it"
+        return DispatchTypeError(
+            f"cannot promote {listed(pair, 'with')}: {why}.\n"
+            f"Cast one of them first, as in pn.astype({name}, pn.{common or int64})."
+        )
+
+
+_Member = tuple[int, Number]  # The tier (n-d, 0-d that yields, Python number) and the dtype.
+
+
+@functools.lru_cache(maxsize=4096)
+def _fold(rules: RuleSet, members: frozenset[_Member]) -> Number | tuple[Number, _Member]:
+    """The group's dtype, or the dtype so far and the member that it refuses.
+
+    Pairwise tables are not associative: uint64 refuses int64, yet float32 takes both. Going from
+    the highest kind down gives one answer, and it is the one that refuses least.
+    """
+    by_tier: dict[int, Number] = {}
+    for member in sorted(members, key=lambda m: (m[0], -m[1].kind, -m[1].nbits, m[1].name)):
+        tier, dtype = member
+        if tier == 2:
+            by_tier.setdefault(tier, rules.default_dtype(dtype.kind))
+            so_far = next(iter(by_tier.values()))
+            if rules.refuses_scalar(so_far, dtype.kind):
+                return so_far, member
+        elif joined := rules.tensors(by_tier.setdefault(tier, dtype), dtype):
+            by_tier[tier] = joined
+        else:
+            return by_tier[tier], member
+    return functools.reduce(_raise_kind, by_tier.values())
+
+
+def _raise_kind(strong: Number, weak: Number) -> Number:
+    """``strong`` stays, unless ``weak`` is of a higher kind. A float keeps its precision."""
+    if weak.kind <= strong.kind:
+        return strong
+    return complex_for(strong) if strong.kind is Kind.FLOAT else weak
+
+
+def _lattice(a: Number, b: Number) -> Number | None:
+    """The default rule: the higher kind wins, and within a kind the width that holds both."""
+    low, high = sorted((a, b), key=lambda dtype: (dtype.kind, dtype.nbits))
+    if high.kind is Kind.COMPLEX and low is float64:
+        return complex_for(low)
+    if {a, b} == {float16, bfloat16}:
+        return float32
+    if {type(a), type(b)} == {Int, UInt}:
+        signed, unsigned = (a, b) if isinstance(a, Int) else (b, a)
+        return None if unsigned is uint64 else Int(max(signed.nbits, 2 * unsigned.nbits))
+    return high
+
+
+_WIDE_UINTS = (uint16, uint32, uint64)
+
+
+def _wide_uints_meet_only(kind: Kind) -> Pairwise:
+    """The lattice, for frameworks that know the wide uints beside one other kind alone."""
+
+    def rule(a: Number, b: Number) -> Number | None:
+        lonely = a is not b and (a in _WIDE_UINTS or b in _WIDE_UINTS)
+        return None if lonely and kind not in (a.kind, b.kind) else _lattice(a, b)
+
+    return rule
+
+
+def _numpy_tensors(a: Number, b: Number) -> Number:
+    """NumPy widens a float until it holds the other's digits. bfloat16 goes as float16 does."""
+    if a.kind is b.kind is Kind.FLOAT or a is b:
+        return _lattice(a, b) or a
+    joined = from_numpy(np.promote_types(*(_standin(each) for each in (a, b))))
+    return bfloat16 if joined is float16 and bfloat16 in (a, b) else joined
+
+
+def _standin(dtype: Number) -> str:
+    return (float16 if dtype is bfloat16 else dtype).name
+
+
+RULE_SETS = {
+    rules.name: rules
+    for rules in (
+        RuleSet("default", _lattice),
+        RuleSet("strict", lambda a, b: a if a is b else None),
+        RuleSet(
+            "mindspore",
+            _wide_uints_meet_only(Kind.BOOL),
+            refuses_scalar=lambda dtype, kind: (
+                kind is Kind.COMPLEX or (dtype in _WIDE_UINTS and kind is not Kind.BOOL)
+            ),
+        ),
+        RuleSet(
+            "torch",
+            _wide_uints_meet_only(Kind.FLOAT),
+            can_write=lambda group, target: group.kind <= target.kind,
+            zero_dim_yields=True,
+        ),
+        RuleSet(
+            "numpy",
+            _numpy_tensors,
+            can_write=lambda group, to: np.can_cast(_standin(group), _standin(to), "same_kind"),
+            default_float=float64,
+            numpy_scalars_are_weak=False,
+        ),
+    )
+}
+
+
+def get_rule_set(name: object) -> RuleSet:
+    """The rule set of this name."""
+    if isinstance(name, str) and name in RULE_SETS:
+        return RULE_SETS[name]
+    hint = suggest(name, RULE_SETS) or f" There are {listed(RULE_SETS, 'and')}."
+    raise DispatchValueError(f"{shown(name)} is not a rule set.{hint}")

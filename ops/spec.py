@@ -1,0 +1,158 @@
+"""What the pipeline knows of a tensor without its data: shape, dtype and format."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from ops.dtype import DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
+from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.formats import Format, as_format
+
+Size = int | None
+Shape = tuple[Size, ...]
+
+MAX_RANK = 64  # NumPy's own limit.
+_SPECS_PER_DTYPE = 2048
+
+
+class TensorSpec:
+    """A shape, a dtype and a format. Immutable, and equal by value.
+
+    A size of ``None`` or -1 is unknown, and so is the rank when ``shape`` is ``None``.
+    """
+
+    # Written by hand, not with attrs, because every new shape makes one on the way to a plan.
+    __slots__ = ("dtype", "format", "key", "shape")
+    __match_args__ = ("shape", "dtype", "format")
+
+    shape: Shape | None
+    dtype: Number
+    format: Format
+    key: str
+    """The whole spec as a string, since a string remembers its hash. Plans are filed under it."""
+
+    weak: ClassVar[bool] = False
+
+    def __new__(
+        cls, shape: Iterable[Size] | None, dtype: object, format: Format | str = Format.DEFAULT
+    ) -> "TensorSpec":
+        return _build(TensorSpec, _checked_shape(shape), as_dtype(dtype), as_format(format))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: a TensorSpec is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == other.key if isinstance(other, TensorSpec) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorSpec, (self.shape, self.dtype, self.format.value)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{shape_text(self.shape)}"
+
+    @property
+    def ndim(self) -> int | None:
+        """The rank, if it is known."""
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is known."""
+        return element_count(self.shape)
+
+    def with_dtype(self, dtype: Number) -> "TensorSpec":
+        """This spec after a cast."""
+        return spec_of(self.shape, dtype)
+
+    def with_shape(self, shape: Iterable[Size] | None) -> "TensorSpec":
+        """A plain spec of this dtype and another shape."""
+        return spec_of(_checked_shape(shape), self.dtype)
+
+
+class WeakSpec(TensorSpec):
+    """A Python number that has not met its group yet. Only the kind of its dtype counts."""
+
+    __slots__ = ()
+    weak = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return weak_spec, (self.dtype.kind,)
+
+    def __repr__(self) -> str:
+        return f"Python {self.dtype.kind.name.lower()}"
+
+
+_set_shape, _set_dtype, _set_format, _set_key = (
+    vars(TensorSpec)[name].__set__ for name in ("shape", "dtype", "format", "key")
+)
+
+
+def _build(cls: type[TensorSpec], shape: Shape | None, dtype: Number, format: Format) -> TensorSpec:
+    spec = object.__new__(cls)
+    _set_shape(spec, shape)
+    _set_dtype(spec, dtype)
+    _set_format(spec, format)
+    _set_key(spec, f"{dtype.name}{'weak' if cls.weak else shape}")
+    return spec
+
+
+_INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in DTYPES}
+
+
+def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
+    """The interned plain spec. Unlike ``TensorSpec``, it trusts its arguments."""
+    specs = _INTERNED[dtype]
+    spec = specs.get(shape)
+    if spec is None:
+        if len(specs) >= _SPECS_PER_DTYPE:
+            specs.clear()  # One step, so it is safe under threads.
+        spec = specs[shape] = _build(TensorSpec, shape, dtype, Format.DEFAULT)
+    return spec
+
+
+_WEAK = [_build(WeakSpec, (), each, Format.DEFAULT) for each in (bool_, int64, float64, complex128)]
+
+
+def weak_spec(kind: Kind) -> TensorSpec:
+    """The spec of a Python number of this kind."""
+    return _WEAK[kind]
+
+
+def element_count(shape: Shape | None) -> int | None:
+    """The product of the sizes, or None where an unknown size leaves it open."""
+    if shape is None:
+        return None
+    count = 1
+    for size in shape:
+        if size is None:
+            return 0 if 0 in shape else None
+        count *= size
+    return count
+
+
+def shape_text(shape: Shape | None) -> str:
+    """``[2, ?, 3]``, or ``[...]`` for an unknown rank."""
+    if shape is None:
+        return "[...]"
+    return f"[{', '.join('?' if size is None else shown(size) for size in shape)}]"
+
+
+def _checked_shape(shape: Iterable[Size] | None) -> Shape | None:
+    if shape is None:
+        return None
+    try:
+        sizes = [None if size is None else operator.index(size) for size in shape]
+    except TypeError:
+        raise DispatchTypeError(
+            f"a shape is a sequence of ints and Nones, not {shown(shape)}."
+        ) from None
+    if len(sizes) > MAX_RANK:
+        raise DispatchValueError(f"a shape has at most {MAX_RANK} axes, not {len(sizes)}.")
+    if any(size is not None and size < -1 for size in sizes):
+        raise DispatchValueError(
+            f"shape {shown(shape)} has a negative size. Unknown is None or -1."
+        )
+    return tuple([None if size == -1 else size for size in sizes])
