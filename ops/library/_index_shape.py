@@ -1,0 +1,84 @@
+"""The shape that an index selects, by NumPy's rules."""
+
+from typing import Any
+
+from ops.dtype import bool_
+from ops.errors import DispatchIndexError, DispatchValueError, shown
+from ops.infer import broadcast_shapes
+from ops.spec import MAX_RANK, Shape, Size, TensorSpec, shape_text
+
+
+def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
+    """The shape of ``x[key]``. The parts of the key are ints, slices, None, ``...`` and specs."""
+    if sum(part is ... for part in key) > 1:
+        raise DispatchIndexError("key may hold one ellipsis (...), not more.")
+    arrays = [part for part in key if isinstance(part, TensorSpec)]
+    if shape is None or any(each.shape is None for each in arrays):
+        return None
+    spare = len(shape) - sum(map(_axes_taken, key))
+    if spare < 0:
+        raise DispatchIndexError(f"key indexes {len(shape) - spare} axes, but x has {len(shape)}.")
+
+    sizes: list[Size] = []  # From the basic parts.
+    gathered: Shape | None = ()  # From the arrays, which broadcast together.
+    places = []  # For each array: its position in the key, and in `sizes`.
+    axis = 0
+    for position, part in enumerate(key):
+        taken = spare if part is ... else _axes_taken(part)
+        covered = shape[axis : axis + taken]
+        if part is None:
+            sizes.append(1)
+        elif part is ...:
+            sizes += covered
+        elif isinstance(part, slice):
+            sizes.append(covered[0] and len(range(*part.indices(covered[0]))))
+        else:
+            places.append((position, len(sizes)))
+            gathered = _gather(gathered, _picked(part, covered, axis))
+        axis += taken
+    sizes += shape[axis:]
+    # Arrays that stand side by side leave their axes in place. Parted ones put them first.
+    together = places and places[-1][0] - places[0][0] == len(places) - 1
+    at = places[0][1] if together else 0
+    result = (*sizes[:at], *(gathered or ()), *sizes[at:])
+    if len(result) > MAX_RANK:
+        raise DispatchIndexError(f"key makes {len(result)} axes, and the limit is {MAX_RANK}.")
+    return result
+
+
+def _axes_taken(part: Any) -> int:
+    if isinstance(part, TensorSpec) and part.dtype is bool_:
+        return part.ndim or 0
+    return int(part is not None and part is not ...)
+
+
+def _picked(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:
+    """The shape that an int, an array of ints or a mask adds to the broadcast."""
+    if isinstance(part, int):
+        size = covered[0]
+        if size is not None and not -size <= part < size:
+            raise out_of_bounds("key", part, axis, size)
+        return ()
+    if part.dtype is not bool_:
+        return part.shape
+    for have, need in zip(part.shape or (), covered, strict=True):
+        if have != need and None not in (have, need):
+            raise DispatchIndexError(
+                f"key has a mask of shape {shape_text(part.shape)}, "
+                f"where x has {shape_text(covered)} from axis {axis} on."
+            )
+    return (None,)
+
+
+def _gather(a: Shape | None, b: Shape | None) -> Shape | None:
+    try:
+        return broadcast_shapes(a, b)
+    except DispatchValueError as error:
+        raise DispatchIndexError(f"the arrays in key do not fit together: {error}") from None
+
+
+def out_of_bounds(name: str, index: int, axis: int, size: int) -> DispatchIndexError:
+    """The error for an index that its axis does not have."""
+    return DispatchIndexError(
+        f"{name} has the index {shown(index)}, which is out of bounds for axis {axis} of size {size}."
+    )

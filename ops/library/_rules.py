@@ -1,0 +1,30 @@
+"""Rules and annotations that several families share. Spread a rule in: ``@builtin(**EXACT)``."""
+
+from typing import Annotated, Any
+
+from ops.args import Input
+from ops.dtype import INTEGRAL, Bool
+from ops.infer import broadcast, predicate
+from ops.registry import Rules
+
+EXACT: Rules = {"infer": broadcast, "elementwise": True}
+"""Elementwise, and NumPy's own 16-bit loop is already right."""
+
+ROUNDED: Rules = {**EXACT, "widen": True}
+"""Elementwise, with 16-bit floats computed in float32."""
+
+FLOATING: Rules = {**ROUNDED, "promote": "to_float"}
+"""Elementwise, on floats alone."""
+
+PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"}
+"""Elementwise, from any dtype to bool."""
+
+Alone = Annotated[Any, Input(group=None)]
+"""An input that keeps its own dtype."""
+
+Mask = Annotated[Any, Input(group=None, dtypes=Bool())]
+Indices = Annotated[Any, Input(group=None, dtypes=INTEGRAL)]
+Written = Annotated[Any, Input(write=True)]
+
+Data = Annotated[Any, Input(group=None, reads="data")]
+"""An input whose Python numbers go straight to the op's ``dtype``."""

@@ -1,0 +1,52 @@
+"""Sums that are as accurate along any axis as NumPy's are along the contiguous one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array
+from ops.infer import Axes
+
+_BLOCK = 64
+_add = np.add.reduce
+
+
+def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
+    """The axes that ``axis`` names, counted from the front. Inference has checked them."""
+    if axis is None:
+        return tuple(range(x.ndim))
+    return (axis % x.ndim,) if isinstance(axis, int) else tuple([each % x.ndim for each in axis])
+
+
+def count_along(x: Array, axis: Axes) -> int:
+    """How many elements go into each result of a reduction."""
+    return math.prod([x.shape[each] for each in axes_of(x, axis)])
+
+
+def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
+    """The sum of floats or complex numbers, accumulated in ``dtype``.
+
+    NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
+    the error grows with the length: float32 ones stall at 2**24.
+    """
+    if x.size <= 2 * _BLOCK or (axis is None and x.flags.forc) or axis == ():
+        return _add(x, axis, dtype, None, keepdims)
+    axes = axes_of(x, axis)
+    if x.flags.c_contiguous and min(axes) == x.ndim - len(axes):
+        return _add(x, axis, dtype, None, keepdims)
+    for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
+        x = _in_blocks(x, each, dtype)
+    return x if keepdims else x.squeeze(axes)
+
+
+def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
+    """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
+    length = x.shape[axis]
+    if length <= 2 * _BLOCK or (x.strides[axis] == x.itemsize and x.flags.forc):
+        return _add(x, axis, dtype, None, True)
+    head, tail = np.split(x, [length - length % _BLOCK], axis)
+    blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
+    sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
+    sums += _add(tail, axis, dtype, None, True)
+    return sums

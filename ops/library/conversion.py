@@ -1,0 +1,43 @@
+"""Ops that make a tensor from data, or change its dtype."""
+
+from typing import Any
+
+from ops.attributes import Device, DType
+from ops.casting import Array, cast, check_keeps_imaginary
+from ops.dtype import Number
+from ops.errors import DispatchValueError
+from ops.library._rules import Data
+from ops.promotion import RuleSet
+from ops.registry import builtin
+from ops.spec import TensorSpec
+
+
+def dtype_of_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
+    """A tensor's own dtype, or the default for a Python number's kind."""
+    return rules.default_dtype(data.dtype.kind) if data.weak else data.dtype
+
+
+def _converted(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorSpec:
+    check_keeps_imaginary("obj", obj.dtype, dtype)
+    if copy is False and obj.dtype is not dtype:
+        raise DispatchValueError(f"copy is False, but {obj.dtype} to {dtype} needs a copy.")
+    return obj.with_dtype(dtype)
+
+
+@builtin(infer=_converted, default_dtype=dtype_of_data, view=True)
+def asarray(
+    obj: Data, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
+) -> Array:
+    """A tensor from an array, a number or nested lists. It shares an array's memory if it can."""
+    return cast(obj, dtype) if copy or obj.dtype != dtype.dtype else obj
+
+
+def _cast(x: TensorSpec, dtype: Number) -> TensorSpec:
+    check_keeps_imaginary("x", x.dtype, dtype)
+    return x.with_dtype(dtype)
+
+
+@builtin(infer=_cast, view=True, aliases=["Cast"])
+def astype(x: Data, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
+    """x in another dtype. Float to int truncates, stops at the limits and takes NaN to 0."""
+    return cast(x, dtype) if copy or x.dtype != dtype.dtype else x

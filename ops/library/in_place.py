@@ -1,0 +1,84 @@
+"""Ops that write their first input: ``assign``, and the ops behind ``+=`` and its kin."""
+
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError
+from ops.infer import check_fits
+from ops.library import arithmetic, bitwise, products
+from ops.library._rules import Written
+from ops.op_def import AnyOp
+from ops.registry import builtin, read_op, register
+from ops.spec import TensorSpec, shape_text
+
+
+def _assigned(x: TensorSpec, value: TensorSpec) -> TensorSpec:
+    check_fits("value", value.shape, x.shape)
+    return x
+
+
+@builtin(infer=_assigned, view=True, aliases=["Assign"])
+def assign(x: Written, value: In, /) -> Array:
+    """Write value into x, and return x."""
+    x[...] = value
+    return x
+
+
+def _updated(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    check_fits("x2", x2.shape, x1.shape)
+    return x1
+
+
+def _multiplied(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    shape = products.matrix_product(x1, x2).shape
+    check_fits("the product", shape, x1.shape)
+    if shape is not None and x1.shape is not None:
+        check_fits("x1", x1.shape, shape)
+        if len(shape) != len(x1.shape):
+            raise DispatchValueError(f"the product has shape {shape_text(shape)}, not that of x1.")
+    return x1
+
+
+def _in_place(
+    op: AnyOp,
+    ufunc: Callable[..., Array],
+    *aliases: str,
+    infer: Callable[..., TensorSpec] = _updated,
+) -> AnyOp:
+    """The op that computes ``op`` into its first input, under the same dtype rules."""
+
+    def kernel(x1: Written, x2: In, /) -> Array:
+        # The pipeline has decided that the write is allowed. NumPy computes in the wider dtype.
+        return ufunc(x1, x2, out=x1, casting="unsafe")
+
+    op_def = read_op(
+        kernel,
+        builtin=True,
+        name=f"assign_{op.name}",
+        aliases=aliases,
+        infer=infer,
+        view=True,
+        promote=op.promote,
+        dtypes=op.dtypes,
+        widen=op.widen,
+    )
+    return register(attrs.evolve(op_def, doc=f"Write {op.name}(x1, x2) into x1, and return x1."))
+
+
+assign_add = _in_place(arithmetic.add, np.add, "AssignAdd")
+assign_subtract = _in_place(arithmetic.subtract, np.subtract, "AssignSub")
+assign_multiply = _in_place(arithmetic.multiply, np.multiply)
+assign_divide = _in_place(arithmetic.divide, np.divide)
+assign_floor_divide = _in_place(arithmetic.floor_divide, np.floor_divide)
+assign_remainder = _in_place(arithmetic.remainder, np.remainder)
+assign_pow = _in_place(arithmetic.pow, arithmetic.power)
+assign_bitwise_and = _in_place(bitwise.bitwise_and, np.bitwise_and)
+assign_bitwise_or = _in_place(bitwise.bitwise_or, np.bitwise_or)
+assign_bitwise_xor = _in_place(bitwise.bitwise_xor, np.bitwise_xor)
+assign_bitwise_left_shift = _in_place(bitwise.bitwise_left_shift, np.left_shift)
+assign_bitwise_right_shift = _in_place(bitwise.bitwise_right_shift, np.right_shift)
+assign_matmul = _in_place(products.matmul, np.matmul, infer=_multiplied)

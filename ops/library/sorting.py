@@ -1,0 +1,47 @@
+"""Ops that put elements in order. NaN counts as the greatest."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.dtype import ORDERED, int64
+from ops.errors import DispatchValueError, shown
+from ops.infer import checked_axis, with_size
+from ops.registry import builtin
+from ops.spec import TensorSpec, spec_of
+
+
+class TopK(NamedTuple):
+    """The result of ``top_k``."""
+
+    values: Array
+    indices: Array
+
+
+def stable_order(x: Array, axis: int, descending: bool) -> Array:
+    """The indices that sort x, with equal elements in their first order."""
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    backwards = np.argsort(np.flip(x, axis), axis, kind="stable")
+    return x.shape[axis] - 1 - np.flip(backwards, axis)
+
+
+def _top(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
+    shape = x.shape
+    if k < 0:
+        raise DispatchValueError(f"k must be 0 or more, not {shown(k)}.")
+    if shape is not None:
+        axis = checked_axis(axis, len(shape))
+        if (size := shape[axis]) is not None and k > size:
+            raise DispatchValueError(f"k is {shown(k)}, but x has {size} along axis {axis}.")
+        shape = with_size(shape, axis, k)
+    return spec_of(shape, x.dtype), spec_of(shape, int64)
+
+
+@builtin(infer=_top, dtypes=ORDERED, widen=True, aliases=["TopK"])
+def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
+    """The k largest (or smallest) elements along an axis, in order, and their indices."""
+    indices = stable_order(x, axis, largest).take(np.arange(k), axis)
+    return TopK(np.take_along_axis(x, indices, axis), indices)
