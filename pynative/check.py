@@ -1,0 +1,201 @@
+"""``check_op``: test a definition against its own kernel."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ops.casting import Array, cast
+from ops.dtype import DTYPES, Number, bfloat16
+from ops.errors import DefinitionError, DispatchError, DispatchTypeError, MissingExtraError, shown
+from ops.op_def import AnyOp
+from ops.registry import get_op_def
+from ops.spec import TensorSpec
+from pynative import pipeline
+from pynative.dispatch import explain
+from pynative.entry import Entry
+from pynative.mode import current_mode
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.tensor import Tensor, wrap
+
+Change = Callable[[Operand, Array], Array]
+
+
+def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
+    """Test an op on samples, and raise ``AssertionError`` with every mismatch.
+
+    A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
+    given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
+    must be as predicted and the same on a replay, and no input may be written undeclared.
+    """
+    op_def = get_op_def(op)
+    if not samples or not all(isinstance(each, tuple) for each in samples):
+        raise DispatchTypeError(
+            f"check_op: {op_def.name} needs samples, each a tuple of arguments, not {shown(samples)}."
+        )
+    problems = [
+        f"sample {number}, {problem}"
+        for number, sample in enumerate(samples, 1)
+        for problem in _check_sample(op_def, sample)
+    ]
+    if problems:
+        raise AssertionError(
+            "\n  ".join([f"{op_def.name} fails {len(problems)} checks:", *problems])
+        )
+
+
+def _check_sample(op: AnyOp, sample: tuple[Any, ...]) -> Iterator[str]:
+    has_keywords = bool(sample) and isinstance(sample[-1], dict)
+    args, kwargs = (sample[:-1], sample[-1]) if has_keywords else (sample, {})
+    try:
+        given = explain(op, *args, **kwargs)
+    except Exception as error:
+        yield f"as given: it is refused: {error}"
+        return
+    for label, change in _variants(given):
+        for problem in _Trial(given, change, must_run=label == "as given").problems():
+            yield f"{label}: {' '.join(problem.split())}"
+
+
+def _variants(given: FrontendOpRunInfo) -> Iterator[tuple[str, Change]]:
+    yield "as given", lambda operand, array: array
+    for dtype in DTYPES if given.operands else ():
+        if dtype is not bfloat16 or _has_bfloat16():
+            yield f"in {dtype}", _recast(given, dtype)
+    yield "strided", lambda operand, array: _strided(array)
+    yield "0-d", lambda operand, array: np.array(array.flat[0]) if array.size else array
+    yield "empty", lambda operand, array: array[:0] if array.ndim else array
+
+
+def _has_bfloat16() -> bool:
+    try:
+        return bfloat16.dtype is not None
+    except MissingExtraError:
+        return False
+
+
+def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
+    """Change the dtype of the main group, or of the first input where there is no such group."""
+    main = [each for each in given.operands if each.mark.group == "T"] or given.operands[:1]
+    return lambda operand, array: cast(array, dtype) if operand in main else array
+
+
+def _strided(array: Array) -> Array:
+    """The same values, backwards and with gaps in memory."""
+    room = np.zeros([2 * size for size in array.shape], array.dtype)
+    view = room[(*[slice(None, None, -2)] * array.ndim, ...)]
+    view[...] = array
+    return view
+
+
+@attrs.frozen
+class _Trial:
+    """One sample with one change to its tensors."""
+
+    given: FrontendOpRunInfo
+    change: Change
+    must_run: bool
+
+    def problems(self) -> Iterator[str]:
+        op = self.given.op_def
+        args, kwargs, _ = self._arguments()
+        try:
+            predicted = explain(op, *args, **kwargs)
+        except DefinitionError as error:
+            yield str(error)
+            return
+        except DispatchError:
+            return  # The definition says no, which it may.
+        except Exception as error:
+            yield f"infer raised {error!r}"
+            return
+        call = Entry(op).function
+        first, replay = self._run(call), self._run(call)
+        if isinstance(first, Exception):
+            # A built-in may refuse a value, such as an index, that no spec tells of.
+            by_value = isinstance(first, DispatchError) and first.__cause__ is None
+            if self.must_run or not by_value or isinstance(first, DefinitionError):
+                yield f"explain accepts it, but the call raised {first!r}"
+        else:
+            yield from self._misuse(*first)
+            yield from self._vague_inference(predicted)
+        if _fingerprint(first) != _fingerprint(replay):
+            yield "a replay differs from the first call"
+
+    def _arguments(self) -> tuple[list[Any], dict[str, Any], list[Any]]:
+        """A fresh copy of the call, and each tensor in it with its operand and its first bytes."""
+        op, made = self.given.op_def, []
+
+        def fresh(each: Any) -> Any:
+            if isinstance(each, tuple):
+                return tuple(map(fresh, each))
+            if not isinstance(each, Operand):
+                return each
+            if not isinstance(each.value, Tensor):
+                return each.value
+            tensor = wrap(self.change(each, each.value.numpy().copy()))
+            made.append((each, tensor, tensor.numpy().tobytes()))
+            return tensor
+
+        inputs = map(fresh, self.given.bound)
+        attributes = op.signature.bind(*self.given.args, **self.given.kwargs).arguments
+        values = [next(inputs) if a.input else attributes.get(a.name, a.default) for a in op.args]
+        return (*op.arrange(values), made)
+
+    def _run(self, call: Callable[..., Any]) -> tuple[Any, list[Any]] | Exception:
+        args, kwargs, made = self._arguments()
+        try:
+            return call(*args, **kwargs), made
+        except Exception as error:
+            return error
+
+    def _misuse(self, result: Any, made: list[Any]) -> Iterator[str]:
+        op = self.given.op_def
+        for operand, tensor, before in made:
+            if not operand.mark.write and tensor.numpy().tobytes() != before:
+                yield f"it wrote {operand.name}, which is not marked write"
+            shares = any(np.may_share_memory(out._data, tensor._data) for out in _tensors(result))
+            if shares and not op.view:
+                yield f"its result shares memory with {operand.name}, without view=True"
+
+    def _vague_inference(self, exact: FrontendOpRunInfo) -> Iterator[str]:
+        """A built-in's inference must agree with itself when sizes, or ranks, are unknown."""
+        op, mode = exact.op_def, current_mode().unobserved
+        for known_rank in (True, False) if op.builtin and op.infer else ():
+            info = pipeline.begin(op, exact.args, exact.kwargs, mode)
+            pipeline.run(info, mode, pipeline.STAGES[:-2])
+            for each in info.operands:
+                shape = (None,) * len(each.spec.shape or ()) if known_rank else None
+                each.spec = each.spec.with_shape(shape)
+            what = "sizes" if known_rank else "ranks"
+            try:
+                pipeline.run(info, mode, pipeline.STAGES[-2:-1])
+            except Exception as error:
+                yield f"with unknown {what}, infer raised {error!r}"
+                continue
+            if not all(map(_agree, info.out_specs or (), exact.out_specs or ())):
+                yield f"with unknown {what}, infer gives {info.out_specs}, not {exact.out_specs}"
+
+
+def _agree(vague: TensorSpec, exact: TensorSpec) -> bool:
+    if vague.shape is None or exact.shape is None:
+        return vague.dtype is exact.dtype
+    sizes = zip(vague.shape, exact.shape, strict=False)
+    same_rank = vague.ndim == exact.ndim
+    return (
+        vague.dtype is exact.dtype and same_rank and all(None in (a, b) or a == b for a, b in sizes)
+    )
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    members = result if isinstance(result, list | tuple) else [result]
+    return [each for each in members if isinstance(each, Tensor)]
+
+
+def _fingerprint(outcome: tuple[Any, list[Any]] | Exception) -> object:
+    """The bits of a call's results and of its inputs afterwards, or its error."""
+    if isinstance(outcome, Exception):
+        return type(outcome), str(outcome)
+    tensors = _tensors(outcome[0]) + [tensor for _, tensor, _ in outcome[1]]
+    return type(outcome[0]), [(each.spec, each.numpy().tobytes()) for each in tensors]

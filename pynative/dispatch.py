@@ -1,0 +1,149 @@
+"""The ways to call an op: as a function, by name, or without running it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, Unpack, overload
+
+from ops import registry
+from ops.casting import Array, check_holds
+from ops.dtype import Kind, Number, as_dtype
+from ops.errors import DefinitionError, DispatchError, DispatchTypeError, listed
+from ops.op_def import AnyOp, OpDef
+from ops.registry import Rules, get_op_def
+from ops.spec import TensorSpec, spec_of
+from pynative import pipeline
+from pynative.backend.loaders import overflow_rule
+from pynative.entry import Entry
+from pynative.mode import current_mode
+from pynative.reading import is_array, number_spec, read
+from pynative.run_info import FrontendOpRunInfo
+from pynative.scopes import errors_of
+from pynative.tensor import Tensor, wrap
+
+P = ParamSpec("P")
+
+_entries: dict[tuple[bool, str], Entry] = {}
+_lock = threading.Lock()
+
+
+def _follow(new: AnyOp) -> None:
+    """Old references to an op's function, and its plans, follow a new definition."""
+    with _lock:
+        if entry := _entries.get((new.builtin, new.name)):
+            entry.define(new)
+
+
+registry.on_replace.append(_follow)
+
+
+class _Named(Protocol):
+    @property
+    def _fields(self) -> tuple[str, ...]: ...
+
+
+@overload
+def function(op_def: OpDef[P, Array]) -> Callable[P, Tensor]: ...
+@overload
+def function(op_def: OpDef[P, _Named]) -> Callable[P, Any]: ...
+@overload
+def function(op_def: OpDef[P, tuple[Array, ...]]) -> Callable[P, tuple[Tensor, ...]]: ...
+@overload
+def function(op_def: OpDef[P, Any]) -> Callable[P, Any]: ...
+def function(op_def: AnyOp) -> Callable[..., Any]:
+    """The function that calls a registered op. There is one for each name."""
+    key = (op_def.builtin, op_def.name)
+    if key not in _entries:
+        with _lock:
+            entry = _entries.setdefault(key, Entry(registry.in_force(op_def) or op_def))
+        if op_def.builtin:
+            entry.function.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
+    return _entries[key].function
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, kernel: Callable[P, Array], /) -> Callable[P, Tensor]: ...
+    @overload
+    def __call__(self, kernel: Callable[P, _Named], /) -> Callable[P, Any]: ...
+    @overload
+    def __call__(
+        self, kernel: Callable[P, tuple[Array, ...]], /
+    ) -> Callable[P, tuple[Tensor, ...]]: ...
+    @overload
+    def __call__(self, kernel: Callable[P, Any], /) -> Callable[P, Any]: ...
+
+
+@overload
+def op(*, replace: bool = False, **rules: Unpack[Rules]) -> _Decorator: ...
+@overload
+def op(
+    kernel: Callable[P, Array], /, *, replace: bool = False, **rules: Unpack[Rules]
+) -> Callable[P, Tensor]: ...
+@overload
+def op(
+    kernel: Callable[P, Any] | OpDef[P, Any], /, *, replace: bool = False, **rules: Unpack[Rules]
+) -> Callable[P, Any]: ...
+def op(kernel: Any = None, /, *, replace: bool = False, **rules: Unpack[Rules]) -> Any:
+    """Define an op from a NumPy kernel, or register an ``OpDef``, and return its function.
+
+    The options are the fields of ``OpDef``. ``replace=True`` takes over a name that is in use.
+    """
+    if kernel is None:
+        return lambda kernel: op(kernel, replace=replace, **rules)
+    by_hand = isinstance(kernel, OpDef)
+    if by_hand and rules:
+        raise DefinitionError(f"{kernel.name}: give {listed(rules, 'and')} to the OpDef itself.")
+    op_def = registry.register(
+        kernel if by_hand else registry.read_op(kernel, **rules), replace=replace
+    )
+    made = function(op_def)
+    # With its kernel's module and name, the function pickles as the kernel would have.
+    made.__module__ = getattr(op_def.kernel, "__module__", None) or "__main__"
+    if not by_hand:
+        made.__qualname__ = getattr(kernel, "__qualname__", made.__qualname__)
+    return made
+
+
+def run_op(op: Any, /, *args: Any, **attrs: Any) -> Any:
+    """Call an op by its name or by an alias, such as MindSpore's "Add"."""
+    op_def = get_op_def(op)
+    if registry.in_force(op_def) is op_def:
+        return function(op_def)(*args, **attrs)
+    mode = current_mode()
+    info = pipeline.begin(op_def, args, attrs, mode)
+    pipeline.run(info, mode)
+    return info.result
+
+
+def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
+    """The run-info of a call, through every stage but ``execute``. Specs may stand for tensors."""
+    mode = current_mode().unobserved
+    info = pipeline.begin(get_op_def(op), args, attrs, mode)
+    pipeline.run(info, mode, pipeline.STAGES[:-1])
+    for each in info.operands:
+        is_int = each.given.weak and each.given.dtype.kind is Kind.INT
+        if is_int and each.value is not each.given and overflow_rule(info.op_def, each) == "refuse":
+            try:
+                check_holds(each.spec.dtype, int(each.value), each.name)
+            except DispatchError as error:
+                raise pipeline.sign(error, info) from None
+    return info
+
+
+def result_type(*arrays_and_dtypes: Any) -> Number:
+    """The dtype that tensors, dtypes and Python numbers promote to, by the rule set in force."""
+    rules = current_mode().rules
+
+    def spec(value: Any) -> TensorSpec:
+        if isinstance(value, Tensor | TensorSpec):
+            return value if isinstance(value, TensorSpec) else value.spec
+        if number := number_spec(value, numpy_is_weak=rules.numpy_scalars_are_weak):
+            return number
+        if is_array(value):
+            return wrap(read("an argument", value, None, rules)).spec
+        return spec_of(None, as_dtype(value))
+
+    with errors_of("result_type"):
+        if not arrays_and_dtypes:
+            raise DispatchTypeError("it needs at least one tensor, dtype or number.")
+        return rules.promote(list(map(spec, arrays_and_dtypes)))

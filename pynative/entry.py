@@ -1,0 +1,186 @@
+"""An op's entry: its function, its plans, and the way to the pipeline where no plan fits."""
+
+import builtins
+import inspect
+import linecache
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ops.casting import quiet
+from ops.errors import DispatchError
+from ops.op_def import AnyOp
+from pynative import pipeline
+from pynative.backend.calling import after_write, blame, run_users_kernel
+from pynative.entry_source import entry_source
+from pynative.location import caller
+from pynative.mode import Mode, current_mode
+from pynative.plan import Plan, attribute_key, keyed_index, keyed_members, keyed_operand
+from pynative.run_info import FrontendOpRunInfo
+from pynative.tensor import Tensor
+
+PLANS_PER_OP = 512
+ABSENT = type("Absent", (), {"__repr__": lambda self: "<not given>"})()
+
+_SHARED = {
+    "ABSENT": ABSENT,
+    "Exception": Exception,
+    "Tensor": Tensor,
+    "after_write": after_write,
+    "attribute_key": attribute_key,
+    "current_mode": current_mode,
+    "isinstance": isinstance,
+    "keyed_index": keyed_index,
+    "keyed_members": keyed_members,
+    "keyed_operand": keyed_operand,
+    "quiet": quiet,
+    "run_users_kernel": run_users_kernel,
+    "type": type,
+}
+_ENTRIES: weakref.WeakSet["Entry"] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+def _first_call(*args: Any, **kwargs: Any) -> Any:
+    """The code of an entry until it is first called. It runs with the entry's own globals."""
+    return globals()["entry object"].compile()(*args, **kwargs)
+
+
+class Entry:
+    """The function for one op. It stays one object while its code, and even its op, is replaced.
+
+    ``declines`` makes it a Python operator: it has the op's exact parameters, and answers
+    NotImplemented for arguments that ``declines`` is true of.
+    """
+
+    def __init__(self, op: AnyOp, declines: Callable[..., bool] | None = None) -> None:
+        self.declines = declines
+        self.globals = {"__name__": __name__, "__builtins__": builtins, "entry object": self}
+        self.function = types.FunctionType(_first_call.__code__, self.globals)
+        self.define(op)
+        with _lock:
+            _ENTRIES.add(self)
+
+    def define(self, op: AnyOp) -> None:
+        """Serve this definition from now on. The code is written on the first call."""
+        with _lock:
+            self.op = op
+            self.plans: dict[Hashable, Plan] = {}
+            function = self.function
+            function.__code__ = _first_call.__code__
+            function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
+            function.__doc__ = op.doc or None
+            returns = inspect.Signature.empty if op.out_type is None else op.out_type
+            vars(function).update(
+                op_def=op, __signature__=op.signature.replace(return_annotation=returns)
+            )
+
+    def compile(self) -> Callable[..., Any]:
+        """Give the function its real code, with source that debuggers and tracebacks can show."""
+        with _lock:
+            source, prefix, constants = entry_source(self.op, strict_signature=bool(self.declines))
+            calls = _Calls(self.op, self.plans, self.declines)
+            own = {
+                name: getattr(calls, name) for name in ("op", "plans", "miss", "fail", "rebuild")
+            }
+            self.globals.update({prefix + k: v for k, v in (_SHARED | own | constants).items()})
+            file = f"<{'operator' if self.declines else 'entry'} of {self.op.name!r}>"
+            linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+            made: dict[str, Any] = {}
+            exec(compile(source, file, "exec"), self.globals, made)
+            function, name = self.function, self.function.__name__
+            function.__defaults__ = made["entry"].__defaults__
+            function.__kwdefaults__ = made["entry"].__kwdefaults__
+            function.__code__ = made["entry"].__code__.replace(co_name=name, co_qualname=name)
+            return function
+
+
+class _Calls:
+    """What the generated code calls when it cannot go on alone."""
+
+    def __init__(
+        self, op: AnyOp, plans: dict[Hashable, Plan], declines: Callable[..., bool] | None
+    ) -> None:
+        self.op, self.plans, self.declines = op, plans, declines
+        self.positional = sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in op.args)
+
+    def miss(
+        self,
+        key: tuple[Any, ...] | None,
+        given: tuple[Any, ...],
+        extra: tuple[Any, ...] = (),
+        unknown: dict[str, Any] | None = None,
+    ) -> Any:
+        """Run the whole pipeline, and keep its plan."""
+        if key is None and self.declines and self.declines(*given):
+            return NotImplemented
+        mode = current_mode()
+        info = self._begin(mode, given, extra, unknown)
+        plan = pipeline.run(info, mode)
+        if key and key[0] and plan and _is_immutable(plan.attributes):
+            if len(self.plans) >= PLANS_PER_OP:
+                self.plans.clear()  # One step, so it is safe under threads. A miss is cheap.
+            self.plans[key] = plan
+        return info.result
+
+    def rebuild(
+        self, mode: Mode, given: tuple[Any, ...], beyond: types.CodeType | None = None
+    ) -> FrontendOpRunInfo:
+        """The run-info that a replay did without, as it stands just before ``execute``."""
+        info = self._begin(mode, given)
+        info.location = caller(beyond)
+        pipeline.run(info, mode, pipeline.STAGES[:-1])
+        return info
+
+    def fail(self, error: Exception, mode: Mode, given: tuple[Any, ...]) -> None:
+        """Make a replay fail as a first call would, by taking its arguments through the stages."""
+        try:
+            info = self.rebuild(mode, given)
+        except DispatchError as refusal:
+            raise refusal from refusal.__cause__
+        try:
+            blame(error, info)
+        except DispatchError as refusal:
+            pipeline.sign(refusal, info)
+            raise
+        if isinstance(error, DispatchError):
+            pipeline.sign(error, info)
+
+    def _begin(
+        self,
+        mode: Mode,
+        given: tuple[Any, ...],
+        extra: tuple[Any, ...] = (),
+        unknown: dict[str, Any] | None = None,
+    ) -> FrontendOpRunInfo:
+        """Turn the entry's parameters back into the arguments of the call."""
+        args: list[Any] = []
+        kwargs = unknown or {}
+        for i, value in enumerate(given):
+            if value is ABSENT:
+                continue
+            if i == len(args) < self.positional:
+                args.append(value)
+            elif self.op.args[i].variadic:
+                args += value
+            else:
+                kwargs[self.op.args[i].name] = value
+        return pipeline.begin(self.op, (*args, *extra), kwargs, mode)
+
+
+def _is_immutable(attributes: tuple[Any, ...]) -> bool:
+    """A list in a plan would carry a kernel's changes to it into later calls."""
+    try:
+        hash(attributes)
+    except TypeError:
+        return False
+    return True
+
+
+def forget_plans() -> None:
+    """Empty every plan cache, so that each call is a first call again."""
+    with _lock:
+        for entry in _ENTRIES:
+            entry.plans.clear()

@@ -1,0 +1,28 @@
+"""The user's line that made a call."""
+
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_OURS = ("pynative.", "ops.")
+
+
+class Location(NamedTuple):
+    """A line of source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def caller(beyond: CodeType | None = None) -> Location:
+    """The innermost frame that is not the dispatcher's, past the one that runs ``beyond``."""
+    frame: FrameType = sys._getframe(1)
+    while beyond and frame.f_code is not beyond and frame.f_back:
+        frame = frame.f_back
+    while frame.f_globals.get("__name__", "").startswith(_OURS) and frame.f_back:
+        frame = frame.f_back
+    return tuple.__new__(Location, (frame.f_code.co_filename, frame.f_lineno))

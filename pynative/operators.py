@@ -1,0 +1,105 @@
+"""Gives ``Tensor`` its operators. Each is the entry of an op, so it costs no extra call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ops.errors import DispatchValueError
+from ops.registry import get_op_def
+from pynative import functions
+from pynative.entry import Entry
+from pynative.reading import NESTING, is_array
+from pynative.tensor import Tensor
+
+_PLAIN = {
+    "neg": "negative",
+    "pos": "positive",
+    "abs": "abs",
+    "invert": "bitwise_invert",
+    "getitem": "getitem",
+    "setitem": "setitem",
+}
+# Each with the method that Python tries on the other operand, if ours declines.
+_COMPARISONS = {
+    "lt": ("less", "gt"),
+    "le": ("less_equal", "ge"),
+    "gt": ("greater", "lt"),
+    "ge": ("greater_equal", "le"),
+    "eq": ("equal", "eq"),
+    "ne": ("not_equal", "ne"),
+}
+# Each has a reflected form, and an in-place one whose op is assign_<name>.
+_ARITHMETIC = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "matmul": "matmul",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+}
+
+
+def _leaves_to(method: str | None) -> Callable[..., bool]:
+    """Decline an operand that is not data and may know what to do with a Tensor.
+
+    So ``x == None`` is False, and ``x + "a"`` gets our error, which says what would do.
+    """
+
+    def declines(*operands: Any) -> bool:
+        other = operands[-1]
+        if method is None or is_array(other) or isinstance(other, (*NESTING, int, float, complex)):
+            return False
+        foreign = type(other).__module__ != "builtins" and hasattr(other, f"__{method}__")
+        return foreign or method in ("eq", "ne")
+
+    return declines
+
+
+def _bind(method: str, op: str, mirror: str | None = None) -> Callable[..., Any]:
+    entry = Entry(get_op_def(op), _leaves_to(mirror)).function
+    setattr(Tensor, f"__{method}__", entry)
+    return entry
+
+
+def _reflected(forward: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: forward(other, self)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """The tensor with its axes reversed."""
+    return functions.permute_dims(x, tuple(range(x.ndim - 1, -1, -1)))
+
+
+def _matrix_transposed(x: Tensor) -> Tensor:
+    """The tensor with its last two axes swapped."""
+    if x.ndim < 2:
+        raise DispatchValueError(f"mT: x must have rank 2 or more, not {x.ndim}.")
+    return functions.permute_dims(x, (*range(x.ndim - 2), -1, -2))
+
+
+def _contains(x: Tensor, value: Any) -> bool:
+    return bool(functions.any(x == value))
+
+
+def install() -> None:
+    """Bind every operator that ``Tensor`` declares."""
+    for method, op in _PLAIN.items():
+        _bind(method, op)
+    for method, (op, mirror) in _COMPARISONS.items():
+        _bind(method, op, mirror)
+    for method, op in _ARITHMETIC.items():
+        setattr(Tensor, f"__r{method}__", _reflected(_bind(method, op, f"r{method}")))
+        _bind(f"i{method}", f"assign_{op}", f"r{method}")
+    others = {
+        "T": property(_transposed),
+        "mT": property(_matrix_transposed),
+        "__contains__": _contains,
+    }
+    for name, member in others.items():
+        setattr(Tensor, name, member)

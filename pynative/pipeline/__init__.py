@@ -1,0 +1,69 @@
+"""The dispatcher: every call becomes a run-info, which passes five stages in order.
+
+The middle three read specs and never values. So they can run with no data, which is ``explain``,
+and what they decide can be kept as a plan, which ``pynative.entry`` replays on the next call with
+the same specs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ops.errors import DispatchError, reworded
+from ops.op_def import AnyOp
+from pynative.location import caller
+from pynative.mode import MODE, Mode
+from pynative.pipeline.execute import execute
+from pynative.pipeline.implicit_cast import implicit_cast
+from pynative.pipeline.mixed_precision import mixed_precision
+from pynative.pipeline.predict import predict
+from pynative.pipeline.signature_cast import signature_cast
+from pynative.plan import Plan
+from pynative.run_info import FrontendOpRunInfo
+
+Stage = Callable[[FrontendOpRunInfo, Mode], Plan | None]
+
+STAGES: tuple[Stage, ...] = (
+    implicit_cast,  # Bind the arguments. Arrays and lists become tensors; attributes are checked.
+    mixed_precision,  # Inside autocast, cast the floating inputs.
+    signature_cast,  # Bring each dtype group to one dtype, which the op must accept.
+    predict,  # Predict the structure of the result, then infer the spec of each output.
+    execute,  # Apply the casts, run the kernel and hold its result to the prediction.
+)
+
+
+def begin(
+    op: AnyOp, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode
+) -> FrontendOpRunInfo:
+    """The run-info of a call, before any stage."""
+    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, caller())
+
+
+def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:
+    """Take a call through the stages. The last one gives the plan that it ran."""
+    plan = None
+    for stage in stages:
+        try:
+            plan = stage(info, mode)
+        except DispatchError as error:
+            sign(error, info)
+            raise
+        info.stage = stage.__name__
+        if mode.observers:
+            _notify(info, mode)
+    return plan
+
+
+def sign(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
+    """Give a refusal its op's name and its run-info, unless an inner call has."""
+    if error.run_info is None:
+        reworded(error, before=f"{info.op_name}: ").run_info = info
+    return error
+
+
+def _notify(info: FrontendOpRunInfo, mode: Mode) -> None:
+    token = MODE.set(mode.unobserved)
+    try:
+        for observer in mode.observers:
+            observer(info)
+    finally:
+        MODE.reset(token)

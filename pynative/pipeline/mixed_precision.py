@@ -1,0 +1,51 @@
+"""Stage 2: inside ``autocast``, cast the floating inputs."""
+
+from ops.args import MAIN_GROUP
+from ops.dtype import Float, Number, accepts, float32
+from ops.op_def import AnyOp
+from pynative.mode import Mode, Policy
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.tensor import Parameter
+
+
+def mixed_precision(info: FrontendOpRunInfo, mode: Mode) -> None:
+    """Cast every real floating tensor by the op's rule. Ints, complex and weak scalars stay."""
+    op, policy = info.op_def, mode.policy
+    if policy is None or info.attrs.get("dtype") is not None:
+        return
+    for operand in info.operands:
+        spec, mark = operand.spec, operand.mark
+        shares_memory = mark.write or (op.view and operand is info.bound[0])
+        if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
+            continue
+        dtype, reason = _decide(op, mark.autocast, policy, mode.kept_by)
+        if dtype is None or dtype is spec.dtype or not accepts(mark.dtypes, dtype):
+            continue
+        if mark.group != MAIN_GROUP or accepts(op.dtypes, dtype):
+            info.cast(operand, "mixed_precision", dtype, _whose(operand) + reason)
+
+
+def _decide(
+    op: AnyOp, own_rule: str | None, policy: Policy, kept_by: str | None
+) -> tuple[Number | None, str]:
+    """The dtype to cast to, if any, and why. The more specific a setting, the more it counts."""
+    asked = None if own_rule else policy.rules.get(op.name)
+    rule = own_rule or asked or op.autocast
+    if rule == "never":
+        return None, ""
+    if kept_by is not None:
+        return float32, f"the scope matches keep_float32 {kept_by!r}"
+    if policy.level == "all" and not (own_rule or asked):
+        return policy.dtype, "every op runs low at level 'all'"
+    by = "by the rules given to autocast" if asked else "under autocast"
+    if rule == "low":
+        return policy.dtype, f"{op.name} runs low {by}"
+    return float32 if rule == "float32" else None, f"{op.name} runs in float32 {by}"
+
+
+def _whose(operand: Operand) -> str:
+    master = getattr(operand.value, "_master", None)
+    if master is None:
+        return ""
+    name = "a Parameter" if master.name is None else f"Parameter {master.name!r}"
+    return f"{name}, " if isinstance(operand.value, Parameter) else f"a view of {name}, "

@@ -1,0 +1,121 @@
+"""Stage 3: bring each dtype group of the signature to one dtype."""
+
+from ops.args import MAIN_GROUP
+from ops.casting import check_keeps_imaginary
+from ops.dtype import Kind, Number, accepts, bool_
+from ops.errors import DispatchTypeError, listed
+from ops.spec import spec_of
+from pynative.mode import Mode
+from pynative.run_info import FrontendOpRunInfo, Operand
+
+_WORDS = {
+    "int": "a signed int",
+    "uint": "an unsigned int",
+    "float": "a float",
+    "complex": "a complex",
+}
+
+
+def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
+    """Promote each group, check that the op accepts the outcome, and settle ``dtype=None``."""
+    op = info.op_def
+    groups: dict[object, list[Operand]] = {}
+    data = []
+    for operand in info.operands:
+        if operand.mark.reads == "data":
+            data.append(operand)
+        else:
+            groups.setdefault(operand.mark.group or operand, []).append(operand)
+
+    for name, members in groups.items():
+        dtype = _settle(info, mode, members, is_main=name == MAIN_GROUP)
+        if name == MAIN_GROUP:
+            info.result_dtype = bool_ if op.promote == "compare" else dtype
+
+    if op.default_dtype and info.attrs["dtype"] is None:
+        planned = {name: info.attrs[name] for name in op.planned}
+        info.attrs["dtype"] = op.default_dtype(mode.rules, *info.inputs, **planned)
+    for operand in data:
+        if operand.spec.weak:
+            dtype = info.attrs.get("dtype") or mode.rules.default_dtype(operand.spec.dtype.kind)
+            check_keeps_imaginary(operand.name, operand.spec.dtype, dtype)
+            operand.spec = spec_of((), dtype)
+
+
+def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool) -> Number:
+    op = info.op_def
+    promoted = dtype = _promote(mode, members)
+    if is_main and op.promote == "to_float" and dtype.kind < Kind.FLOAT:
+        dtype = mode.rules.default_float
+
+    if is_main and not accepts(op.dtypes, dtype):
+        raise _not_accepted(members, dtype, op.dtypes)
+    casts = []
+    for member in members:
+        if member.mark.dtypes and not accepts(member.mark.dtypes, dtype):
+            raise _not_accepted(members, dtype, member.mark.dtypes)
+        if member.spec.dtype is dtype and not member.spec.weak:
+            continue
+        if member.mark.write:
+            _check_write(info, mode, member, members, dtype)
+        elif member.spec.weak:
+            casts.append((member, ""))
+        elif dtype is promoted:
+            casts.append((member, f"shares a dtype group with {_forcing(members, member, dtype)}"))
+        else:
+            casts.append((member, f"{op.name} takes ints and bools to the default float"))
+    for member, reason in casts:
+        if member.spec.weak:
+            member.spec = spec_of((), dtype)
+        else:
+            info.cast(member, "signature_cast", dtype, reason)
+    return dtype
+
+
+def _promote(mode: Mode, members: list[Operand]) -> Number:
+    dtype = members[0].spec.dtype
+    for member in members:
+        if member.spec.dtype is not dtype or member.spec.weak:
+            return mode.rules.promote([m.spec for m in members], [m.name for m in members])
+    return dtype
+
+
+def forcing(members: list[Operand], dtype: Number) -> list[Operand]:
+    """The members that make a group ``dtype``: one that has it, else all of its kind."""
+    having = [each for each in members if each.spec.dtype is dtype and not each.spec.weak]
+    return having[:1] or [each for each in members if each.spec.dtype.kind is dtype.kind]
+
+
+def _forcing(members: list[Operand], member: Operand, dtype: Number) -> str:
+    others = [each for each in members if each is not member and each.spec != member.spec]
+    return listed((each.name for each in (forcing(others, dtype) or others)[:3]), "and")
+
+
+def _describe(operand: Operand) -> str:
+    return f"{operand.name} is {f'a {operand.spec}' if operand.spec.weak else operand.spec.dtype}"
+
+
+def _not_accepted(members: list[Operand], dtype: Number, accepted: tuple[Number, ...]) -> Exception:
+    culprits = forcing(members, dtype) or members
+    came = listed(map(_describe, culprits[:3]), "and")
+    if culprits[0].spec.dtype is not dtype and not culprits[0].spec.weak:
+        came += f", which gives {dtype}"
+    words = listed(_WORDS.get(each.name, each.name) for each in accepted)
+    return DispatchTypeError(f"{came}, but it must be {words}.\nCast it first, with pn.astype.")
+
+
+def _check_write(
+    info: FrontendOpRunInfo, mode: Mode, target: Operand, members: list[Operand], dtype: Number
+) -> None:
+    """A written input is never cast, so its group must fit it."""
+    own = target.spec.dtype
+    may_round = info.op_def.narrows or mode.policy is not None
+    if mode.rules.can_write(dtype, own) or (may_round and own.kind is dtype.kind >= Kind.FLOAT):
+        return
+    others = forcing([each for each in members if each is not target], dtype)
+    because = f", as {_describe(others[0])}" if others else ""
+    raise DispatchTypeError(
+        f"cannot write {dtype} into {target.name}, which is {own}: "
+        f"the result is {dtype}{because}.\n"
+        f"Cast the other side first, as in pn.astype(value, pn.{own}), or make a new tensor."
+    )

@@ -1,0 +1,108 @@
+"""Plans: what the pipeline decided for one set of specs, and the keys that they are filed under."""
+
+import enum
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from ops.dtype import Number
+from pynative.reading import PYTHON_KINDS, borrow
+from pynative.tensor import Tensor, wrap
+
+Loader = Callable[[Any], Any]
+Finish = Callable[[Any, tuple[Any, ...]], Any]
+
+
+@attrs.define(weakref_slot=False)
+class Plan:
+    """All that is left of the five stages, once they have run."""
+
+    loaders: tuple[Loader | None, ...]
+    """For each input, from its value to what the kernel gets. None is a Tensor's data as it is."""
+    attributes: tuple[Any, ...]
+    """The op's planned attributes, checked and normalised."""
+    kernel: Callable[..., Any]
+    finish: Finish
+    """From the kernel's result and the inputs' values to what the caller gets."""
+
+
+class NoKeyError(Exception):
+    """An argument that only the pipeline can read, such as a list. Its call is not replayed."""
+
+
+_BY_TYPE = frozenset({*PYTHON_KINDS, type(None)})
+_INDEX_PARTS = frozenset({int, slice, type(None), type(...)})
+_BY_VALUE = (int, str, bytes, type(None), type, Number, enum.Enum, np.dtype, np.integer, np.bool_)
+
+
+def keyed_operand(value: Any) -> tuple[Any, Hashable]:
+    """An input as ``implicit_cast`` would leave it, and its part of the key.
+
+    A number's part is its type, so a new value makes no new plan.
+    """
+    kind = type(value)
+    if kind in _BY_TYPE:
+        return value, kind
+    if isinstance(value, Tensor):
+        return value, value._spec.key
+    if kind is np.ndarray and value.dtype.isnative and value.dtype.kind in "biufc":
+        tensor = wrap(borrow(value))
+        return tensor, tensor._spec.key
+    if isinstance(value, np.number | np.bool_):
+        return value, kind
+    raise NoKeyError
+
+
+def keyed_members(values: Any) -> tuple[Any, Hashable]:
+    """``keyed_operand`` for a sequence of inputs."""
+    if type(values) is not list and type(values) is not tuple:
+        if values is None:
+            return None, None
+        raise NoKeyError
+    keys = []
+    for value in values:
+        if not isinstance(value, Tensor):
+            members, parts = zip(*map(keyed_operand, values), strict=True)
+            return members, parts
+        keys.append(value._spec.key)
+    return values, tuple(keys)
+
+
+def keyed_index(key: Any) -> tuple[tuple[Any, ...], Hashable]:
+    """``keyed_operand`` for an index. Its ints and slices count by their type alone."""
+    if type(key) in _INDEX_PARTS:
+        return (key,), type(key)
+    parts = key if type(key) is tuple else (key,)
+    kinds = tuple(map(type, parts))
+    if _INDEX_PARTS.issuperset(kinds):
+        return parts, kinds
+    pairs = [
+        (part, type(part)) if type(part) in _INDEX_PARTS else _array_part(part) for part in parts
+    ]
+    parts, kinds = zip(*pairs, strict=True)
+    return parts, kinds
+
+
+def _array_part(part: Any) -> tuple[Any, Hashable]:
+    if isinstance(part, np.integer):
+        return int(part), int
+    if isinstance(part, Tensor | np.ndarray):
+        return keyed_operand(part)
+    raise NoKeyError
+
+
+def attribute_key(value: Any) -> Hashable:
+    """An attribute's part of the key. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        for member in value:
+            if type(member) is not int:
+                return kind, *map(attribute_key, value)
+        return value if kind is tuple else (kind, *value)  # type: ignore[no-any-return]
+    if isinstance(value, _BY_VALUE):
+        return kind, value
+    if isinstance(value, float | complex | np.inexact):
+        return kind, repr(value)
+    raise NoKeyError

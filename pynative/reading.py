@@ -1,0 +1,161 @@
+"""Reading users' data (numbers, nested lists, arrays) into NumPy arrays, with nothing lost."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array, cast, check_holds, check_keeps_imaginary
+from ops.dtype import Kind, Number, from_numpy
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, reworded, shown
+from ops.promotion import RuleSet
+from ops.spec import MAX_RANK, TensorSpec, spec_of, weak_spec
+
+PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind.COMPLEX}
+NESTING = (list, tuple, range)
+_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "typecode")
+
+
+def number_spec(value: object, *, numpy_is_weak: bool) -> TensorSpec | None:
+    """The spec of a Python number or a NumPy scalar. None for anything else."""
+    kind = PYTHON_KINDS.get(type(value))
+    if kind is not None:
+        return weak_spec(kind)
+    if isinstance(value, np.generic):
+        dtype = from_numpy(value.dtype)
+        return weak_spec(dtype.kind) if numpy_is_weak else spec_of((), dtype)
+    kinds = (kind for base, kind in PYTHON_KINDS.items() if isinstance(value, base))
+    return next(map(weak_spec, kinds), None)
+
+
+def is_array(value: object) -> bool:
+    """Whether ``value`` can lend its memory as an array."""
+    if isinstance(value, np.ndarray | memoryview):
+        return True
+    return not isinstance(value, type) and any(hasattr(value, each) for each in _PROTOCOLS)
+
+
+def borrow(value: Any) -> Array:
+    """An ndarray over the memory of an array. Only a foreign byte order makes it a copy."""
+    if type(value) is not np.ndarray:
+        masked = sys.modules.get("numpy.ma")
+        if masked and isinstance(value, masked.MaskedArray):
+            raise DispatchTypeError(
+                "a masked array would lose its mask. Pass array.filled(value) or array.data."
+            )
+        try:
+            only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+            value = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            kind = type(value).__name__
+            raise DispatchTypeError(f"this {kind} does not lend its data: {error}") from error
+    dtype = from_numpy(value.dtype).dtype
+    # A view of our own, so that reshaping theirs in place cannot outdate a spec.
+    return value.view(dtype) if value.dtype.isnative else value.astype(dtype)  # type: ignore[no-any-return]
+
+
+def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Array:
+    """Any data as an array. Python numbers go straight to ``dtype``; an array keeps its own."""
+    try:
+        if isinstance(value, NESTING) or number_spec(value, numpy_is_weak=True):
+            return _read_nested(value, dtype, rules)
+        if is_array(value):
+            return borrow(value)
+    except DispatchError as error:
+        raise reworded(error, before=f"cannot read {name}: ") from None
+    raise DispatchTypeError(
+        f"{name} must be a tensor, an array, a number or a list of numbers, not {shown(value)}."
+    )
+
+
+def _read_nested(value: Any, dtype: Number | None, rules: RuleSet) -> Array:
+    _check_depth(value)
+    shape: list[int] = []
+    level = [value]
+    while (types := set(map(type, level))) and any(issubclass(each, NESTING) for each in types):
+        if not all(issubclass(each, NESTING) for each in types):
+            level = [_as_row(each) for each in level]
+        if len(set(map(len, level))) > 1:
+            raise _ragged()
+        shape.append(len(level[0]))
+        level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
+        level = level if isinstance(level, list) else list(level)
+    if types <= PYTHON_KINDS.keys():
+        kind = max(map(PYTHON_KINDS.__getitem__, types), default=Kind.FLOAT)
+        return _from_numbers(level, kind, dtype or rules.default_dtype(kind)).reshape(shape)
+    flat = _from_mixture(level, dtype, rules)
+    if len(shape) + flat.ndim - 1 > MAX_RANK:
+        raise _too_deep()
+    return flat.reshape(*shape, *flat.shape[1:]) if shape else flat.reshape(())
+
+
+def _check_depth(value: Any) -> None:
+    """Follow the first items down. Every other branch is then as deep, or is ragged."""
+    for _ in range(MAX_RANK + 1):
+        if not isinstance(value, NESTING) or not value:
+            return
+        value = value[0]
+    raise _too_deep()
+
+
+def _too_deep() -> DispatchError:
+    return DispatchValueError(f"it contains itself, or is nested more than {MAX_RANK} deep.")
+
+
+def _ragged() -> DispatchError:
+    return DispatchValueError("it is ragged: its items at one depth differ in length.")
+
+
+def _as_row(item: Any) -> Sequence[Any]:
+    if isinstance(item, NESTING):
+        return item
+    if is_array(item) and (array := borrow(item)).ndim:
+        return list(array)
+    raise _ragged()
+
+
+def _from_numbers(numbers: list[Any], kind: Kind, dtype: Number) -> Array:
+    check_keeps_imaginary("it", weak_spec(kind).dtype, dtype)
+    if kind is Kind.INT and dtype.kind is Kind.INT:
+        check_holds(dtype, min(numbers), "it")
+        check_holds(dtype, max(numbers), "it")
+        return np.array(numbers, dtype.dtype)
+    try:
+        wide = np.array(numbers, weak_spec(kind).dtype.dtype)
+    except OverflowError:
+        check_holds(weak_spec(Kind.FLOAT).dtype, max(numbers, key=abs), "it")
+        wide = np.array(numbers, np.float64)
+    array = cast(wide, dtype)
+    if kind is Kind.FLOAT and dtype.kind is Kind.INT:  # Ints among floats stay exact, or refuse.
+        for i, number in enumerate(numbers):
+            if isinstance(number, int):
+                check_holds(dtype, number, "it")
+                array[i] = number
+    return array
+
+
+def _from_mixture(items: list[Any], dtype: Number | None, rules: RuleSet) -> Array:
+    """Items among which are arrays or NumPy scalars. Those keep their dtype, and promote."""
+    specs, values = [], []
+    for item in items:
+        if is_array(item):
+            item = borrow(item)
+            spec = spec_of(item.shape, from_numpy(item.dtype))
+        elif (found := number_spec(item, numpy_is_weak=False)) is not None:
+            spec = found
+        else:
+            raise DispatchTypeError(f"it holds {shown(item)}, which is not a number.")
+        specs.append(spec)
+        values.append(item)
+    if len({spec.shape for spec in specs}) > 1:
+        raise _ragged()
+    dtype = dtype or rules.promote(list(dict.fromkeys(specs)))
+    stacked = np.empty((len(values), *np.shape(values[0])), dtype.dtype)
+    for i, (spec, value) in enumerate(zip(specs, values, strict=True)):
+        check_keeps_imaginary("it", spec.dtype, dtype)
+        if spec.weak:
+            value = _from_numbers([value], spec.dtype.kind, dtype)[0]
+        stacked[i] = value if spec.weak or spec.dtype is dtype else cast(value, dtype)
+    return stacked

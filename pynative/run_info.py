@@ -1,0 +1,148 @@
+"""``FrontendOpRunInfo``: one call of an op, and every decision made about it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from attrs import field
+
+from ops.args import Input
+from ops.dtype import Number
+from ops.errors import shown
+from ops.op_def import AnyOp
+from ops.out_type import OutType
+from ops.spec import TensorSpec
+from pynative.location import Location
+
+
+@attrs.frozen
+class Cast:
+    """One implicit conversion of one argument, and why it is made."""
+
+    stage: str
+    arg: str
+    source: Number
+    target: Number
+    reason: str
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Operand:
+    """One tensor or number among a call's inputs, on its way through the stages."""
+
+    name: str
+    """As in ``x1``, or ``arrays[0]`` for a member of a sequence."""
+    mark: Input = field(repr=False)
+    value: Any = field(repr=False)
+    """A Tensor or a Python number. A spec where there is no data."""
+    given: TensorSpec
+    spec: TensorSpec
+    """After the casts so far."""
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class FrontendOpRunInfo:
+    """One call of an op. Each stage fills in its part, and printing it shows them all."""
+
+    op_def: AnyOp
+    args: tuple[Any, ...]
+    """The positional arguments, as given."""
+    kwargs: dict[str, Any]
+    scope: str
+    rules: str
+    """The name of the rule set."""
+    location: Location
+    stage: str | None = None
+    """The last stage that finished."""
+
+    # implicit_cast
+    operands: tuple[Operand, ...] = ()
+    bound: tuple[Any, ...] = ()
+    """For each tensor parameter: its operand, a tuple of them, or None."""
+    attrs: dict[str, Any] = field(factory=dict)
+
+    # mixed_precision and signature_cast
+    casts: list[Cast] = field(factory=list)
+    result_dtype: Number | None = None
+    """What promotion gives the result: the main group's dtype, or bool for a comparison."""
+
+    # predict
+    out_type: OutType | None = None
+    out_specs: tuple[TensorSpec, ...] | None = None
+    """None while only the kernel can tell."""
+
+    # execute
+    outputs: tuple[Any, ...] = ()
+    result: Any = None
+    """What the caller gets: the outputs, in the structure of ``out_type``."""
+
+    @property
+    def op_name(self) -> str:
+        """The op's name in the registry."""
+        return self.op_def.name
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """For each tensor parameter, its spec after the casts so far: a tuple for a sequence."""
+        return tuple(
+            [each.spec if type(each) is Operand else _nested(each, "spec") for each in self.bound]
+        )
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """Like ``inputs``, with the tensors and numbers themselves, before any cast."""
+        return tuple(
+            [each.value if type(each) is Operand else _nested(each, "value") for each in self.bound]
+        )
+
+    def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
+        """Decide a cast. The backend applies it."""
+        self.casts.append(Cast(stage, operand.name, operand.spec.dtype, dtype, reason))
+        operand.spec = operand.spec.with_dtype(dtype)
+
+    def __repr__(self) -> str:
+        return render(self)
+
+
+def _nested(members: tuple[Any, ...] | None, name: str) -> tuple[Any, ...] | None:
+    if members is None:
+        return None
+    return tuple([getattr(each, name) if type(each) is Operand else each for each in members])
+
+
+def render(info: FrontendOpRunInfo, spell: Callable[[Any], str] = str) -> str:
+    """A run-info as a small table. ``spell`` writes each spec and dtype."""
+    rows = [row for operand in info.operands for row in _operand_rows(info, operand, spell)]
+    defaults = {arg.name: arg.default for arg in info.op_def.attributes}
+    rows += [
+        (name, shown(value), "", "")
+        for name, value in info.attrs.items()
+        if shown(value) != shown(defaults[name])
+    ]
+    widths = [max([3, *(len(row[i]) for row in rows if row[2] or not i)]) for i in range(3)]
+    head = f"{info.op_name} at {info.location}"
+    head += f" in {info.scope}" * bool(info.scope)
+    head += f", by the {info.rules} rules" * (info.rules != "default")
+    lines = [head] + [
+        f"  {name:{widths[0]}} {given:{widths[1]}}  {target:{widths[2]}}  {why}".rstrip()
+        for name, given, target, why in rows
+    ]
+    if info.stage in ("predict", "execute"):
+        specs = ", ".join(map(spell, info.out_specs or ()))
+        lines.append(f"  {'out':{widths[0]}} {info.out_type} {specs}".rstrip())
+    return "\n".join(lines)
+
+
+def _operand_rows(
+    info: FrontendOpRunInfo, operand: Operand, spell: Callable[[Any], str]
+) -> list[tuple[str, str, str, str]]:
+    steps = [
+        (f"-> {spell(cast.target)}", f"{cast.stage}: {cast.reason}")
+        for cast in info.casts
+        if cast.arg == operand.name
+    ]
+    if operand.given.weak and not operand.spec.weak:
+        steps = [(f"-> {spell(operand.spec.dtype)}", "a Python number has no width of its own")]
+    first, *rest = steps or [("", "written" * operand.mark.write)]
+    given = str(operand.given) if operand.given.weak else spell(operand.given)
+    return [(operand.name, given, *first), *(("", "", *step) for step in rest)]

@@ -1,0 +1,125 @@
+"""The scopes that users open: ``autocast``, ``promotion``, ``scope`` and ``observe``."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from ops.args import AutocastRule
+from ops.attributes import check_for
+from ops.dtype import HALVES, as_dtype, float16, float32
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, reworded, shown
+from ops.promotion import get_rule_set
+from ops.registry import get_op_def
+from pynative.kept_casts import Keeper
+from pynative.mode import Layer, Mode, Policy
+from pynative.run_info import FrontendOpRunInfo
+from pynative.scope_base import Scope
+
+_check_level = check_for(Literal["auto", "all"])
+_check_rules = check_for(Mapping)
+_check_rule = check_for(AutocastRule)
+_check_patterns = check_for(tuple[str, ...])
+
+
+@contextlib.contextmanager
+def errors_of(name: str) -> Iterator[None]:
+    """Start the message of a refusal with the name of the function that refused."""
+    try:
+        yield
+    except DispatchError as error:
+        raise reworded(error, before=f"{name}: ") from None
+
+
+class autocast(Scope[None]):
+    """Run ops in a low-precision ``dtype``. ``autocast(None)`` turns that off.
+
+    At ``level="auto"`` each op follows its own rule, and at "all" every op runs low. ``rules``
+    changes the rule of ops, by name. Ops run in float32 in the scopes that match a pattern of
+    ``keep_float32``, and in the scopes below those.
+    """
+
+    def __init__(
+        self,
+        dtype: Any = float16,
+        *,
+        level: Literal["auto", "all"] = "auto",
+        rules: Mapping[Any, AutocastRule] | None = None,
+        keep_float32: Sequence[str] = (),
+    ) -> None:
+        with errors_of("autocast"):
+            self.dtype = None if dtype is None else as_dtype(dtype)
+            if self.dtype not in (None, *HALVES, float32):
+                raise DispatchValueError(
+                    f"dtype must be float16, bfloat16, float32 or None, not {self.dtype}."
+                )
+            self.level: Literal["auto", "all"] = _check_level("level", level)
+            self.rules: dict[str, AutocastRule] = {
+                get_op_def(op).name: _check_rule(f"the rule for {get_op_def(op).name}", rule)
+                for op, rule in _check_rules("rules", {} if rules is None else rules).items()
+            }
+            patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
+            self.keep_float32: tuple[str, ...] = _check_patterns("keep_float32", patterns)
+
+    def __repr__(self) -> str:
+        options = [f"pn.{self.dtype}" if self.dtype else "None"]
+        options += [f"level={self.level!r}"] * (self.level != "auto")
+        options += [f"rules={self.rules!r}"] * bool(self.rules)
+        options += [f"keep_float32={list(self.keep_float32)!r}"] * bool(self.keep_float32)
+        return f"pn.autocast({', '.join(options)})"
+
+    def _open(self) -> Layer:
+        policy = self.dtype and Policy(self.dtype, self.level, dict(self.rules), self.keep_float32)
+        keeper = Keeper()  # Used only if this is the outermost autocast.
+
+        def changes(mode: Mode) -> dict[str, Any]:
+            return {"policy": policy, "keeper": mode.keeper or (policy and keeper)}
+
+        return Layer(self, changes, keeper.release)
+
+
+class promotion(Scope[None]):
+    """Promote dtypes by a rule set: "default", "strict", "mindspore", "torch" or "numpy"."""
+
+    def __init__(self, name: str) -> None:
+        with errors_of("promotion"):
+            self._rules = get_rule_set(name)
+
+    def _open(self) -> Layer:
+        return Layer(self, lambda mode: {"rules": self._rules})
+
+
+class scope(Scope[None]):
+    """Name the ops inside. Nested names are joined with dots."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            kind = DispatchValueError if isinstance(name, str) else DispatchTypeError
+            raise kind(f"scope: name must be a string that is not empty, not {shown(name)}.")
+        self._name = name
+
+    def _open(self) -> Layer:
+        name = self._name
+        return Layer(self, lambda mode: {"scope": f"{mode.scope}.{name}" if mode.scope else name})
+
+
+Observer = Callable[[FrontendOpRunInfo], object]
+
+
+def observing(callback: Observer) -> Callable[[Mode], dict[str, Any]]:
+    """The changes of a layer that adds an observer."""
+    return lambda mode: {"observers": (*mode.observers, callback)}
+
+
+class observe(Scope[None]):
+    """Call ``callback(info)`` after each stage of each op.
+
+    No plan is replayed meanwhile, and the ops that the callback runs are not observed.
+    """
+
+    def __init__(self, callback: Observer) -> None:
+        if not callable(callback):
+            raise DispatchTypeError(f"observe: callback must be callable, not {shown(callback)}.")
+        self._callback = callback
+
+    def _open(self) -> Layer:
+        return Layer(self, observing(self._callback))
