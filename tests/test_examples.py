@@ -1,0 +1,29 @@
+"""The examples that need no download run as scripts, from any directory."""
+
+from subprocesses import ROOT, run_python
+
+
+def output_of(name, cwd):
+    result = run_python(ROOT / "examples" / name, cwd=cwd)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_quickstart(tmp_path):
+    output = output_of("quickstart.py", tmp_path)
+    assert "6.125" in output  # 6 + 0.125
+    assert "mixed_precision: Parameter 'w'" in output
+    assert "w is still float32" in output
+    assert "6.25" in output  # 2 * 0.125 + 6
+    assert "axpy at " in output
+    assert "quickstart.py:" in output
+
+
+def test_custom_op(tmp_path):
+    lines = output_of("custom_op.py", tmp_path).splitlines()
+    assert "running_max: [1, 3, 3, 5, 5]" in lines
+    assert "radius: [5.0, 2.0]" in lines
+    assert "weight: [0.0, 0.5]" in lines
+    assert "scale: [2.0, 1.0]" in lines
+    assert any(line.startswith("refused:") and "complex64" in line for line in lines)
+    assert lines[-1] == "check_op found no mismatch"
