@@ -36,10 +36,6 @@ _CHECKS = {
 }
 
 
-def _derived() -> Any:
-    return attrs.field(init=False, repr=False)
-
-
 @attrs.frozen(eq=False, repr=False)
 class OpDef(Generic[P, R_co]):
     """An op: its signature, its rules and its NumPy kernel. ``@op`` reads one from a function."""
@@ -59,8 +55,8 @@ class OpDef(Generic[P, R_co]):
     autocast: AutocastRule | None = attrs.field(default=None, kw_only=True)
     """By default "never" for an op that views, writes or compares, and "follow" for the rest."""
     widen: Widen = attrs.field(default=False, kw_only=True)
-    """The kernel gets float32 for 16-bit floats, and its results are rounded once. "scalars" does
-    so only beside a Python number, for kernels that already round once between tensors."""
+    """The kernel gets 16-bit floats as float32, and results are rounded once. "scalars" does so
+    only beside a Python number, for kernels that already round once between tensors."""
     view: bool = attrs.field(default=False, kw_only=True)
     """The result may share the first input's memory."""
     elementwise: bool = attrs.field(default=False, kw_only=True)
@@ -73,16 +69,16 @@ class OpDef(Generic[P, R_co]):
     builtin: bool = attrs.field(default=False, kw_only=True)
     """The library's kernels are trusted: they run with no warnings, and replay with no checks."""
 
-    inputs: tuple[Arg, ...] = _derived()
-    attributes: tuple[Arg, ...] = _derived()
-    planned: tuple[str, ...] = _derived()
+    inputs: tuple[Arg, ...] = attrs.field(init=False)
+    attributes: tuple[Arg, ...] = attrs.field(init=False)
+    planned: tuple[str, ...] = attrs.field(init=False)
     """The attributes that the stages decide by. The others may change without a new plan."""
-    marks: tuple[Input, ...] = _derived()
+    marks: tuple[Input, ...] = attrs.field(init=False)
     """The ``Input`` of each of ``inputs``."""
-    writes: bool = _derived()
-    out_type: OutType | None = _derived()
-    infer_call: InferCall | None = _derived()
-    signature: inspect.Signature = _derived()
+    writes: bool = attrs.field(init=False)
+    out_type: OutType | None = attrs.field(init=False)
+    infer_call: InferCall | None = attrs.field(init=False)
+    signature: inspect.Signature = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
         try:

@@ -98,7 +98,10 @@ def _fold(rules: RuleSet, members: frozenset[_Member]) -> Number | tuple[Number,
             so_far = next(iter(by_tier.values()))
             if rules.refuses_scalar(so_far, dtype.kind):
                 return so_far, member
-        elif joined := rules.tensors(by_tier.setdefault(tier, dtype), dtype):
+            continue
+        if by_tier.get(0) is bool_:  # Nothing yields to bool, so the table decides.
+            tier = 0
+        if joined := rules.tensors(by_tier.setdefault(tier, dtype), dtype):
             by_tier[tier] = joined
         else:
             return by_tier[tier], member

@@ -74,8 +74,11 @@ def read_op(
     return OpDef(name, args, kernel, returns=returns, builtin=builtin, **options)
 
 
-def builtin(**rules: Unpack[Rules]) -> Callable[[Callable[P, R]], OpDef[P, R]]:
+def builtin(
+    shared: Rules | None = None, /, **own: Unpack[Rules]
+) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
+    rules: Any = {**(shared or {}), **own}
     return lambda kernel: register(read_op(kernel, builtin=True, **rules))
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-import os
+from pathlib import Path
 
 
 def _check() -> None:
@@ -11,10 +11,10 @@ def _check() -> None:
     if spec is None:
         raise ImportError("pynative needs its package 'ops', which is missing. Reinstall pynative.")
     folders = list(spec.submodule_search_locations or ())
-    has_our_files = any(os.path.exists(os.path.join(each, "op_def.py")) for each in folders)
+    has_our_files = any(Path(each, "op_def.py").exists() for each in folders)
     if not has_our_files or not hasattr(importlib.import_module("ops"), "OpDef"):
         raise ImportError(
-            f"pynative needs its own package 'ops', but {spec.origin or folders[0]} has that name.\n"
+            f"pynative needs its package 'ops', but {spec.origin or folders[0]} has that name.\n"
             "Rename that file, or uninstall the distribution that owns it and reinstall pynative."
         )
 

@@ -32,7 +32,7 @@ def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
     op_def = get_op_def(op)
     if not samples or not all(isinstance(each, tuple) for each in samples):
         raise DispatchTypeError(
-            f"check_op: {op_def.name} needs samples, each a tuple of arguments, not {shown(samples)}."
+            f"check_op: {op_def.name} needs samples that are tuples, not {shown(samples)}."
         )
     problems = [
         f"sample {number}, {problem}"
@@ -83,8 +83,8 @@ def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
 
 def _strided(array: Array) -> Array:
     """The same values, backwards and with gaps in memory."""
-    room = np.zeros([2 * size for size in array.shape], array.dtype)
-    view = room[(*[slice(None, None, -2)] * array.ndim, ...)]
+    room: Any = np.zeros([2 * size for size in array.shape], array.dtype)
+    view: Array = room[(*[slice(None, None, -2)] * array.ndim, ...)]
     view[...] = array
     return view
 

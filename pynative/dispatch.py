@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, Unpack, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ops import registry
 from ops.casting import Array, check_holds
@@ -21,6 +21,7 @@ from pynative.scopes import errors_of
 from pynative.tensor import Tensor, wrap
 
 P = ParamSpec("P")
+V = TypeVar("V", bound=complex | str | None)  # A result that is no tensor.
 
 _entries: dict[tuple[bool, str], Entry] = {}
 _lock = threading.Lock()
@@ -48,7 +49,9 @@ def function(op_def: OpDef[P, _Named]) -> Callable[P, Any]: ...
 @overload
 def function(op_def: OpDef[P, tuple[Array, ...]]) -> Callable[P, tuple[Tensor, ...]]: ...
 @overload
-def function(op_def: OpDef[P, Any]) -> Callable[P, Any]: ...
+def function(op_def: OpDef[P, list[Array]]) -> Callable[P, list[Tensor]]: ...
+@overload
+def function(op_def: OpDef[P, V]) -> Callable[P, V]: ...
 def function(op_def: AnyOp) -> Callable[..., Any]:
     """The function that calls a registered op. There is one for each name."""
     key = (op_def.builtin, op_def.name)
@@ -70,7 +73,9 @@ class _Decorator(Protocol):
         self, kernel: Callable[P, tuple[Array, ...]], /
     ) -> Callable[P, tuple[Tensor, ...]]: ...
     @overload
-    def __call__(self, kernel: Callable[P, Any], /) -> Callable[P, Any]: ...
+    def __call__(self, kernel: Callable[P, list[Array]], /) -> Callable[P, list[Tensor]]: ...
+    @overload
+    def __call__(self, kernel: Callable[P, V], /) -> Callable[P, V]: ...
 
 
 @overload
@@ -81,7 +86,11 @@ def op(
 ) -> Callable[P, Tensor]: ...
 @overload
 def op(
-    kernel: Callable[P, Any] | OpDef[P, Any], /, *, replace: bool = False, **rules: Unpack[Rules]
+    kernel: Callable[P, tuple[Any, ...] | list[Any] | complex | str | None] | OpDef[P, Any],
+    /,
+    *,
+    replace: bool = False,
+    **rules: Unpack[Rules],
 ) -> Callable[P, Any]: ...
 def op(kernel: Any = None, /, *, replace: bool = False, **rules: Unpack[Rules]) -> Any:
     """Define an op from a NumPy kernel, or register an ``OpDef``, and return its function.

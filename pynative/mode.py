@@ -100,7 +100,7 @@ def pop(owner: object) -> None:
 
     That is the top layer, unless a suspended generator leaves its scope late.
     """
-    above = []
+    above: list[Layer] = []
     mode = MODE.get()
     while mode.layer and mode.outer:
         if mode.layer.owner is owner:

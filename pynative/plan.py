@@ -1,7 +1,7 @@
 """Plans: what the pipeline decided for one set of specs, and the keys that they are filed under."""
 
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -37,7 +37,7 @@ _INDEX_PARTS = frozenset({int, slice, type(None), type(...)})
 _BY_VALUE = (int, str, bytes, type(None), type, Number, enum.Enum, np.dtype, np.integer, np.bool_)
 
 
-def keyed_operand(value: Any) -> tuple[Any, Hashable]:
+def keyed_operand(value: Any) -> tuple[Any, object]:
     """An input as ``implicit_cast`` would leave it, and its part of the key.
 
     A number's part is its type, so a new value makes no new plan.
@@ -55,7 +55,7 @@ def keyed_operand(value: Any) -> tuple[Any, Hashable]:
     raise NoKeyError
 
 
-def keyed_members(values: Any) -> tuple[Any, Hashable]:
+def keyed_members(values: Any) -> tuple[Any, object]:
     """``keyed_operand`` for a sequence of inputs."""
     if type(values) is not list and type(values) is not tuple:
         if values is None:
@@ -70,7 +70,7 @@ def keyed_members(values: Any) -> tuple[Any, Hashable]:
     return values, tuple(keys)
 
 
-def keyed_index(key: Any) -> tuple[tuple[Any, ...], Hashable]:
+def keyed_index(key: Any) -> tuple[tuple[Any, ...], object]:
     """``keyed_operand`` for an index. Its ints and slices count by their type alone."""
     if type(key) in _INDEX_PARTS:
         return (key,), type(key)
@@ -85,7 +85,7 @@ def keyed_index(key: Any) -> tuple[tuple[Any, ...], Hashable]:
     return parts, kinds
 
 
-def _array_part(part: Any) -> tuple[Any, Hashable]:
+def _array_part(part: Any) -> tuple[Any, object]:
     if isinstance(part, np.integer):
         return int(part), int
     if isinstance(part, Tensor | np.ndarray):
@@ -93,14 +93,14 @@ def _array_part(part: Any) -> tuple[Any, Hashable]:
     raise NoKeyError
 
 
-def attribute_key(value: Any) -> Hashable:
+def attribute_key(value: Any) -> object:
     """An attribute's part of the key. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind = type(value)
     if kind is tuple or kind is list:
         for member in value:
             if type(member) is not int:
                 return kind, *map(attribute_key, value)
-        return value if kind is tuple else (kind, *value)  # type: ignore[no-any-return]
+        return value if kind is tuple else (kind, *value)
     if isinstance(value, _BY_VALUE):
         return kind, value
     if isinstance(value, float | complex | np.inexact):

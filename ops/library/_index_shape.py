@@ -80,5 +80,5 @@ def _gather(a: Shape | None, b: Shape | None) -> Shape | None:
 def out_of_bounds(name: str, index: int, axis: int, size: int) -> DispatchIndexError:
     """The error for an index that its axis does not have."""
     return DispatchIndexError(
-        f"{name} has the index {shown(index)}, which is out of bounds for axis {axis} of size {size}."
+        f"{name} has the index {shown(index)}, out of bounds for axis {axis} of size {size}."
     )

@@ -1,4 +1,4 @@
-"""Rules and annotations that several families share. Spread a rule in: ``@builtin(**EXACT)``."""
+"""Rules and annotations that several families share. Rules go first: ``@builtin(EXACT)``."""
 
 from typing import Annotated, Any
 

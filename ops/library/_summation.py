@@ -1,6 +1,7 @@
 """Sums that are as accurate along any axis as NumPy's are along the contiguous one."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
-_add = np.add.reduce
+add_up: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
 def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -31,10 +32,10 @@ def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Ar
     the error grows with the length: float32 ones stall at 2**24.
     """
     if x.size <= 2 * _BLOCK or (axis is None and x.flags.forc) or axis == ():
-        return _add(x, axis, dtype, None, keepdims)
+        return add_up(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     if x.flags.c_contiguous and min(axes) == x.ndim - len(axes):
-        return _add(x, axis, dtype, None, keepdims)
+        return add_up(x, axis, dtype, None, keepdims)
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
         x = _in_blocks(x, each, dtype)
     return x if keepdims else x.squeeze(axes)
@@ -44,9 +45,9 @@ def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
     if length <= 2 * _BLOCK or (x.strides[axis] == x.itemsize and x.flags.forc):
-        return _add(x, axis, dtype, None, True)
+        return add_up(x, axis, dtype, None, True)
     head, tail = np.split(x, [length - length % _BLOCK], axis)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
-    sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
-    sums += _add(tail, axis, dtype, None, True)
+    sums = _in_blocks(add_up(blocks, axis + 1, dtype), axis, dtype)
+    sums += add_up(tail, axis, dtype, None, True)
     return sums

@@ -18,7 +18,7 @@ IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "a
 """For ops on real floats whose exponentials or squares overflow 16 bits."""
 
 
-@builtin(**FLOATING, dtypes=Float(), aliases=["GeLU"])
+@builtin(FLOATING, dtypes=Float(), aliases=["GeLU"])
 def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the normal distribution's probability below x, exactly or by a tanh."""
     if approximate == "tanh":
@@ -26,7 +26,7 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
-@builtin(**IN_FLOAT32, infer=along_axis, aliases=["Softmax"])
+@builtin(IN_FLOAT32, infer=along_axis, aliases=["Softmax"])
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
     powers = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)

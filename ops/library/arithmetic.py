@@ -15,37 +15,37 @@ from ops.registry import builtin
 Bound = Annotated[Any, Input(reads="bound")]
 
 
-@builtin(**EXACT, widen="scalars", aliases=["Add"])
+@builtin(EXACT, widen="scalars", aliases=["Add"])
 def add(x1: In, x2: In, /) -> Array:
     """x1 + x2. For two bools, their logical or."""
     return np.add(x1, x2)
 
 
-@builtin(**EXACT, widen="scalars", dtypes=NUMERIC, aliases=["Sub"])
+@builtin(EXACT, widen="scalars", dtypes=NUMERIC, aliases=["Sub"])
 def subtract(x1: In, x2: In, /) -> Array:
     """x1 - x2."""
     return np.subtract(x1, x2)
 
 
-@builtin(**EXACT, widen="scalars", aliases=["Mul"])
+@builtin(EXACT, widen="scalars", aliases=["Mul"])
 def multiply(x1: In, x2: In, /) -> Array:
     """x1 * x2."""
     return np.multiply(x1, x2)
 
 
-@builtin(**EXACT, widen="scalars", promote="to_float", aliases=["Div", "RealDiv"])
+@builtin(EXACT, widen="scalars", promote="to_float", aliases=["Div", "RealDiv"])
 def divide(x1: In, x2: In, /) -> Array:
     """x1 / x2. Ints give the default float."""
     return np.divide(x1, x2)
 
 
-@builtin(**ROUNDED, dtypes=REAL, aliases=["FloorDiv"])
+@builtin(ROUNDED, dtypes=REAL, aliases=["FloorDiv"])
 def floor_divide(x1: In, x2: In, /) -> Array:
     """x1 // x2, rounded towards minus infinity. An int divided by zero gives 0."""
     return np.floor_divide(x1, x2)
 
 
-@builtin(**ROUNDED, dtypes=REAL, aliases=["FloorMod"])
+@builtin(ROUNDED, dtypes=REAL, aliases=["FloorMod"])
 def remainder(x1: In, x2: In, /) -> Array:
     """x1 % x2, with the sign of x2."""
     return np.remainder(x1, x2)
@@ -60,19 +60,19 @@ def power(x1: Array, x2: Array, **where_to: Any) -> Array:
     return np.power(x1, x2, **where_to)
 
 
-@builtin(**ROUNDED, dtypes=NUMERIC, autocast="float32", aliases=["Pow"])
+@builtin(ROUNDED, dtypes=NUMERIC, autocast="float32", aliases=["Pow"])
 def pow(x1: In, x2: In, /) -> Array:
     """x1 ** x2."""
     return power(x1, x2)
 
 
-@builtin(**EXACT, dtypes=NUMERIC, aliases=["Neg"])
+@builtin(EXACT, dtypes=NUMERIC, aliases=["Neg"])
 def negative(x: In, /) -> Array:
     """-x."""
     return np.negative(x)
 
 
-@builtin(**EXACT, dtypes=NUMERIC)
+@builtin(EXACT, dtypes=NUMERIC)
 def positive(x: In, /) -> Array:
     """+x: a copy."""
     return np.positive(x)
@@ -84,19 +84,19 @@ def abs(x: In, /) -> Array:
     return np.absolute(x)
 
 
-@builtin(**EXACT, dtypes=ORDERED, aliases=["Maximum"])
+@builtin(EXACT, dtypes=ORDERED, aliases=["Maximum"])
 def maximum(x1: In, x2: In, /) -> Array:
     """The greater of x1 and x2. NaN wins."""
     return np.maximum(x1, x2)
 
 
-@builtin(**EXACT, dtypes=ORDERED, aliases=["Minimum"])
+@builtin(EXACT, dtypes=ORDERED, aliases=["Minimum"])
 def minimum(x1: In, x2: In, /) -> Array:
     """The lesser of x1 and x2. NaN wins."""
     return np.minimum(x1, x2)
 
 
-@builtin(**EXACT, dtypes=ORDERED, aliases=["ClipByValue"])
+@builtin(EXACT, dtypes=ORDERED, aliases=["ClipByValue"])
 def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     """x held between min and max. An int bound beyond the dtype's range stops at its limit."""
     if min is None:

@@ -31,13 +31,13 @@ def _shaped(shape: Sizes, dtype: Number) -> TensorSpec:
 FROM_SHAPE: Rules = {"infer": _shaped, "default_dtype": default_float, "autocast": "never"}
 
 
-@builtin(**FROM_SHAPE, aliases=["Zeros"])
+@builtin(FROM_SHAPE, aliases=["Zeros"])
 def zeros(shape: Sizes, *, dtype: DType = None, device: Device | None = None) -> Array:
     """A tensor of zeros."""
     return np.zeros(shape, dtype.dtype)
 
 
-@builtin(**FROM_SHAPE, aliases=["Ones"])
+@builtin(FROM_SHAPE, aliases=["Ones"])
 def ones(shape: Sizes, *, dtype: DType = None, device: Device | None = None) -> Array:
     """A tensor of ones."""
     return np.ones(shape, dtype.dtype)
@@ -100,7 +100,7 @@ def arange(
     first, length = _range(start, stop, step)
     exact = dtype.kind is Kind.INT and isinstance(first, int) and isinstance(step, int)
     # Ints are counted modulo 2**64, which is right for every width and sign.
-    values = np.arange(length, dtype=np.uint64 if exact else np.float64)
+    values: Array = np.arange(length, dtype=np.uint64 if exact else np.float64)
     if step != 1 and length > 1:
         values *= step % 2**64 if exact else float(step)
     if first and length:

@@ -21,7 +21,7 @@ def _over_last_axis(
     return spec_of(x.shape, x.dtype)
 
 
-@builtin(**IN_FLOAT32, infer=_over_last_axis, aliases=["LayerNorm"])
+@builtin(IN_FLOAT32, infer=_over_last_axis, aliases=["LayerNorm"])
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
     centred = x - average(x, -1, True)

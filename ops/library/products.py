@@ -26,7 +26,7 @@ def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *a[-2:-1], *b[1:][-1:]), x1.dtype)
 
 
-@builtin(**CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul"])
+@builtin(CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul"])
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
     return np.matmul(x1, x2)
@@ -44,7 +44,7 @@ def _affine(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> Tenso
     return spec_of(shape, x.dtype)
 
 
-@builtin(**CONTRACTION, infer=_affine, aliases=["Dense"])
+@builtin(CONTRACTION, infer=_affine, aliases=["Dense"])
 def linear(x: In, weight: In, bias: In = None) -> Array:
     """x @ weight.T + bias, with weight as (out, in)."""
     if x.ndim > 2:  # One large product is faster than a stack of small ones.

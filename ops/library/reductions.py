@@ -10,7 +10,7 @@ from ops.casting import Array, cast, check_keeps_imaginary
 from ops.dtype import ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
-from ops.library._summation import count_along, total
+from ops.library._summation import add_up, count_along, total
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
@@ -75,7 +75,7 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
     if x.dtype != target and not np.can_cast(x.dtype, target):
         x = cast(x, dtype)
     if target.kind in "iu":
-        return np.add.reduce(x, axis, target, None, keepdims)
+        return add_up(x, axis, target, None, keepdims)
     if target.itemsize == 2:
         return total(x, axis, keepdims, np.float32).astype(target)
     return total(x, axis, keepdims, target)
@@ -109,7 +109,7 @@ def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool 
     return rounded(variance(x, axis, correction, keepdims), x)
 
 
-def _extreme(ufunc: np.ufunc, x: Array, axis: Axes, keepdims: bool) -> Array:
+def _extreme(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     if x.dtype.kind in "iu":
         return ufunc.reduce(x, axis, None, None, keepdims)
     return rounded(ufunc.reduce(x, axis, wide(x), None, keepdims), x)
@@ -130,10 +130,10 @@ def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 @builtin(infer=_truth, autocast="never", aliases=["ReduceAny"])
 def any(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether any element is nonzero."""
-    return np.logical_or.reduce(x, axis, bool, None, keepdims)
+    return np.logical_or.reduce(x, axis, bool, keepdims=keepdims)
 
 
 @builtin(infer=_truth, autocast="never", aliases=["ReduceAll"])
 def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
-    return np.logical_and.reduce(x, axis, bool, None, keepdims)
+    return np.logical_and.reduce(x, axis, bool, keepdims=keepdims)

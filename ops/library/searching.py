@@ -11,10 +11,11 @@ from ops.registry import builtin
 from ops.spec import TensorSpec
 
 
-@builtin(**EXACT, aliases=["Select"])
+@builtin(EXACT, aliases=["Select"])
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
-    return np.where(condition, x1, x2)
+    result: Any = np.where(condition, x1, x2)
+    return result
 
 
 def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:

@@ -144,7 +144,7 @@ def _writable(name: str) -> Loader:
     def load(tensor: Tensor) -> Array:
         if not tensor._data.flags.writeable:
             raise DispatchValueError(
-                f"{name} is read-only, since the array under it is. Write to a copy: pn.Tensor({name})."
+                f"{name} is read-only, as the array under it is. Write to a copy: pn.Tensor(...)."
             )
         return tensor._data
 
@@ -156,7 +156,7 @@ def _read_only(load: Loader) -> Loader:
         array = load(value)
         if type(array) is np.ndarray:
             array = array.view()
-            array.setflags(False)
+            array.setflags(write=False)
         return array
 
     return load_read_only

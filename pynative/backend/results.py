@@ -20,7 +20,7 @@ _new = object.__new__
 
 
 def finisher(info: FrontendOpRunInfo, widen: bool) -> Finish:
-    """How replays finish. A built-in was checked on its first run, so its tensor is just wrapped."""
+    """How replays finish. A built-in was checked on its first run, so it is just wrapped."""
     op, out_type, specs = info.op_def, info.out_type, info.out_specs
     if op.builtin and out_type is None:
         return lambda result, values: result

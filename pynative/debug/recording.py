@@ -75,6 +75,6 @@ def _light(value: Any) -> Any:
         return value.spec
     if isinstance(value, NESTING):
         return tuple(map(_light, value)) if len(value) <= 64 else f"<{len(value)} items>"
-    if is_array(value) and getattr(value, "ndim", 1):
+    if is_array(value) and getattr(value, "ndim", None) != 0:
         return f"<{type(value).__name__} of shape {getattr(value, 'shape', None)}>"
     return value

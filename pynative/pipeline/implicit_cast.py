@@ -148,8 +148,9 @@ def _index(
 
 
 def _slice(name: str, part: slice) -> slice:
+    given = (part.start, part.stop, part.step)
     try:
-        ends = [each if each is None else operator.index(each) for each in part.__reduce__()[1]]
+        ends = [each if each is None else operator.index(each) for each in given]
     except TypeError:
         raise DispatchTypeError(
             f"{name} is {shown(part)}, but slices take ints and None."

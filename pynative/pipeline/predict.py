@@ -30,7 +30,7 @@ def predict(info: FrontendOpRunInfo, mode: Mode) -> None:
 
 
 def _inputs(info: FrontendOpRunInfo) -> str:
-    """Shared rules do not know the arguments' names, so every error of inference ends with them."""
+    """Shared rules do not know the arguments' names, so an error ends with them."""
     given = [f"{each.name} is {each.given}" for each in info.operands[:_SHOWN_INPUTS]]
     given += ["and more"] * (len(info.operands) > _SHOWN_INPUTS)
     return f"\nHere {', '.join(given)}." if given else ""
