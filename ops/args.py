@@ -16,6 +16,7 @@ from ops.dtype import Number, as_generic
 from ops.errors import DefinitionError, shown
 
 AutocastRule = Literal["low", "float32", "follow", "never"]
+Reading = Literal["operand", "bound", "data", "index"]
 MAIN_GROUP = "T"
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -29,29 +30,29 @@ def as_generics(dtypes: Any) -> tuple[Number, ...]:
     return tuple(map(as_generic, dtypes if several else [dtypes]))
 
 
-def _input_rule(rule: object) -> AutocastRule | None:
-    rule = _check_rule("Input's autocast", rule)
-    return typing.cast(AutocastRule | None, {True: None, False: "never"}.get(rule, rule))  # type: ignore[call-overload]
+def _as_rule(rule: AutocastRule | bool | None) -> AutocastRule | None:
+    checked: AutocastRule | bool | None = _check_rule("Input's autocast", rule)
+    return "never" if checked is False else None if checked is True else checked
+
+
+def _checked(annotation: Any) -> Callable[..., None]:
+    check = check_for(annotation)
+    return lambda instance, field, value: check(f"Input's {field.name}", value)
 
 
 @attrs.frozen(kw_only=True)
 class Input:
     """Marks a parameter as a tensor input, as in ``Annotated[Any, Input(write=True)]``."""
 
-    group: str | None = MAIN_GROUP
+    group: str | None = attrs.field(default=MAIN_GROUP, validator=_checked(str | None))
     """Inputs of one group are brought to one dtype. With None, the input is a group of its own."""
     dtypes: tuple[Number, ...] = attrs.field(default=(), converter=as_generics)
     """What the group's dtype may be. Empty means any."""
-    write: bool = False
+    write: bool = attrs.field(default=False, validator=_checked(bool))
     """The kernel writes this input, so no stage casts it."""
-    autocast: AutocastRule | None = attrs.field(default=None, converter=_input_rule)
+    autocast: AutocastRule | None = attrs.field(default=None, converter=_as_rule)
     """A rule for this input, in place of the op's. False means "never"."""
-    reads: Literal["operand", "bound", "data", "index"] = attrs.field(
-        default="operand",
-        converter=lambda value: check_for(Literal["operand", "bound", "data", "index"])(  # type: ignore[misc]
-            "Input's reads", value
-        ),
-    )
+    reads: Reading = attrs.field(default="operand", validator=_checked(Reading))
     """How Python values are read. An int "bound" stops at the dtype's limits. "data" goes straight
     to the op's ``dtype`` attribute. An "index" is what may stand between square brackets."""
 
@@ -73,6 +74,8 @@ class Arg:
     """None for an attribute."""
     many: bool = attrs.field(init=False, repr=False, eq=False)
     """Whether it takes a sequence of tensors, or is ``*args``."""
+    variadic: bool = attrs.field(init=False, repr=False, eq=False)
+    """Whether it is ``*args``."""
     optional: bool = attrs.field(init=False, repr=False, eq=False)
     check: Check = attrs.field(init=False, repr=False, eq=False)
 
@@ -82,11 +85,13 @@ class Arg:
         if self.kind is _Kind.VAR_KEYWORD:
             raise DefinitionError(f"**{self.name} hides the signature. Name each attribute.")
         marker, many, optional = _find_input(self.annotation)
-        if self.variadic and (marker is None or many):
+        variadic = self.kind is _Kind.VAR_POSITIONAL
+        if variadic and (marker is None or many):
             raise DefinitionError(f"*{self.name} must take tensors, as in *{self.name}: In.")
         derived = {
             "input": marker,
-            "many": many or self.variadic,
+            "many": many or variadic,
+            "variadic": variadic,
             "optional": optional or self.default is None,
             "check": ANYTHING if marker else check_for(self.annotation),
         }
@@ -95,14 +100,10 @@ class Arg:
         for name, value in derived.items():
             object.__setattr__(self, name, value)
 
-    @property
-    def variadic(self) -> bool:
-        """Whether this is ``*args``."""
-        return self.kind is _Kind.VAR_POSITIONAL
-
     def parameter(self) -> inspect.Parameter:
         """This argument as ``inspect`` shows it."""
-        annotation = _Text("Sequence[Tensor]" if self.many and not self.variadic else "Tensor")
+        text = "Sequence[Tensor]" if self.many and not self.variadic else "Tensor"
+        annotation = _Text(f"{text} | None" if self.optional else text)
         if not self.input:
             annotation = self.annotation
             if annotation is Any or "Annotated" in repr(annotation):
@@ -138,7 +139,11 @@ def _find_input(annotation: Any) -> tuple[Input | None, bool, bool]:
         bare = typing.get_origin(members[0]) in _SEQUENCES
         return marker or inner, many or (bare and marker is not None), optional
     if origin in _SEQUENCES and members:
-        marker = _find_input(members[0])[0]
+        marker, nested, optional = _find_input(members[0])
+        if marker and (nested or optional or members[1:] not in ((), (...,))):
+            raise DefinitionError(
+                "a sequence of inputs is Sequence[In]: flat, open and with no None."
+            )
         return marker, marker is not None, False
     if origin in (typing.Union, types.UnionType):
         for marker, many, _ in map(_find_input, members):

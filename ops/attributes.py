@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 
 from ops.dtype import Number, as_dtype
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, listed, shown
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, a_or_an, listed, shown
 from ops.formats import Format, as_format
 
 
@@ -58,11 +58,13 @@ def _number(kind: type, *accepted: type) -> Callable[[Any], Any]:
 
 def _instance_of(kind: type) -> Check:
     def convert(value: object) -> object:
-        if not isinstance(value, kind):
-            raise TypeError
-        return value
+        if isinstance(value, kind):
+            return value
+        if kind is np.ndarray and hasattr(value, "__array__"):
+            raise DispatchTypeError("it is an attribute. To take tensors, annotate it as In.")
+        raise TypeError
 
-    name = "None" if kind is type(None) else f"a {kind.__name__}"
+    name = "None" if kind is type(None) else a_or_an(kind.__name__)
     return Check(name, convert, frozenset({kind}))
 
 
@@ -133,7 +135,7 @@ def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:
         return tuple(map(operator.call, [check.convert for check in checks], values))
 
     members = ", ".join(check.expected for check in checks)
-    return Check(f"({members})" if fixed else f"a sequence, each {members}", convert)
+    return Check(f"({members})" if fixed else f"a sequence (each {members})", convert)
 
 
 def check_for(annotation: Any) -> Check:

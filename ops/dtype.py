@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import typing
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -71,7 +72,7 @@ class Number:
         for each in family:
             if isinstance(nbits, int) and (nbits == each.nbits or (cls is Bool and nbits == 0)):
                 return each
-        widths = listed(sorted({each.nbits or "no width" for each in family}, key=str))
+        widths = listed(width or "no width" for width in sorted({each.nbits for each in family}))
         raise DispatchValueError(f"{cls.__name__} takes {widths}, not {shown(nbits)}.")
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -101,7 +102,7 @@ class Number:
             raise MissingExtraError(
                 "bfloat16 data needs ml_dtypes. Install pynative with its bf16 extra."
             ) from None
-        return np.dtype(ml_dtypes.bfloat16)
+        return typing.cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
 
     @property
     def __numpy_dtype__(self) -> np.dtype[Any]:

@@ -91,12 +91,17 @@ def listed(words: Iterable[object], last: str = "or") -> str:
     return f"{', '.join(head)} {last} {tail}" if head else tail
 
 
+def a_or_an(noun: str) -> str:
+    """``a list``, ``an ndarray``."""
+    return f"{'an' if noun[:1].lower() in 'aeio' or noun == 'ndarray' else 'a'} {noun}"
+
+
 def shown(value: object) -> str:
     """A user's value for a message: on one line, short, and safe for any value."""
     if isinstance(value, int) and value.bit_length() > 128:
         return f"an int of {value.bit_length()} bits"
     if getattr(value, "shape", ()) != () and not isinstance(value, type):
-        return f"a {type(value).__name__} of shape {getattr(value, 'shape', None)}"
+        return f"{a_or_an(type(value).__name__)} of shape {getattr(value, 'shape', None)}"
     try:
         return " ".join(reprlib.repr(value).split())
     except ValueError:  # Python refuses to print an int of thousands of digits.

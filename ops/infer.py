@@ -12,12 +12,20 @@ Axes = int | tuple[int, ...] | None
 
 def broadcast(*specs: Any, result_dtype: Number | None = None) -> TensorSpec:
     """The inputs' common shape, with the dtype that promotion gives. Absent inputs are skipped."""
-    present = tensors_in(specs)
-    shape = present[0].shape
-    for spec in present[1:]:
-        if spec.shape != shape:
-            shape = broadcast_shapes(shape, spec.shape)
-    return spec_of(shape, result_dtype or present[0].dtype)
+    first = specs[0] if specs else None
+    if type(first) is not TensorSpec:
+        first = next(iter(tensors_in(specs)), None)
+        if first is None:
+            raise DispatchValueError(
+                "its inputs must hold at least one tensor, to take a shape from."
+            )
+    shape, dtype = first.shape, result_dtype or first.dtype
+    for spec in specs:
+        if spec is not first:
+            for each in (spec,) if type(spec) is TensorSpec else tensors_in([spec]):
+                if each.shape != shape and each.shape != ():
+                    shape = broadcast_shapes(shape, each.shape)
+    return first if shape is first.shape and dtype is first.dtype else spec_of(shape, dtype)
 
 
 def predicate(*specs: TensorSpec) -> TensorSpec:

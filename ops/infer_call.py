@@ -25,7 +25,7 @@ class InferCall:
     """
 
     function: Callable[..., Any]
-    positional: tuple[tuple[int | str, bool], ...]
+    positional: tuple[tuple[Any, bool], ...]
     """An input's position or an attribute's name, and whether to spread it as ``*args``."""
     keywords: tuple[tuple[str, int | str], ...]
     attributes: frozenset[str]
@@ -87,13 +87,14 @@ class InferCall:
         """Call the function for one call of the op."""
         args, kwargs = [], {}
         for source, spread in self.positional:
-            if isinstance(source, str):
+            if type(source) is str:
                 args.append(attributes.get(source, result_dtype))
             elif spread:
                 args.extend(inputs[source])
             else:
                 args.append(inputs[source])
         for name, source in self.keywords:
-            by_name = isinstance(source, str)
-            kwargs[name] = attributes.get(name, result_dtype) if by_name else inputs[int(source)]
+            kwargs[name] = (
+                inputs[source] if type(source) is int else attributes.get(name, result_dtype)
+            )
         return self.function(*args, **kwargs)

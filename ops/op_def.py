@@ -50,7 +50,7 @@ class OpDef(Generic[P, R_co]):
     """From the input specs, and the attributes that it names, to the output specs."""
     promote: Promote = attrs.field(default="same", kw_only=True)
     """"to_float" takes a main group of ints to the default float. "compare" gives bool."""
-    dtypes: tuple[Number, ...] = attrs.field(default=(), kw_only=True, converter=as_generics)
+    dtypes: Any = attrs.field(default=(), kw_only=True)
     """What the main group's dtype may be. Empty means any."""
     autocast: AutocastRule | None = attrs.field(default=None, kw_only=True)
     """By default "never" for an op that views, writes or compares, and "follow" for the rest."""
@@ -64,17 +64,22 @@ class OpDef(Generic[P, R_co]):
     narrows: bool = attrs.field(default=False, kw_only=True)
     """The written input takes a wider float, rounded, as every write does inside autocast."""
     default_dtype: Callable[..., Number] | None = attrs.field(default=None, kw_only=True)
-    """From the rule set, the input specs and the planned attributes, to what ``dtype=None`` means."""
+    """What ``dtype=None`` means, by the rule set, the inputs' dtypes and the attributes' types.
+    It is called as ``default_dtype(rules, *input_specs, **attributes)``."""
     doc: str = attrs.field(default="", kw_only=True)
     builtin: bool = attrs.field(default=False, kw_only=True)
     """The library's kernels are trusted: they run with no warnings, and replay with no checks."""
 
     inputs: tuple[Arg, ...] = attrs.field(init=False)
     attributes: tuple[Arg, ...] = attrs.field(init=False)
+    by_name: dict[str, Arg] = attrs.field(init=False)
+    positional: int = attrs.field(init=False)
+    """How many of ``args`` come before ``*args`` and the keyword-only ones."""
     planned: tuple[str, ...] = attrs.field(init=False)
     """The attributes that the stages decide by. The others may change without a new plan."""
     marks: tuple[Input, ...] = attrs.field(init=False)
     """The ``Input`` of each of ``inputs``."""
+    indexes: bool = attrs.field(init=False)
     writes: bool = attrs.field(init=False)
     out_type: OutType | None = attrs.field(init=False)
     infer_call: InferCall | None = attrs.field(init=False)
@@ -96,9 +101,13 @@ class OpDef(Generic[P, R_co]):
             put("aliases", (self.aliases,))
         for name, check in _CHECKS.items():
             put(name, check(name, getattr(self, name)))
+        put("dtypes", as_generics(self.dtypes))
         put("inputs", tuple(arg for arg in self.args if arg.input))
         put("attributes", tuple(arg for arg in self.args if not arg.input))
+        put("by_name", {arg.name: arg for arg in self.args})
+        put("positional", sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in self.args))
         put("marks", tuple(arg.input for arg in self.inputs))
+        put("indexes", any(mark.reads == "index" for mark in self.marks))
         put("writes", any(mark.write for mark in self.marks))
         put("out_type", declared_out_type(self.returns))
         put("signature", inspect.Signature([arg.parameter() for arg in self.args]))
@@ -156,14 +165,12 @@ class OpDef(Generic[P, R_co]):
 
     def arrange(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """One value for each of ``args``, as the positional and keyword arguments of a call."""
-        args, kwargs = [], {}
-        for arg, value in zip(self.args, values, strict=True):
-            if arg.kind is inspect.Parameter.KEYWORD_ONLY:
-                kwargs[arg.name] = value
-            elif arg.kind is inspect.Parameter.VAR_POSITIONAL:
-                args.extend(value)
+        args, kwargs = list(values[: self.positional]), {}
+        for i in range(self.positional, len(values)):
+            if self.args[i].variadic:
+                args.extend(values[i])
             else:
-                args.append(value)
+                kwargs[self.args[i].name] = values[i]
         return args, kwargs
 
 

@@ -24,8 +24,8 @@ class OutType:
     """``tuple``, ``list`` or a NamedTuple class."""
 
     def __repr__(self) -> str:
-        if self.kind == "Tuple" and self.count is not None:
-            return f"Tuple[{', '.join(['Tensor'] * self.count)}]"
+        if self.kind == "Tuple" and (self.count or 0) > 1:
+            return f"Tuple[{', '.join(['Tensor'] * (self.count or 0))}]"
         return self.kind
 
 
@@ -47,7 +47,7 @@ def declared_out_type(returns: Any) -> OutType | None:
     if origin in (list, collections.abc.Sequence) or (origin is tuple and ... in members):
         members, out_type = members[:1], OutType("Tuple", None, list if origin is list else tuple)
     elif origin is tuple:
-        out_type = OutType("Tuple", len(members) if len(members) > 1 else None)
+        out_type = OutType("Tuple", len(members) or None)
     elif isinstance(origin, type) and issubclass(origin, tuple):
         members = tuple(typing.get_type_hints(origin).values())
         out_type = OutType("Tuple", len(getattr(origin, "_fields", ())) or None, origin)

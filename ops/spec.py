@@ -1,7 +1,7 @@
 """What the pipeline knows of a tensor without its data: shape, dtype and format."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from ops.dtype import DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
@@ -13,6 +13,7 @@ Shape = tuple[Size, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
 _SPECS_PER_DTYPE = 2048
+_PLAIN = Format.DEFAULT
 
 
 class TensorSpec:
@@ -102,6 +103,11 @@ def _build(cls: type[TensorSpec], shape: Shape | None, dtype: Number, format: Fo
 _INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in DTYPES}
 
 
+def interned_specs(dtype: Number) -> Mapping[Shape | None, TensorSpec]:
+    """The table behind ``spec_of``, for a caller that cannot afford the call."""
+    return _INTERNED[dtype]
+
+
 def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
     """The interned plain spec. Unlike ``TensorSpec``, it trusts its arguments."""
     specs = _INTERNED[dtype]
@@ -109,7 +115,7 @@ def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
     if spec is None:
         if len(specs) >= _SPECS_PER_DTYPE:
             specs.clear()  # One step, so it is safe under threads.
-        spec = specs[shape] = _build(TensorSpec, shape, dtype, Format.DEFAULT)
+        spec = specs[shape] = _build(TensorSpec, shape, dtype, _PLAIN)
     return spec
 
 

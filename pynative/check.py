@@ -161,7 +161,7 @@ class _Trial:
 
     def _vague_inference(self, exact: FrontendOpRunInfo) -> Iterator[str]:
         """A built-in's inference must agree with itself when sizes, or ranks, are unknown."""
-        op, mode = exact.op_def, current_mode().unobserved
+        op, mode = exact.op_def, current_mode().unobserved()
         for known_rank in (True, False) if op.builtin and op.infer else ():
             info = pipeline.begin(op, exact.args, exact.kwargs, mode)
             pipeline.run(info, mode, pipeline.STAGES[:-2])

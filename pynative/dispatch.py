@@ -126,7 +126,7 @@ def run_op(op: Any, /, *args: Any, **attrs: Any) -> Any:
 
 def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
     """The run-info of a call, through every stage but ``execute``. Specs may stand for tensors."""
-    mode = current_mode().unobserved
+    mode = current_mode().unobserved()
     info = pipeline.begin(get_op_def(op), args, attrs, mode)
     pipeline.run(info, mode, pipeline.STAGES[:-1])
     for each in info.operands:

@@ -6,7 +6,7 @@ import linecache
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from ops.casting import quiet
@@ -15,11 +15,12 @@ from ops.op_def import AnyOp
 from pynative import pipeline
 from pynative.backend.calling import after_write, blame, run_users_kernel
 from pynative.entry_source import entry_source
-from pynative.location import caller
+from pynative.location import Location, caller
 from pynative.mode import Mode, current_mode
 from pynative.plan import Plan, attribute_key, keyed_index, keyed_members, keyed_operand
+from pynative.replan import Family, family_key
 from pynative.run_info import FrontendOpRunInfo
-from pynative.tensor import Tensor
+from pynative.tensor import Tensor, new_object
 
 PLANS_PER_OP = 512
 ABSENT = type("Absent", (), {"__repr__": lambda self: "<not given>"})()
@@ -31,10 +32,10 @@ _SHARED = {
     "after_write": after_write,
     "attribute_key": attribute_key,
     "current_mode": current_mode,
-    "isinstance": isinstance,
     "keyed_index": keyed_index,
     "keyed_members": keyed_members,
     "keyed_operand": keyed_operand,
+    "new_object": new_object,
     "quiet": quiet,
     "run_users_kernel": run_users_kernel,
     "type": type,
@@ -43,8 +44,12 @@ _ENTRIES: weakref.WeakSet["Entry"] = weakref.WeakSet()
 _lock = threading.RLock()
 
 
-def _first_call(*args: Any, **kwargs: Any) -> Any:
-    """The code of an entry until it is first called. It runs with the entry's own globals."""
+def _stub(*args: Any, **kwargs: Any) -> Any:
+    """The code of an entry until it is first called. It runs with the entry's own globals.
+
+    Callers hold the function before then, and a wrapper would cost every call. So the function
+    stays, and its ``__code__`` is replaced: on first use, and when its op is defined again.
+    """
     return globals()["entry object"].compile()(*args, **kwargs)
 
 
@@ -58,7 +63,7 @@ class Entry:
     def __init__(self, op: AnyOp, declines: Callable[..., bool] | None = None) -> None:
         self.declines = declines
         self.globals = {"__name__": __name__, "__builtins__": builtins, "entry object": self}
-        self.function = types.FunctionType(_first_call.__code__, self.globals)
+        self.function = types.FunctionType(_stub.__code__, self.globals)
         self.define(op)
         with _lock:
             _ENTRIES.add(self)
@@ -67,9 +72,9 @@ class Entry:
         """Serve this definition from now on. The code is written on the first call."""
         with _lock:
             self.op = op
-            self.plans: dict[Hashable, Plan] = {}
+            self.calls = _Calls(op, self.declines)
             function = self.function
-            function.__code__ = _first_call.__code__
+            function.__code__ = _stub.__code__
             function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
             function.__doc__ = op.doc or None
             returns = inspect.Signature.empty if op.out_type is None else op.out_type
@@ -81,9 +86,9 @@ class Entry:
         """Give the function its real code, with source that debuggers and tracebacks can show."""
         with _lock:
             source, prefix, constants = entry_source(self.op, strict_signature=bool(self.declines))
-            calls = _Calls(self.op, self.plans, self.declines)
             own = {
-                name: getattr(calls, name) for name in ("op", "plans", "miss", "fail", "rebuild")
+                name: getattr(self.calls, name)
+                for name in ("op", "plans", "replan", "first_call", "fail", "rebuild")
             }
             self.globals.update({prefix + k: v for k, v in (_SHARED | own | constants).items()})
             file = f"<{'operator' if self.declines else 'entry'} of {self.op.name!r}>"
@@ -100,13 +105,25 @@ class Entry:
 class _Calls:
     """What the generated code calls when it cannot go on alone."""
 
-    def __init__(
-        self, op: AnyOp, plans: dict[Hashable, Plan], declines: Callable[..., bool] | None
-    ) -> None:
-        self.op, self.plans, self.declines = op, plans, declines
-        self.positional = sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in op.args)
+    def __init__(self, op: AnyOp, declines: Callable[..., bool] | None) -> None:
+        self.op, self.declines = op, declines
+        self.plans: dict[object, Plan] = {}
+        self.families: dict[object, Family] = {}
 
-    def miss(
+    def replan(
+        self, key: tuple[Any, ...], values: tuple[Any, ...], planned: tuple[Any, ...]
+    ) -> Plan | None:
+        """A plan for new shapes, if a call with these dtypes has been through the pipeline."""
+        family = key[0] and self.families.get(family_key(key[0], values, planned))
+        if not family:
+            return None
+        try:
+            plan: Plan = family.plan_for(values, planned)
+        except Exception:  # The pipeline meets the same refusal, and has a run-info for it.
+            return None
+        return plan if _keep(self.plans, key, plan, plan) else None
+
+    def first_call(
         self,
         key: tuple[Any, ...] | None,
         given: tuple[Any, ...],
@@ -116,21 +133,21 @@ class _Calls:
         """Run the whole pipeline, and keep its plan."""
         if key is None and self.declines and self.declines(*given):
             return NotImplemented
-        mode = current_mode()
-        info = self._begin(mode, given, extra, unknown)
+        op, mode = self.op, current_mode()
+        info = self._begin(mode, caller(skip=1), given, extra, unknown)
         plan = pipeline.run(info, mode)
-        if key and key[0] and plan and _is_immutable(plan.attributes):
-            if len(self.plans) >= PLANS_PER_OP:
-                self.plans.clear()  # One step, so it is safe under threads. A miss is cheap.
-            self.plans[key] = plan
+        if key and plan and _keep(self.plans, key, plan, plan):
+            planned = tuple([given[i] for i, arg in enumerate(op.args) if arg.name in op.planned])
+            _keep(
+                self.families, family_key(key[0], info.values, planned), Family.of(info, plan), plan
+            )
         return info.result
 
     def rebuild(
         self, mode: Mode, given: tuple[Any, ...], beyond: types.CodeType | None = None
     ) -> FrontendOpRunInfo:
         """The run-info that a replay did without, as it stands just before ``execute``."""
-        info = self._begin(mode, given)
-        info.location = caller(beyond)
+        info = self._begin(mode, caller(beyond=beyond), given)
         pipeline.run(info, mode, pipeline.STAGES[:-1])
         return info
 
@@ -151,6 +168,7 @@ class _Calls:
     def _begin(
         self,
         mode: Mode,
+        where: Location,
         given: tuple[Any, ...],
         extra: tuple[Any, ...] = (),
         unknown: dict[str, Any] | None = None,
@@ -161,21 +179,24 @@ class _Calls:
         for i, value in enumerate(given):
             if value is ABSENT:
                 continue
-            if i == len(args) < self.positional:
+            if i == len(args) < self.op.positional:
                 args.append(value)
             elif self.op.args[i].variadic:
                 args += value
             else:
                 kwargs[self.op.args[i].name] = value
-        return pipeline.begin(self.op, (*args, *extra), kwargs, mode)
+        return pipeline.begin(self.op, (*args, *extra), kwargs, mode, where)
 
 
-def _is_immutable(attributes: tuple[Any, ...]) -> bool:
-    """A list in a plan would carry a kernel's changes to it into later calls."""
+def _keep(cache: dict[object, Any], key: object, value: object, plan: Plan) -> bool:
+    """Put a value in a bounded cache, and say whether its plan could be kept."""
     try:
-        hash(attributes)
-    except TypeError:
+        hash(plan.attributes)
+    except TypeError:  # A list in a plan would carry a kernel's changes to it into later calls.
         return False
+    if len(cache) >= PLANS_PER_OP:
+        cache.clear()  # One step, so it is safe under threads. A miss is cheap.
+    cache[key] = value
     return True
 
 
@@ -183,4 +204,5 @@ def forget_plans() -> None:
     """Empty every plan cache, so that each call is a first call again."""
     with _lock:
         for entry in _ENTRIES:
-            entry.plans.clear()
+            entry.calls.plans.clear()
+            entry.calls.families.clear()

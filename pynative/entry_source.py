@@ -1,16 +1,8 @@
 """Writes the source of an op's entry: the function that callers call, and that replays plans.
 
 An entry is ``backend.run`` unrolled for one signature, as attrs unrolls ``__init__``. It holds no
-rule: it looks a plan up, and where there is none it calls the pipeline. For ``sum`` it reads:
-
-    def entry(x=_ABSENT, /, *_extra, axis=_ABSENT, dtype=_ABSENT, keepdims=_ABSENT, **_unknown):
-        _given = (x, axis, dtype, keepdims)
-        ...
-        _plan = _plans.get(_key)
-        if _plan is None or _extra or _unknown:
-            return _miss(_key, _given, _extra, _unknown)
-        ...
-        return _plan.finish(_result, _values)
+rule: it looks a plan up, and where there is none it calls the pipeline. ``inspect.getsource``
+shows the entry of any op that has been called.
 
 The only text of the user's in it is the names of parameters, which ``Arg`` has checked.
 """
@@ -26,25 +18,30 @@ _Kind = inspect._ParameterKind
 # A `$` starts one of our own names. It becomes a prefix that no parameter starts with.
 _TEMPLATE = """\
 def entry({parameters}):
-    $given = ({names})
     $mode = $current_mode()
     try:
         {read_inputs}
         $key = ($mode.key, {keys})
     except $Exception:  # The pipeline reads what has no key, or says what is wrong with it.
-        $key = None
-    $plan = $plans.get($key)
-    if $plan is None{or_surplus}:
-        return $miss($key, $given{surplus})
-    $values = ({inputs})
+        return $first_call(None, ({given}){surplus})
+    {refuse_surplus}
+    $plan = $plans.get($key) or $replan($key, ({values}), ({planned}))
+    if $plan is None:
+        return $first_call($key, ({given}))
     try:
         {unpack}
         $result = {call}
-        return $plan.finish($result, $values)
+        if {needs_finish}:
+            return $plan.finish($result, ({values}))
     except $Exception as $error:
-        $fail($error, $mode, $given)
+        $fail($error, $mode, ({given}))
         raise
     {cleanup}
+    $tensor = $new_object($Tensor)
+    $tensor._data = $result
+    $tensor._spec = $plan.spec
+    $tensor._master = None
+    return $tensor
 """
 
 
@@ -58,51 +55,62 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
     if op.inputs:
         unpack.append(f"{_commas(f'$load_{arg.name}' for arg in op.inputs)} = $plan.loaders")
     if op.planned:
-        unpack.append(f"{_commas(op.planned)} = $plan.attributes")
+        unpack.append(f"{_commas(f'$in_{name}' for name in op.planned)} = $plan.attributes")
     for arg in op.args:
-        name = value = arg.name
+        name = arg.name
         if arg.input:
             constants[f"default_{name}"] = arg.default
             reads += _read_input(arg)
             keys.append(f"$key_{name}")
-            value = f"{name}._data if $load_{name} is None else $load_{name}({name})"
+            value = f"$in_{name}._data if $load_{name} is None else $load_{name}($in_{name})"
         elif name in op.planned:
             # A bool equals an int, so at most one of the two may stand for itself in a key.
-            plain = {bool if bool in arg.check.exact else int, str, type(None)}
-            constants[f"plain_{name}"] = plain
-            keys.append(
-                f"{name} if {name} is $ABSENT or $type({name}) in $plain_{name} "
-                f"else $attribute_key({name})"
-            )
+            constants[f"plain_{name}"] = {bool if bool in arg.check.exact else int, str, type(None)}
+            is_plain = f"{name} is $ABSENT or $type({name}) in $plain_{name}"
+            keys.append(f"{name} if {is_plain} else $attribute_key({name})")
+            value = f"$in_{name}"
         else:
             constants |= {f"exact_{name}": arg.check.exact, f"check_{name}": arg.check}
             value = f"{name} if $type({name}) in $exact_{name} else $check_{name}({name!r}, {name})"
             if arg.default is REQUIRED:
-                keys.append(f"{name} is $ABSENT")
+                reads += [f"if {name} is $ABSENT:", "    raise $Exception"]
             else:
-                constants[f"default_{name}"] = arg.check(name, arg.default)
-                value = f"$default_{name} if {name} is $ABSENT else {value}"
+                default = constants[f"default_{name}"] = arg.check(name, arg.default)
+                fresh = f"$default_{name}"
+                if default is not arg.default:  # Checking made a copy, which a kernel may change.
+                    fresh = f"$check_{name}({name!r}, {fresh})"
+                value = f"{fresh} if {name} is $ABSENT else {value}"
         star = {_Kind.VAR_POSITIONAL: "*", _Kind.KEYWORD_ONLY: f"{name}="}.get(arg.kind, "")
         arguments.append(f"\n            {star}({value}),")
 
+    given = _commas(arg.name for arg in op.args)
+    values = _commas(f"$in_{arg.name}" for arg in op.inputs)
+    needs_finish = "$plan.spec is None"
+    if op.view:  # Its result may be the first input itself, or a view of a Parameter.
+        first = f"$in_{op.inputs[0].name}"
+        needs_finish += f" or $result is {first}._data or {first}._master is not None"
     if not op.builtin:
-        runner = "$run_users_kernel(($rebuild, $mode, $given), $plan.kernel,"
+        runner = f"$run_users_kernel(($rebuild, $mode, ({given})), $plan.kernel,"
     elif op.view and not op.writes:
         runner = "$plan.kernel("  # A view computes nothing, so it has no warnings to silence.
     else:
         runner = "$quiet().run($plan.kernel,"
     extra = "()" if any(arg.variadic for arg in op.args) else "$extra"
+    surplus = "" if strict_signature else f", {extra}, $unknown"
+    refusal = f"if {extra} or $unknown:\n        return $first_call(None, ({given}){surplus})"
     source = _TEMPLATE.format(
         parameters=", ".join(_parameters(op, strict_signature)),
-        names=_commas(arg.name for arg in op.args),
         read_inputs="\n        ".join(reads),
         keys=", ".join(keys),
-        or_surplus="" if strict_signature else f" or {extra} or $unknown",
-        surplus="" if strict_signature else f", {extra}, $unknown",
-        inputs=_commas(arg.name for arg in op.inputs),
+        given=given,
+        surplus=surplus,
+        refuse_surplus=refusal if surplus else "",
+        values=values,
+        planned=_commas(op.planned),
         unpack="\n        ".join(unpack),
         call=f"{runner}{''.join(arguments)}\n        )",
-        cleanup="finally:\n        $after_write($op, $values)" if op.writes else "",
+        needs_finish=needs_finish,
+        cleanup=f"finally:\n        $after_write($op, ({values}))" if op.writes else "",
     )
     prefix = "_"
     while any(arg.name.startswith(prefix) for arg in op.args):
@@ -115,21 +123,20 @@ def _commas(names: Any) -> str:
 
 
 def _read_input(arg: Arg) -> list[str]:
-    """Lines that set ``$key_<name>``, and leave the input as ``implicit_cast`` would."""
-    name, both = arg.name, f"{arg.name}, $key_{arg.name}"
-    lines = [f"if {name} is $ABSENT:", f"    {name} = $default_{name}"] * (
-        arg.default is not REQUIRED
-    )
+    """Lines that set an input's key, and its value as ``implicit_cast`` would leave it."""
+    name = given = arg.name
+    if arg.default is not REQUIRED:
+        given = f"$default_{name} if {name} is $ABSENT else {name}"
+    both = f"$in_{name}, $key_{name}"
     if arg.input and arg.input.reads == "index":
-        return [*lines, f"{both} = $keyed_index({name})"]
+        return [f"{both} = $keyed_index({given})"]
     if arg.many:
-        return [*lines, f"{both} = $keyed_members({name})"]
+        return [f"{both} = $keyed_members({given})"]
     return [
-        *lines,
-        f"if $isinstance({name}, $Tensor):",
-        f"    $key_{name} = {name}._spec.key",
+        f"if $type({name}) is $Tensor:",
+        f"    {both} = {name}, {name}._spec.key",
         "else:",
-        f"    {both} = $keyed_operand({name})",
+        f"    {both} = $keyed_operand({given})",
     ]
 
 
@@ -139,9 +146,10 @@ def _parameters(op: AnyOp, strict_signature: bool) -> list[str]:
     by_kind: dict[_Kind, list[str]] = {kind: [] for kind in _Kind}
     for arg in op.args:
         by_kind[arg.kind].append(f"*{arg.name}" if arg.variadic else f"{arg.name}=$ABSENT")
+    if by_kind[_Kind.POSITIONAL_ONLY]:
+        by_kind[_Kind.POSITIONAL_ONLY].append("/")
     return [
         *by_kind[_Kind.POSITIONAL_ONLY],
-        *["/"] * bool(by_kind[_Kind.POSITIONAL_ONLY]),
         *by_kind[_Kind.POSITIONAL_OR_KEYWORD],
         *(by_kind[_Kind.VAR_POSITIONAL] or ["*$extra"]),
         *by_kind[_Kind.KEYWORD_ONLY],

@@ -18,9 +18,12 @@ class Location(NamedTuple):
         return f"{PurePath(self.file).name}:{self.line}"
 
 
-def caller(beyond: CodeType | None = None) -> Location:
-    """The innermost frame that is not the dispatcher's, past the one that runs ``beyond``."""
-    frame: FrameType = sys._getframe(1)
+def caller(skip: int = 0, beyond: CodeType | None = None) -> Location:
+    """The innermost frame that is not the dispatcher's, past the one that runs ``beyond``.
+
+    ``skip`` frames above this call's are known to be ours. Looking at one is costly.
+    """
+    frame: FrameType = sys._getframe(1 + skip)
     while beyond and frame.f_code is not beyond and frame.f_back:
         frame = frame.f_back
     while frame.f_globals.get("__name__", "").startswith(_OURS) and frame.f_back:

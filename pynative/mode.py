@@ -26,54 +26,74 @@ class Policy:
     level: Literal["auto", "all"]
     rules: Mapping[str, AutocastRule]
     keep_float32: tuple[str, ...]
+    key: str = attrs.field(init=False)
+
+    @key.default
+    def _key(self) -> str:
+        return f"{self.dtype} {self.level} {self.rules}"
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Layer:
     """One entry into a scope."""
 
     owner: object
-    changes: Callable[["Mode"], dict[str, Any]]
-    """The fields that it changes in the mode around it."""
-    close: Callable[[], None] = lambda: None
+    apply: Callable[["Mode"], None]
+    """Changes a fresh copy of the mode around it."""
+    close: Callable[[], None] | None = None
     value: Any = None
     """What ``with ... as`` gives."""
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False)
 class Mode:
-    """An immutable snapshot. Entering a scope makes a new one that points to the old."""
+    """A snapshot that never changes once it is current. A scope makes a new one over the old."""
 
     rules: RuleSet = RULE_SETS["default"]
     policy: Policy | None = None
     keeper: Keeper | None = None
     scope: str = ""
-    observers: tuple[Callable[[Any], object], ...] = ()
+    observers: tuple[tuple[Callable[[Any], object], frozenset[str]], ...] = ()
+    """Each with the names of the stages that it is called after."""
+    observed_stages: frozenset[str] = frozenset()
     layer: Layer | None = None
     outer: "Mode | None" = None
-
-    kept_by: str | None = attrs.field(init=False)
+    kept_by: str | None = None
     """The ``keep_float32`` pattern that covers the scope, if one does."""
-    key: str | None = attrs.field(init=False)
+    key: str | None = None if DEBUG else "default"
     """All that plans depend on, which leaves out scope names. None turns replay off."""
 
-    @kept_by.default
-    def _kept_by(self) -> str | None:
-        patterns = self.policy.keep_float32 if self.policy and self.scope else ()
-        return _covering(patterns, self.scope) if patterns else None
+    def under(self, layer: Layer) -> "Mode":
+        """This mode with a layer on top."""
+        mode = Mode(
+            self.rules,
+            self.policy,
+            self.keeper,
+            self.scope,
+            self.observers,
+            self.observed_stages,
+            layer,
+            self,
+        )
+        layer.apply(mode)
+        key, policy = mode.rules.name, mode.policy
+        if policy is not None:
+            if policy.keep_float32 and mode.scope:
+                mode.kept_by = _covering(policy.keep_float32, mode.scope)
+            key = f"{key} {policy.key} {mode.kept_by is None}"
+        mode.key = None if DEBUG or mode.observers else key
+        return mode
 
-    @key.default
-    def _key(self) -> str | None:
-        if DEBUG or self.observers:
-            return None
-        if (policy := self.policy) is None:
-            return self.rules.name
-        return f"{self.rules.name} {policy.dtype} {policy.level} {policy.rules} {not self.kept_by}"
-
-    @functools.cached_property
     def unobserved(self) -> "Mode":
         """The mode that observers run in."""
-        return attrs.evolve(self, observers=())
+        return self.under(_UNOBSERVED)
+
+
+def _unobserve(mode: Mode) -> None:
+    mode.observers, mode.observed_stages = (), frozenset()
+
+
+_UNOBSERVED = Layer(None, _unobserve)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,8 +111,7 @@ current_mode = MODE.get
 
 def push(layer: Layer) -> None:
     """Put a layer on the current mode."""
-    mode = MODE.get()
-    MODE.set(attrs.evolve(mode, layer=layer, outer=mode, **layer.changes(mode)))
+    MODE.set(MODE.get().under(layer))
 
 
 def pop(owner: object) -> None:
@@ -107,7 +126,8 @@ def pop(owner: object) -> None:
             MODE.set(mode.outer)
             for layer in reversed(above):
                 push(layer)
-            mode.layer.close()
+            if mode.layer.close:
+                mode.layer.close()
             return
         above.append(mode.layer)
         mode = mode.outer

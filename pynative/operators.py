@@ -84,7 +84,8 @@ def _matrix_transposed(x: Tensor) -> Tensor:
 
 
 def _contains(x: Tensor, value: Any) -> bool:
-    return bool(functions.any(x == value))
+    equal = x == value
+    return isinstance(equal, Tensor) and bool(functions.any(equal))
 
 
 def install() -> None:

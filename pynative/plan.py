@@ -8,7 +8,8 @@ import attrs
 import numpy as np
 
 from ops.dtype import Number
-from pynative.reading import PYTHON_KINDS, borrow
+from ops.spec import TensorSpec
+from pynative.reading import NATIVE, PYTHON_KINDS
 from pynative.tensor import Tensor, wrap
 
 Loader = Callable[[Any], Any]
@@ -21,11 +22,15 @@ class Plan:
 
     loaders: tuple[Loader | None, ...]
     """For each input, from its value to what the kernel gets. None is a Tensor's data as it is."""
-    attributes: tuple[Any, ...]
-    """The op's planned attributes, checked and normalised."""
+    widened: bool
+    """Whether the kernel gets float32 for 16-bit floats."""
     kernel: Callable[..., Any]
-    finish: Finish
-    """From the kernel's result and the inputs' values to what the caller gets."""
+    attributes: tuple[Any, ...] = ()
+    """The op's planned attributes, checked and normalised."""
+    spec: TensorSpec | None = None
+    """The result's spec, if the kernel's array needs nothing but a Tensor around it."""
+    finish: Finish | None = None
+    """Otherwise, from the kernel's result and the inputs' values to what the caller gets."""
 
 
 class NoKeyError(Exception):
@@ -33,6 +38,7 @@ class NoKeyError(Exception):
 
 
 _BY_TYPE = frozenset({*PYTHON_KINDS, type(None)})
+_FEW = 8  # Up to here, growing a tuple is the quickest way to a key.
 _INDEX_PARTS = frozenset({int, slice, type(None), type(...)})
 _BY_VALUE = (int, str, bytes, type(None), type, Number, enum.Enum, np.dtype, np.integer, np.bool_)
 
@@ -47,8 +53,8 @@ def keyed_operand(value: Any) -> tuple[Any, object]:
         return value, kind
     if isinstance(value, Tensor):
         return value, value._spec.key
-    if kind is np.ndarray and value.dtype.isnative and value.dtype.kind in "biufc":
-        tensor = wrap(borrow(value))
+    if kind is np.ndarray and value.dtype in NATIVE:
+        tensor = wrap(value.view())
         return tensor, tensor._spec.key
     if isinstance(value, np.number | np.bool_):
         return value, kind
@@ -61,13 +67,13 @@ def keyed_members(values: Any) -> tuple[Any, object]:
         if values is None:
             return None, None
         raise NoKeyError
-    keys = []
-    for value in values:
+    keys: tuple[str, ...] = ()
+    for value in values if len(values) <= _FEW else (None,):
         if not isinstance(value, Tensor):
             members, parts = zip(*map(keyed_operand, values), strict=True)
             return members, parts
-        keys.append(value._spec.key)
-    return values, tuple(keys)
+        keys += (value._spec.key,)
+    return values, keys
 
 
 def keyed_index(key: Any) -> tuple[tuple[Any, ...], object]:

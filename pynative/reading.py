@@ -8,13 +8,22 @@ from typing import Any
 import numpy as np
 
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
-from ops.dtype import Kind, Number, from_numpy
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, reworded, shown
+from ops.dtype import DTYPES, Kind, Number, bfloat16, from_numpy
+from ops.errors import (
+    DispatchError,
+    DispatchMemoryError,
+    DispatchTypeError,
+    DispatchValueError,
+    reworded,
+    shown,
+)
 from ops.promotion import RuleSet
 from ops.spec import MAX_RANK, TensorSpec, spec_of, weak_spec
 
 PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind.COMPLEX}
 NESTING = (list, tuple, range)
+NATIVE = frozenset(each.dtype for each in DTYPES if each is not bfloat16)
+"""The NumPy dtypes that need no closer look."""
 _PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "typecode")
 
 
@@ -65,6 +74,8 @@ def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Arra
             return borrow(value)
     except DispatchError as error:
         raise reworded(error, before=f"cannot read {name}: ") from None
+    except (MemoryError, OverflowError):  # Python's own, for a range that is too long.
+        raise DispatchMemoryError(f"{name} is too large for the memory that is free.") from None
     raise DispatchTypeError(
         f"{name} must be a tensor, an array, a number or a list of numbers, not {shown(value)}."
     )

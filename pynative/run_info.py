@@ -121,8 +121,10 @@ def render(info: FrontendOpRunInfo, spell: Callable[[Any], str] = str) -> str:
     ]
     widths = [max([3, *(len(row[i]) for row in rows if row[2] or not i)]) for i in range(3)]
     head = f"{info.op_name} at {info.location}"
-    head += f" in {info.scope}" * bool(info.scope)
-    head += f", by the {info.rules} rules" * (info.rules != "default")
+    if info.scope:
+        head += f" in {info.scope}"
+    if info.rules != "default":
+        head += f", by the {info.rules} rules"
     lines = [head] + [
         f"  {name:{widths[0]}} {given:{widths[1]}}  {target:{widths[2]}}  {why}".rstrip()
         for name, given, target, why in rows
@@ -143,6 +145,6 @@ def _operand_rows(
     ]
     if operand.given.weak and not operand.spec.weak:
         steps = [(f"-> {spell(operand.spec.dtype)}", "a Python number has no width of its own")]
-    first, *rest = steps or [("", "written" * operand.mark.write)]
+    first, *rest = steps or [("", "written" if operand.mark.write else "")]
     given = str(operand.given) if operand.given.weak else spell(operand.given)
     return [(operand.name, given, *first), *(("", "", *step) for step in rest)]

@@ -30,7 +30,7 @@ class Scope(abc.ABC, Generic[T]):
 
     def __call__(self, function: F) -> F:
         """Cover the body of a function, a coroutine or a generator."""
-        if not callable(function):
+        if not callable(function) or isinstance(function, type):
             raise DispatchTypeError(f"a scope decorates a function, not {shown(function)}.")
 
         def plain(*args: Any, **kwargs: Any) -> Any:
@@ -87,7 +87,7 @@ class _Body:
 
     def __init__(self, layer: Layer) -> None:
         self.layers = [layer]
-        self.close = layer.close
+        self.close = layer.close or (lambda: None)
 
     def __enter__(self) -> None:
         self.callers_mode = MODE.get()

@@ -12,6 +12,7 @@ from ops.promotion import get_rule_set
 from ops.registry import get_op_def
 from pynative.kept_casts import Keeper
 from pynative.mode import Layer, Mode, Policy
+from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scope_base import Scope
 
@@ -61,20 +62,26 @@ class autocast(Scope[None]):
             self.keep_float32: tuple[str, ...] = _check_patterns("keep_float32", patterns)
 
     def __repr__(self) -> str:
-        options = [f"pn.{self.dtype}" if self.dtype else "None"]
-        options += [f"level={self.level!r}"] * (self.level != "auto")
-        options += [f"rules={self.rules!r}"] * bool(self.rules)
-        options += [f"keep_float32={list(self.keep_float32)!r}"] * bool(self.keep_float32)
-        return f"pn.autocast({', '.join(options)})"
+        keep = list(self.keep_float32)
+        options = {
+            "level": self.level != "auto" and self.level,
+            "rules": self.rules,
+            "keep_float32": keep,
+        }
+        given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        return f"pn.autocast({f'pn.{self.dtype}' if self.dtype else None}{given})"
 
     def _open(self) -> Layer:
-        policy = self.dtype and Policy(self.dtype, self.level, dict(self.rules), self.keep_float32)
+        settings = (self.level, dict(self.rules), self.keep_float32)
+        policy = None if self.dtype is None else Policy(self.dtype, *settings)
         keeper = Keeper()  # Used only if this is the outermost autocast.
 
-        def changes(mode: Mode) -> dict[str, Any]:
-            return {"policy": policy, "keeper": mode.keeper or (policy and keeper)}
+        def apply(mode: Mode) -> None:
+            mode.policy = policy
+            if policy and not mode.keeper:
+                mode.keeper = keeper
 
-        return Layer(self, changes, keeper.release)
+        return Layer(self, apply, keeper.release)
 
 
 class promotion(Scope[None]):
@@ -85,7 +92,10 @@ class promotion(Scope[None]):
             self._rules = get_rule_set(name)
 
     def _open(self) -> Layer:
-        return Layer(self, lambda mode: {"rules": self._rules})
+        return Layer(self, self._apply)
+
+    def _apply(self, mode: Mode) -> None:
+        mode.rules = self._rules
 
 
 class scope(Scope[None]):
@@ -98,16 +108,24 @@ class scope(Scope[None]):
         self._name = name
 
     def _open(self) -> Layer:
-        name = self._name
-        return Layer(self, lambda mode: {"scope": f"{mode.scope}.{name}" if mode.scope else name})
+        return Layer(self, self._apply)
+
+    def _apply(self, mode: Mode) -> None:
+        mode.scope = f"{mode.scope}.{self._name}" if mode.scope else self._name
 
 
 Observer = Callable[[FrontendOpRunInfo], object]
 
 
-def observing(callback: Observer) -> Callable[[Mode], dict[str, Any]]:
-    """The changes of a layer that adds an observer."""
-    return lambda mode: {"observers": (*mode.observers, callback)}
+def observing(callback: Observer, *stages: str) -> Callable[[Mode], None]:
+    """What a layer does to add an observer of some stages, or by default of all."""
+    names = frozenset(stages or [stage.__name__ for stage in STAGES])
+
+    def apply(mode: Mode) -> None:
+        mode.observers += ((callback, names),)
+        mode.observed_stages |= names
+
+    return apply
 
 
 class observe(Scope[None]):

@@ -17,6 +17,8 @@ from pynative.kept_casts import Master
 from pynative.mode import current_mode
 from pynative.reading import read
 
+new_object = object.__new__
+
 _Unary = Callable[["Tensor"], "Tensor"]
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -139,9 +141,17 @@ class Tensor:
         text = np.array2string(values, separator=", ", prefix=opening)
         return f"{opening}{', '.join([text, *self._details()])})"
 
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self)
+        if not self.shape:
+            return format(self.item(), spec)
+        values = self.numpy().astype(object)
+        return np.array2string(values, separator=", ", formatter={"all": lambda x: format(x, spec)})
+
     def _details(self) -> list[str]:
         hidden = self.size > np.get_printoptions()["threshold"] or (self.ndim > 1 and not self.size)
-        return [f"shape={self.shape}"] * hidden + [f"dtype={self.dtype}"]
+        return [f"shape={self.shape}, dtype={self.dtype}" if hidden else f"dtype={self.dtype}"]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         name = self.name if isinstance(self, Parameter) else None
@@ -231,12 +241,12 @@ class Parameter(Tensor):
         self._master.name = name
 
     def _details(self) -> list[str]:
-        return super()._details() + [f"name={self.name!r}"] * (self.name is not None)
+        return super()._details() + ([] if self.name is None else [f"name={self.name!r}"])
 
 
 def wrap(data: Array, spec: TensorSpec | None = None, master: Master | None = None) -> Tensor:
     """A Tensor around a native array, with no copy and no check."""
-    tensor = object.__new__(Tensor)
+    tensor = new_object(Tensor)
     tensor._data = data
     tensor._spec = spec or spec_of(data.shape, from_numpy(data.dtype))
     tensor._master = master

@@ -62,7 +62,7 @@ def _picked(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:
     if part.dtype is not bool_:
         return part.shape
     for have, need in zip(part.shape or (), covered, strict=True):
-        if have != need and None not in (have, need):
+        if have not in (need, 0, None) and need is not None:  # The standard allows a size of 0.
             raise DispatchIndexError(
                 f"key has a mask of shape {shape_text(part.shape)}, "
                 f"where x has {shape_text(covered)} from axis {axis} on."

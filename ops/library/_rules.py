@@ -1,8 +1,10 @@
 """Rules and annotations that several families share. Rules go first: ``@builtin(EXACT)``."""
 
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from ops.args import Input
+from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool
 from ops.infer import broadcast, predicate
 from ops.registry import Rules
@@ -18,6 +20,12 @@ FLOATING: Rules = {**ROUNDED, "promote": "to_float"}
 
 PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
+
+
+def direct(function: Callable[..., Any]) -> Callable[..., Array]:
+    """A NumPy function without its search for overrides, which costs as much as a small call."""
+    return getattr(function, "__wrapped__", function)
+
 
 Alone = Annotated[Any, Input(group=None)]
 """An input that keeps its own dtype."""

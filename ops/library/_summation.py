@@ -10,7 +10,7 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
-add_up: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
+_add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
 def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -26,16 +26,17 @@ def count_along(x: Array, axis: Axes) -> int:
 
 
 def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
-    """The sum of floats or complex numbers, accumulated in ``dtype``.
+    """The sum, accumulated in ``dtype``.
 
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
     if x.size <= 2 * _BLOCK or (axis is None and x.flags.forc) or axis == ():
-        return add_up(x, axis, dtype, None, keepdims)
+        return _add(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
-    if x.flags.c_contiguous and min(axes) == x.ndim - len(axes):
-        return add_up(x, axis, dtype, None, keepdims)
+    is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
+    if is_exact or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes)):
+        return _add(x, axis, dtype, None, keepdims)
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
         x = _in_blocks(x, each, dtype)
     return x if keepdims else x.squeeze(axes)
@@ -45,9 +46,9 @@ def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
     if length <= 2 * _BLOCK or (x.strides[axis] == x.itemsize and x.flags.forc):
-        return add_up(x, axis, dtype, None, True)
+        return _add(x, axis, dtype, None, True)
     head, tail = np.split(x, [length - length % _BLOCK], axis)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
-    sums = _in_blocks(add_up(blocks, axis + 1, dtype), axis, dtype)
-    sums += add_up(tail, axis, dtype, None, True)
+    sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
+    sums += _add(tail, axis, dtype, None, True)
     return sums

@@ -2,49 +2,34 @@
 
 import numpy as np
 
-from ops.args import In
 from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool
 from ops.library._rules import EXACT, PREDICATE, Alone
+from ops.library._ufuncs import binary, unary
 from ops.registry import builtin
 
 BITS = (Bool(), *INTEGRAL)
-
-
-@builtin(EXACT, dtypes=BITS, aliases=["BitwiseAnd"])
-def bitwise_and(x1: In, x2: In, /) -> Array:
-    """x1 & x2."""
-    return np.bitwise_and(x1, x2)
-
-
-@builtin(EXACT, dtypes=BITS, aliases=["BitwiseOr"])
-def bitwise_or(x1: In, x2: In, /) -> Array:
-    """x1 | x2."""
-    return np.bitwise_or(x1, x2)
-
-
-@builtin(EXACT, dtypes=BITS, aliases=["BitwiseXor"])
-def bitwise_xor(x1: In, x2: In, /) -> Array:
-    """x1 ^ x2."""
-    return np.bitwise_xor(x1, x2)
-
-
-@builtin(EXACT, dtypes=BITS, aliases=["Invert"])
-def bitwise_invert(x: In, /) -> Array:
-    """~x."""
-    return np.invert(x)
-
-
-@builtin(EXACT, dtypes=INTEGRAL, aliases=["LeftShift"])
-def bitwise_left_shift(x1: In, x2: In, /) -> Array:
-    """x1 << x2."""
-    return np.left_shift(x1, x2)
-
-
-@builtin(EXACT, dtypes=INTEGRAL, aliases=["RightShift"])
-def bitwise_right_shift(x1: In, x2: In, /) -> Array:
-    """x1 >> x2, keeping the sign."""
-    return np.right_shift(x1, x2)
+bitwise_and = binary(
+    "bitwise_and", np.bitwise_and, "x1 & x2.", EXACT, dtypes=BITS, aliases=["BitwiseAnd"]
+)
+bitwise_or = binary(
+    "bitwise_or", np.bitwise_or, "x1 | x2.", EXACT, dtypes=BITS, aliases=["BitwiseOr"]
+)
+bitwise_xor = binary(
+    "bitwise_xor", np.bitwise_xor, "x1 ^ x2.", EXACT, dtypes=BITS, aliases=["BitwiseXor"]
+)
+bitwise_invert = unary("bitwise_invert", np.invert, "~x.", EXACT, dtypes=BITS, aliases=["Invert"])
+bitwise_left_shift = binary(
+    "bitwise_left_shift", np.left_shift, "x1 << x2.", EXACT, dtypes=INTEGRAL, aliases=["LeftShift"]
+)
+bitwise_right_shift = binary(
+    "bitwise_right_shift",
+    np.right_shift,
+    "x1 >> x2, keeping the sign.",
+    EXACT,
+    dtypes=INTEGRAL,
+    aliases=["RightShift"],
+)
 
 
 @builtin(PREDICATE, aliases=["LogicalAnd"])
@@ -65,7 +50,6 @@ def logical_xor(x1: Alone, x2: Alone, /) -> Array:
     return np.logical_xor(x1, x2)
 
 
-@builtin(PREDICATE, aliases=["LogicalNot"])
-def logical_not(x: In, /) -> Array:
-    """Whether x is zero."""
-    return np.logical_not(x)
+logical_not = unary(
+    "logical_not", np.logical_not, "Whether x is zero.", PREDICATE, aliases=["LogicalNot"]
+)

@@ -2,56 +2,28 @@
 
 import numpy as np
 
-from ops.args import In
-from ops.casting import Array
 from ops.dtype import ORDERED
 from ops.library._rules import EXACT, PREDICATE
-from ops.registry import builtin
+from ops.library._ufuncs import binary, unary
+from ops.registry import Rules
+
+EQUALITY: Rules = {**EXACT, "promote": "compare"}
+ORDER: Rules = {**EQUALITY, "dtypes": ORDERED}
 
 
-@builtin(EXACT, promote="compare", aliases=["Equal"])
-def equal(x1: In, x2: In, /) -> Array:
-    """x1 == x2."""
-    return np.equal(x1, x2)
-
-
-@builtin(EXACT, promote="compare", aliases=["NotEqual"])
-def not_equal(x1: In, x2: In, /) -> Array:
-    """x1 != x2."""
-    return np.not_equal(x1, x2)
-
-
-@builtin(EXACT, promote="compare", dtypes=ORDERED, aliases=["Less"])
-def less(x1: In, x2: In, /) -> Array:
-    """x1 < x2."""
-    return np.less(x1, x2)
-
-
-@builtin(EXACT, promote="compare", dtypes=ORDERED, aliases=["LessEqual"])
-def less_equal(x1: In, x2: In, /) -> Array:
-    """x1 <= x2."""
-    return np.less_equal(x1, x2)
-
-
-@builtin(EXACT, promote="compare", dtypes=ORDERED, aliases=["Greater"])
-def greater(x1: In, x2: In, /) -> Array:
-    """x1 > x2."""
-    return np.greater(x1, x2)
-
-
-@builtin(EXACT, promote="compare", dtypes=ORDERED, aliases=["GreaterEqual"])
-def greater_equal(x1: In, x2: In, /) -> Array:
-    """x1 >= x2."""
-    return np.greater_equal(x1, x2)
-
-
-@builtin(PREDICATE, aliases=["IsNan"])
-def isnan(x: In, /) -> Array:
-    """Whether x is NaN."""
-    return np.isnan(x)
-
-
-@builtin(PREDICATE, aliases=["IsFinite"])
-def isfinite(x: In, /) -> Array:
-    """Whether x is neither infinite nor NaN."""
-    return np.isfinite(x)
+equal = binary("equal", np.equal, "x1 == x2.", EQUALITY, aliases=["Equal"])
+not_equal = binary("not_equal", np.not_equal, "x1 != x2.", EQUALITY, aliases=["NotEqual"])
+less = binary("less", np.less, "x1 < x2.", ORDER, aliases=["Less"])
+less_equal = binary("less_equal", np.less_equal, "x1 <= x2.", ORDER, aliases=["LessEqual"])
+greater = binary("greater", np.greater, "x1 > x2.", ORDER, aliases=["Greater"])
+greater_equal = binary(
+    "greater_equal", np.greater_equal, "x1 >= x2.", ORDER, aliases=["GreaterEqual"]
+)
+isnan = unary("isnan", np.isnan, "Whether x is NaN.", PREDICATE, aliases=["IsNan"])
+isfinite = unary(
+    "isfinite",
+    np.isfinite,
+    "Whether x is neither infinite nor NaN.",
+    PREDICATE,
+    aliases=["IsFinite"],
+)

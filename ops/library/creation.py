@@ -80,7 +80,7 @@ def _ranged(start: float, stop: float | None, step: float, dtype: Number) -> Ten
     first, length = _range(start, stop, step)
     if dtype.kind is Kind.BOOL:
         raise DispatchTypeError("dtype must be a number, not bool.")
-    shape = checked_shape(length, "the length from start to stop")
+    shape = checked_shape(length, "from start to stop, the length")
     for end in (first, first + (length - 1) * step) if length else ():
         check_holds(dtype, int(end), "the range from start to stop")
     return spec_of(shape, dtype)

@@ -45,15 +45,16 @@ def _multiplied(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
 
 def _in_place(
     op: AnyOp,
-    ufunc: Callable[..., Array],
     *aliases: str,
+    ufunc: Callable[..., Array] | None = None,
     infer: Callable[..., TensorSpec] = _updated,
 ) -> AnyOp:
     """The op that computes ``op`` into its first input, under the same dtype rules."""
+    compute = ufunc or op.kernel
 
     def kernel(x1: Written, x2: In, /) -> Array:
         # The pipeline has decided that the write is allowed. NumPy computes in the wider dtype.
-        return ufunc(x1, x2, out=x1, casting="unsafe")
+        return compute(x1, x2, out=x1, casting="unsafe")
 
     op_def = read_op(
         kernel,
@@ -69,16 +70,16 @@ def _in_place(
     return register(attrs.evolve(op_def, doc=f"Write {op.name}(x1, x2) into x1, and return x1."))
 
 
-assign_add = _in_place(arithmetic.add, np.add, "AssignAdd")
-assign_subtract = _in_place(arithmetic.subtract, np.subtract, "AssignSub")
-assign_multiply = _in_place(arithmetic.multiply, np.multiply)
-assign_divide = _in_place(arithmetic.divide, np.divide)
-assign_floor_divide = _in_place(arithmetic.floor_divide, np.floor_divide)
-assign_remainder = _in_place(arithmetic.remainder, np.remainder)
-assign_pow = _in_place(arithmetic.pow, arithmetic.power)
-assign_bitwise_and = _in_place(bitwise.bitwise_and, np.bitwise_and)
-assign_bitwise_or = _in_place(bitwise.bitwise_or, np.bitwise_or)
-assign_bitwise_xor = _in_place(bitwise.bitwise_xor, np.bitwise_xor)
-assign_bitwise_left_shift = _in_place(bitwise.bitwise_left_shift, np.left_shift)
-assign_bitwise_right_shift = _in_place(bitwise.bitwise_right_shift, np.right_shift)
-assign_matmul = _in_place(products.matmul, np.matmul, infer=_multiplied)
+assign_add = _in_place(arithmetic.add, "AssignAdd")
+assign_subtract = _in_place(arithmetic.subtract, "AssignSub")
+assign_multiply = _in_place(arithmetic.multiply)
+assign_divide = _in_place(arithmetic.divide)
+assign_floor_divide = _in_place(arithmetic.floor_divide)
+assign_remainder = _in_place(arithmetic.remainder)
+assign_pow = _in_place(arithmetic.pow)
+assign_bitwise_and = _in_place(bitwise.bitwise_and)
+assign_bitwise_or = _in_place(bitwise.bitwise_or)
+assign_bitwise_xor = _in_place(bitwise.bitwise_xor)
+assign_bitwise_left_shift = _in_place(bitwise.bitwise_left_shift)
+assign_bitwise_right_shift = _in_place(bitwise.bitwise_right_shift)
+assign_matmul = _in_place(products.matmul, ufunc=np.matmul, infer=_multiplied)

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import numpy as np
+from numpy import ndarray
 
 from ops.args import In, Input
 from ops.casting import Array
@@ -28,7 +29,7 @@ def getitem(x: In, key: Key, /) -> Array:
     except IndexError:
         raise _bad_index(x, key) from None
     # For one element NumPy gives a scalar, unless the key ends in an ellipsis.
-    return result if type(result) is np.ndarray else x[(*key, ...)]
+    return result if type(result) is ndarray else x[(*key, ...)]
 
 
 def _stored(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> None:
@@ -62,7 +63,7 @@ def _bad_index(x: Array, key: tuple[Any, ...]) -> DispatchError:
     ]
     axis = 0
     for part, width in zip(key, widths, strict=True):
-        if isinstance(part, np.ndarray) and part.dtype != np.bool_ and axis < x.ndim:
+        if isinstance(part, ndarray) and part.dtype != np.bool_ and axis < x.ndim:
             check_bounds("key", part, axis, x.shape[axis])
         axis += x.ndim - sum(widths) + 1 if part is ... else width
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")

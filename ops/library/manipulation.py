@@ -9,16 +9,20 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axes, checked_axis, checked_shape, same_size, with_size
+from ops.library._rules import direct
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, element_count, spec_of
 
 _MOST_OUTPUTS = 1 << 20
+_concatenate = direct(np.concatenate)
 
 
 def _reshaped(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
     sizes = (shape,) if isinstance(shape, int) else shape
     if sizes.count(-1) > 1:
         raise DispatchValueError(f"shape {shown(shape)} may leave one size open as -1, not more.")
+    if min(sizes, default=0) < -1:
+        raise DispatchValueError(f"shape {shown(shape)} has a negative size other than -1.")
     given = element_count(checked_shape([1 if size == -1 else size for size in sizes])) or 0
     count = x.size
     fits = count in (None, given) if -1 not in sizes else given and (count or 0) % given == 0
@@ -90,7 +94,7 @@ def _joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
 @builtin(infer=_joined, aliases=["Concat"])
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
-    return np.concatenate(arrays, axis)
+    return _concatenate(arrays, axis)
 
 
 def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:

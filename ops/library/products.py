@@ -12,6 +12,7 @@ from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
 CONTRACTION: Rules = {"dtypes": NUMERIC, "autocast": "low", "widen": True}
+_SMALL = 1024
 
 
 def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
@@ -29,6 +30,9 @@ def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
 @builtin(CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul"])
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
+    # For two small matrices, dot reaches the same BLAS routine in half the time.
+    if x1.ndim == 2 == x2.ndim and 1 < x1.size <= _SMALL >= x2.size > 1:
+        return x1.dot(x2)
     return np.matmul(x1, x2)
 
 

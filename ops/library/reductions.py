@@ -7,10 +7,10 @@ import numpy as np
 from ops.args import In
 from ops.attributes import DType
 from ops.casting import Array, cast, check_keeps_imaginary
-from ops.dtype import ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
+from ops.dtype import HALVES, ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
-from ops.library._summation import add_up, count_along, total
+from ops.library._summation import count_along, total
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
@@ -72,11 +72,9 @@ def rounded(result: Array, like: Array) -> Array:
 def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The sum. x is first cast to dtype, which by default is 64 bits wide for ints."""
     target = dtype.dtype
-    if x.dtype != target and not np.can_cast(x.dtype, target):
+    if x.dtype is not target and not np.can_cast(x.dtype, target):
         x = cast(x, dtype)
-    if target.kind in "iu":
-        return add_up(x, axis, target, None, keepdims)
-    if target.itemsize == 2:
+    if dtype in HALVES:
         return total(x, axis, keepdims, np.float32).astype(target)
     return total(x, axis, keepdims, target)
 
@@ -130,10 +128,10 @@ def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 @builtin(infer=_truth, autocast="never", aliases=["ReduceAny"])
 def any(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether any element is nonzero."""
-    return np.logical_or.reduce(x, axis, bool, keepdims=keepdims)
+    return x.any(axis, keepdims=keepdims)
 
 
 @builtin(infer=_truth, autocast="never", aliases=["ReduceAll"])
 def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
-    return np.logical_and.reduce(x, axis, bool, keepdims=keepdims)
+    return x.all(axis, keepdims=keepdims)

@@ -5,17 +5,18 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
-from ops.library._rules import EXACT, Mask
+from ops.library._rules import EXACT, Mask, direct
 from ops.library.reductions import chosen
 from ops.registry import builtin
 from ops.spec import TensorSpec
+
+_where = direct(np.where)
 
 
 @builtin(EXACT, aliases=["Select"])
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
-    result: Any = np.where(condition, x1, x2)
-    return result
+    return _where(condition, x1, x2)
 
 
 def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:

@@ -1,21 +1,32 @@
 """The seam between deciding and doing. Only a backend touches data."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
-from ops.attributes import Device
+from ops.op_def import AnyOp
+from ops.out_type import OutType
+from ops.spec import TensorSpec
 from pynative.backend import numpy_backend
 from pynative.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
 
 
 class Backend(Protocol):
-    """What the ``execute`` stage needs of a device."""
+    """What the dispatcher needs of a device."""
 
-    def prepare(self, info: FrontendOpRunInfo) -> Plan:
-        """Look up the op's kernel, and turn the run-info's casts and specs into a plan."""
+    def run(self, info: FrontendOpRunInfo, keep: bool) -> Plan | None:
+        """Look up the op's kernel, run the call and check its result. With ``keep``, plan it."""
 
-    def run(self, plan: Plan, info: FrontendOpRunInfo) -> None:
-        """Run a new plan, check its result against the prediction, and put it in the run-info."""
+    def adapt(
+        self,
+        plan: Plan,
+        op: AnyOp,
+        attributes: tuple[Any, ...],
+        out_type: OutType | None,
+        out_specs: tuple[TensorSpec, ...] | None,
+        values: tuple[Any, ...],
+    ) -> Plan:
+        """A plan with the same casts, for other shapes."""
 
 
-BACKENDS: dict[Device, Backend] = {Device.CPU: numpy_backend}
+BACKEND: Backend = numpy_backend
+"""That of the CPU, which is the only device."""

@@ -35,13 +35,13 @@ def current_run_info() -> FrontendOpRunInfo | None:
 
 def blame(error: Exception, info: FrontendOpRunInfo) -> None:
     """Raise the refusal that a kernel's exception stands for, or add a note to a user's own."""
-    op = info.op_def
-    if op.builtin:
+    guarded = [each.name for each in info.operands if not each.mark.write]
+    if info.op_def.builtin:
         refusal = as_refusal(error)
         if refusal and refusal is not error:
             raise refusal from error
-    elif type(error) is ValueError and "read-only" in str(error) and info.operands:
-        names = listed(each.name for each in info.operands if not each.mark.write)
+    elif type(error) is ValueError and "read-only" in str(error) and guarded:
+        names = listed(guarded)
         raise DefinitionError(
             f"the kernel wrote to a read-only array. If that is {names}, work on a copy, "
             "or mark it as Annotated[Any, Input(write=True)]."

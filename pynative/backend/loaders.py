@@ -3,10 +3,11 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ops.casting import Array, cast, check_holds, converter, quiet, widened
 from ops.dtype import Kind, Number, int64, int_range, uint64
@@ -23,14 +24,10 @@ _data = operator.attrgetter("_data")
 
 def for_inputs(info: FrontendOpRunInfo, widen: bool) -> tuple[Loader | None, ...]:
     """One loader for each tensor parameter."""
-    return tuple(
-        [
-            _for_operand(info, each, widen)
-            if type(each) is Operand
-            else _for_many(info, each, widen)
-            for each in info.bound
-        ]
-    )
+    loaders = []
+    for each in info.bound:
+        loaders.append((_for_operand if type(each) is Operand else _for_many)(info, each, widen))
+    return tuple(loaders)
 
 
 def _for_many(info: FrontendOpRunInfo, members: tuple[Any, ...] | None, widen: bool) -> Loader:
@@ -42,10 +39,17 @@ def _for_many(info: FrontendOpRunInfo, members: tuple[Any, ...] | None, widen: b
         _for_operand(info, each, widen) if isinstance(each, Operand) else _unchanged
         for each in members
     ]
-    if not any(loaders):
-        return lambda tensors: tuple(map(_data, tensors))
+    if not any(loaders) and not info.op_def.indexes:
+        return _all_data
     filled = [load or _data for load in loaders]
     return lambda values: tuple(map(operator.call, filled, values))
+
+
+def _all_data(tensors: Sequence[Tensor]) -> list[Array]:
+    arrays = []
+    for each in tensors:  # A comprehension is a call of its own before Python 3.12.
+        arrays.append(each._data)
+    return arrays
 
 
 def _unchanged(value: Any) -> Any:
@@ -55,21 +59,22 @@ def _unchanged(value: Any) -> Any:
 def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Loader | None:
     if operand.mark.write:
         return _writable(operand.name)
+    if operand.mark.reads == "index" and operand.given.dtype is uint64:
+        return _signed_index
+    is_tensor = isinstance(operand.value, Tensor)
+    if is_tensor and operand.spec is operand.given and not widen and info.op_def.builtin:
+        return None
     steps = [operand.given.dtype]
     if info.casts:
         steps += [each.target for each in info.casts if each.arg == operand.name]
-    if operand.mark.reads == "index" and steps[0] is uint64:
-        return _signed_index
     dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
     load: Loader | None
     if operand.given.weak:
         load = _number(operand.name, steps[0].kind, dtype, overflow_rule(info.op_def, operand))
     else:
-        steps += [dtype] * (dtype is not steps[-1])
-        if isinstance(operand.value, Tensor):
-            load = _tensor(*steps) if len(steps) > 1 else None
-        else:
-            load = _numpy_scalar(*steps)
+        if dtype is not steps[-1]:
+            steps.append(dtype)
+        load = _tensor(*steps) if is_tensor else _numpy_scalar(*steps)
     return load if info.op_def.builtin else _read_only(load or _data)
 
 
@@ -83,7 +88,9 @@ def _chain(*dtypes: Number) -> Convert:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor(*dtypes: Number) -> Loader:
+def _tensor(*dtypes: Number) -> Loader | None:
+    if len(dtypes) == 1:
+        return None
     convert = _chain(*dtypes)
 
     def load(tensor: Tensor) -> Array:
@@ -117,18 +124,18 @@ def overflow_rule(op: AnyOp, operand: Operand) -> str:
 @functools.lru_cache(maxsize=1024)
 def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
     """A Python number as a 0-d array, rounded once. An int's range is checked on every call."""
-    numpy_dtype = dtype.dtype
+    array, numpy_dtype = np.array, dtype.dtype
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
     if kind is Kind.FLOAT and dtype.kind is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
     if kind is not Kind.INT or dtype.kind is Kind.BOOL:
-        return lambda value: quiet().run(np.array, as_python(value), numpy_dtype)
+        return lambda value: quiet().run(array, as_python(value), numpy_dtype)
     low, high = int_range(dtype) if dtype.kind is Kind.INT else (-60000, 60000)
 
     def load(value: Any) -> Any:
         value = int(value)
         if low <= value <= high:
-            return np.array(value, numpy_dtype)
+            return array(value, numpy_dtype)
         if overflow == "exact":  # NumPy compares an array with any Python int exactly.
             return value
         if overflow == "saturate":
@@ -153,10 +160,9 @@ def _writable(name: str) -> Loader:
 
 def _read_only(load: Loader) -> Loader:
     def load_read_only(value: Any) -> Any:
-        array = load(value)
-        if type(array) is np.ndarray:
-            array = array.view()
-            array.setflags(write=False)
+        loaded = load(value)
+        array: Any = loaded.view() if type(loaded) is ndarray else np.array(loaded)
+        array.setflags(False)  # The flag is `write`. By keyword, it costs three times as much.
         return array
 
     return load_read_only

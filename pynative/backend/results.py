@@ -1,63 +1,76 @@
 """From a kernel's result to Tensors: rounded once, and held to the prediction."""
 
-import contextlib
+import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from numpy import asarray, ndarray
 
 from ops.casting import Array, cast, converter, widened
-from ops.dtype import HALVES, float32, from_numpy
+from ops.dtype import HALVES, Number, bool_, float32, from_numpy
 from ops.errors import DefinitionError, DispatchError, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
-from ops.spec import Shape, TensorSpec, shape_text, spec_of
+from ops.spec import Shape, TensorSpec, interned_specs, shape_text, spec_of
+from pynative.backend.ownership import as_tensor
 from pynative.plan import Finish
-from pynative.reading import borrow, is_array
-from pynative.run_info import FrontendOpRunInfo
-from pynative.tensor import Tensor, wrap
+from pynative.reading import NATIVE, borrow, is_array
+from pynative.tensor import Tensor, new_object, wrap
 
-_new = object.__new__
+spec_of_tensor = operator.attrgetter("_spec")
 
 
-def finisher(info: FrontendOpRunInfo, widen: bool) -> Finish:
-    """How replays finish. A built-in was checked on its first run, so it is just wrapped."""
-    op, out_type, specs = info.op_def, info.out_type, info.out_specs
+def finishing(
+    op: AnyOp,
+    out_type: OutType | None,
+    specs: tuple[TensorSpec, ...] | None,
+    values: tuple[Any, ...],
+    was_widened: bool,
+) -> tuple[TensorSpec | None, Finish | None]:
+    """A plan's ``spec`` and ``finish``. Built-ins are checked on a first call, not on replays."""
+    if op.indexes and specs:  # One plan serves every position and length of a slice.
+        specs = tuple([spec_of(None, each.dtype) for each in specs])
     if op.builtin and out_type is None:
-        return lambda result, values: result
-    viewed = info.operands[0].value if op.view else None
-    if not (op.builtin and out_type is TENSOR and specs and isinstance(viewed, Tensor | None)):
-        if any(mark.reads == "index" for mark in op.marks):
-            specs = specs and tuple([spec_of(None, each.dtype) for each in specs])
-        return lambda result, values: deliver(op, out_type, specs, result, values)[0]
+        return None, _as_it_is
+    is_simple = out_type is TENSOR and (not op.view or isinstance(values[0], Tensor))
+    if not (op.builtin and is_simple and specs):
+        return None, lambda result, values: deliver(op, out_type, specs, result, values)[0]
 
     dtype, shape = specs[0].dtype, specs[0].shape
-    # One plan serves every position of an index, and every count of a mask.
-    varies = shape is None or None in shape or (op.marks and op.marks[-1].reads == "index")
-    spec = None if varies else specs[0]
+    spec = None if shape is None or None in shape else specs[0]
+    if op.view:
+        return spec, _first if op.writes else _view(dtype)
+    if was_widened and dtype in HALVES:
+        narrow = converter(float32, dtype)
+        return None, lambda result, values: wrap(narrow(asarray(result)), spec)
+    if spec is None or not shape:  # NumPy gives a scalar for a 0-d result.
+        return None, lambda result, values: wrap(asarray(result), spec)
+    return spec, None
 
-    def new_tensor(result: Array, values: tuple[Any, ...]) -> Tensor:
-        tensor = _new(Tensor)
-        tensor._data = result
-        tensor._spec = spec or spec_of(result.shape, dtype)
-        tensor._master = None
-        return tensor
 
-    def view(result: Array, values: tuple[Any, ...]) -> Tensor:
+def _as_it_is(result: Any, values: tuple[Any, ...]) -> Any:
+    return result
+
+
+def _first(result: Any, values: tuple[Any, ...]) -> Any:
+    return values[0]
+
+
+@functools.cache
+def _view(dtype: Number) -> Finish:
+    interned = interned_specs(dtype)
+
+    def finish(result: Array, values: tuple[Any, ...]) -> Tensor:
         first: Tensor = values[0]
         if result is first._data:
             return first
-        tensor = _new(Tensor)
+        tensor = new_object(Tensor)
         tensor._data = result
-        tensor._spec = spec or spec_of(result.shape, dtype)
+        tensor._spec = interned.get(result.shape) or spec_of(result.shape, dtype)
         tensor._master = first._master and first._master.if_viewed_by(result)
         return tensor
 
-    finish = view if op.view else new_tensor
-    if widen and dtype in HALVES and not op.writes:
-        narrow = converter(float32, dtype)
-        return lambda result, values: finish(narrow(np.asarray(result)), values)
-    if not shape:  # NumPy gives a scalar for a 0-d result.
-        return lambda result, values: finish(np.asarray(result), values)
     return finish
 
 
@@ -69,36 +82,30 @@ def deliver(
     values: tuple[Any, ...],
 ) -> tuple[Any, tuple[Tensor, ...]]:
     """What the caller gets, and the tensors in it. Any mismatch with the definition is an error."""
-    several = isinstance(result, list | tuple)
     if out_type is ANY:
         out_type = _structure_of(result)
-    if out_type is None:
-        if op.returns is None and result is not None:
-            raise DefinitionError(
-                f"it is declared to return None, but the kernel gave {shown(result)}."
-            )
-        if not specs:
-            return result, ()
+    several = isinstance(result, (list, tuple))
     if out_type is TENSOR and not several and (specs is None or len(specs) == 1):
-        tensor = _output(op, "the output", result, specs[0] if specs else None, values)
+        tensor = _output(op, "the output", result, specs[0] if specs else None, values, ())
         return tensor, (tensor,)
+    if out_type is None and not specs:
+        if (op.returns is None and result is not None) or isinstance(result, ndarray):
+            raise DefinitionError(f"it is declared to return no tensor, but gave {shown(result)}.")
+        return result, ()
 
     count = len(specs) if specs is not None else out_type and out_type.count
-    if out_type in (None, TENSOR) or not several or count not in (None, len(result)):
-        gave = f"{len(result)} outputs" if several else f"one value, {shown(result)}"
-        declared = f"{out_type}" + f" with {count} outputs" * (
-            out_type != TENSOR and count is not None
+    if out_type is None or out_type is TENSOR or not several or count not in (None, len(result)):
+        gave = f"a {type(result).__name__} of {len(result)}" if several else shown(result)
+        counted = f" of {count}" if specs and (not out_type or out_type.count is None) else ""
+        raise DefinitionError(
+            f"it is predicted to return {out_type or 'Tuple'}{counted}, but the kernel gave {gave}."
         )
-        raise DefinitionError(f"it is predicted to return {declared}, but the kernel gave {gave}.")
     outputs: list[Tensor] = []
     for i, each in enumerate(result):
-        repeated = (
-            not op.builtin and isinstance(each, np.ndarray) and any(each is x for x in result[:i])
+        outputs.append(
+            _output(op, f"output {i}", each, specs[i] if specs else None, values, outputs)
         )
-        each = each.copy() if repeated else each
-        outputs.append(_output(op, f"output {i}", each, specs[i] if specs else None, values))
-    container = out_type.container if out_type else tuple
-    return getattr(container, "_make", container)(outputs), tuple(outputs)
+    return getattr(out_type.container, "_make", out_type.container)(outputs), tuple(outputs)
 
 
 def _structure_of(result: Any) -> OutType | None:
@@ -108,37 +115,35 @@ def _structure_of(result: Any) -> OutType | None:
 
 
 def _output(
-    op: AnyOp, name: str, result: Any, spec: TensorSpec | None, values: tuple[Any, ...]
+    op: AnyOp,
+    name: str,
+    result: Any,
+    spec: TensorSpec | None,
+    values: tuple[Any, ...],
+    earlier: Sequence[Tensor],
 ) -> Tensor:
-    array = result if op.builtin and type(result) is np.ndarray else _as_array(name, result)
-    dtype = from_numpy(array.dtype)
-    if spec is not None:
-        if op.widen and dtype is not spec.dtype and dtype is widened(spec.dtype):
-            array, dtype = cast(array, spec.dtype), spec.dtype
-        if dtype is not spec.dtype or (array.shape != spec.shape and not _fits(array, spec.shape)):
-            raise DefinitionError(
-                f"infer says that {name} is {spec}, "
-                f"but the kernel gave {dtype}{shape_text(array.shape)}."
-            )
-    if spec is None or array.shape != spec.shape:
-        spec = spec_of(array.shape, dtype)
-
-    first = values[0] if op.view and isinstance(values[0], Tensor) else None
-    if first is not None:
-        if result is first._data:
-            return first
-        if op.builtin or np.may_share_memory(array, first._data):
-            if not op.builtin and first._data.flags.writeable and 0 not in array.strides:
-                with contextlib.suppress(ValueError):  # NumPy keeps some views read-only.
-                    array.setflags(write=True)
-            return wrap(array, spec, first._master and first._master.if_viewed_by(array))
-    # A user's kernel sees its inputs read-only, so any view of one is read-only too.
-    if not op.builtin and (not array.flags.writeable or (op.writes and _aliases(array, values))):
-        array = array.copy()
-    return wrap(array, spec)
+    """One output, rounded and held to its spec."""
+    array = result if op.builtin and type(result) is ndarray else _as_array(name, result)
+    dtype, shape = from_numpy(array.dtype), array.shape
+    if spec is None:
+        spec = spec_of(None, bool_ if op.promote == "compare" else dtype)
+    if dtype is not spec.dtype and op.widen and dtype is widened(spec.dtype):
+        array, dtype = cast(array, spec.dtype), spec.dtype
+    if dtype is not spec.dtype or (shape != spec.shape and not _fits(array, spec.shape)):
+        source = "infer" if op.infer else 'promote="compare"'
+        raise DefinitionError(
+            f"{source} says that {name} is {spec}, but the kernel gave {dtype}{shape_text(shape)}."
+        )
+    if op.view and isinstance(first := values[0], Tensor) and result is first._data:
+        return first
+    return as_tensor(
+        op, array, spec if shape == spec.shape else spec_of(shape, dtype), values, earlier
+    )
 
 
 def _as_array(name: str, result: Any) -> Array:
+    if type(result) is ndarray and result.dtype in NATIVE:
+        return result.view()
     if not is_array(result) and not isinstance(result, int | float | complex):
         raise DefinitionError(f"{name} must be an array, but the kernel gave {shown(result)}.")
     try:
@@ -151,13 +156,4 @@ def _fits(array: Array, shape: Shape | None) -> bool:
     return shape is None or (
         len(shape) == array.ndim
         and all(n in (None, m) for n, m in zip(shape, array.shape, strict=True))
-    )
-
-
-def _aliases(array: Array, values: Any) -> bool:
-    return any(
-        _aliases(array, each)
-        if isinstance(each, list | tuple)
-        else isinstance(each, Tensor) and np.may_share_memory(array, each._data)
-        for each in values
     )

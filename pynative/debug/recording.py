@@ -31,7 +31,7 @@ class Recording(Sequence[FrontendOpRunInfo]):
         return len(self._calls)
 
     def _take(self, info: FrontendOpRunInfo) -> None:
-        if info.stage == "execute" and self._open:
+        if self._open:
             self._calls.append(without_data(info))
 
     def _close(self) -> None:
@@ -43,7 +43,7 @@ class record(Scope[Recording]):
 
     def _open(self) -> Layer:
         calls = Recording()
-        return Layer(self, observing(calls._take), calls._close, calls)
+        return Layer(self, observing(calls._take, "execute"), calls._close, calls)
 
 
 def without_data(info: FrontendOpRunInfo) -> FrontendOpRunInfo:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ops.errors import DispatchError, reworded
 from ops.op_def import AnyOp
-from pynative.location import caller
+from pynative.location import Location, caller
 from pynative.mode import MODE, Mode
 from pynative.pipeline.execute import execute
 from pynative.pipeline.implicit_cast import implicit_cast
@@ -32,10 +32,14 @@ STAGES: tuple[Stage, ...] = (
 
 
 def begin(
-    op: AnyOp, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode
+    op: AnyOp,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    mode: Mode,
+    where: Location | None = None,
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
-    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, caller())
+    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where or caller())
 
 
 def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:
@@ -48,7 +52,7 @@ def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -
             sign(error, info)
             raise
         info.stage = stage.__name__
-        if mode.observers:
+        if info.stage in mode.observed_stages:
             _notify(info, mode)
     return plan
 
@@ -61,9 +65,10 @@ def sign(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
 
 
 def _notify(info: FrontendOpRunInfo, mode: Mode) -> None:
-    token = MODE.set(mode.unobserved)
+    token = MODE.set(mode.unobserved())
     try:
-        for observer in mode.observers:
-            observer(info)
+        for observer, stages in mode.observers:
+            if info.stage in stages:
+                observer(info)
     finally:
         MODE.reset(token)

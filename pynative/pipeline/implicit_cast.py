@@ -1,13 +1,24 @@
 """Stage 1: bind the arguments to the op's definition, and read each as an operand or attribute."""
 
-import inspect
 import operator
 from typing import Any
 
 import numpy as np
 
-from ops.args import REQUIRED, Arg, Input
-from ops.dtype import Kind, int64
+from ops.args import Input
+from ops.binding import bind
+from ops.casting import Array
+from ops.dtype import (
+    Kind,
+    Number,
+    accepts,
+    complex128,
+    float32,
+    float64,
+    from_numpy,
+    int64,
+    real_part,
+)
 from ops.errors import (
     DispatchError,
     DispatchIndexError,
@@ -15,33 +26,30 @@ from ops.errors import (
     DispatchValueError,
     reworded,
     shown,
-    suggest,
 )
-from ops.op_def import AnyOp
 from ops.spec import TensorSpec
 from pynative.mode import Mode
-from pynative.reading import NESTING, is_array, number_spec, read
+from pynative.reading import NATIVE, NESTING, is_array, number_spec, read
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
-
-_POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
-_KEYWORD_ONLY = inspect.Parameter.KEYWORD_ONLY
 
 
 def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     """Arrays and lists become tensors, numbers become weak scalars, attributes are checked."""
     op = info.op_def
-    given = _bind(op, info.args, info.kwargs)
-    for arg in op.attributes:
-        value = given[arg.name]
-        info.attrs[arg.name] = (
-            value if type(value) in arg.check.exact else arg.check(arg.name, value)
-        )
+    is_plain = not info.kwargs and len(info.args) == op.positional == len(op.args)
+    given = info.args if is_plain else bind(op, info.args, info.kwargs)
+    for i, arg in enumerate(op.args if op.attributes else ()):
+        if arg.input is None:
+            is_exact = type(given[i]) in arg.check.exact
+            info.attrs[arg.name] = given[i] if is_exact else arg.check(arg.name, given[i])
 
     bound: list[Any] = []
     operands: list[Operand] = []
-    for arg, mark in zip(op.inputs, op.marks, strict=True):
-        value = given[arg.name]
+    for i, arg in enumerate(op.args):
+        if (mark := arg.input) is None:
+            continue
+        value = given[i]
         if mark.reads == "index":
             members = _index(info, mode, arg.name, mark, value)
         elif value is None and arg.optional:
@@ -55,40 +63,6 @@ def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
         bound.append(members)
         operands += [each for each in members or () if isinstance(each, Operand)]
     info.bound, info.operands = tuple(bound), tuple(operands)
-
-
-def _bind(op: AnyOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
-    for name in kwargs:
-        if name not in op.signature.parameters:
-            hint = suggest(name, op.signature.parameters)
-            raise _misfit(op, f"there is no argument named {name}.{hint}")
-    taken = 0
-    for arg in op.args:
-        if taken < len(args) and arg.kind is not _KEYWORD_ONLY:
-            given[arg.name] = args[taken:] if arg.variadic else args[taken]
-            taken = len(args) if arg.variadic else taken + 1
-            if arg.name in kwargs:
-                raise _misfit(op, f"{arg.name} is given twice.")
-        else:
-            given[arg.name] = _by_keyword(op, arg, kwargs)
-    if taken < len(args):
-        raise _misfit(op, f"it takes at most {taken} positional arguments, and {len(args)} came.")
-    return given
-
-
-def _by_keyword(op: AnyOp, arg: Arg, kwargs: dict[str, Any]) -> Any:
-    if arg.name in kwargs:
-        if arg.kind is _POSITIONAL_ONLY or arg.variadic:
-            raise _misfit(op, f"{arg.name} must be given by position.")
-        return kwargs[arg.name]
-    if arg.default is REQUIRED and not arg.variadic:
-        raise _misfit(op, f"the argument {arg.name} is missing.")
-    return () if arg.variadic else arg.default
-
-
-def _misfit(op: AnyOp, problem: str) -> DispatchError:
-    return DispatchTypeError(f"{problem}\nThe signature is {op.name}{op.signature}.")
 
 
 def _operand(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, value: Any) -> Operand:
@@ -109,10 +83,38 @@ def _operand(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, value:
     except DispatchError as error:
         raise reworded(error, before=f"cannot read {name}: ") from None
     if spec is None:
-        dtype = info.attrs.get("dtype") if is_data else None
-        value = wrap(read(name, value, dtype, mode.rules))
+        array = read(name, value, info.attrs.get("dtype") if is_data else None, mode.rules)
+        if isinstance(value, NESTING) and (dtype := _dtype_for_list(info, mark, array)):
+            array = read(name, value, dtype, mode.rules)
+        value = wrap(array)
         spec = value._spec
     return Operand(name, mark, value, spec, spec)
+
+
+def _dtype_for_list(info: FrontendOpRunInfo, mark: Input, as_read: Array) -> Number | None:
+    """The dtype to read a list at, where the default for its kind would do harm.
+
+    Beside float64 it would lose digits, and beside a written tensor it would not fit.
+    """
+    kind = from_numpy(as_read.dtype).kind
+    if not as_read.size and not accepts(mark.dtypes, float32):
+        return int64
+    op = info.op_def
+    for arg, value in zip(op.args, bind(op, info.args, info.kwargs), strict=True):
+        if mark.group and arg.input and arg.input.group == mark.group:
+            for each in value if arg.many and isinstance(value, list | tuple) else [value]:
+                dtype = _dtype_of(each)
+                if dtype and arg.input.write and dtype.kind is kind is Kind.INT:
+                    return dtype
+                if dtype and real_part(dtype) is float64 and kind >= Kind.FLOAT:
+                    return float64 if kind is Kind.FLOAT else complex128
+    return None
+
+
+def _dtype_of(value: Any) -> Number | None:
+    if isinstance(value, np.ndarray) and value.dtype in NATIVE:
+        return from_numpy(value.dtype)
+    return value.dtype if isinstance(value, Tensor | TensorSpec) else None
 
 
 def _can_share(value: Any) -> bool:

@@ -48,7 +48,7 @@ def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main
     if is_main and op.promote == "to_float" and dtype.kind < Kind.FLOAT:
         dtype = mode.rules.default_float
 
-    if is_main and not accepts(op.dtypes, dtype):
+    if is_main and op.dtypes and not accepts(op.dtypes, dtype):
         raise _not_accepted(members, dtype, op.dtypes)
     casts = []
     for member in members:
@@ -113,9 +113,10 @@ def _check_write(
     if mode.rules.can_write(dtype, own) or (may_round and own.kind is dtype.kind >= Kind.FLOAT):
         return
     others = forcing([each for each in members if each is not target], dtype)
-    because = f", as {_describe(others[0])}" if others else ""
+    because = f": {_describe(others[0])}" if others else ""
+    advice = f"Cast the other side first, as in pn.astype(value, pn.{own}), or make a new tensor."
+    if not others:
+        advice = f"Make a new tensor, or cast {target.name} first."
     raise DispatchTypeError(
-        f"cannot write {dtype} into {target.name}, which is {own}: "
-        f"the result is {dtype}{because}.\n"
-        f"Cast the other side first, as in pn.astype(value, pn.{own}), or make a new tensor."
+        f"cannot write {dtype} into {target.name}, which is {own}{because}.\n{advice}"
     )

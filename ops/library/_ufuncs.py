@@ -1,0 +1,36 @@
+"""Defining an op whose kernel is one NumPy ufunc. With no wrapper around it, a call costs less."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from ops.args import Arg, In, read_signature
+from ops.casting import Array
+from ops.op_def import OpDef
+from ops.registry import Rules, register
+
+
+def _one(x: In, /) -> None: ...
+def _two(x1: In, x2: In, /) -> None: ...
+
+
+_ONE, _TWO = read_signature(_one)[0], read_signature(_two)[0]
+
+
+def unary(
+    name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
+) -> OpDef[[Any], Array]:
+    """Register the built-in ``name(x, /)``."""
+    return _define(name, _ONE, ufunc, doc, {**shared, **own})
+
+
+def binary(
+    name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
+) -> OpDef[[Any, Any], Array]:
+    """Register the built-in ``name(x1, x2, /)``."""
+    return _define(name, _TWO, ufunc, doc, {**shared, **own})
+
+
+def _define(
+    name: str, args: tuple[Arg, ...], ufunc: Callable[..., Any], doc: str, rules: Any
+) -> OpDef[..., Array]:
+    return register(OpDef(name, args, ufunc, returns=Array, doc=doc, builtin=True, **rules))
