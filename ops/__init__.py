@@ -1,5 +1,6 @@
 """What an op is: dtypes, promotion, specs, definitions, the registry and the built-in library."""
 
+from ops import ge
 from ops import library as library  # Importing it registers the built-ins.
 from ops.args import Arg, In, Input
 from ops.casting import Array
@@ -29,6 +30,7 @@ __all__ = [
     "TypeId",
     "UInt",
     "broadcast",
+    "ge",
     "get_op_def",
     "list_ops",
     "register",

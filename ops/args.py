@@ -14,10 +14,13 @@ import attrs
 from ops.attributes import ANYTHING, Check, check_for
 from ops.dtype import Number, as_generic
 from ops.errors import DefinitionError, shown
+from ops.formats import Format, as_format
+from ops.layouts import Layout
 
 AutocastRule = Literal["low", "float32", "follow", "never"]
 Reading = Literal["operand", "bound", "data", "index"]
 MAIN_GROUP = "T"
+ANY_FORMAT = "any"
 REQUIRED: Any = inspect.Parameter.empty
 
 _Kind = inspect._ParameterKind
@@ -33,6 +36,10 @@ def as_generics(dtypes: Any) -> tuple[Number, ...]:
 def _as_rule(rule: AutocastRule | bool | None) -> AutocastRule | None:
     checked: AutocastRule | bool | None = _check_rule("Input's autocast", rule)
     return "never" if checked is False else None if checked is True else checked
+
+
+def _as_wanted_format(format: str) -> str:
+    return ANY_FORMAT if format == ANY_FORMAT else Layout(as_format(format)).format
 
 
 def _checked(annotation: Any) -> Callable[..., None]:
@@ -52,6 +59,9 @@ class Input:
     """The kernel writes this input, so no stage casts it."""
     autocast: AutocastRule | None = attrs.field(default=None, converter=_as_rule)
     """A rule for this input, in place of the op's. False means "never"."""
+    format: str = attrs.field(default=Format.DEFAULT, converter=_as_wanted_format)
+    """The format that the kernel wants its buffer in. With "any", an elementwise kernel gets it
+    as it lies, and its result is taken to lie the same way."""
     reads: Reading = attrs.field(default="operand", validator=_checked(Reading))
     """How Python values are read. An int "bound" stops at the dtype's limits. "data" goes straight
     to the op's ``dtype`` attribute. An "index" is what may stand between square brackets."""

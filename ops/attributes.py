@@ -85,6 +85,9 @@ _BY_TYPE: dict[object, Check] = {
 DType = Annotated[Any, _BY_TYPE[Number]]
 """An attribute that takes any spelling of a dtype. The kernel gets the ``Number``."""
 
+FormatLike = Annotated[Any, _BY_TYPE[Format]]
+"""An attribute that takes a format or its name. The kernel gets the ``Format``."""
+
 
 def _one_of(options: tuple[object, ...]) -> Check:
     def convert(value: object) -> object:

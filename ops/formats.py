@@ -9,6 +9,24 @@ class Format(enum.StrEnum):
     """How a tensor's elements lie in its buffer. The values are MindSpore's strings."""
 
     DEFAULT = "DefaultFormat"
+    ND = "ND"
+    NCHW = "NCHW"
+    NCDHW = "NCDHW"
+    NHWC = "NHWC"
+    HWCN = "HWCN"
+    NDHWC = "NDHWC"
+    DHWCN = "DHWCN"
+    DHWNC = "DHWNC"
+    NC1HWC0 = "NC1HWC0"
+    NC1HWC0_C04 = "NC1HWC0_C04"
+    NDC1HWC0 = "NDC1HWC0"
+    C1HWNCoC0 = "C1HWNCoC0"
+    FRACTAL_NZ = "FRACTAL_NZ"
+    FRACTAL_Z = "FRACTAL_Z"
+    FRACTAL_Z_C04 = "FRACTAL_Z_C04"
+    FRACTAL_Z_3D = "FRACTAL_Z_3D"
+    FRACTAL_ZN_LSTM = "FRACTAL_ZN_LSTM"
+    NC1KHKWHWC0 = "NC1KHKWHWC0"
 
 
 _BY_NAME = {name.lower(): each for each in Format for name in (each.name, each.value)}

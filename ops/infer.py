@@ -25,7 +25,9 @@ def broadcast(*specs: Any, result_dtype: Number | None = None) -> TensorSpec:
             for each in (spec,) if type(spec) is TensorSpec else tensors_in([spec]):
                 if each.shape != shape and each.shape != ():
                     shape = broadcast_shapes(shape, each.shape)
-    return first if shape is first.shape and dtype is first.dtype else spec_of(shape, dtype)
+    if shape != first.shape:
+        return spec_of(shape, dtype)
+    return first if dtype is first.dtype else first.with_dtype(dtype)
 
 
 def predicate(*specs: TensorSpec) -> TensorSpec:

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import attrs
 
-from ops.args import MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input, as_generics
+from ops.args import ANY_FORMAT, MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input, as_generics
 from ops.attributes import check_for
 from ops.dtype import Number
 from ops.errors import DefinitionError, DispatchError, listed, shown
@@ -79,6 +79,8 @@ class OpDef(Generic[P, R_co]):
     """The attributes that the stages decide by. The others may change without a new plan."""
     marks: tuple[Input, ...] = attrs.field(init=False)
     """The ``Input`` of each of ``inputs``."""
+    any_format: bool = attrs.field(init=False)
+    """Whether the first input comes in any format, and so the result lies as it does."""
     indexes: bool = attrs.field(init=False)
     writes: bool = attrs.field(init=False)
     out_type: OutType | None = attrs.field(init=False)
@@ -107,6 +109,7 @@ class OpDef(Generic[P, R_co]):
         put("by_name", {arg.name: arg for arg in self.args})
         put("positional", sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in self.args))
         put("marks", tuple(arg.input for arg in self.inputs))
+        put("any_format", bool(self.marks) and self.marks[0].format == ANY_FORMAT)
         put("indexes", any(mark.reads == "index" for mark in self.marks))
         put("writes", any(mark.write for mark in self.marks))
         put("out_type", declared_out_type(self.returns))
@@ -134,6 +137,10 @@ class OpDef(Generic[P, R_co]):
             and not self.writes,
             f"promote={self.promote!r} needs an input in the main group.": self.promote != "same"
             and not has_main,
+            'format="any" is for the one tensor input of an op.': any(
+                mark.format == ANY_FORMAT for mark in self.marks
+            )
+            and (len(self.inputs) > 1 or self.inputs[0].many),
             "default_dtype needs an attribute named dtype.": self.default_dtype
             and "dtype" not in names,
         }

@@ -4,16 +4,18 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from ops.attributes import check_for
 from ops.dtype import DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.formats import Format, as_format
+from ops.layouts import Layout
 
 Size = int | None
 Shape = tuple[Size, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
 _SPECS_PER_DTYPE = 2048
-_PLAIN = Format.DEFAULT
+_check_c0, _check_groups = check_for(int | None), check_for(int)
 
 
 class TensorSpec:
@@ -23,21 +25,35 @@ class TensorSpec:
     """
 
     # Written by hand, not with attrs, because every new shape makes one on the way to a plan.
-    __slots__ = ("dtype", "format", "key", "shape")
+    __slots__ = ("dtype", "key", "layout", "shape")
     __match_args__ = ("shape", "dtype", "format")
 
     shape: Shape | None
     dtype: Number
-    format: Format
+    layout: Layout | None
+    """None for a plain tensor, whose format is the default."""
     key: str
     """The whole spec as a string, since a string remembers its hash. Plans are filed under it."""
 
     weak: ClassVar[bool] = False
 
     def __new__(
-        cls, shape: Iterable[Size] | None, dtype: object, format: Format | str = Format.DEFAULT
+        cls,
+        shape: Iterable[Size] | None,
+        dtype: object,
+        format: Format | str = Format.DEFAULT,
+        c0: int | None = None,
+        groups: int = 1,
     ) -> "TensorSpec":
-        return _build(TensorSpec, _checked_shape(shape), as_dtype(dtype), as_format(format))
+        sizes, number = _checked_shape(shape), as_dtype(dtype)
+        if format is Format.DEFAULT and c0 is None and groups == 1:
+            return spec_of(sizes, number)
+        layout = Layout(as_format(format), _check_c0("c0", c0), _check_groups("groups", groups))
+        if sizes is not None:
+            layout.device_shape(sizes, number.nbits // 8)  # It refuses what does not fit.
+        return _build(
+            TensorSpec, sizes, number, None if layout.format is Format.DEFAULT else layout
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"cannot set {name}: a TensorSpec is immutable")
@@ -49,10 +65,49 @@ class TensorSpec:
         return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorSpec, (self.shape, self.dtype, self.format.value)
+        return TensorSpec, (
+            self.shape,
+            self.dtype,
+            self.format.value,
+            self.layout and self.layout.c0,
+            self.groups,
+        )
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{shape_text(self.shape)}"
+        return self.describe(self.dtype.name, self.format if self.layout else None)
+
+    def describe(self, dtype: str, format: str | None) -> str:
+        """The spec as text, with these names for its dtype and its format."""
+        text = f"{dtype}{shape_text(self.shape)}"
+        if format is not None:
+            text += f" {format}{shape_text(self.device_shape) if self.layout else ''}"
+        return text if self.groups == 1 else f"{text} in {self.groups} groups"
+
+    @property
+    def format(self) -> Format:
+        """How the elements lie in memory."""
+        return self.layout.format if self.layout else Format.DEFAULT
+
+    @property
+    def c0(self) -> int | None:
+        """The width of a tile, if the format has tiles."""
+        return self.layout.tile_width(self.dtype.nbits // 8) if self.layout else None
+
+    @property
+    def groups(self) -> int:
+        """The groups of a convolution's weight in FRACTAL_Z. Otherwise 1."""
+        return self.layout.groups if self.layout else 1
+
+    @property
+    def device_shape(self) -> Shape | None:
+        """The shape of the buffer, padding included."""
+        if self.layout is None or self.shape is None:
+            return self.shape
+        return self.layout.device_shape(self.shape, self.dtype.nbits // 8)
+
+    def lies_as(self, other: "TensorSpec") -> bool:
+        """Whether the two put each element in the same place."""
+        return (self.format, self.c0, self.groups) == (other.format, other.c0, other.groups)
 
     @property
     def ndim(self) -> int | None:
@@ -65,8 +120,10 @@ class TensorSpec:
         return element_count(self.shape)
 
     def with_dtype(self, dtype: Number) -> "TensorSpec":
-        """This spec after a cast."""
-        return spec_of(self.shape, dtype)
+        """This spec after a cast, which keeps the format."""
+        if self.layout is None:
+            return spec_of(self.shape, dtype)
+        return _build(TensorSpec, self.shape, dtype, self.layout)
 
     def with_shape(self, shape: Iterable[Size] | None) -> "TensorSpec":
         """A plain spec of this dtype and another shape."""
@@ -86,17 +143,19 @@ class WeakSpec(TensorSpec):
         return f"Python {self.dtype.kind.name.lower()}"
 
 
-_set_shape, _set_dtype, _set_format, _set_key = (
-    vars(TensorSpec)[name].__set__ for name in ("shape", "dtype", "format", "key")
+_set_shape, _set_dtype, _set_layout, _set_key = (
+    vars(TensorSpec)[name].__set__ for name in ("shape", "dtype", "layout", "key")
 )
 
 
-def _build(cls: type[TensorSpec], shape: Shape | None, dtype: Number, format: Format) -> TensorSpec:
+def _build(
+    cls: type[TensorSpec], shape: Shape | None, dtype: Number, layout: Layout | None
+) -> TensorSpec:
     spec = object.__new__(cls)
     _set_shape(spec, shape)
     _set_dtype(spec, dtype)
-    _set_format(spec, format)
-    _set_key(spec, f"{dtype.name}{'weak' if cls.weak else shape}")
+    _set_layout(spec, layout)
+    _set_key(spec, f"{dtype.name}{'weak' if cls.weak else shape}{layout or ''}")
     return spec
 
 
@@ -115,11 +174,11 @@ def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
     if spec is None:
         if len(specs) >= _SPECS_PER_DTYPE:
             specs.clear()  # One step, so it is safe under threads.
-        spec = specs[shape] = _build(TensorSpec, shape, dtype, _PLAIN)
+        spec = specs[shape] = _build(TensorSpec, shape, dtype, None)
     return spec
 
 
-_WEAK = [_build(WeakSpec, (), each, Format.DEFAULT) for each in (bool_, int64, float64, complex128)]
+_WEAK = [_build(WeakSpec, (), each, None) for each in (bool_, int64, float64, complex128)]
 
 
 def weak_spec(kind: Kind) -> TensorSpec:

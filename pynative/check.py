@@ -135,6 +135,8 @@ class _Trial:
             if not isinstance(each.value, Tensor):
                 return each.value
             tensor = wrap(self.change(each, each.value.numpy().copy()))
+            if (layout := each.given.layout) and tensor.shape == each.given.shape:
+                tensor = wrap(layout.pack(tensor._data), each.given.with_dtype(tensor.dtype))
             made.append((each, tensor, tensor.numpy().tobytes()))
             return tensor
 
@@ -167,7 +169,7 @@ class _Trial:
             pipeline.run(info, mode, pipeline.STAGES[:-2])
             for each in info.operands:
                 shape = (None,) * len(each.spec.shape or ()) if known_rank else None
-                each.spec = each.spec.with_shape(shape)
+                each.spec = TensorSpec(shape, each.spec.dtype, each.spec.format)
             what = "sizes" if known_rank else "ranks"
             try:
                 pipeline.run(info, mode, pipeline.STAGES[-2:-1])

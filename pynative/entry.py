@@ -136,7 +136,7 @@ class _Calls:
         op, mode = self.op, current_mode()
         info = self._begin(mode, caller(skip=1), given, extra, unknown)
         plan = pipeline.run(info, mode)
-        if key and plan and _keep(self.plans, key, plan, plan):
+        if key and plan and _keep(self.plans, key, plan, plan) and not info.has_formats:
             planned = tuple([given[i] for i, arg in enumerate(op.args) if arg.name in op.planned])
             _keep(
                 self.families, family_key(key[0], info.values, planned), Family.of(info, plan), plan

@@ -48,6 +48,9 @@ full = _function(_library.creation.full)
 ones = _function(_library.creation.ones)
 zeros = _function(_library.creation.zeros)
 
+from_format = _function(_library.formatting.from_format)
+to_format = _function(_library.formatting.to_format)
+
 assign = _function(_library.in_place.assign)
 
 take = _function(_library.indexing.take)

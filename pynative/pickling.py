@@ -18,6 +18,8 @@ def pack(data: Array, spec: TensorSpec, name: str | None) -> dict[str, Any]:
         "dtype": spec.dtype.name,
         "shape": spec.shape,
         "format": spec.format.value,
+        "c0": spec.layout and spec.layout.c0,
+        "groups": spec.groups,
         "name": name,
         "data": (data if np.little_endian else data.byteswap()).tobytes(),
     }
@@ -30,6 +32,7 @@ def unpack(state: dict[str, Any]) -> tuple[Array, TensorSpec, str | None]:
             f"this tensor was stored in format {state['version']}, and this release reads up to "
             f"{VERSION}. Upgrade pynative."
         )
-    spec = TensorSpec(state["shape"], state["dtype"], state["format"])
-    data = np.frombuffer(state["data"], spec.dtype.dtype).reshape(state["shape"])
+    spec = TensorSpec(state["shape"], state["dtype"], state["format"], state["c0"], state["groups"])
+    shape: Any = spec.device_shape
+    data = np.frombuffer(state["data"], spec.dtype.dtype).reshape(shape)
     return data.copy() if np.little_endian else data.byteswap(), spec, state["name"]

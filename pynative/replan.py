@@ -26,7 +26,7 @@ def family_key(mode_key: str, values: tuple[Any, ...], planned: tuple[Any, ...])
     for value in values:
         if isinstance(value, Tensor):
             spec = value._spec
-            key += (spec.dtype, not spec.shape, spec.format)  # Torch's rules tell 0-d from n-d.
+            key += (spec.dtype, not spec.shape, spec.layout)  # Torch's rules tell 0-d from n-d.
         else:
             key.append(family_key("", value, ()) if type(value) in (tuple, list) else type(value))
     for value in planned:

@@ -6,12 +6,14 @@ from typing import Any
 import attrs
 from attrs import field
 
+from ops import ge as graph_engine
 from ops.args import Input
 from ops.dtype import Number
 from ops.errors import shown
+from ops.formats import Format
 from ops.op_def import AnyOp
 from ops.out_type import OutType
-from ops.spec import TensorSpec
+from ops.spec import TensorSpec, shape_text
 from pynative.location import Location
 
 
@@ -21,8 +23,9 @@ class Cast:
 
     stage: str
     arg: str
-    source: Number
-    target: Number
+    source: Number | Format
+    """A dtype, or a format where it is the layout that changes."""
+    target: Number | Format
     reason: str
 
 
@@ -95,13 +98,23 @@ class FrontendOpRunInfo:
             [each.value if type(each) is Operand else _nested(each, "value") for each in self.bound]
         )
 
+    @property
+    def has_formats(self) -> bool:
+        """Whether any input or output is in a format other than the default."""
+        specs = [spec for each in self.operands for spec in (each.given, each.spec)]
+        return any(spec.layout for spec in (*specs, *(self.out_specs or ())))
+
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
         """Decide a cast. The backend applies it."""
         self.casts.append(Cast(stage, operand.name, operand.spec.dtype, dtype, reason))
         operand.spec = operand.spec.with_dtype(dtype)
 
+    def render(self, *, ge: bool = False) -> str:
+        """The call as a small table. With ``ge``, dtypes and formats have Graph Engine's names."""
+        return _render(self, _in_ge_terms if ge else lambda thing, rank: str(thing))
+
     def __repr__(self) -> str:
-        return render(self)
+        return self.render()
 
 
 def _nested(members: tuple[Any, ...] | None, name: str) -> tuple[Any, ...] | None:
@@ -110,8 +123,18 @@ def _nested(members: tuple[Any, ...] | None, name: str) -> tuple[Any, ...] | Non
     return tuple([getattr(each, name) if type(each) is Operand else each for each in members])
 
 
-def render(info: FrontendOpRunInfo, spell: Callable[[Any], str] = str) -> str:
-    """A run-info as a small table. ``spell`` writes each spec and dtype."""
+Spell = Callable[[Any, int | None], str]  # Writes a spec, a dtype or a format, at a rank.
+
+
+def _in_ge_terms(thing: TensorSpec | Number | Format, rank: int | None) -> str:
+    if isinstance(thing, Number):
+        return graph_engine.data_type(thing).name
+    if isinstance(thing, Format):
+        return graph_engine.format_of(thing, rank or 0).name
+    return thing.describe(_in_ge_terms(thing.dtype, rank), _in_ge_terms(thing.format, rank))
+
+
+def _render(info: FrontendOpRunInfo, spell: Spell) -> str:
     rows = [row for operand in info.operands for row in _operand_rows(info, operand, spell)]
     defaults = {arg.name: arg.default for arg in info.op_def.attributes}
     rows += [
@@ -130,21 +153,29 @@ def render(info: FrontendOpRunInfo, spell: Callable[[Any], str] = str) -> str:
         for name, given, target, why in rows
     ]
     if info.stage in ("predict", "execute"):
-        specs = ", ".join(map(spell, info.out_specs or ()))
+        specs = ", ".join(spell(spec, spec.ndim) for spec in info.out_specs or ())
         lines.append(f"  {'out':{widths[0]}} {info.out_type} {specs}".rstrip())
     return "\n".join(lines)
 
 
 def _operand_rows(
-    info: FrontendOpRunInfo, operand: Operand, spell: Callable[[Any], str]
+    info: FrontendOpRunInfo, operand: Operand, spell: Spell
 ) -> list[tuple[str, str, str, str]]:
+    rank, tiles = operand.given.ndim, ""
+    if operand.spec.layout is not None:
+        tiles = shape_text(operand.spec.device_shape)
     steps = [
-        (f"-> {spell(cast.target)}", f"{cast.stage}: {cast.reason}")
+        (
+            f"-> {spell(cast.target, rank)}{tiles if isinstance(cast.target, Format) else ''}",
+            f"{cast.stage}: {cast.reason}",
+        )
         for cast in info.casts
         if cast.arg == operand.name
     ]
     if operand.given.weak and not operand.spec.weak:
-        steps = [(f"-> {spell(operand.spec.dtype)}", "a Python number has no width of its own")]
+        steps = [
+            (f"-> {spell(operand.spec.dtype, rank)}", "a Python number has no width of its own")
+        ]
     first, *rest = steps or [("", "written" if operand.mark.write else "")]
-    given = str(operand.given) if operand.given.weak else spell(operand.given)
+    given = str(operand.given) if operand.given.weak else spell(operand.given, rank)
     return [(operand.name, given, *first), *(("", "", *step) for step in rest)]

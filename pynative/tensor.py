@@ -47,6 +47,8 @@ class Tensor:
         self._data = array if array.flags.c_contiguous else array.copy()
         self._spec = spec_of(array.shape, dtype or source)
         self._master = None
+        if isinstance(data, Tensor) and (layout := data._spec.layout):
+            self._data, self._spec = layout.pack(self._data), data._spec.with_dtype(self.dtype)
 
     @property
     def spec(self) -> TensorSpec:
@@ -84,7 +86,15 @@ class Tensor:
         return Device.CPU
 
     def numpy(self) -> Array:
-        """The values as an ndarray over the same memory. A Parameter's is read-only."""
+        """The values as an ndarray over the same memory. A Parameter's is read-only.
+
+        A format that moves the elements gives a copy.
+        """
+        layout, buffer = self._spec.layout, self.device_array()
+        return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
+
+    def device_array(self) -> Array:
+        """The buffer as it lies in memory, padding included. A Parameter's is read-only."""
         view = self._data.view()
         if self._master is not None:
             view.setflags(write=False)
@@ -103,7 +113,10 @@ class Tensor:
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        values = self.numpy()
+        if copy is False and self.size and not np.may_share_memory(values, self._data):
+            raise DispatchValueError(f"copy is False, but {self.format} needs a copy to be read.")
+        return np.array(values, dtype, copy=copy)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -151,7 +164,12 @@ class Tensor:
 
     def _details(self) -> list[str]:
         hidden = self.size > np.get_printoptions()["threshold"] or (self.ndim > 1 and not self.size)
-        return [f"shape={self.shape}, dtype={self.dtype}" if hidden else f"dtype={self.dtype}"]
+        details = {
+            "shape": hidden and self.shape,
+            "dtype": self.dtype,
+            "format": self._spec.layout and self.format,
+        }
+        return [f"{name}={value}" for name, value in details.items() if value]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         name = self.name if isinstance(self, Parameter) else None

@@ -1,15 +1,17 @@
 """Ops that make a tensor from data, or change its dtype."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from ops.args import ANY_FORMAT, Input
 from ops.attributes import Device, DType
 from ops.casting import Array, cast, check_keeps_imaginary
 from ops.dtype import Number
 from ops.errors import DispatchValueError
-from ops.library._rules import Data
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec
+
+Source = Annotated[Any, Input(group=None, reads="data", format=ANY_FORMAT)]
 
 
 def dtype_of_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
@@ -26,7 +28,7 @@ def _converted(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorSpec:
 
 @builtin(infer=_converted, default_dtype=dtype_of_data, view=True)
 def asarray(
-    obj: Data, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
+    obj: Source, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
 ) -> Array:
     """A tensor from an array, a number or nested lists. It shares an array's memory if it can."""
     return cast(obj, dtype) if copy or obj.dtype != dtype.dtype else obj
@@ -38,6 +40,9 @@ def _cast(x: TensorSpec, dtype: Number) -> TensorSpec:
 
 
 @builtin(infer=_cast, view=True, aliases=["Cast"])
-def astype(x: Data, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
-    """x in another dtype. Float to int truncates, stops at the limits and takes NaN to 0."""
+def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
+    """x in another dtype and its own format.
+
+    Float to int truncates, stops at the limits and takes NaN to 0.
+    """
     return cast(x, dtype) if copy or x.dtype != dtype.dtype else x

@@ -13,6 +13,7 @@ from ops.casting import Array, cast, check_holds, converter, quiet, widened
 from ops.dtype import Kind, Number, int64, int_range, uint64
 from ops.errors import DispatchValueError
 from ops.op_def import AnyOp
+from pynative.backend.relayout import then_relayout
 from pynative.kept_casts import Convert
 from pynative.mode import current_mode
 from pynative.plan import Loader
@@ -59,14 +60,15 @@ def _unchanged(value: Any) -> Any:
 def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Loader | None:
     if operand.mark.write:
         return _writable(operand.name)
-    if operand.mark.reads == "index" and operand.given.dtype is uint64:
-        return _signed_index
     is_tensor = isinstance(operand.value, Tensor)
-    if is_tensor and operand.spec is operand.given and not widen and info.op_def.builtin:
+    is_index = operand.mark.reads == "index"
+    is_plain = operand.spec is operand.given and operand.given.layout is None
+    if is_tensor and is_plain and info.op_def.builtin and not (widen or is_index):
         return None
     steps = [operand.given.dtype]
     if info.casts:
-        steps += [each.target for each in info.casts if each.arg == operand.name]
+        targets = [each.target for each in info.casts if each.arg == operand.name]
+        steps += [each for each in targets if isinstance(each, Number)]
     dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
     load: Loader | None
     if operand.given.weak:
@@ -75,6 +77,10 @@ def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Load
         if dtype is not steps[-1]:
             steps.append(dtype)
         load = _tensor(*steps) if is_tensor else _numpy_scalar(*steps)
+        if is_index and dtype is uint64:
+            load = _signed_index
+        if (operand.given.layout or operand.spec.layout) and not info.op_def.any_format:
+            load = then_relayout(load or _data, operand.given, operand.spec)
     return load if info.op_def.builtin else _read_only(load or _data)
 
 

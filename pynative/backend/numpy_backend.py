@@ -7,8 +7,8 @@ from ops.dtype import HALVES
 from ops.op_def import AnyOp
 from ops.out_type import OutType
 from ops.spec import TensorSpec
-from pynative.backend import calling, loaders, results
-from pynative.plan import Plan
+from pynative.backend import calling, loaders, relayout, results
+from pynative.plan import Loader, Plan
 from pynative.run_info import FrontendOpRunInfo
 
 
@@ -17,23 +17,13 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
     op, values = info.op_def, info.values
     widened = op.widen is not False and _widens(info)
     loads = loaders.for_inputs(info, widened)
-    loaded: list[Any] = []
-    for i, load in enumerate(loads):
-        loaded.append(values[i]._data if load is None else load(values[i]))
-    kwargs: dict[str, Any] = {}
-    if len(loaded) != len(op.args) or len(loaded) != op.positional:
-        inputs = iter(loaded)
-        loaded, kwargs = op.arrange(
-            [next(inputs) if a.input else info.attrs[a.name] for a in op.args]
-        )
     try:
-        if op.builtin:
-            result = quiet().run(op.kernel, *loaded, **kwargs)
+        if op.writes and any(map(relayout.needs_stand_in, info.operands)):
+            with relayout.writing_through(info) as buffers:
+                result = _call(info, loads, info.values)
+            result, keep = buffers.get(id(result), result), False
         else:
-            result = calling.run_users_kernel(info, op.kernel, *loaded, **kwargs)
-    except Exception as error:
-        calling.blame(error, info)
-        raise
+            result = _call(info, loads, values)
     finally:
         if op.writes:
             calling.after_write(op, values)
@@ -46,6 +36,28 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
     attributes = tuple([info.attrs[name] for name in op.planned])
     casts_alone = Plan(loads, widened, op.kernel)
     return adapt(casts_alone, op, attributes, info.out_type, predicted, values)
+
+
+def _call(
+    info: FrontendOpRunInfo, loads: tuple[Loader | None, ...], values: tuple[Any, ...]
+) -> Any:
+    op = info.op_def
+    args: list[Any] = []
+    for i, load in enumerate(loads):
+        args.append(values[i]._data if load is None else load(values[i]))
+    kwargs: dict[str, Any] = {}
+    if len(args) != len(op.args) or len(args) != op.positional:
+        inputs = iter(args)
+        args, kwargs = op.arrange(
+            [next(inputs) if a.input else info.attrs[a.name] for a in op.args]
+        )
+    try:
+        if op.builtin:
+            return quiet().run(op.kernel, *args, **kwargs)
+        return calling.run_users_kernel(info, op.kernel, *args, **kwargs)
+    except Exception as error:
+        calling.blame(error, info)
+        raise
 
 
 def adapt(

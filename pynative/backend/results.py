@@ -14,6 +14,7 @@ from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
 from ops.spec import Shape, TensorSpec, interned_specs, shape_text, spec_of
 from pynative.backend.ownership import as_tensor
+from pynative.backend.relayout import relayout
 from pynative.plan import Finish
 from pynative.reading import NATIVE, borrow, is_array
 from pynative.tensor import Tensor, new_object, wrap
@@ -34,7 +35,8 @@ def finishing(
     if op.builtin and out_type is None:
         return None, _as_it_is
     is_simple = out_type is TENSOR and (not op.view or isinstance(values[0], Tensor))
-    if not (op.builtin and is_simple and specs):
+    is_relaid = op.any_format and _lies_as(values[0]).layout is not None
+    if not (op.builtin and is_simple and specs) or is_relaid or specs[0].layout is not None:
         return None, lambda result, values: deliver(op, out_type, specs, result, values)[0]
 
     dtype, shape = specs[0].dtype, specs[0].shape
@@ -124,21 +126,36 @@ def _output(
 ) -> Tensor:
     """One output, rounded and held to its spec."""
     array = result if op.builtin and type(result) is ndarray else _as_array(name, result)
-    dtype, shape = from_numpy(array.dtype), array.shape
+    dtype = from_numpy(array.dtype)
     if spec is None:
-        spec = spec_of(None, bool_ if op.promote == "compare" else dtype)
+        own = bool_ if op.promote == "compare" else dtype
+        is_tiled = op.any_format and _lies_as(values[0]).layout is not None
+        spec = values[0]._spec.with_dtype(own) if is_tiled else spec_of(None, own)
     if dtype is not spec.dtype and op.widen and dtype is widened(spec.dtype):
         array, dtype = cast(array, spec.dtype), spec.dtype
-    if dtype is not spec.dtype or (shape != spec.shape and not _fits(array, spec.shape)):
-        source = "infer" if op.infer else 'promote="compare"'
+    if op.any_format and not (source := _lies_as(values[0])).lies_as(spec):
+        fits = array.shape == source.device_shape
+        result, array = None, relayout(array, source, spec) if fits else array
+
+    shape, expected = array.shape, spec.shape if spec.layout is None else spec.device_shape
+    if dtype is not spec.dtype or (shape != expected and not _fits(array, expected)):
         raise DefinitionError(
-            f"{source} says that {name} is {spec}, but the kernel gave {dtype}{shape_text(shape)}."
+            f"{'infer' if op.infer else 'the definition'} says that {name} is {spec}, "
+            f"but the kernel gave {dtype}{shape_text(shape)}."
         )
-    if op.view and isinstance(first := values[0], Tensor) and result is first._data:
+    if shape != expected:
+        if spec.layout is not None:
+            raise DefinitionError(f"infer must know the shape of {name}, as it has a format.")
+        spec = spec_of(shape, dtype)
+    first = values[0] if op.view else None
+    if isinstance(first, Tensor) and result is first._data and spec == first._spec:
         return first
-    return as_tensor(
-        op, array, spec if shape == spec.shape else spec_of(shape, dtype), values, earlier
-    )
+    return as_tensor(op, array, spec, values, earlier)
+
+
+def _lies_as(value: Any) -> TensorSpec:
+    """The spec that tells how an input's elements lie. A number is 0-d and plain."""
+    return value._spec if isinstance(value, Tensor) else spec_of((), bool_)
 
 
 def _as_array(name: str, result: Any) -> Array:

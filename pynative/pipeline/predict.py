@@ -26,6 +26,8 @@ def predict(info: FrontendOpRunInfo, mode: Mode) -> None:
             raise
         reworded(refusal, after=_inputs(info))
         raise refusal from (None if refusal is error else error)
+    if op.writes and op.view and info.out_specs == (info.operands[0].spec,):
+        info.out_specs = (info.operands[0].given,)  # The target itself, in its own format.
 
 
 def infer_specs(

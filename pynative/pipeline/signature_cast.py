@@ -1,13 +1,15 @@
-"""Stage 3: bring each dtype group of the signature to one dtype."""
+"""Stage 3: bring each dtype group to one dtype, and each input to its format."""
 
-from ops.args import MAIN_GROUP
+from ops.args import ANY_FORMAT, MAIN_GROUP
 from ops.casting import check_keeps_imaginary
 from ops.dtype import Kind, Number, accepts, bool_
-from ops.errors import DispatchTypeError, listed
-from ops.spec import spec_of
+from ops.errors import DispatchError, DispatchTypeError, listed, reworded
+from ops.formats import Format
+from ops.spec import TensorSpec, spec_of
 from pynative.mode import Mode
-from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 
+_PLAIN = Format.DEFAULT
 _WORDS = {
     "int": "a signed int",
     "uint": "an unsigned int",
@@ -21,7 +23,10 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     op = info.op_def
     groups: dict[object, list[Operand]] = {}
     data = []
+    misplaced = []
     for operand in info.operands:
+        if operand.spec.layout is not None or operand.mark.format is not _PLAIN:
+            misplaced.append(operand)
         if operand.mark.reads == "data":
             data.append(operand)
         else:
@@ -40,6 +45,28 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
             dtype = info.attrs.get("dtype") or mode.rules.default_dtype(operand.spec.dtype.kind)
             check_keeps_imaginary(operand.name, operand.spec.dtype, dtype)
             operand.spec = spec_of((), dtype)
+    for operand in misplaced:
+        _convert_format(info, operand)
+
+
+def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
+    """Give an input the format that the kernel asks for. A written one is converted back after."""
+    have, wanted = operand.spec, operand.mark.format
+    if wanted == ANY_FORMAT or operand.given.weak:
+        return
+    try:
+        spec = TensorSpec(have.shape, have.dtype, wanted)
+    except DispatchError as error:
+        raise reworded(error, before=f"{operand.name} is {have}, but ") from None
+    if have.lies_as(spec):
+        return
+    reason = f"{info.op_name} takes {'plain tensors' if spec.layout is None else spec.format}"
+    if have.format is spec.format:
+        reason += f" in one group, with tiles {spec.c0} wide"
+    if operand.mark.write:
+        reason += ", and the write goes back to the buffer"
+    info.casts.append(Cast("signature_cast", operand.name, have.format, spec.format, reason))
+    operand.spec = spec
 
 
 def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool) -> Number:

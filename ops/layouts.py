@@ -1,0 +1,279 @@
+"""Where each element lies in an Ascend buffer.
+
+A layout is a short recipe of reshapes, paddings and transposes. Run forwards it packs logical
+values into a buffer, run backwards it unpacks them, and its last shape is the device shape.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from ops.errors import DispatchValueError, shown
+from ops.formats import Format
+
+Array = NDArray[Any]
+Sizes = tuple[Any, ...]  # Ints. An unknown size is NaN, which arithmetic passes along.
+
+ROWS = 16
+"""The height of a tile, for every dtype."""
+
+
+class _Step(NamedTuple):
+    forwards: Callable[[Array], Array]
+    backwards: Callable[[Array], Array]
+
+
+class _Recipe:
+    """The steps from a logical shape to ``shape``. Each method adds one."""
+
+    def __init__(self, shape: Sizes) -> None:
+        self.shape = shape
+        self.steps: list[_Step] = []
+
+    def reshape(self, *shape: Any) -> "_Recipe":
+        before, self.shape = self.shape, shape
+        self.steps.append(_Step(lambda x: x.reshape(shape), lambda x: x.reshape(before)))
+        return self
+
+    def transpose(self, *axes: int) -> "_Recipe":
+        self.shape = tuple(self.shape[i] for i in axes)
+        undo = tuple(np.argsort(axes))
+        self.steps.append(_Step(lambda x: _transposed(x, axes), lambda x: _transposed(x, undo)))
+        return self
+
+    def pad(self, *shape: Any) -> "_Recipe":
+        """Add zeros at the end of each axis, up to ``shape``."""
+        if shape != self.shape:
+            corner = tuple(map(slice, self.shape))
+            self._embed(shape, lambda x: x[corner])
+        return self
+
+    def gap(self, at: Any, width: Any) -> "_Recipe":
+        """Put zeros inside the last axis."""
+        self.shape = (*self.shape[:-1], self.shape[-1] + width)
+        self.steps.append(
+            _Step(
+                lambda x: np.insert(x, [at] * width, 0, -1),
+                lambda x: np.delete(x, slice(at, at + width), -1),
+            )
+        )
+        return self
+
+    def diagonal(self) -> "_Recipe":
+        """Spread the last axis along the diagonal of a square."""
+
+        def diagonal(x: Array) -> Array:
+            *outer, row, column = x.strides
+            return np.lib.stride_tricks.as_strided(
+                _bits(x), x.shape[:-1], (*outer, row + column)
+            ).view(x.dtype)
+
+        return self._embed((*self.shape, self.shape[-1]), diagonal)
+
+    def _embed(self, shape: Sizes, part: Callable[[Array], Array]) -> "_Recipe":
+        def among_zeros(x: Array) -> Array:
+            whole = np.zeros(shape, x.dtype)
+            part(whole)[...] = x
+            return whole
+
+        self.shape = shape
+        self.steps.append(_Step(among_zeros, part))
+        return self
+
+
+def _bits(x: Array) -> Array:
+    """The same memory under a dtype that every NumPy function knows, unlike bfloat16."""
+    return x.view(f"V{x.itemsize}")
+
+
+def _transposed(x: Array, axes: tuple[int, ...]) -> Array:
+    """A transposed array. Rows that stay whole are moved as single items, which is much quicker."""
+    if axes[-1] != x.ndim - 1 or not x.size or x.strides[-1] != x.itemsize:
+        return x.transpose(axes)
+    rows = x.view(f"V{x.itemsize * x.shape[-1]}").transpose(axes)
+    return rows.copy().view(x.dtype)
+
+
+def _up(size: Any, tile: Any) -> Any:
+    """How many tiles cover ``size``."""
+    return -(-size // tile)
+
+
+def _lifted(shape: Sizes, rank: int) -> _Recipe:
+    """MindSpore's rule for a low rank: a 1 in front, and 1s behind."""
+    if len(shape) > rank:
+        axes = "NCHW" if rank == 4 else "NCDHW"
+        raise DispatchValueError(f"takes rank {rank} ({axes}) or lower, not {len(shape)}.")
+    lifted = shape if len(shape) == rank else (1, *shape, *[1] * rank)[:rank]
+    return _Recipe(shape).reshape(*lifted)
+
+
+def _permuted(logical: str, device: str) -> Callable[..., _Recipe]:
+    return lambda shape, c0, groups: _lifted(shape, len(logical)).transpose(
+        *map(logical.index, device)
+    )
+
+
+def _channel_tiles(shape: Sizes, rank: int, c0: int) -> _Recipe:
+    """(N, C, ...) as (N, C1, C0, ...)."""
+    recipe = _lifted(shape, rank)
+    n, c, *space = recipe.shape
+    return recipe.pad(n, _up(c, c0) * c0, *space).reshape(n, _up(c, c0), c0, *space)
+
+
+def _matrix_tiles(recipe: _Recipe, c0: int) -> _Recipe:
+    """(..., M, K) as (..., K1, M1, 16, C0): the heart of every fractal format."""
+    *outer, m, k = recipe.shape
+    m1, k1 = _up(m, ROWS), _up(k, c0)
+    recipe.pad(*outer, m1 * ROWS, k1 * c0).reshape(math.prod(outer), m1, ROWS, k1, c0)
+    return recipe.transpose(0, 3, 1, 2, 4).reshape(*outer, k1, m1, ROWS, c0)
+
+
+def _fractal_nz(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    if not 1 <= len(shape) <= 62:
+        raise DispatchValueError(f"takes a rank from 1 to 62, not {len(shape)}.")
+    return _matrix_tiles(_Recipe(shape).reshape(*((1, *shape) if len(shape) == 1 else shape)), c0)
+
+
+def _filter_tiles(recipe: _Recipe, c0: int) -> _Recipe:
+    """(outer, inner, N, C) as (outer * C1 * inner, N1, 16, C0)."""
+    outer, inner, c1, *tiles = _matrix_tiles(recipe, c0).shape
+    return recipe.transpose(0, 2, 1, 3, 4, 5).reshape(outer * c1 * inner, *tiles)
+
+
+def _fractal_z(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    recipe = _lifted(shape, 4)
+    n, c, h, w = recipe.shape
+    if n % groups > 0:
+        raise DispatchValueError(f"needs groups that divide N, and {groups} does not divide {n}.")
+    p, e = n // groups, 1 if groups == 1 else math.nan
+    if groups > 1 and not math.isnan(p + c):  # E groups share a block, along its diagonal.
+        e = min(groups, math.lcm(c0 // math.gcd(c, c0), ROWS // math.gcd(p, ROWS)))
+    blocks = _up(groups, e)
+    recipe.reshape(groups, p, c, h * w).pad(blocks * e, p, c, h * w)
+    recipe.reshape(blocks, e, p, c, h * w).transpose(0, 4, 2, 3, 1).diagonal()
+    recipe.transpose(0, 1, 4, 2, 5, 3).reshape(blocks, h * w, e * p, e * c)
+    return _filter_tiles(recipe, c0)
+
+
+def _fractal_z_3d(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    recipe = _lifted(shape, 5)
+    n, c, d, h, w = recipe.shape
+    return _filter_tiles(recipe.reshape(n, c, d, h * w).transpose(2, 3, 0, 1), c0)
+
+
+def _fractal_z_c04(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    recipe = _lifted(shape, 4)
+    n, c, h, w = recipe.shape
+    if c > 4:
+        raise DispatchValueError(f"takes a C of at most 4, not {c}.")
+    return _matrix_tiles(recipe.transpose(0, 2, 3, 1).pad(n, h, w, 4).reshape(n, h * w * 4), c0)
+
+
+def _fractal_zn_lstm(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    if not 2 <= len(shape) <= 4 or any(size > 1 or size == 0 for size in shape[2:]):
+        raise DispatchValueError("takes a weight of rank 2, or of rank 4 with H and W of 1.")
+    n, c = shape[:2]
+    hidden = n // 4
+    if n % 4 > 0 or c < hidden:
+        raise DispatchValueError(
+            f"takes a weight of shape (4 * hidden, input + hidden), and ({n}, {c}) is not one."
+        )
+    inputs = c - hidden
+    tiled_inputs, tiled_hidden = _up(inputs, ROWS) * ROWS, _up(hidden, ROWS) * ROWS
+    recipe = _Recipe(shape).reshape(4, hidden, c).gap(inputs, tiled_inputs - inputs)
+    recipe.pad(4, tiled_hidden, tiled_inputs + tiled_hidden)
+    return _matrix_tiles(recipe.reshape(4 * tiled_hidden, tiled_inputs + tiled_hidden), ROWS)
+
+
+def _identity(shape: Sizes, c0: int, groups: int) -> _Recipe:
+    return _Recipe(shape)
+
+
+_F = Format
+_UNTILED: dict[Format, Callable[..., _Recipe]] = {
+    **dict.fromkeys((_F.DEFAULT, _F.ND, _F.NCHW, _F.NCDHW), _identity),
+    **{each: _permuted("NCHW", each) for each in (_F.NHWC, _F.HWCN)},
+    **{each: _permuted("NCDHW", each) for each in (_F.NDHWC, _F.DHWCN, _F.DHWNC)},
+}
+_RECIPES: dict[Format, Callable[..., _Recipe]] = {
+    **_UNTILED,
+    _F.NC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
+    _F.NC1HWC0_C04: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
+    _F.NDC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 5, c0).transpose(0, 3, 1, 4, 5, 2),
+    _F.C1HWNCoC0: lambda shape, c0, _: (
+        _channel_tiles(shape, 4, c0).transpose(1, 3, 4, 0, 2).diagonal()
+    ),
+    _F.FRACTAL_NZ: _fractal_nz,
+    _F.FRACTAL_Z: _fractal_z,
+    _F.FRACTAL_Z_3D: _fractal_z_3d,
+    _F.FRACTAL_Z_C04: _fractal_z_c04,
+    _F.FRACTAL_ZN_LSTM: _fractal_zn_lstm,
+}
+_FIXED_C0 = {_F.NC1HWC0_C04: 4, _F.FRACTAL_ZN_LSTM: ROWS}
+
+
+@attrs.frozen
+class Layout:
+    """A format with its settings."""
+
+    format: Format
+    c0: int | None = None
+    """The width of a tile. With None it follows the dtype."""
+    groups: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        format, c0, groups = self.format, self.c0, self.groups
+        if format not in _RECIPES:
+            raise DispatchValueError(
+                f"format {format} has no public definition: it has a GE number, but no layout."
+            )
+        if c0 is not None and format in _UNTILED:
+            raise DispatchValueError(f"c0 must be None, since {format} has no tiles.")
+        if c0 is not None and (not 1 <= c0 <= 2**14 or c0 != _FIXED_C0.get(format, c0)):
+            expected = _FIXED_C0.get(format, f"from 1 to {2**14}")
+            raise DispatchValueError(f"c0 must be {expected} for {format}, not {shown(c0)}.")
+        if not 1 <= groups < 2**16 or (groups > 1 and format is not _F.FRACTAL_Z):
+            expected = f"from 1 to {2**16 - 1}" if format is _F.FRACTAL_Z else "1"
+            raise DispatchValueError(
+                f"groups must be {expected} for {format}, not {shown(groups)}."
+            )
+
+    def tile_width(self, itemsize: int) -> int | None:
+        """C0 for elements of so many bytes. None if the format has no tiles."""
+        if self.format in _UNTILED:
+            return None
+        return self.c0 or _FIXED_C0.get(self.format, 32 if itemsize == 1 else 16)
+
+    def device_shape(self, shape: tuple[int | None, ...], itemsize: int) -> tuple[int | None, ...]:
+        """The shape of the buffer. It refuses a logical shape that the format cannot take."""
+        sizes = self._recipe([math.nan if n is None else n for n in shape], itemsize).shape
+        return tuple(None if isinstance(n, float) else n for n in sizes)
+
+    def pack(self, values: Array) -> Array:
+        """A new buffer, in C order, with zeros where no element lies."""
+        buffer = values
+        for step in self._recipe(values.shape, values.itemsize).steps:
+            buffer = step.forwards(buffer)
+        is_new = buffer.flags.c_contiguous and not np.may_share_memory(buffer, values)
+        return buffer if is_new and buffer.size else buffer.copy()
+
+    def unpack(self, buffer: Array, shape: Sizes, itemsize: int) -> Array:
+        """The logical values of a buffer that was tiled for elements of ``itemsize`` bytes.
+
+        They are a copy, unless the format leaves every element in place.
+        """
+        steps, values = self._recipe(shape, itemsize).steps, buffer
+        for step in reversed(steps):
+            values = step.backwards(values)
+        return values.copy() if steps and np.may_share_memory(values, buffer) else values
+
+    def _recipe(self, shape: Any, itemsize: int) -> _Recipe:
+        try:
+            return _RECIPES[self.format](tuple(shape), self.tile_width(itemsize), self.groups)
+        except DispatchValueError as error:
+            raise DispatchValueError(f"format {self.format} {error}") from None

@@ -1,0 +1,61 @@
+"""Ops that put a tensor in a memory format, or read a device's buffer."""
+
+from typing import Annotated, Any
+
+from ops.args import ANY_FORMAT, In, Input
+from ops.attributes import FormatLike
+from ops.casting import Array
+from ops.errors import DispatchValueError
+from ops.formats import Format
+from ops.infer import checked_shape
+from ops.layouts import Layout
+from ops.registry import builtin
+from ops.spec import TensorSpec, element_count, shape_text
+
+
+def _formatted(x: TensorSpec, format: Format, c0: int | None, groups: int) -> TensorSpec:
+    return TensorSpec(x.shape, x.dtype, format, c0, groups)
+
+
+@builtin(infer=_formatted, view=True, aliases=["TransData"])
+def to_format(
+    x: Annotated[Any, Input(format=ANY_FORMAT)],
+    format: FormatLike,
+    c0: int | None = None,
+    groups: int = 1,
+) -> Array:
+    """x with its elements laid out in a format, and the same logical shape. x itself if they are.
+
+    c0 is the width of a tile, which by default follows the dtype. groups is for FRACTAL_Z.
+    """
+    return x  # The backend lays every result out as inference says.
+
+
+def _wrapped(
+    buffer: TensorSpec, format: Format, shape: tuple[int, ...], c0: int | None, groups: int
+) -> TensorSpec:
+    spec = TensorSpec(checked_shape(shape), buffer.dtype, format, c0, groups)
+    device, have = spec.device_shape or (), buffer.shape
+    count = element_count(device)
+    fits = have is None or any(
+        len(have) == len(need) and all(n in (m, None) for n, m in zip(have, need, strict=True))
+        for need in (device, (count,))
+    )
+    if not fits:
+        raise DispatchValueError(
+            f"buffer has shape {shape_text(have)}, but {spec.dtype}{shape_text(shape)} in {format} "
+            f"needs {shape_text(device)}, or those {count} elements flat."
+        )
+    return spec
+
+
+@builtin(infer=_wrapped, view=True)
+def from_format(
+    buffer: In,
+    format: FormatLike,
+    shape: tuple[int, ...],
+    c0: int | None = None,
+    groups: int = 1,
+) -> Array:
+    """A tensor of a logical shape over a device buffer, shaped or flat, whose memory it shares."""
+    return buffer.reshape(Layout(format, c0, groups).device_shape(shape, buffer.itemsize))
