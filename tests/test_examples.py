@@ -27,3 +27,11 @@ def test_custom_op(tmp_path):
     assert "scale: [2.0, 1.0]" in lines
     assert any(line.startswith("refused:") and "complex64" in line for line in lines)
     assert lines[-1] == "check_op found no mismatch"
+
+
+def test_fractal_matmul(tmp_path):
+    output = output_of("fractal_matmul.py", tmp_path)
+    assert "-> FRACTAL_NZ[3, 2, 16, 16]" in output
+    assert "DT_FLOAT16[35, 50] FORMAT_FRACTAL_NZ[4, 3, 16, 16]" in output
+    assert "product: float16[17, 50] FRACTAL_NZ[4, 2, 16, 16]" in output
+    assert output.endswith("it agrees with matmul\n")

@@ -130,11 +130,12 @@ def test_what_is_known_is_still_checked(name, args, attrs):
         pn.explain(name, *args, **attrs)
 
 
-def test_cast_takes_its_dtype_from_the_target_and_the_rest_from_the_input():
+@pytest.mark.parametrize("format", ["DefaultFormat", "NHWC", "NC1HWC0"])
+def test_cast_takes_its_dtype_from_the_target_and_the_rest_from_the_input(format):
     for shape in [(None, 3, 2, 2), None]:
-        source = pn.TensorSpec(shape, pn.float32)
+        source = pn.TensorSpec(shape, pn.float32, format)
         out = pn.explain("Cast", source, pn.int8).out_specs
-        assert out == (pn.TensorSpec(shape, pn.int8, source.format),)
+        assert out == (pn.TensorSpec(shape, pn.int8, format),)
 
 
 def test_specs_are_values():

@@ -6,6 +6,7 @@ A sample is a tuple of arguments; a dict as its last item holds the keyword argu
 from . import (
     creation,
     elementwise,
+    formats,
     indexing,
     linear_algebra,
     manipulation,
@@ -17,6 +18,7 @@ from . import (
 FAMILIES = (
     creation,
     elementwise,
+    formats,
     indexing,
     linear_algebra,
     manipulation,
