@@ -39,7 +39,7 @@ def _as_rule(rule: AutocastRule | bool | None) -> AutocastRule | None:
 
 
 def _as_wanted_format(format: str) -> str:
-    return ANY_FORMAT if format == ANY_FORMAT else Layout(as_format(format)).format
+    return ANY_FORMAT if str(format).lower() == ANY_FORMAT else Layout(as_format(format)).format
 
 
 def _checked(annotation: Any) -> Callable[..., None]:

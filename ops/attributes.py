@@ -37,7 +37,7 @@ class Check:
         try:
             return self.convert(value)
         except DispatchError as error:
-            raise type(error)(f"{name} must be {self.expected}: {error}") from None
+            raise type(error)(f"for {name}, {error}") from None
         except (TypeError, ValueError, OverflowError) as error:
             kind = DispatchTypeError if isinstance(error, TypeError) else DispatchValueError
             raise kind(f"{name} must be {self.expected}, not {shown(value)}.") from None
@@ -61,7 +61,9 @@ def _instance_of(kind: type) -> Check:
         if isinstance(value, kind):
             return value
         if kind is np.ndarray and hasattr(value, "__array__"):
-            raise DispatchTypeError("it is an attribute. To take tensors, annotate it as In.")
+            raise DispatchTypeError(
+                "the annotation makes an attribute. To take tensors, annotate it as In."
+            )
         raise TypeError
 
     name = "None" if kind is type(None) else a_or_an(kind.__name__)

@@ -81,6 +81,8 @@ class TensorSpec:
         text = f"{dtype}{shape_text(self.shape)}"
         if format is not None:
             text += f" {format}{shape_text(self.device_shape) if self.layout else ''}"
+        if self.layout and self.layout.c0:
+            text += f" with c0={self.c0}"
         return text if self.groups == 1 else f"{text} in {self.groups} groups"
 
     @property

@@ -130,7 +130,7 @@ def _in_ge_terms(thing: TensorSpec | Number | Format, rank: int | None) -> str:
     if isinstance(thing, Number):
         return graph_engine.data_type(thing).name
     if isinstance(thing, Format):
-        return graph_engine.format_of(thing, rank or 0).name
+        return graph_engine.format_of(thing, rank).name
     return thing.describe(_in_ge_terms(thing.dtype, rank), _in_ge_terms(thing.format, rank))
 
 
@@ -138,7 +138,7 @@ def _render(info: FrontendOpRunInfo, spell: Spell) -> str:
     rows = [row for operand in info.operands for row in _operand_rows(info, operand, spell)]
     defaults = {arg.name: arg.default for arg in info.op_def.attributes}
     rows += [
-        (name, shown(value), "", "")
+        (name, spell(value, None) if isinstance(value, Number | Format) else shown(value), "", "")
         for name, value in info.attrs.items()
         if shown(value) != shown(defaults[name])
     ]

@@ -263,3 +263,36 @@ def test_a_run_info_renders_with_ges_names():
     assert "-> FORMAT_ND" in text
     assert text.endswith("DT_DOUBLE[1, 1, 17, 35] FORMAT_NCHW")
     assert "DT_" not in info.render()
+
+
+WrittenTiles = Annotated[Any, Input(write=True, format="FRACTAL_NZ")]
+
+
+@pn.op
+def bump_both(a: Annotated[Any, Input(write=True)], b: Annotated[Any, Input(write=True)]) -> None:
+    a[0] += 1
+    b[1] += 1
+
+
+@pn.op
+def add_own_total(x: WrittenTiles) -> None:
+    x += x.sum()
+
+
+def test_a_tiled_tensor_written_through_two_inputs_keeps_both_writes(twice):
+    x = pn.to_format(np.zeros(2, "f4"), "FRACTAL_NZ")
+    bump_both(x, x)
+    assert x.tolist() == [1, 1]
+
+
+def test_no_kernel_and_no_result_sees_a_dumps_stale_padding(twice):
+    dirty = pn.from_format(np.ones(256, "f4"), "FRACTAL_NZ", (1, 2))
+    assert pn.astype(dirty, pn.float16).device_array().sum() == 2
+    add_own_total(dirty)
+    assert dirty.tolist() == [[3, 3]]
+    assert dirty.device_array().sum() == 6
+
+
+def test_a_tiled_tensor_has_no_view_in_another_shape(twice):
+    with refused(ValueError, "reshape", "FRACTAL_NZ"):
+        pn.reshape(pn.to_format(pn.ones((16, 32)), "FRACTAL_NZ"), (512,), copy=False)

@@ -79,8 +79,8 @@ def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Load
         load = _tensor(*steps) if is_tensor else _numpy_scalar(*steps)
         if is_index and dtype is uint64:
             load = _signed_index
-        if (operand.given.layout or operand.spec.layout) and not info.op_def.any_format:
-            load = then_relayout(load or _data, operand.given, operand.spec)
+    if (operand.given.layout or operand.spec.layout) and not info.op_def.any_format:
+        load = then_relayout(load or _data, operand.given, operand.spec)
     return load if info.op_def.builtin else _read_only(load or _data)
 
 

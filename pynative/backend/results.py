@@ -14,7 +14,7 @@ from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
 from ops.spec import Shape, TensorSpec, interned_specs, shape_text, spec_of
 from pynative.backend.ownership import as_tensor
-from pynative.backend.relayout import relayout
+from pynative.backend.relayout import is_padded, relayout
 from pynative.plan import Finish
 from pynative.reading import NATIVE, borrow, is_array
 from pynative.tensor import Tensor, new_object, wrap
@@ -133,9 +133,10 @@ def _output(
         spec = values[0]._spec.with_dtype(own) if is_tiled else spec_of(None, own)
     if dtype is not spec.dtype and op.widen and dtype is widened(spec.dtype):
         array, dtype = cast(array, spec.dtype), spec.dtype
-    if op.any_format and not (source := _lies_as(values[0])).lies_as(spec):
-        fits = array.shape == source.device_shape
-        result, array = None, relayout(array, source, spec) if fits else array
+    if op.any_format and array.shape == (source := _lies_as(values[0])).device_shape:
+        is_new = result is not getattr(values[0], "_data", None)
+        if not source.lies_as(spec) or (is_new and is_padded(spec) and not op.writes):
+            result, array = None, relayout(array, source, spec)
 
     shape, expected = array.shape, spec.shape if spec.layout is None else spec.device_shape
     if dtype is not spec.dtype or (shape != expected and not _fits(array, expected)):

@@ -3,7 +3,7 @@
 from ops.args import ANY_FORMAT, MAIN_GROUP
 from ops.casting import check_keeps_imaginary
 from ops.dtype import Kind, Number, accepts, bool_
-from ops.errors import DispatchError, DispatchTypeError, listed, reworded
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, listed, reworded
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
 from pynative.mode import Mode
@@ -52,7 +52,7 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
 def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
     """Give an input the format that the kernel asks for. A written one is converted back after."""
     have, wanted = operand.spec, operand.mark.format
-    if wanted == ANY_FORMAT or operand.given.weak:
+    if wanted == ANY_FORMAT:
         return
     try:
         spec = TensorSpec(have.shape, have.dtype, wanted)
@@ -60,6 +60,10 @@ def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
         raise reworded(error, before=f"{operand.name} is {have}, but ") from None
     if have.lies_as(spec):
         return
+    if info.op_def.view and info.attrs.get("copy") is False:
+        raise DispatchValueError(
+            f"copy is False, but {operand.name} in {have.format} needs a copy."
+        )
     reason = f"{info.op_name} takes {'plain tensors' if spec.layout is None else spec.format}"
     if have.format is spec.format:
         reason += f" in one group, with tiles {spec.c0} wide"
