@@ -36,6 +36,7 @@ from pynative import operators as _operators
 from pynative.backend.calling import current_run_info
 from pynative.check import check_op
 from pynative.debug.breakpoints import break_on
+from pynative.debug.compare import compare_rules
 from pynative.debug.recording import record
 from pynative.dispatch import explain, op, result_type, run_op
 from pynative.functions import *  # noqa: F403
@@ -63,6 +64,7 @@ __all__ = [
     "bool",
     "break_on",
     "check_op",
+    "compare_rules",
     "complex128",
     "complex64",
     "current_run_info",

@@ -7,7 +7,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from ops.casting import quiet
 from ops.errors import DispatchError
@@ -114,7 +114,7 @@ class _Calls:
         self, key: tuple[Any, ...], values: tuple[Any, ...], planned: tuple[Any, ...]
     ) -> Plan | None:
         """A plan for new shapes, if a call with these dtypes has been through the pipeline."""
-        family = key[0] and self.families.get(family_key(key[0], values, planned))
+        family = self.families.get(family_key(key[0], values, planned))
         if not family:
             return None
         try:
@@ -134,7 +134,7 @@ class _Calls:
         if key is None and self.declines and self.declines(*given):
             return NotImplemented
         op, mode = self.op, current_mode()
-        info = self._begin(mode, caller(skip=1), given, extra, unknown)
+        info = self._begin(mode, caller(2), given, extra, unknown)
         plan = pipeline.run(info, mode)
         if key and plan and _keep(self.plans, key, plan, plan) and not info.has_formats:
             planned = tuple([given[i] for i, arg in enumerate(op.args) if arg.name in op.planned])
@@ -151,7 +151,7 @@ class _Calls:
         pipeline.run(info, mode, pipeline.STAGES[:-1])
         return info
 
-    def fail(self, error: Exception, mode: Mode, given: tuple[Any, ...]) -> None:
+    def fail(self, error: Exception, mode: Mode, given: tuple[Any, ...]) -> NoReturn:
         """Make a replay fail as a first call would, by taking its arguments through the stages."""
         try:
             info = self.rebuild(mode, given)
@@ -160,10 +160,10 @@ class _Calls:
         try:
             blame(error, info)
         except DispatchError as refusal:
-            pipeline.sign(refusal, info)
-            raise
-        if isinstance(error, DispatchError):
-            pipeline.sign(error, info)
+            error = refusal
+        if isinstance(error, DispatchError) and error.run_info is None:
+            raise pipeline.sign(error, info).with_traceback(None) from error.__cause__
+        raise error  # From here, so that a post-mortem debugger finds `info` on the way up.
 
     def _begin(
         self,
@@ -174,6 +174,8 @@ class _Calls:
         unknown: dict[str, Any] | None = None,
     ) -> FrontendOpRunInfo:
         """Turn the entry's parameters back into the arguments of the call."""
+        if self.declines:  # An operator has them all, by position.
+            return pipeline.begin(self.op, given, {}, mode, where)
         args: list[Any] = []
         kwargs = unknown or {}
         for i, value in enumerate(given):

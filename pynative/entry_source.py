@@ -25,9 +25,11 @@ def entry({parameters}):
     except $Exception:  # The pipeline reads what has no key, or says what is wrong with it.
         return $first_call(None, ({given}){surplus})
     {refuse_surplus}
-    $plan = $plans.get($key) or $replan($key, ({values}), ({planned}))
+    $plan = $plans.get($key)
     if $plan is None:
-        return $first_call($key, ({given}))
+        $plan = $mode.key and $replan($key, ({values}), ({planned}))
+        if $plan is None:
+            return $first_call($key, ({given}))
     try:
         {unpack}
         $result = {call}
@@ -35,7 +37,6 @@ def entry({parameters}):
             return $plan.finish($result, ({values}))
     except $Exception as $error:
         $fail($error, $mode, ({given}))
-        raise
     {cleanup}
     $tensor = $new_object($Tensor)
     $tensor._data = $result

@@ -23,7 +23,10 @@ def caller(skip: int = 0, beyond: CodeType | None = None) -> Location:
 
     ``skip`` frames above this call's are known to be ours. Looking at one is costly.
     """
-    frame: FrameType = sys._getframe(1 + skip)
+    try:
+        frame: FrameType = sys._getframe(1 + skip)
+    except ValueError:  # A thread whose whole body is the op.
+        frame = sys._getframe()
     while beyond and frame.f_code is not beyond and frame.f_back:
         frame = frame.f_back
     while frame.f_globals.get("__name__", "").startswith(_OURS) and frame.f_back:

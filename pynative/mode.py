@@ -62,6 +62,7 @@ class Mode:
     """The ``keep_float32`` pattern that covers the scope, if one does."""
     key: str | None = None if DEBUG else "default"
     """All that plans depend on, which leaves out scope names. None turns replay off."""
+    _unobserved: "Mode | None" = None
 
     def under(self, layer: Layer) -> "Mode":
         """This mode with a layer on top."""
@@ -79,14 +80,18 @@ class Mode:
         key, policy = mode.rules.name, mode.policy
         if policy is not None:
             if policy.keep_float32 and mode.scope:
-                mode.kept_by = _covering(policy.keep_float32, mode.scope)
+                mode.kept_by = covering(policy.keep_float32, mode.scope)
             key = f"{key} {policy.key} {mode.kept_by is None}"
         mode.key = None if DEBUG or mode.observers else key
         return mode
 
     def unobserved(self) -> "Mode":
         """The mode that observers run in."""
-        return self.under(_UNOBSERVED)
+        if self._unobserved is None:
+            self._unobserved = self.under(_UNOBSERVED)
+            self._unobserved.outer = self.outer  # No cycle, and no scope of its own.
+            self._unobserved.layer = self.layer
+        return self._unobserved
 
 
 def _unobserve(mode: Mode) -> None:
@@ -97,7 +102,8 @@ _UNOBSERVED = Layer(None, _unobserve)
 
 
 @functools.lru_cache(maxsize=1024)
-def _covering(patterns: tuple[str, ...], scope: str) -> str | None:
+def covering(patterns: tuple[str, ...], scope: str) -> str | None:
+    """The first pattern that matches a scope, or a scope above it."""
     for path in itertools.accumulate(scope.split("."), lambda outer, name: f"{outer}.{name}"):
         for pattern in patterns:
             if path == pattern or fnmatch.fnmatchcase(path, pattern):

@@ -1,5 +1,6 @@
 """``FrontendOpRunInfo``: one call of an op, and every decision made about it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -55,13 +56,17 @@ class FrontendOpRunInfo:
     rules: str
     """The name of the rule set."""
     location: Location
+    serial: int
+    """A number that no other call in this process has."""
+    started: int
+    """By ``time.perf_counter_ns``."""
     stage: str | None = None
     """The last stage that finished."""
 
     # implicit_cast
     operands: tuple[Operand, ...] = ()
     bound: tuple[Any, ...] = ()
-    """For each tensor parameter: its operand, a tuple of them, or None."""
+    """For each tensor parameter: its operand, a tuple of them, or None. Often ``operands``."""
     attrs: dict[str, Any] = field(factory=dict)
 
     # mixed_precision and signature_cast
@@ -87,16 +92,16 @@ class FrontendOpRunInfo:
     @property
     def inputs(self) -> tuple[Any, ...]:
         """For each tensor parameter, its spec after the casts so far: a tuple for a sequence."""
-        return tuple(
-            [each.spec if type(each) is Operand else _nested(each, "spec") for each in self.bound]
-        )
+        if self.bound is self.operands:
+            return tuple(map(_spec_of, self.operands))
+        return _nested(self.bound, _spec_of)
 
     @property
     def values(self) -> tuple[Any, ...]:
         """Like ``inputs``, with the tensors and numbers themselves, before any cast."""
-        return tuple(
-            [each.value if type(each) is Operand else _nested(each, "value") for each in self.bound]
-        )
+        if self.bound is self.operands:
+            return tuple(map(_value_of, self.operands))
+        return _nested(self.bound, _value_of)
 
     @property
     def has_formats(self) -> bool:
@@ -116,11 +121,24 @@ class FrontendOpRunInfo:
     def __repr__(self) -> str:
         return self.render()
 
+    def _repr_html_(self) -> str:
+        import html
 
-def _nested(members: tuple[Any, ...] | None, name: str) -> tuple[Any, ...] | None:
-    if members is None:
-        return None
-    return tuple([getattr(each, name) if type(each) is Operand else each for each in members])
+        return f"<pre>{html.escape(self.render())}</pre>"
+
+
+_spec_of, _value_of = operator.attrgetter("spec"), operator.attrgetter("value")
+
+
+def _nested(members: tuple[Any, ...], part: Callable[[Operand], Any]) -> tuple[Any, ...]:
+    return tuple(
+        part(each)
+        if type(each) is Operand
+        else _nested(each, part)
+        if type(each) is tuple
+        else each
+        for each in members
+    )
 
 
 Spell = Callable[[Any, int | None], str]  # Writes a spec, a dtype or a format, at a rank.

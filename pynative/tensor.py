@@ -29,11 +29,12 @@ class Tensor:
     ``Tensor(data)`` copies its data. ``pn.asarray(data)`` shares it where it can.
     """
 
-    __slots__ = ("__weakref__", "_data", "_master", "_spec")
+    __slots__ = ("__weakref__", "_data", "_master", "_origin", "_spec")
 
     _data: Array
     _spec: TensorSpec
     _master: Master | None  # Set if the data is a Parameter's.
+    _origin: int | None  # The serial of the call that made it. Only a recording sets it.
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         try:

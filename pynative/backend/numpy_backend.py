@@ -30,7 +30,8 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
 
     predicted = info.out_specs
     info.result, info.outputs = results.deliver(op, info.out_type, predicted, result, values)
-    info.out_specs = tuple(map(results.spec_of_tensor, info.outputs))
+    if len(info.outputs) != 1 or predicted is None or info.outputs[0]._spec is not predicted[0]:
+        info.out_specs = tuple([each._spec for each in info.outputs])
     if not keep or (op.indexes and not op.builtin):  # A plan would not hold it to its shapes.
         return None
     attributes = tuple([info.attrs[name] for name in op.planned])

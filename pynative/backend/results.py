@@ -1,7 +1,6 @@
 """From a kernel's result to Tensors: rounded once, and held to the prediction."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +17,6 @@ from pynative.backend.relayout import is_padded, relayout
 from pynative.plan import Finish
 from pynative.reading import NATIVE, borrow, is_array
 from pynative.tensor import Tensor, new_object, wrap
-
-spec_of_tensor = operator.attrgetter("_spec")
 
 
 def finishing(
@@ -84,6 +81,11 @@ def deliver(
     values: tuple[Any, ...],
 ) -> tuple[Any, tuple[Tensor, ...]]:
     """What the caller gets, and the tensors in it. Any mismatch with the definition is an error."""
+    if op.builtin and out_type is TENSOR and specs and not op.view and type(result) is ndarray:
+        spec = specs[0]  # The usual case, first: the array is just what was predicted.
+        if result.shape == spec.shape and result.dtype is spec.dtype.dtype:
+            tensor = wrap(result, spec)
+            return tensor, (tensor,)
     if out_type is ANY:
         out_type = _structure_of(result)
     several = isinstance(result, (list, tuple))

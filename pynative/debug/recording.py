@@ -1,80 +1,187 @@
-"""``record``: collect the run-infos of the calls in a block."""
+"""``record``: collect the run-infos of the calls in a block, and ask questions of them."""
 
-from collections.abc import Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, overload
 
-import attrs
-
-from pynative.mode import Layer
-from pynative.reading import NESTING, is_array
-from pynative.run_info import FrontendOpRunInfo, Operand
+from ops.attributes import check_for
+from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.registry import get_op_def
+from pynative.debug.calls import RecordedCall, recorded
+from pynative.debug.cast_summary import CastSummary, summarise_casts
+from pynative.debug.files import write_whole
+from pynative.debug.tables import table
+from pynative.debug.why import Why, trace_back
+from pynative.mode import Layer, covering
+from pynative.run_info import FrontendOpRunInfo
 from pynative.scope_base import Scope
-from pynative.scopes import observing
+from pynative.scopes import errors_of, observing
 from pynative.tensor import Tensor
 
+LIMIT = 200_000
+_LISTED = 40  # A longer recording prints as a summary.
+_check_limit, _check_scope = check_for(int | None), check_for(str | None)
 
-class Recording(Sequence[FrontendOpRunInfo]):
+
+class Recording(Sequence[RecordedCall]):
     """Finished run-infos, in order. Specs stand where the tensors were, so it holds no data."""
 
-    def __init__(self) -> None:
-        self._calls: list[FrontendOpRunInfo] = []
-        self._open = True
+    def __init__(self, calls: Iterable[RecordedCall] = (), limit: int | None = None) -> None:
+        self._calls = list(calls)
+        self._limit = limit
+        self._dropped: Counter[str] = Counter()
+        self._is_open = True
+        self._whole = self  # What it was filtered from.
 
     @overload
-    def __getitem__(self, index: int) -> FrontendOpRunInfo: ...
+    def __getitem__(self, index: int) -> RecordedCall: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[FrontendOpRunInfo]: ...
+    def __getitem__(self, index: slice) -> "Recording": ...
     def __getitem__(self, index: int | slice) -> Any:
-        return self._calls[index]
+        return self._part(self._calls[index]) if isinstance(index, slice) else self._calls[index]
 
     def __len__(self) -> int:
         return len(self._calls)
 
+    def __iter__(self) -> Iterator[RecordedCall]:
+        return iter(self._calls)
+
+    @property
+    def dropped(self) -> int:
+        """How many calls came after the limit."""
+        return self._whole._dropped.total()
+
+    @property
+    def dropped_note(self) -> str:
+        """What was dropped, in a sentence. Empty if nothing was."""
+        if not self.dropped:
+            return ""
+        whole = self._whole
+        ops = ", ".join(f"{count:,} {name}" for name, count in whole._dropped.most_common(5))
+        return (
+            f"Dropped {self.dropped:,} calls past the limit of {whole._limit:,} "
+            f"({ops}{', ...' if len(whole._dropped) > 5 else ''}). Raise it with record(limit=...)."
+        )
+
+    def filter(self, op: Any = None, scope: str | None = None) -> "Recording":
+        """The calls of an op, and those in a scope or below it. ``scope`` may hold ``*``."""
+        with errors_of("filter"):
+            name = None if op is None else get_op_def(op).name
+            _check_scope("scope", scope)
+        return self._part(
+            call
+            for call in self
+            if name in (None, call.op_name)
+            and (scope is None or covering((scope,), call.scope) is not None)
+        )
+
+    def why(self, tensor: Tensor) -> Why:
+        """The call that decided a tensor's dtype: its rule, its argument and its line."""
+        if not isinstance(tensor, Tensor):
+            raise DispatchTypeError(f"why: tensor must be a Tensor, not {shown(tensor)}.")
+        by_serial = {call.serial: call for call in self._whole}
+        last = by_serial.get(getattr(tensor, "_origin", -1))
+        if last is None:
+            problem = f"why: no call in this recording made this {tensor.spec}."
+            raise DispatchValueError(f"{problem} {self.dropped_note}".strip())
+        return trace_back(tensor.dtype, last, by_serial)
+
+    def casts(self) -> CastSummary:
+        """The implicit casts by source line, with their counts and bytes, costliest first."""
+        return summarise_casts(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a Chrome trace (``.json``), which Perfetto opens, or one web page (``.html``)."""
+        from pynative.debug.page import page_html
+        from pynative.debug.trace import trace_json
+
+        write = {".json": trace_json, ".html": page_html}.get(Path(path).suffix.lower())
+        if write is None:
+            raise DispatchValueError(f"save: path must end in .json or .html, not {str(path)!r}.")
+        write_whole(path, write(self).encode(errors="backslashreplace"))
+
+    def __repr__(self) -> str:
+        body = self._listing() if len(self) <= _LISTED else self._summary()
+        head = f"{len(self):,} call{'' if len(self) == 1 else 's'}"
+        return "\n".join(part for part in (head, body if self else "", self.dropped_note) if part)
+
+    def _repr_html_(self) -> str:
+        from pynative.debug.page import notebook_html
+
+        return notebook_html(self)
+
+    def _listing(self) -> str:
+        rows = [
+            (i, call.op_name, _inputs(call), _outputs(call), call.scope, call.location)
+            for i, call in enumerate(self)
+        ]
+        return table(("#", "op", "inputs", "outputs", "scope", "line"), rows)
+
+    def _summary(self) -> str:
+        groups: dict[tuple[object, ...], list[RecordedCall]] = {}
+        for call in self:
+            dtypes = ", ".join(dict.fromkeys(spec.dtype.name for spec in call.outputs))
+            groups.setdefault((call.op_name, dtypes, call.location), []).append(call)
+        ranked = sorted(groups.items(), key=lambda item: -len(item[1]))
+        rows = [
+            (*key, len(calls), sum(len(c.casts) for c in calls)) for key, calls in ranked[:_LISTED]
+        ]
+        rest = f"\nand {len(ranked) - _LISTED:,} more rows" if len(ranked) > _LISTED else ""
+        hint = "\nTo list calls one by one, slice the recording or filter it."
+        return table(("op", "gives", "line", "calls", "casts"), rows) + rest + hint
+
+    def _part(self, calls: Iterable[RecordedCall]) -> "Recording":
+        part = Recording(calls)
+        part._whole = self._whole
+        return part
+
     def _take(self, info: FrontendOpRunInfo) -> None:
-        if self._open:
-            self._calls.append(without_data(info))
+        if not self._is_open:
+            return
+        if self._limit is None or len(self._calls) < self._limit:
+            self._calls.append(recorded(info))
+        else:
+            self._dropped[info.op_name] += 1
 
     def _close(self) -> None:
-        self._open = False
+        self._is_open = False
+
+
+def _inputs(call: RecordedCall) -> str:
+    texts = [
+        f"{each.given}"
+        + (
+            ""
+            if each.given.weak or each.spec.dtype is each.given.dtype
+            else f" -> {each.spec.dtype}"
+        )
+        for each in call.operands
+    ]
+    return _few(texts)
+
+
+def _outputs(call: RecordedCall) -> str:
+    return _few(list(map(str, call.outputs)))
+
+
+def _few(texts: list[str]) -> str:
+    return ", ".join(texts if len(texts) <= 3 else [*texts[:2], f"{len(texts) - 2} more"])
 
 
 class record(Scope[Recording]):
-    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside."""
+    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
+
+    Past ``limit`` calls it only counts them, and says so. None is no limit.
+    """
+
+    def __init__(self, limit: int | None = LIMIT) -> None:
+        with errors_of("record"):
+            self._limit: int | None = _check_limit("limit", limit)
+            if self._limit is not None and self._limit < 0:
+                raise DispatchValueError(f"limit must be 0 or more, not {shown(limit)}.")
 
     def _open(self) -> Layer:
-        calls = Recording()
+        calls = Recording(limit=self._limit)
         return Layer(self, observing(calls._take, "execute"), calls._close, calls)
-
-
-def without_data(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
-    """A copy of a run-info with a spec in place of each tensor and array."""
-    copies = {
-        each: Operand(each.name, each.mark, _light(each.value), each.given, each.spec)
-        for each in info.operands
-    }
-
-    def rebound(each: Any) -> Any:
-        if isinstance(each, tuple):
-            return tuple(map(rebound, each))
-        return copies[each] if isinstance(each, Operand) else each
-
-    return attrs.evolve(
-        info,
-        args=tuple(map(_light, info.args)),
-        kwargs={name: _light(value) for name, value in info.kwargs.items()},
-        attrs={name: _light(value) for name, value in info.attrs.items()},
-        operands=tuple(copies.values()),
-        bound=rebound(info.bound),
-        outputs=info.out_specs or (),
-        result=None,
-    )
-
-
-def _light(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.spec
-    if isinstance(value, NESTING):
-        return tuple(map(_light, value)) if len(value) <= 64 else f"<{len(value)} items>"
-    if is_array(value) and getattr(value, "ndim", None) != 0:
-        return f"<{type(value).__name__} of shape {getattr(value, 'shape', None)}>"
-    return value

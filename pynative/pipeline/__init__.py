@@ -5,7 +5,9 @@ and what they decide can be kept as a plan, which ``pynative.entry`` replays on 
 the same specs.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from time import perf_counter_ns
 from typing import Any
 
 from ops.errors import DispatchError, reworded
@@ -19,6 +21,8 @@ from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast
 from pynative.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
+
+_serials = itertools.count()
 
 Stage = Callable[[FrontendOpRunInfo, Mode], Plan | None]
 
@@ -39,7 +43,8 @@ def begin(
     where: Location | None = None,
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
-    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where or caller())
+    stamp = where or caller(), next(_serials), perf_counter_ns()
+    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, *stamp)
 
 
 def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:
@@ -49,8 +54,10 @@ def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -
         try:
             plan = stage(info, mode)
         except DispatchError as error:
-            sign(error, info)
-            raise
+            if error.run_info is not None:  # An op inside a kernel has refused.
+                raise
+            # The traceback ends here, so a post-mortem debugger opens beside `info`.
+            raise sign(error, info).with_traceback(None) from error.__cause__
         info.stage = stage.__name__
         if info.stage in mode.observed_stages:
             _notify(info, mode)
@@ -58,9 +65,8 @@ def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -
 
 
 def sign(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
-    """Give a refusal its op's name and its run-info, unless an inner call has."""
-    if error.run_info is None:
-        reworded(error, before=f"{info.op_name}: ").run_info = info
+    """Give a refusal its op's name and its run-info."""
+    reworded(error, before=f"{info.op_name}: ").run_info = info
     return error
 
 

@@ -15,4 +15,4 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
             raise DispatchTypeError(
                 f"{operand.name} is a spec, which has no data. pn.explain takes specs."
             )
-    return BACKEND.run(info, keep=mode.key is not None)
+    return BACKEND.run(info, mode.key is not None)

@@ -62,7 +62,8 @@ def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
             continue
         bound.append(members)
         operands += [each for each in members or () if isinstance(each, Operand)]
-    info.bound, info.operands = tuple(bound), tuple(operands)
+    info.operands = tuple(operands)
+    info.bound = info.operands if bound == operands else tuple(bound)
 
 
 def _operand(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, value: Any) -> Operand:

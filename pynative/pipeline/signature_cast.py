@@ -33,7 +33,7 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
             groups.setdefault(operand.mark.group or operand, []).append(operand)
 
     for name, members in groups.items():
-        dtype = _settle(info, mode, members, is_main=name == MAIN_GROUP)
+        dtype = _settle(info, mode, members, name == MAIN_GROUP)
         if name == MAIN_GROUP:
             info.result_dtype = bool_ if op.promote == "compare" else dtype
 

@@ -1,0 +1,122 @@
+"""A finished call as a recording keeps it: a run-info with no data, and with its timing."""
+
+from collections.abc import Iterator, Sequence
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from ops.spec import TensorSpec
+from pynative.reading import NATIVE, NESTING, is_array
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.tensor import Tensor, wrap
+
+_MOST_ITEMS = 64
+_SMALL = frozenset({bool, int, float, complex, str, type(None), type(...)})
+
+
+@attrs.define(eq=False, repr=False, weakref_slot=False)
+class RecordedCall(FrontendOpRunInfo):
+    """Specs stand where the tensors were. An operand's ``value`` is its maker's serial."""
+
+    duration: int = 0
+    """In nanoseconds, from ``started``, the pipeline's own time included."""
+    thread: int = 0
+
+
+class Calls(Protocol):
+    """What reports read of a recording."""
+
+    @property
+    def dropped_note(self) -> str: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[RecordedCall]: ...
+    def casts(self) -> Sequence[Any]: ...
+
+
+def recorded(info: FrontendOpRunInfo) -> RecordedCall:
+    """Copy a finished run-info, and mark its new tensors as coming from it."""
+    duration = perf_counter_ns() - info.started
+    copies = []
+    for each in info.operands:
+        value, origin = each.value, None
+        if isinstance(value, Tensor):
+            try:
+                origin = value._origin
+            except AttributeError:  # It is older than any recording. Asking is slow, so only once.
+                value._origin = None
+        copies.append(Operand(each.name, each.mark, origin, each.given, each.spec))
+    bound = operands = tuple(copies)
+    if info.bound is not info.operands:
+        bound = _rebound(info.bound, iter(operands))
+    for tensor in info.outputs:
+        if not (
+            info.op_def.view and tensor is info.operands[0].value and _was_decided(info, tensor)
+        ):
+            tensor._origin = info.serial
+    args = []
+    for value in info.args:
+        args.append(value._spec if type(value) is Tensor else _light(value))
+    specs = info.out_specs
+    return RecordedCall(
+        info.op_def,
+        tuple(args),
+        info.kwargs and _light_values(info.kwargs),
+        info.scope,
+        info.rules,
+        info.location,
+        info.serial,
+        info.started,
+        info.stage,
+        operands,
+        bound,
+        info.attrs and _light_values(info.attrs),
+        info.casts,
+        info.result_dtype,
+        info.out_type,
+        specs,
+        specs or (),
+        None,
+        duration,
+        get_ident(),
+    )
+
+
+def _was_decided(info: FrontendOpRunInfo, given_back: Tensor) -> bool:
+    """Whether an input that is also the output got its dtype from anything but this call."""
+    return info.op_def.writes or given_back._origin is not None
+
+
+def _rebound(members: tuple[Any, ...], copies: Iterator[Operand]) -> tuple[Any, ...]:
+    return tuple(
+        next(copies)
+        if type(each) is Operand
+        else _rebound(each, copies)
+        if type(each) is tuple
+        else each
+        for each in members
+    )
+
+
+def _light_values(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _light(value) for name, value in values.items()}
+
+
+def _light(value: Any) -> Any:
+    """A spec for a tensor or an array, and a few words for anything else that may hold data."""
+    if isinstance(value, Tensor):
+        return value._spec
+    if type(value) in _SMALL or isinstance(value, np.generic | TensorSpec):
+        return value
+    if isinstance(value, NESTING):
+        is_deep = len(value) and isinstance(value[0], list)
+        if is_deep or len(value) > _MOST_ITEMS:
+            return f"<{type(value).__name__} of {len(value)}>"
+        return tuple(map(_light, value))
+    if isinstance(value, slice):
+        return slice(*map(_light, (value.start, value.stop, value.step)))
+    if isinstance(value, np.ndarray) and value.dtype in NATIVE:
+        return wrap(value).spec
+    return f"<{type(value).__name__}>" if is_array(value) or isinstance(value, dict) else value

@@ -1,0 +1,20 @@
+"""Plain-text tables."""
+
+from collections.abc import Sequence
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned columns. Those of ints are set to the right, with thousands separators."""
+    cells = [
+        [f"{x:,}" if type(x) is int else printable(str(x)) for x in row] for row in (header, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = [">" if rows and type(rows[0][i]) is int else "<" for i in range(len(header))]
+    return "\n".join(
+        "  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in cells
+    )
+
+
+def printable(text: str) -> str:
+    """Users' text on one line, with control characters escaped."""
+    return text if text.isprintable() else repr(text)[1:-1]
