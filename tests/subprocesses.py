@@ -8,10 +8,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def run_python(*args, cwd, path=()):
+def run_python(*args, cwd, path=(), typed=None):
     """Run with warnings as errors, importing from `path` first and then from this checkout."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])), "PYTHONUTF8": "1"}
     command = [sys.executable, "-W", "error", *map(str, args)]
     return subprocess.run(
-        command, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=120, check=False
+        command,
+        cwd=cwd,
+        env=env,
+        input=typed,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=120,
+        check=False,
     )

@@ -66,6 +66,7 @@ class Why:
             lines.append(f"  {self.argument} comes from {self.earlier}")
         elif (
             (operand := self.step.operand)
+            and self.step.decides
             and operand.given.dtype is self.dtype
             and not operand.given.weak
         ):
