@@ -1,0 +1,87 @@
+"""The ``pynative`` command: one file a subcommand, and the one place where errors are printed."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import pynative
+from ops.errors import DispatchError
+from pynative.cli import convert, definitions, explain, record, table
+from pynative.cli.usage import REFUSED, Parser, complain, unknown
+
+# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class Command(NamedTuple):
+    """A subcommand. ``run`` adds its arguments to the parser, reads them and gives an exit code."""
+
+    run: Callable[[Parser, list[str]], int]
+    summary: str
+
+
+COMMANDS = {
+    "explain": Command(explain.run, "Show what a call would cast, and why, without running it."),
+    "ops": Command(definitions.run, "List the ops, or show the definition of one."),
+    "table": Command(table.run, "Print a promotion table, or where two of them differ."),
+    "record": Command(record.run, "Run a script, and report its calls and casts."),
+    "convert": Command(convert.run, "Convert a raw device dump or a .npy file between formats."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = f"pynative {words[0]}" if words and words[0] in COMMANDS else "pynative"
+    try:
+        try:
+            return _run(words)
+        finally:
+            _flush()
+    except BrokenPipeError:
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (DispatchError, OSError, MemoryError) as error:
+        complain(name, error)
+        return REFUSED
+
+
+def _run(words: list[str]) -> int:
+    # argparse's own subparsers cannot take options between positional arguments.
+    if not words or words[0].startswith("-"):
+        parser = _top_parser()
+        parser.parse_args(words[:1])
+        parser.print_help()
+        return 0
+    name, *rest = words
+    if name not in COMMANDS:
+        raise unknown(name, "a command", COMMANDS)
+    run, summary = COMMANDS[name]
+    return run(Parser(prog=f"pynative {name}", description=summary), rest)
+
+
+def _top_parser() -> Parser:
+    commands = "\n".join(f"  {name:9}{each.summary}" for name, each in COMMANDS.items())
+    parser = Parser(
+        prog="pynative",
+        usage="%(prog)s COMMAND ...",
+        description=f"commands:\n{commands}",
+        epilog="Each command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"pynative {pynative.__version__}")
+    return parser
+
+
+def _flush() -> None:
+    """Meet a closed pipe or a full disk now. At exit, Python would print its own complaint."""
+    if sys.stdout is None or getattr(sys.stdout, "closed", False):
+        return
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -1,0 +1,114 @@
+"""``pynative explain``: the run-info of a call that is described by specs."""
+
+import contextlib
+import json
+import math
+from typing import Any
+
+import attrs
+
+from ops.args import Arg
+from ops.errors import DispatchError, suggest
+from ops.op_def import AnyOp
+from ops.spec import TensorSpec
+from pynative.cli.names import DTYPE_NAMES, dtype_named, op_named, rules_named
+from pynative.cli.syntax import Word, parse_call
+from pynative.cli.usage import Parser, UsageError
+from pynative.dispatch import explain
+from pynative.run_info import FrontendOpRunInfo
+from pynative.scopes import autocast, promotion
+
+JSON_VERSION = 1
+_CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
+
+
+def run(parser: Parser, words: list[str]) -> int:
+    """Print the call's run-info, as text or as JSON."""
+    parser.add_argument("op", metavar="OP", help="an op's name or alias")
+    parser.add_argument(
+        "args", metavar="ARG", nargs="*", default=[], help="int8[2,?], a literal or name=value"
+    )
+    parser.add_argument("--autocast", metavar="DTYPE", help="explain the call inside autocast")
+    parser.add_argument("--rules", default="default", help="the rule set that promotes dtypes")
+    parser.add_argument("--ge", action="store_true", help="use Graph Engine's names in the text")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    options = parser.read(words)
+    if options.ge and options.json:
+        raise UsageError("--ge is for the text. Drop it or --json.")
+
+    op, rules = op_named(options.op), rules_named(options.rules)
+    low = None if options.autocast is None else dtype_named(options.autocast)
+    args, kwargs = _arguments(op, " ".join(options.args))
+    with promotion(rules.name), autocast(low):
+        info = explain(op, *args, **kwargs)
+    if options.json:
+        print(json.dumps(_document(info, low.name if low else None), indent=2))
+    else:  # No line of the user's made this call.
+        print(info.render(ge=options.ge).replace(f" at {info.location}", "", 1))
+    return 0
+
+
+def _arguments(op: AnyOp, text: str) -> tuple[list[Any], dict[str, Any]]:
+    args, named = parse_call(text)
+    kwargs = {name if name in op.by_name else name.lower(): each for name, each in named.items()}
+    if len(kwargs) < len(named):
+        raise UsageError("a name is given twice, in two letter cases. Drop one.")
+    for name in kwargs:
+        if name not in op.by_name:
+            hint = suggest(name, op.by_name) or f" See 'pynative ops {op.name}'."
+            raise UsageError(f"{op.name} has no parameter {name}.{hint}")
+    rest = next((arg for arg in op.args if arg.variadic), None)
+    return (
+        [_settled(each, op.args[i] if i < op.positional else rest) for i, each in enumerate(args)],
+        {name: _settled(each, op.by_name[name]) for name, each in kwargs.items()},
+    )
+
+
+def _settled(value: Any, arg: Arg | None) -> Any:
+    """A parsed value, with each bare word read as its parameter would have it."""
+    if isinstance(value, list | tuple):
+        return type(value)(_settled(each, arg) for each in value)
+    if not isinstance(value, Word):
+        return value
+    word = value.text.lower()
+    if arg and arg.input:
+        return _CONSTANTS[word] if word in _CONSTANTS else TensorSpec(None, dtype_named(word))
+    readings: list[Any] = [table[word] for table in (_CONSTANTS, DTYPE_NAMES) if word in table]
+    readings += [value.text, word]
+    for reading in readings:
+        with contextlib.suppress(DispatchError):
+            return arg.check(arg.name, reading) if arg else reading
+    return readings[0]  # The pipeline will say what is wrong with it.
+
+
+def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
+    outputs = info.out_specs
+    return {
+        "version": JSON_VERSION,
+        "op": info.op_name,
+        "rules": info.rules,
+        "autocast": low,
+        "inputs": [
+            {"name": each.name, "given": _spec(each.given), "spec": _spec(each.spec)}
+            for each in info.operands
+        ],
+        "attrs": {name: _plain(value) for name, value in info.attrs.items()},
+        "casts": [
+            {name: str(value) for name, value in attrs.asdict(cast).items()} for cast in info.casts
+        ],
+        "out_type": info.out_type and str(info.out_type),
+        "outputs": None if outputs is None else list(map(_spec, outputs)),
+    }
+
+
+def _spec(spec: TensorSpec) -> dict[str, Any]:
+    fields = ("dtype", "shape", "weak", "format", "device_shape", "c0", "groups")
+    return {name: _plain(getattr(spec, name)) for name in fields}
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no type for becomes text: a dtype, a complex number, inf and NaN."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    is_finite = isinstance(value, float) and math.isfinite(value)
+    return value if is_finite or isinstance(value, int | None) else str(value)

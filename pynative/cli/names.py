@@ -1,0 +1,44 @@
+"""Dtypes, ops and rule sets, by any name that a person would type."""
+
+from ops.dtype import DTYPES, Number, as_dtype, float16, float32, float64, int64
+from ops.errors import shown, suggest
+from ops.op_def import AnyOp
+from ops.promotion import RuleSet, get_rule_set
+from ops.registry import UnknownOpError, get_op_def, list_ops
+from pynative.cli.usage import UsageError
+
+DTYPE_NAMES: dict[str, Number] = {
+    **{name.lower(): each for each in DTYPES for name in (each.name, each.dump_text)},
+    **{f"fp{each.nbits}": each for each in (float16, float32, float64)},
+    "half": float16,
+    "single": float32,
+    "double": float64,
+    "long": int64,
+}
+_GENERICS = ("number", "int", "uint", "float", "complex")
+
+
+def dtype_named(word: str) -> Number:
+    """The dtype for a name such as ``float16``, ``F16``, ``fp16`` or ``half``."""
+    name = word.strip().lower()
+    if name in DTYPE_NAMES or name in _GENERICS:
+        return DTYPE_NAMES.get(name) or as_dtype(name)  # It lists the widths of a generic.
+    hint = suggest(name, DTYPE_NAMES) or " Try float32, int64 or bool."
+    raise UsageError(f"{shown(word)} is not a dtype.{hint}")
+
+
+def op_named(word: str) -> AnyOp:
+    """The op for a name or an alias, in any letter case."""
+    try:
+        return get_op_def(word.strip())
+    except UnknownOpError as error:
+        for op in map(get_op_def, list_ops()):
+            if word.strip().lower() in map(str.lower, (op.name, *op.aliases)):
+                return op
+        hint = "" if str(error).endswith("?") else " 'pynative ops' lists them."
+        raise UsageError(f"{error}{hint}") from None
+
+
+def rules_named(word: str) -> RuleSet:
+    """The rule set for a name, in any letter case."""
+    return get_rule_set(word.strip().lower())

@@ -1,0 +1,90 @@
+"""Reading options, and refusing a command line in one line."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ops.errors import DispatchValueError, listed, shown, suggest
+from pynative.debug.tables import printable
+
+REFUSED = 2
+"""The exit code for bad input, which is argparse's too."""
+
+_NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
+
+
+class UsageError(DispatchValueError):
+    """A command line that cannot be carried out."""
+
+
+class Parser(argparse.ArgumentParser):
+    """It raises where argparse would print its usage, and suggests for a mistyped option."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._options: list[str] = []
+        # An abbreviation that works today would break when an option is added.
+        super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        """As in argparse."""
+        self._options += [name for name in names if name.startswith("-")]
+        return super().add_argument(*names, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        """Refuse the command line."""
+        stray = re.match(r"unrecognized arguments: (--[^\s=]+)", message)
+        hint = suggest(stray[1], self._options) if stray else ""
+        if stray:
+            message = f"there is no option {stray[1]}"
+        raise UsageError(f"{message}.{hint or f' See {self.prog} --help.'}")
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        """Parse options and positional arguments in any order."""
+        # argparse would take -1e-3 for an option, but never a word that starts with a space.
+        return self.parse_intermixed_args(
+            [f" {word}" if _NEGATIVE.match(word) else word for word in words]
+        )
+
+
+def unknown(word: str, what: str, known: Iterable[str]) -> UsageError:
+    """The error for a word that is none of ``known``."""
+    names = list(known)
+    hint = suggest(word, names) or f" There are {listed(names, 'and')}."
+    return UsageError(f"{shown(word)} is not {what}.{hint}")
+
+
+def output_path(name: str) -> Path:
+    """The absolute path of a file to write, checked before any work is done."""
+    path = Path(os.path.realpath(name))
+    # Outputs are renamed into place, which would replace a device or a pipe.
+    if name.endswith(("/", os.sep)) or (Path(name).exists() and not path.is_file()):
+        raise UsageError(f"cannot write {name}: it is not a regular file. Name a file.")
+    if not path.parent.is_dir():
+        hint = _near(Path(name).parent) or " Make it first."
+        raise UsageError(f"cannot write {name}: there is no folder {Path(name).parent}.{hint}")
+    if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
+        raise UsageError(f"cannot write {name}: permission denied. Choose another place.")
+    return path
+
+
+def complain(command: str, error: Exception) -> None:
+    """Print an error on stderr, as one line."""
+    message = str(error) or "there is not enough memory."
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.strerror}."
+        if error.filename is not None:
+            message = f"{error.filename}: {message}"
+            if isinstance(error, FileNotFoundError):
+                message += _near(Path(error.filename)) or " Check the path."
+    print(f"{command}: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
+
+
+def _near(missing: Path) -> str:
+    try:
+        return suggest(missing.name, [each.name for each in missing.parent.iterdir()])
+    except OSError:
+        return ""

@@ -1,0 +1,101 @@
+"""`pynative record` runs a script as Python does, and reports however it ends."""
+
+import json
+
+import pytest
+from subprocesses import run_python
+
+CAST = "import pynative as pn\npn.ones(2, dtype=pn.int8) + pn.ones(2, dtype=pn.float64)\n"
+SURROUNDINGS = """
+import atexit, pickle, sys
+import neighbour
+
+class Point: ...
+
+print(__name__, __file__, __spec__, __package__, sys.argv, sys.path, neighbour.NAME)
+atexit.register(lambda: print(pickle.loads(pickle.dumps(Point)), sys.argv, file=sys.stderr))
+"""
+
+
+def record(folder, source, *options):
+    (folder / "train.py").write_text(source)
+    return run_python("-m", "pynative", "record", *options, "train.py", cwd=folder)
+
+
+def test_the_script_sees_what_python_would_show_it(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/neighbour.py").write_text("NAME = 'next door'")
+    (tmp_path / "src/train.py").write_text(SURROUNDINGS)
+    words = ["src/train.py", "--", "-o", "x.txt", "--help", "-1", "a b", ""]
+    plain = run_python(*words, cwd=tmp_path)
+    recorded = run_python("-m", "pynative", "record", *words, cwd=tmp_path)
+    assert "next door" in plain.stdout
+    assert recorded.stdout.startswith(plain.stdout)
+    assert (recorded.returncode, recorded.stderr) == (0, plain.stderr)
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("raise SystemExit", 0),
+        ("raise SystemExit(7)", 7),
+        ("raise SystemExit('no data')", 1),
+        ("open('missing.txt')", 1),
+        ("import signal; signal.raise_signal(signal.SIGINT)", 130),
+        ("import io, sys; sys.stdout = io.StringIO()", 0),
+    ],
+)
+def test_it_reports_however_the_script_ends(ending, code, tmp_path):
+    result = record(tmp_path, CAST + ending)
+    assert result.returncode == code
+    assert result.stdout.startswith("3 calls")
+    assert "train.py:2" in result.stdout
+    assert result.stderr == run_python("train.py", cwd=tmp_path).stderr
+
+
+def test_a_syntax_error_is_the_scripts(tmp_path):
+    result = record(tmp_path, "def (")
+    assert (result.returncode, result.stderr) == (1, run_python("train.py", cwd=tmp_path).stderr)
+
+
+def test_a_closed_stdout_sends_the_report_to_stderr(tmp_path):
+    result = record(tmp_path, CAST + "import sys; sys.stdout.close()")
+    assert result.returncode == 0
+    assert result.stderr.startswith("3 calls")
+
+
+def test_it_saves_where_it_was_asked_to_though_the_script_moves_and_fails(tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    source = CAST + "import os; os.chdir('elsewhere'); raise SystemExit(3)"
+    result = record(tmp_path, source, "-o", "calls.json")
+    assert (result.returncode, result.stdout) == (3, "")
+    events = json.loads((tmp_path / "calls.json").read_text())["traceEvents"]
+    assert "add" in [event["name"] for event in events]
+
+
+def test_a_failed_save_prints_the_report(tmp_path):
+    (tmp_path / "out").mkdir()
+    result = record(tmp_path, CAST + "import os; os.rmdir('out')", "-o", "out/calls.html")
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert result.stdout.startswith("3 calls")
+
+
+def test_the_limit_is_stated(tmp_path):
+    assert "Dropped 2 calls" in record(tmp_path, CAST, "--limit", "1", "-o", "calls.html").stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        (["-o", "calls.txt"], ".html or .json"),
+        (["-o", "nowhere/calls.html"], "no folder nowhere"),
+        (["-o", "folder.html"], "not a regular file"),
+        (["--limit", "-1"], "0 or more"),
+        (["trian.py"], "Did you mean 'train.py'?"),
+    ],
+)
+def test_a_bad_command_line_runs_nothing(options, hint, tmp_path):
+    (tmp_path / "folder.html").mkdir()
+    result = record(tmp_path, "print('ran')", *options)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert hint in result.stderr
