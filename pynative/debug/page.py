@@ -1,0 +1,118 @@
+"""A recording as HTML: a page of its own, or a fragment for a notebook."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pynative.debug.calls import Calls, RecordedCall
+from pynative.debug.markup import asset, data_block, document, encodable, table, text
+from pynative.debug.trace import inputs_text, outputs_text, timeline
+
+FORMAT = "pynative-recording"
+VERSION = 1
+
+_COLUMNS = ("#", "op", "scope", "line", "inputs", "outputs", "casts")
+_CAST_COLUMNS = ("line", "op", "argument", "from", "to", "count", "bytes", "note")
+
+# A notebook stores each output in its file, so a fragment's size must not grow with the run.
+_NOTEBOOK_ROWS = 10  # Of casts, and of calls at each end.
+_NOTEBOOK_CELL = 120  # Characters.
+
+
+def page_html(calls: Calls) -> str:
+    """One self-contained page: the cast summary, a timeline by scope and a table to filter."""
+    casts = _cast_rows(calls)
+    summary = _cast_table(casts) if casts else '<p class="quiet">No implicit casts.</p>'
+    body = [
+        f'<p class="quiet">{_headline(calls)}</p>',
+        _dropped(calls),
+        f'<h2>Implicit casts, costliest first</h2>\n<div id="casts" class="panel">{summary}</div>',
+        asset("recording.html"),
+        data_block(_data(calls)),
+    ]
+    return document(
+        "pynative recording",
+        "\n".join(body),
+        format_name=FORMAT,
+        version=VERSION,
+        styles=["recording.css"],
+        scripts=["timeline.js", "recording.js"],
+    )
+
+
+def notebook_html(calls: Calls) -> str:
+    """The first and last calls and the costliest casts, with no script and no style sheet."""
+    most, count = _NOTEBOOK_ROWS, len(calls)
+    shown = range(count) if count <= 2 * most else {*range(most), *range(count - most, count)}
+    rows = [_clipped((i, *_cells(call))) for i, call in enumerate(calls) if i in shown]
+    casts = _cast_rows(calls)
+    parts = [f"<p><b>Recording</b>: {_headline(calls)}</p>", _dropped(calls)]
+    if len(rows) < count:
+        rows.insert(most, ["…"] * len(_COLUMNS))
+    if rows:
+        parts.append(table(_COLUMNS, rows, figures=["#"]))
+    if casts:
+        parts += ["<p>Implicit casts, costliest first</p>"]
+        parts += [_cast_table([_clipped(row) for row in casts[:most]])]
+    if len(shown) < count or len(casts) > most:
+        parts.append('<p>Some rows are left out. <code>save("calls.html")</code> has all.</p>')
+    # These classes stop Jupyter from typesetting a name between two dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _headline(calls: Calls) -> str:
+    counts = {"call": len(calls), "implicit cast": sum(len(call.casts) for call in calls)}
+    return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+
+
+def _dropped(calls: Calls) -> str:
+    return f'<p class="notice">{text(calls.dropped_note)}</p>' if calls.dropped_note else ""
+
+
+def _cast_rows(calls: Calls) -> list[Sequence[object]]:
+    return [
+        (c.location, c.op_name, c.arg, c.source, c.target, f"{c.count:,}", f"{c.bytes:,}", c.note)
+        for c in calls.casts()
+    ]
+
+
+def _cast_table(rows: Sequence[Sequence[object]]) -> str:
+    return table(_CAST_COLUMNS, rows, figures=["count", "bytes"])
+
+
+def _cells(call: RecordedCall) -> tuple[str, ...]:
+    casts = ", ".join([f"{cast.arg}: {cast.source} → {cast.target}" for cast in call.casts])
+    return (
+        call.op_name,
+        call.scope,
+        str(call.location),
+        inputs_text(call),
+        outputs_text(call),
+        casts,
+    )
+
+
+def _clipped(row: Sequence[object]) -> list[str]:
+    most = _NOTEBOOK_CELL
+    return [cell if len(cell) <= most else cell[: most - 1] + "…" for cell in map(str, row)]
+
+
+def _data(calls: Calls) -> dict[str, Any]:
+    """What the page's scripts read.
+
+    A loop makes the same call many times over, so each distinct call is stored once, as a kind.
+    That keeps the file small, and the filter has only the kinds to search.
+    """
+    kinds: dict[tuple[str, ...], int] = {}
+    rows = []
+    for call in calls:
+        kind = (*_cells(call), f"{call.location.file}:{call.location.line}", call.render())
+        rows.append((kinds.setdefault(kind, len(kinds)), call.duration))
+    threads = {
+        label: [
+            (s.start, s.end, s.depth, encodable(s.scope) if s.call is None else s.call)
+            for s in spans
+        ]
+        for label, spans in timeline(calls).items()
+    }
+    texts = [list(map(encodable, kind)) for kind in kinds]
+    return {"kinds": texts, "calls": rows, "threads": threads}

@@ -1,0 +1,109 @@
+"""A recording on a time axis, and its file in the Chrome trace format."""
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from pynative.debug.calls import Calls, RecordedCall
+from pynative.debug.markup import encodable
+
+FORMAT = "pynative-trace"
+VERSION = 1
+
+
+@attrs.define
+class Span:
+    """A call, or a run of consecutive calls in one scope. Times are in nanoseconds."""
+
+    scope: str
+    start: int
+    end: int
+    depth: int
+    """How many spans enclose it."""
+    call: int | None = None
+    """The call's index in the recording. None for a scope."""
+
+
+def timeline(calls: Calls) -> dict[str, list[Span]]:
+    """Each thread's spans by its label, outer before inner, timed from the first call."""
+    origin = min((call.started for call in calls), default=0)
+    threads = defaultdict(list)
+    # A call that a kernel makes is recorded before the call around it, which finishes later.
+    for index, call in sorted(enumerate(calls), key=lambda c: (c[1].started, -c[1].duration)):
+        threads[call.thread].append((index, call))
+    return {encodable(f"thread {name}"): _nest(own, origin) for name, own in threads.items()}
+
+
+def _nest(calls: Iterable[tuple[int, RecordedCall]], origin: int) -> list[Span]:
+    """Spans that nest and never cross, which is what a trace viewer requires of a thread."""
+    spans: list[Span] = []
+    stack: list[Span] = []
+    for index, call in calls:
+        start = call.started - origin
+        end = start + call.duration
+        scopes = list(itertools.accumulate(call.scope.split("."), "{}.{}".format))
+        running = [span.depth for span in stack if span.call is not None and span.end > start]
+        keep = running[-1] + 1 if running else 0
+        while keep < len(stack) and stack[keep].call is None and stack[keep].scope in scopes:
+            keep += 1
+        del stack[keep:]
+        entered = {"", *(span.scope for span in stack)}
+        for span in stack:
+            span.end = max(span.end, end)
+        for scope in scopes:
+            if scope not in entered:
+                stack.append(Span(scope, start, end, len(stack)))
+        stack.append(Span(call.scope, start, end, len(stack), index))
+        spans += stack[keep:]
+    return spans
+
+
+def inputs_text(call: RecordedCall) -> str:
+    """The specs of a call's operands, as they were given."""
+    return ", ".join([str(operand.given) for operand in call.operands])
+
+
+def outputs_text(call: RecordedCall) -> str:
+    """The specs of a call's outputs."""
+    return ", ".join(map(str, call.out_specs or ()))
+
+
+def trace_json(calls: Calls) -> str:
+    """The recording as a Chrome trace: a complete event for each call and each scope."""
+    encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+    about = encode({"format": FORMAT, "version": VERSION, "dropped": calls.dropped_note})
+    events = ",\n".join(map(encode, _events(calls)))
+    return f'{{"traceEvents":[\n{events}\n],"displayTimeUnit":"ns","otherData":{about}}}\n'
+
+
+def _events(calls: Calls) -> Iterator[dict[str, Any]]:
+    yield {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "pynative"}}
+    by_index = list(calls)
+    # Threads are numbered afresh: the system's ids do not fit the 32 bits that viewers allow.
+    for tid, (label, spans) in enumerate(timeline(calls).items(), start=1):
+        yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": tid, "args": {"name": label}}
+        for span in spans:
+            if span.call is None:
+                what: dict[str, Any] = {"name": encodable(span.scope), "cat": "scope"}
+            else:
+                call = by_index[span.call]
+                what = {"name": encodable(call.op_name), "cat": "op", "args": _args(call)}
+            when = {"ts": span.start / 1000, "dur": (span.end - span.start) / 1000}
+            yield what | when | {"ph": "X", "pid": 1, "tid": tid}
+
+
+def _args(call: RecordedCall) -> dict[str, Any]:
+    return {
+        "location": encodable(f"{call.location.file}:{call.location.line}"),
+        "scope": encodable(call.scope),
+        "inputs": inputs_text(call),
+        "outputs": outputs_text(call),
+        "casts": [
+            encodable(f"{cast.arg}: {cast.source} -> {cast.target} ({cast.stage}: {cast.reason})")
+            for cast in call.casts
+        ],
+    }

@@ -1,0 +1,180 @@
+"""Recordings as a Chrome trace, as a page and in a notebook."""
+
+import itertools
+import json
+import re
+import threading
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import pytest
+
+import ops
+import pynative as pn
+from pynative.debug.page import notebook_html, page_html
+from pynative.debug.trace import timeline, trace_json
+
+MARKUP = ["<script>", "</script>", "<!--<script>", '"><img src=x>', "&amp;", "</td></table>"]
+
+
+class Parsed(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.attributes, self.texts, self.data = [], [], [], None
+        self.feed(source.encode().decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes.append(dict(attributes))
+
+    def handle_data(self, text):
+        self.texts.append(text)
+        if self.data is None and self.attributes and self.attributes[-1].get("id") == "data":
+            self.data = json.loads(text)
+
+
+def events(calls, category):
+    trace = json.loads(trace_json(calls), parse_constant=pytest.fail)
+    return [event for event in trace["traceEvents"] if event.get("cat") == category]
+
+
+def adds(count=1, scope="s", **options):
+    x, y = pn.ones(3, dtype=pn.int8), pn.ones(3, dtype=pn.float32)
+    with pn.record(**options) as calls, pn.scope(scope):
+        for _ in range(count):
+            x + y
+    return calls
+
+
+def named(name):
+    """A call that casts, whose op, scope and file all have this name."""
+    definition = ops.OpDef(name=name, args=(ops.Arg("x", ops.Input()),), kernel=lambda x: x)
+    calls = adds(scope=name)
+    calls[0].op_def = definition
+    calls[0].location = calls[0].location._replace(file=name)
+    return calls
+
+
+def spans(*calls):
+    """The timeline of calls given as (scope, start, end)."""
+    fakes = [SimpleNamespace(scope=s, started=a, duration=b - a, thread=1) for s, a, b in calls]
+    (own,) = timeline(fakes).values()
+    return [(s.scope if s.call is None else s.call, s.start, s.end, s.depth) for s in own]
+
+
+def test_a_call_is_a_complete_event_in_microseconds():
+    calls = adds(2)
+    first, second = events(calls, "op")
+    assert (first["name"], first["ph"], first["ts"]) == ("add", "X", 0)
+    assert second["ts"] == (calls[1].started - calls[0].started) / 1000
+    assert second["dur"] == calls[1].duration / 1000
+    assert first["args"]["location"].startswith(f"{__file__}:")
+    assert first["args"]["outputs"] == "float32[3]"
+    assert first["args"]["casts"][0].startswith("x1: int8 -> float32 (signature_cast: ")
+
+
+def test_a_scope_spans_its_consecutive_calls():
+    assert spans(("a.b", 100, 101), ("a", 102, 103), ("", 104, 105), ("a", 106, 107)) == [
+        ("a", 0, 3, 0),
+        ("a.b", 0, 1, 1),
+        (0, 0, 1, 2),
+        (1, 2, 3, 1),
+        (2, 4, 5, 0),
+        ("a", 6, 7, 0),
+        (3, 6, 7, 1),
+    ]
+
+
+def test_a_scope_opened_in_a_kernel_ends_inside_its_call():
+    assert spans(("a.k", 1, 2), ("a", 0, 3), ("a.k", 4, 5)) == [
+        ("a", 0, 5, 0),
+        (1, 0, 3, 1),
+        ("a.k", 1, 2, 2),
+        (0, 1, 2, 3),
+        ("a.k", 4, 5, 1),
+        (2, 4, 5, 2),
+    ]
+
+
+def test_spans_never_cross():
+    for scopes in itertools.product(["", "a", "a.b", "ab", "a..b"], repeat=4):
+        times = [(1, 2), (3, 4), (0, 5), (6, 7)]
+        found = spans(*((scope, *time) for scope, time in zip(scopes, times, strict=True)))
+        for (_, _, end, depth), (_, start, later_end, deeper) in itertools.combinations(found, 2):
+            assert end <= start or (later_end <= end and deeper > depth), scopes
+
+
+def test_each_thread_has_its_own_track():
+    calls = adds(3)
+    calls[1].thread = threading.get_ident() + 1
+    assert [event["tid"] for event in events(calls, "op")] == [1, 1, 2]
+    assert [event["tid"] for event in events(calls, "scope")] == [1, 2]
+
+
+def test_both_files_name_their_format(tmp_path):
+    for name in ("calls.json", "calls.html"):
+        adds().save(tmp_path / name)
+    about = json.loads((tmp_path / "calls.json").read_bytes())["otherData"]
+    assert (about["format"], about["version"]) == ("pynative-trace", 1)
+    page = Parsed((tmp_path / "calls.html").read_text(encoding="utf-8"))
+    assert {"name": "format", "content": "pynative-recording"} in page.attributes
+    assert {"name": "format-version", "content": "1"} in page.attributes
+
+
+def test_the_page_refers_to_nothing_outside_itself():
+    source = page_html(adds())
+    assert not any({"src", "href"} & set(each) for each in Parsed(source).attributes)
+    assert not re.search(r"https?:|url\(|@import", source)
+
+
+def test_the_page_stores_a_repeated_call_once_with_its_reasons():
+    calls = adds(50)
+    page = Parsed(page_html(calls))
+    (kind,) = page.data["kinds"]
+    assert len(page.data["calls"]) == 50
+    assert calls[0].casts[0].reason in kind[-1]
+    assert "50 calls, 50 implicit casts" in page.texts
+
+
+@pytest.mark.parametrize("name", MARKUP)
+def test_names_stay_text(name):
+    calls, plain = named(name), named("plain")
+    page, fragment = Parsed(page_html(calls)), Parsed(notebook_html(calls))
+    assert page.tags == Parsed(page_html(plain)).tags
+    assert fragment.tags == Parsed(notebook_html(plain)).tags
+    assert page.data["kinds"][0][:2] == [name, name]
+    assert name in page.texts
+    assert name in fragment.texts
+    assert events(calls, "op")[0]["name"] == events(calls, "scope")[0]["name"] == name
+
+
+def test_lone_surrogates_are_spelled_out():
+    calls, spelled = named("é😀\udc80"), "é😀\\udc80"
+    assert events(calls, "scope")[0]["name"] == spelled
+    assert spelled in Parsed(notebook_html(calls)).texts
+    for data in (json.loads(trace_json(calls)), Parsed(page_html(calls)).data):
+        assert "\udc80" not in json.dumps(data, ensure_ascii=False)
+
+
+def test_an_empty_recording():
+    calls = adds(0)
+    assert events(calls, "op") == []
+    assert Parsed(page_html(calls)).data == {"kinds": [], "calls": [], "threads": {}}
+    assert "0 calls" in notebook_html(calls)
+
+
+def test_every_form_says_what_was_dropped():
+    calls = adds(5, limit=2)
+    assert calls.dropped_note
+    assert json.loads(trace_json(calls))["otherData"]["dropped"] == calls.dropped_note
+    assert calls.dropped_note in Parsed(page_html(calls)).texts
+    assert calls.dropped_note in Parsed(notebook_html(calls)).texts
+
+
+def test_the_notebook_fragment_is_bounded_and_has_no_script():
+    source = adds(1000, scope="s" * 10_000)._repr_html_()
+    fragment = Parsed(source)
+    assert len(source) < 15_000
+    assert not {"script", "style"} & set(fragment.tags)
+    assert {"0", "9", "990", "999"} <= set(fragment.texts)
+    assert "10" not in fragment.texts
