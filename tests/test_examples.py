@@ -35,3 +35,14 @@ def test_fractal_matmul(tmp_path):
     assert "DT_FLOAT16[35, 50] FORMAT_FRACTAL_NZ[4, 3, 16, 16]" in output
     assert "product: float16[17, 50] FRACTAL_NZ[4, 2, 16, 16]" in output
     assert output.endswith("it agrees with matmul\n")
+
+
+def test_stray_float64(tmp_path):
+    source = (ROOT / "examples" / "stray_float64.py").read_text().splitlines()
+    line = 1 + source.index("        h = h + positions")
+    result, why, casts, *_, fixed = output_of("stray_float64.py", tmp_path).split("\n\n")
+    assert result == "The result is float64."
+    assert f"stray_float64.py:{line}" in why
+    assert casts.count("stray_float64.py:") == 3  # The add, and each weight after it.
+    assert fixed == "With float32 positions the result is float32, after 0 casts.\n"
+    assert not list(tmp_path.iterdir())
