@@ -1,5 +1,6 @@
 """``FrontendOpRunInfo``: one call of an op, and every decision made about it."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,9 @@ class Cast:
     """A dtype, or a format where it is the layout that changes."""
     target: Number | Format
     reason: str
+
+
+_shared_cast = functools.lru_cache(maxsize=1024)(Cast)  # A recording holds one for each call.
 
 
 @attrs.define(eq=False, weakref_slot=False)
@@ -84,6 +88,9 @@ class FrontendOpRunInfo:
     result: Any = None
     """What the caller gets: the outputs, in the structure of ``out_type``."""
 
+    refusal: str | None = None
+    """The message of the error, if a stage refused the call."""
+
     @property
     def op_name(self) -> str:
         """The op's name in the registry."""
@@ -111,7 +118,7 @@ class FrontendOpRunInfo:
 
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
         """Decide a cast. The backend applies it."""
-        self.casts.append(Cast(stage, operand.name, operand.spec.dtype, dtype, reason))
+        self.casts.append(_shared_cast(stage, operand.name, operand.spec.dtype, dtype, reason))
         operand.spec = operand.spec.with_dtype(dtype)
 
     def render(self, *, ge: bool = False) -> str:

@@ -48,6 +48,8 @@ class Tensor:
         self._data = array if array.flags.c_contiguous else array.copy()
         self._spec = spec_of(array.shape, dtype or source)
         self._master = None
+        if isinstance(data, Tensor) and data.dtype is self.dtype:
+            self._origin = getattr(data, "_origin", None)
         if isinstance(data, Tensor) and (layout := data._spec.layout):
             self._data, self._spec = layout.pack(self._data), data._spec.with_dtype(self.dtype)
 

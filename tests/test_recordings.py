@@ -1,5 +1,6 @@
 """Recordings: printing, filtering, `why`, the summary of casts, and `compare_rules`."""
 
+import contextlib
 import gc
 import inspect
 import weakref
@@ -162,3 +163,38 @@ def test_compare_rules_is_empty_where_they_agree_and_checks_its_arguments():
         pn.compare_rules(pn.exp, 1.0, rules=["torch"])
     with pytest.raises(ZeroDivisionError):
         pn.compare_rules(lambda: 1 / 0)
+
+
+def test_why_prefers_the_path_that_holds_a_promotion():
+    w, b = pn.Parameter(np.eye(2)), pn.Parameter(np.zeros(2))
+    with pn.record() as calls:
+        h = ones((2, 2)) @ w
+        y = b + pn.Parameter(pn.astype(pn.tanh(b + h), pn.float64)) @ w
+    assert calls.why(y).call is calls[0]
+
+
+def test_a_recording_keeps_no_nested_tuple():
+    with pn.record() as calls:
+        pn.asarray((((1.0,) * 30,) * 30,) * 30)
+    assert len(repr(calls[0].args)) < 1000
+
+
+def test_compare_rules_sees_numpy_scalars_and_not_what_follows_from_them():
+    def model(x):
+        y = x / np.sqrt(64)
+        return pn.astype(x, y.dtype) + y
+
+    (only,) = pn.compare_rules(model, f16([1]), rules=("torch", "numpy"))
+    assert only.outcomes == {"torch": "float16", "numpy": "float64"}
+
+
+def test_compare_rules_sees_a_caught_refusal_and_survives_a_failed_check():
+    def model(a, b):
+        with contextlib.suppress(TypeError):
+            a = a + b
+        assert a.dtype is pn.int32
+
+    (only,) = pn.compare_rules(model, ones(1, "uint16"), i32([1]), rules=("torch", "numpy"))
+    assert only.outcomes["torch"].startswith("refuses")
+    with refused(ValueError, "no op"):
+        pn.compare_rules(lambda: None)

@@ -1,5 +1,6 @@
 """A finished call as a recording keeps it: a run-info with no data, and with its timing."""
 
+import enum
 from collections.abc import Iterator, Sequence
 from threading import get_ident
 from time import perf_counter_ns
@@ -8,13 +9,16 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.reading import NATIVE, NESTING, is_array
+from pynative.reading import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
-_MOST_ITEMS = 64
-_SMALL = frozenset({bool, int, float, complex, str, type(None), type(...)})
+_SMALL = (
+    *(int, float, complex, str, type(None), type(...), type, enum.Enum),
+    *(np.generic, np.dtype, Number, TensorSpec),
+)
 
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
@@ -79,6 +83,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         specs,
         specs or (),
         None,
+        None,
         duration,
         get_ident(),
     )
@@ -104,19 +109,18 @@ def _light_values(values: dict[str, Any]) -> dict[str, Any]:
     return {name: _light(value) for name, value in values.items()}
 
 
-def _light(value: Any) -> Any:
+def _light(value: Any, room: int = 64) -> Any:
     """A spec for a tensor or an array, and a few words for anything else that may hold data."""
     if isinstance(value, Tensor):
         return value._spec
-    if type(value) in _SMALL or isinstance(value, np.generic | TensorSpec):
+    if isinstance(value, _SMALL):
         return value
     if isinstance(value, NESTING):
-        is_deep = len(value) and isinstance(value[0], list)
-        if is_deep or len(value) > _MOST_ITEMS:
+        if len(value) > room:
             return f"<{type(value).__name__} of {len(value)}>"
-        return tuple(map(_light, value))
+        return tuple([_light(each, room // (len(value) + 1)) for each in value])
     if isinstance(value, slice):
         return slice(*map(_light, (value.start, value.stop, value.step)))
     if isinstance(value, np.ndarray) and value.dtype in NATIVE:
         return wrap(value).spec
-    return f"<{type(value).__name__}>" if is_array(value) or isinstance(value, dict) else value
+    return f"<{type(value).__name__}>"

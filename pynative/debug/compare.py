@@ -2,21 +2,21 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from ops.attributes import check_for
 from ops.errors import DispatchError, DispatchValueError
 from ops.promotion import get_rule_set
 from pynative.debug.recording import record
 from pynative.debug.tables import printable
+from pynative.debug.why import names_dtype
 from pynative.location import Location
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import errors_of, promotion
-from pynative.tensor import Tensor
+from pynative.scopes import errors_of, observe, promotion
 
 _check_function, _check_names = check_for(Callable), check_for(tuple[str, ...])
 
@@ -54,11 +54,8 @@ class _Event:
 
     info: FrontendOpRunInfo
     outcome: str
-    refused: bool = False
-
-    @property
-    def inputs(self) -> tuple[object, ...]:
-        return tuple((each.given.dtype, each.given.weak) for each in self.info.operands)
+    sources: tuple[object, ...]
+    """The places of the calls that made its inputs."""
 
 
 def compare_rules(
@@ -70,56 +67,92 @@ def compare_rules(
 ) -> Comparison:
     """Run ``fn`` under each rule set, and list the lines where dtypes first part or one refuses.
 
-    A line that differs only because its inputs already do is left out. Each run gets copies of
-    the tensors and arrays among the arguments, so the caller's are not written.
+    A line that differs only because its inputs already do is left out. Each run gets a deep copy
+    of the arguments, so the caller's tensors are not written.
     """
     with errors_of("compare_rules"):
         _check_function("fn", fn)
         names = [get_rule_set(name).name for name in dict.fromkeys(_check_names("rules", rules))]
         if len(names) < 2:
             raise DispatchValueError(f"rules must name two rule sets or more, not {rules!r}.")
-    runs = {name: dict(_run(name, fn, args, kwargs)) for name in names}
+    runs, errors = {}, {}
+    for name in names:
+        runs[name], errors[name] = _run(name, fn, args, kwargs)
+    found = Comparison(_differences(runs))
+    for name, error in errors.items():
+        if error is not None and (not found or all(errors.values())):
+            error.add_note(f"Raised under the {name} rules. Before that:\n{found}")
+            raise error
+    if not any(runs.values()):
+        raise DispatchValueError("compare_rules: fn ran no op, so there is nothing to compare.")
+    return found
+
+
+def _differences(runs: Mapping[str, Mapping[object, _Event]]) -> list[Difference]:
     found: dict[object, Difference] = {}
+    parted = set()
     for place in dict.fromkeys(itertools.chain(*runs.values())):
         events = {name: run[place] for name, run in runs.items() if place in run}
-        parts = any(
-            a.inputs == b.inputs and a.outcome != b.outcome
-            for a, b in itertools.combinations(events.values(), 2)
+        refused = [each.info for each in events.values() if each.info.refusal]
+        if len({each.outcome for each in events.values()}) == 1 and not refused:
+            continue
+        parted.add(place)
+        asked = {each.info.attrs["dtype"] for each in events.values() if names_dtype(each.info)}
+        follows = len(asked) > 1 or any(
+            parted.intersection(each.sources) for each in events.values()
         )
-        if parts or any(event.refused for event in events.values()):
-            info = max(events.values(), key=lambda event: event.refused).info
+        if refused or not follows:
+            info = refused[0] if refused else next(iter(events.values())).info
             inputs = ", ".join(str(each.given) for each in info.operands)
             outcomes = {
-                name: events[name].outcome if name in events else "not reached" for name in names
+                name: events[name].outcome if name in events else "not reached" for name in runs
             }
             key = (info.location, info.op_name, *outcomes.values())
             found.setdefault(key, Difference(info.location, info.op_name, inputs, outcomes))
-    return Comparison(found.values())
+    return list(found.values())
 
 
 def _run(
     name: str, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Iterator[tuple[object, _Event]]:
-    """Each call by its line, its op and its turn there, which lines up runs that branch."""
-    args, kwargs = _copied((args, kwargs), {})
-    last = []
-    with promotion(name), record(limit=None) as calls:
+) -> tuple[dict[object, _Event], Exception | None]:
+    """Each call by its place: its line, its op and its turn there. That lines up branching runs."""
+    memo: dict[int, Any] = {}
+    args = tuple(_copied(each, memo) for each in args)
+    kwargs = {key: _copied(each, memo) for key, each in kwargs.items()}
+    unfinished: dict[int, FrontendOpRunInfo] = {}
+    failure = None
+
+    def watch(info: FrontendOpRunInfo) -> None:  # It also sees the refusals that fn catches.
+        unfinished[info.serial] = info
+        if info.stage == "execute":
+            del unfinished[info.serial]
+
+    with promotion(name), record(limit=None) as calls, observe(watch):
         try:
             fn(*args, **kwargs)
-        except DispatchError as error:
-            if error.run_info is None:
-                raise
-            last = [_Event(error.run_info, f"refuses: {str(error).splitlines()[0]}", refused=True)]
-    events = [_Event(call, ", ".join(spec.dtype.name for spec in call.outputs)) for call in calls]
-    turns: dict[object, Iterator[int]] = {}
-    for event in events + last:
-        place = (event.info.location, event.info.op_name)
-        yield (place, next(turns.setdefault(place, itertools.count()))), event
+        except Exception as error:
+            if isinstance(error, DispatchError) and error.run_info is not None:
+                unfinished[error.run_info.serial] = error.run_info
+            else:
+                failure = error
+
+    events: dict[object, _Event] = {}
+    places: dict[int, object] = {}
+    turns: Counter[object] = Counter()
+    refused = [each for each in unfinished.values() if each.refusal]
+    for info in sorted([*calls, *refused], key=lambda each: each.serial):
+        turns[line := (info.location, info.op_name)] += 1
+        place = places[info.serial] = (line, turns[line])
+        if info.refusal:
+            events[place] = _Event(info, f"refuses: {info.refusal.splitlines()[0]}", ())
+        else:
+            outcome = ", ".join(spec.dtype.name for spec in info.outputs)
+            events[place] = _Event(info, outcome, tuple(places.get(x.value) for x in info.operands))
+    return events, failure
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_copied(each, memo) for each in value)
-    if type(value) is dict:
-        return {key: _copied(each, memo) for key, each in value.items()}
-    return copy.deepcopy(value, memo) if isinstance(value, Tensor | np.ndarray) else value
+    try:
+        return copy.deepcopy(value, memo)
+    except TypeError:  # An open file, a lock, a module.
+        return value

@@ -10,6 +10,8 @@ def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     scratch = target.with_name(f".{os.urandom(8).hex()}.part")
     try:
         scratch.write_bytes(data)
+        if target.is_file():
+            scratch.chmod(target.stat().st_mode)
         scratch.replace(target)
     except OSError as error:
         raise type(error)(error.errno, error.strerror, os.fspath(path)) from None

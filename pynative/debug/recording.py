@@ -61,7 +61,7 @@ class Recording(Sequence[RecordedCall]):
         whole = self._whole
         ops = ", ".join(f"{count:,} {name}" for name, count in whole._dropped.most_common(5))
         return (
-            f"Dropped {self.dropped:,} calls past the limit of {whole._limit:,} "
+            f"Dropped {_calls(self.dropped)} past the limit of {whole._limit:,} "
             f"({ops}{', ...' if len(whole._dropped) > 5 else ''}). Raise it with record(limit=...)."
         )
 
@@ -97,6 +97,8 @@ class Recording(Sequence[RecordedCall]):
         from pynative.debug.page import page_html
         from pynative.debug.trace import trace_json
 
+        if not isinstance(path, str | os.PathLike):
+            raise DispatchTypeError(f"save: path must be a string or a path, not {shown(path)}.")
         write = {".json": trace_json, ".html": page_html}.get(Path(path).suffix.lower())
         if write is None:
             raise DispatchValueError(f"save: path must end in .json or .html, not {str(path)!r}.")
@@ -104,7 +106,7 @@ class Recording(Sequence[RecordedCall]):
 
     def __repr__(self) -> str:
         body = self._listing() if len(self) <= _LISTED else self._summary()
-        head = f"{len(self):,} call{'' if len(self) == 1 else 's'}"
+        head = _calls(len(self))
         return "\n".join(part for part in (head, body if self else "", self.dropped_note) if part)
 
     def _repr_html_(self) -> str:
@@ -147,6 +149,10 @@ class Recording(Sequence[RecordedCall]):
 
     def _close(self) -> None:
         self._is_open = False
+
+
+def _calls(count: int) -> str:
+    return "1 call" if count == 1 else f"{count:,} calls"
 
 
 def _inputs(call: RecordedCall) -> str:

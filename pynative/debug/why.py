@@ -1,13 +1,13 @@
 """Following a tensor back through a recording, to the call that decided its dtype."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import attrs
 
-from ops.dtype import Number, real_part
+from ops.dtype import Number
 from pynative.debug.calls import RecordedCall
 from pynative.location import Location
-from pynative.run_info import Operand
+from pynative.run_info import FrontendOpRunInfo, Operand
 
 _SHOWN_STEPS = 4
 
@@ -20,6 +20,8 @@ class Step:
     rule: str
     operand: Operand | None = None
     """The input that forced it."""
+    carriers: tuple[Operand, ...] = ()
+    """The inputs that came with the dtype."""
     decides: bool = True
     """False if the call only passed an input's dtype on."""
 
@@ -78,70 +80,57 @@ class Why:
 
 
 def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, RecordedCall]) -> Why:
-    """Why an output of ``last`` has ``dtype``."""
-    chain = list(_chain(dtype, last, by_serial))[::-1]
-    source, promotions = chain[0], [step for step in chain[1:] if step.decides]
-    if source.decides or not promotions:
-        return Why(dtype, source, None, tuple(promotions))
+    """Why an output of ``last`` has ``dtype``: the earliest choice on any path that carries it."""
+    steps, waiting = {last.serial: _step(dtype, last)}, [last]
+    while waiting:
+        for operand in steps[waiting.pop().serial].carriers:
+            maker = by_serial.get(operand.value)
+            if maker is not None and maker.serial not in steps:
+                steps[maker.serial] = _step(dtype, maker)
+                waiting.append(maker)
+    ordered = [steps[serial] for serial in sorted(steps)]
     # Data that merely has the dtype decides where it first meets other data.
-    return Why(dtype, promotions[0], source, tuple(promotions[1:]))
-
-
-def _chain(
-    dtype: Number, call: RecordedCall | None, by_serial: Mapping[int, RecordedCall]
-) -> Iterator[Step]:
-    while call is not None:
-        step = _step(dtype, call)
-        yield step
-        operand = step.operand
-        if (
-            operand is None
-            or operand.given.weak
-            or real_part(operand.given.dtype) is not real_part(dtype)
-        ):
-            return
-        dtype, earlier = operand.given.dtype, by_serial.get(operand.value)
-        call = earlier if earlier is not call else None
+    first, *later = [step for step in ordered if step.decides] or ordered[:1]
+    source = first
+    while source.carriers and source.carriers[0].value in steps:
+        source = steps[source.carriers[0].value]
+    promotions = tuple(step for step in later if step.call.casts)
+    return Why(dtype, first, None if source is first else source, promotions)
 
 
 def _step(dtype: Number, call: RecordedCall) -> Step:
-    op = call.op_def
-    position = list(op.by_name).index("dtype") if "dtype" in op.by_name else len(call.args)
-    if call.kwargs.get("dtype") is not None or call.args[position : position + 1] not in (
-        (),
-        (None,),
-    ):
+    """What one call did towards an output of ``dtype``."""
+    operands = call.operands
+    main = [each for each in operands if each.mark.group or each.mark.reads == "data"] or operands
+    carriers = tuple(
+        each
+        for each in main
+        if each.given.dtype is dtype is each.spec.dtype and not each.given.weak
+    )
+    if not carriers and call.attrs.get("dtype") is dtype and names_dtype(call):
         return Step(call, f"it was asked for dtype={dtype}")
-    by_name = {each.name: each for each in call.operands}
     casts = [each for each in call.casts if each.target is dtype]
     for cast in casts:
         if cast.stage == "mixed_precision":
-            return Step(
-                call,
-                f"autocast cast {cast.arg} from {cast.source}: {cast.reason}",
-                by_name[cast.arg],
-            )
-
-    tensors = [each for each in call.operands if not each.given.weak]
-    having = [each for each in tensors if each.given.dtype is dtype is each.spec.dtype]
-    having.sort(key=lambda each: (each.mark.group is None, each.value or 0))  # The oldest first.
+            rule = f"autocast cast {cast.arg} from {cast.source}: {cast.reason}"
+            return Step(call, rule, next(each for each in operands if each.name == cast.arg))
     if casts:
         moved = " and ".join(f"{each.arg} from {each.source}" for each in casts[:3])
-        peers = [
-            each for each in call.operands if each.mark.group == by_name[casts[0].arg].mark.group
-        ]
-        weak = [each for each in peers if each.given.weak and each.given.dtype.kind is dtype.kind]
-        forcing = next(iter([each for each in having if each in peers] or weak), None)
-        if forcing is None:
-            reason = f"promoted {moved}: {casts[0].reason}"
-            return Step(call, f"the {call.rules} rules {reason}", by_name[casts[-1].arg])
-        what = f"a {forcing.given}" if forcing.given.weak else forcing.given.dtype
-        return Step(
-            call, f"{forcing.name} is {what}, so the {call.rules} rules promoted {moved}", forcing
-        )
-    parts = [each for each in tensors if real_part(each.given.dtype) is real_part(dtype)]
-    if kept := next(iter(having or parts), None):
-        return Step(call, f"{kept.name} is already {kept.given.dtype}", kept, decides=False)
-    if not tensors:
-        return Step(call, f"{dtype} is the default of the {call.rules} rules here")
-    return Step(call, f"{op.name} gives {dtype} for {tensors[0].spec.dtype}", tensors[0])
+        weak = [each for each in main if each.given.weak and each.given.dtype.kind is dtype.kind]
+        if forcing := next(iter((*carriers, *weak)), None):
+            what = f"a {forcing.given}" if forcing.given.weak else dtype
+            rule = f"{forcing.name} is {what}, so the {call.rules} rules promoted {moved}"
+            return Step(call, rule, forcing, carriers)
+        rule = f"the {call.rules} rules promoted {moved}: {casts[0].reason}"
+        return Step(call, rule, next(each for each in operands if each.name == casts[-1].arg))
+    if carriers:
+        return Step(call, f"{carriers[0].name} is already {dtype}", carriers[0], carriers, False)
+    if first := next((each for each in main if not each.given.weak), None):
+        return Step(call, f"{call.op_name} gives {dtype} for {first.spec.dtype}", first)
+    return Step(call, f"{dtype} is the default of the {call.rules} rules here")
+
+
+def names_dtype(call: FrontendOpRunInfo) -> bool:
+    """Whether the caller gave a ``dtype``."""
+    given = dict(zip(call.op_def.by_name, call.args, strict=False)) | call.kwargs
+    return isinstance(call.attrs.get("dtype"), Number) and given.get("dtype") is not None

@@ -67,6 +67,7 @@ def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -
 def sign(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
     """Give a refusal its op's name and its run-info."""
     reworded(error, before=f"{info.op_name}: ").run_info = info
+    info.refusal = str(error)
     return error
 
 
