@@ -131,7 +131,9 @@ def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:
     build = list if container is list else tuple
 
     def convert(values: Any) -> object:
-        if not isinstance(values, list | tuple | range) and getattr(values, "ndim", 0) != 1:
+        if getattr(values, "ndim", 0) == 1 and hasattr(values, "tolist"):
+            values = values.tolist()
+        if not isinstance(values, list | tuple | range):
             raise TypeError
         if not fixed:
             return build(map(checks[0].convert, values))

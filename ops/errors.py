@@ -5,6 +5,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 
 class DispatchError(Exception):
     """A call, a definition or a scope that was refused. Nothing has been written.
@@ -39,6 +41,10 @@ class DispatchIndexError(DispatchError, IndexError):
 
 class AxisError(DispatchValueError, DispatchIndexError):
     """An axis that the tensor does not have. Like NumPy's, it is of both kinds."""
+
+
+class LinAlgError(DispatchValueError, np.linalg.LinAlgError):
+    """A matrix that does not allow what was asked. Code written for NumPy catches it too."""
 
 
 class DispatchMemoryError(DispatchValueError, MemoryError):

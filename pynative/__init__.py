@@ -3,6 +3,8 @@
 from pynative import _shadowing as _shadowing  # First, before anything imports `ops`.
 
 # isort: split
+from math import e, inf, nan, pi
+
 from ops.dtype import (
     Bool,
     Complex,
@@ -31,20 +33,30 @@ from ops.errors import DispatchError
 from ops.formats import Format
 from ops.registry import predict_out_type
 from ops.spec import TensorSpec
+from pynative import exchange as _exchange
+from pynative import fft, linalg, random
 from pynative import functions as _functions
+from pynative import inspection as _inspection
+from pynative import methods as _methods
 from pynative import operators as _operators
 from pynative.backend.calling import current_run_info
 from pynative.check import check_op
 from pynative.debug.breakpoints import break_on
 from pynative.debug.compare import compare_rules
 from pynative.debug.recording import record
-from pynative.dispatch import explain, op, result_type, run_op
+from pynative.dispatch import explain, op, run_op
+from pynative.exchange import from_dlpack
 from pynative.functions import *  # noqa: F403
+from pynative.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, observe, promotion, scope
 from pynative.tensor import Parameter, Tensor
 
 __version__ = "0.1.0"
+__array_api_version__ = _inspection.API_VERSIONS[-1]
+__array_namespace_info__ = _inspection.NamespaceInfo
+newaxis = None
+
 __all__ = [
     "Bool",
     "Complex",
@@ -63,23 +75,37 @@ __all__ = [
     "bfloat16",
     "bool",
     "break_on",
+    "broadcast_shapes",
+    "can_cast",
     "check_op",
     "compare_rules",
     "complex128",
     "complex64",
     "current_run_info",
+    "e",
     "explain",
+    "fft",
+    "finfo",
     "float16",
     "float32",
     "float64",
+    "from_dlpack",
+    "iinfo",
+    "inf",
     "int16",
     "int32",
     "int64",
     "int8",
+    "isdtype",
+    "linalg",
+    "nan",
+    "newaxis",
     "observe",
     "op",
+    "pi",
     "predict_out_type",
     "promotion",
+    "random",
     "record",
     "result_type",
     "run_op",
@@ -92,3 +118,5 @@ __all__ = [
 __all__ += [name for name in vars(_functions) if not name.startswith("_")]
 
 _operators.install()
+_methods.install()
+_exchange.install()

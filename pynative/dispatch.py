@@ -6,19 +6,16 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ops import registry
 from ops.casting import Array, check_holds
-from ops.dtype import Kind, Number, as_dtype
-from ops.errors import DefinitionError, DispatchError, DispatchTypeError, listed
+from ops.dtype import Kind
+from ops.errors import DefinitionError, DispatchError, listed
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules, get_op_def
-from ops.spec import TensorSpec, spec_of
 from pynative import pipeline
 from pynative.backend.loaders import overflow_rule
 from pynative.entry import Entry
 from pynative.mode import current_mode
-from pynative.reading import is_array, number_spec, read
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import errors_of
-from pynative.tensor import Tensor, wrap
+from pynative.tensor import Tensor
 
 P = ParamSpec("P")
 V = TypeVar("V", bound=complex | str | None)  # A result that is no tensor.
@@ -137,22 +134,3 @@ def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
             except DispatchError as error:
                 raise pipeline.sign(error, info) from None
     return info
-
-
-def result_type(*arrays_and_dtypes: Any) -> Number:
-    """The dtype that tensors, dtypes and Python numbers promote to, by the rule set in force."""
-    rules = current_mode().rules
-
-    def spec(value: Any) -> TensorSpec:
-        if isinstance(value, Tensor | TensorSpec):
-            return value if isinstance(value, TensorSpec) else value.spec
-        if number := number_spec(value, numpy_is_weak=rules.numpy_scalars_are_weak):
-            return number
-        if is_array(value):
-            return wrap(read("an argument", value, None, rules)).spec
-        return spec_of(None, as_dtype(value))
-
-    with errors_of("result_type"):
-        if not arrays_and_dtypes:
-            raise DispatchTypeError("it needs at least one tensor, dtype or number.")
-        return rules.promote(list(map(spec, arrays_and_dtypes)))

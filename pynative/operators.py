@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from ops.errors import DispatchValueError
 from ops.registry import get_op_def
 from pynative import functions
 from pynative.entry import Entry
@@ -71,18 +70,6 @@ def _reflected(forward: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda self, other: forward(other, self)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    """The tensor with its axes reversed."""
-    return functions.permute_dims(x, tuple(range(x.ndim - 1, -1, -1)))
-
-
-def _matrix_transposed(x: Tensor) -> Tensor:
-    """The tensor with its last two axes swapped."""
-    if x.ndim < 2:
-        raise DispatchValueError(f"mT: x must have rank 2 or more, not {x.ndim}.")
-    return functions.permute_dims(x, (*range(x.ndim - 2), -1, -2))
-
-
 def _contains(x: Tensor, value: Any) -> bool:
     equal = x == value
     return isinstance(equal, Tensor) and bool(functions.any(equal))
@@ -97,10 +84,4 @@ def install() -> None:
     for method, op in _ARITHMETIC.items():
         setattr(Tensor, f"__r{method}__", _reflected(_bind(method, op, f"r{method}")))
         _bind(f"i{method}", f"assign_{op}", f"r{method}")
-    others = {
-        "T": property(_transposed),
-        "mT": property(_matrix_transposed),
-        "__contains__": _contains,
-    }
-    for name, member in others.items():
-        setattr(Tensor, name, member)
+    Tensor.__contains__ = _contains

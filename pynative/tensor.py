@@ -1,4 +1,4 @@
-"""``Tensor`` and ``Parameter``: data with a spec. ``operators`` gives them their operators."""
+"""``Tensor`` and ``Parameter``: data with a spec. Other modules give them their ops."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, SupportsIndex, cast
@@ -19,6 +19,7 @@ from pynative.reading import read
 
 new_object = object.__new__
 
+_Method = Callable[..., "Tensor"]
 _Unary = Callable[["Tensor"], "Tensor"]
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -179,12 +180,46 @@ class Tensor:
         state = pickling.pack(self._data, self._spec, name)
         return _restore, (type(self), state), getattr(self, "__dict__", None) or None
 
-    __array_ufunc__: ClassVar[Any] = None  # NumPy's operators then leave the op to ours.
     __hash__: ClassVar[Any] = None  # As for any type whose == is elementwise.
 
-    # Each operator is an op. Ops make Tensors, so `pynative.operators` binds these afterwards.
+    # These call ops, and ops make Tensors. So `exchange`, `methods` and `operators` bind them.
+    __array_ufunc__: ClassVar[Callable[..., Any]]
+    __array_function__: ClassVar[Callable[..., Any]]
+    __array_namespace__: ClassVar[Callable[..., Any]]
+    __dlpack__: ClassVar[Callable[..., Any]]
+    __dlpack_device__: ClassVar[Callable[["Tensor"], tuple[int, int]]]
+
     T: "Tensor"
     mT: "Tensor"
+    real: "Tensor"
+    imag: "Tensor"
+    reshape: ClassVar[_Method]
+    transpose: ClassVar[_Method]
+    squeeze: ClassVar[_Method]
+    flatten: ClassVar[_Method]
+    copy: ClassVar[_Method]
+    to_device: ClassVar[_Method]
+    astype: ClassVar[_Method]
+    clip: ClassVar[_Method]
+    conj: ClassVar[_Method]
+    round: ClassVar[_Method]
+    exp: ClassVar[_Method]
+    log: ClassVar[_Method]
+    sqrt: ClassVar[_Method]
+    tanh: ClassVar[_Method]
+    abs: ClassVar[_Method]
+    sum: ClassVar[_Method]
+    prod: ClassVar[_Method]
+    mean: ClassVar[_Method]
+    var: ClassVar[_Method]
+    std: ClassVar[_Method]
+    max: ClassVar[_Method]
+    min: ClassVar[_Method]
+    argmax: ClassVar[_Method]
+    argmin: ClassVar[_Method]
+    any: ClassVar[_Method]
+    all: ClassVar[_Method]
+
     __getitem__: ClassVar[_Binary]
     __setitem__: ClassVar[Callable[["Tensor", Any, Any], None]]
     __contains__: ClassVar[Callable[["Tensor", Any], bool]]

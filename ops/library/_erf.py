@@ -47,3 +47,12 @@ def erfc(x: Array) -> Array:
         later, latest = twice * later - latest + coefficient, later
     tail = (u * later - latest + first) * t * np.exp(-z * z)
     return np.where(x < 0, 2 - tail, tail)
+
+
+def erf(x: Array) -> Array:
+    """The error function for float32 or float64. Near 0, 1 - erfc would lose its digits."""
+    near, square = np.zeros_like(x), x * x
+    for n in reversed(range(13 if x.itemsize == 8 else 7)):  # Taylor's series, by Horner's rule.
+        near = near * square + (-1) ** n / (math.factorial(n) * (2 * n + 1))
+    far = np.copysign(1 - erfc(np.abs(x)), x)
+    return np.where(square < 0.25, 2 / math.sqrt(math.pi) * x * near, far)

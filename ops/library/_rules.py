@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from ops.args import Input
 from ops.casting import Array
-from ops.dtype import INTEGRAL, Bool
+from ops.dtype import INTEGRAL, Bool, Float
 from ops.infer import broadcast, predicate
 from ops.registry import Rules
 
@@ -18,6 +18,12 @@ ROUNDED: Rules = {**EXACT, "widen": True}
 FLOATING: Rules = {**ROUNDED, "promote": "to_float"}
 """Elementwise, on floats alone."""
 
+ON_REALS: Rules = {**FLOATING, "dtypes": Float()}
+"""Elementwise, on real floats alone."""
+
+IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "autocast": "float32"}
+"""For ops on real floats whose exponentials or squares overflow 16 bits."""
+
 PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
 
@@ -25,6 +31,11 @@ PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"
 def direct(function: Callable[..., Any]) -> Callable[..., Array]:
     """A NumPy function without its search for overrides, which costs as much as a small call."""
     return getattr(function, "__wrapped__", function)
+
+
+def native(x: Array) -> Array:
+    """x in a dtype that all of NumPy knows: bfloat16 as float32, which is exact."""
+    return x.astype("float32") if x.dtype.kind == "V" else x
 
 
 Alone = Annotated[Any, Input(group=None)]

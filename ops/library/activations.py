@@ -7,18 +7,16 @@ import numpy as np
 
 from ops.args import In
 from ops.casting import Array
-from ops.dtype import Float
-from ops.infer import along_axis
+from ops.dtype import REAL
+from ops.infer import Axes, along_axis
 from ops.library._erf import erfc
-from ops.library._rules import FLOATING
+from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
 from ops.library._summation import total
-from ops.registry import Rules, builtin
-
-IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "autocast": "float32"}
-"""For ops on real floats whose exponentials or squares overflow 16 bits."""
+from ops.library.reductions import reduced
+from ops.registry import builtin
 
 
-@builtin(FLOATING, dtypes=Float(), aliases=["GeLU"])
+@builtin(ON_REALS, aliases=["GeLU"])
 def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the normal distribution's probability below x, exactly or by a tanh."""
     if approximate == "tanh":
@@ -33,3 +31,55 @@ def softmax(x: In, axis: int = -1) -> Array:
     np.exp(powers, out=powers)
     powers /= total(powers, axis, keepdims=True)
     return powers
+
+
+def log_sum_exp(x: Array, axis: Axes) -> tuple[Array, Array]:
+    """The greatest element, and the log-sum-exp of x less that. The axes are kept."""
+    peak = np.max(x, axis, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    return peak, np.log(total(np.asarray(np.exp(x - peak)), axis, keepdims=True))
+
+
+@builtin(IN_FLOAT32, infer=along_axis, aliases=["LogSoftmax"])
+def log_softmax(x: In, axis: int = -1) -> Array:
+    """log(softmax(x)), with no underflow."""
+    peak, rest = log_sum_exp(x, axis)
+    return x - peak - rest
+
+
+@builtin(IN_FLOAT32, infer=reduced, autocast="follow", aliases=["LogSumExp"])
+def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
+    """log(sum(exp(x))), with no overflow."""
+    result = np.asarray(np.add(*log_sum_exp(x, axis)))
+    return result if keepdims else result.squeeze(axis)
+
+
+@builtin(EXACT, dtypes=REAL, aliases=["ReLU"])
+def relu(x: In) -> Array:
+    """x where it is above 0, and 0 elsewhere. NaN stays."""
+    return np.maximum(x, x.dtype.type(0))
+
+
+@builtin(ON_REALS, aliases=["LeakyReLU"])
+def leaky_relu(x: In, negative_slope: float = 0.01) -> Array:
+    """x where it is above 0, and negative_slope * x elsewhere."""
+    return np.where(x > 0, x, negative_slope * x)
+
+
+@builtin(FLOATING, aliases=["Sigmoid"])
+def sigmoid(x: In) -> Array:
+    """1 / (1 + exp(-x))."""
+    return 1 / (1 + np.exp(-x))
+
+
+@builtin(ON_REALS, aliases=["SiLU"])
+def silu(x: In) -> Array:
+    """x * sigmoid(x)."""
+    return x / (1 + np.exp(-x))
+
+
+@builtin(ON_REALS, autocast="float32", aliases=["Softplus"])
+def softplus(x: In, beta: float = 1.0, threshold: float = 20.0) -> Array:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above threshold."""
+    scaled = beta * x
+    return np.where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)

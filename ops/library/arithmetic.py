@@ -6,14 +6,27 @@ import numpy as np
 
 from ops.args import In, Input
 from ops.casting import Array
-from ops.dtype import NUMERIC, ORDERED, REAL
+from ops.dtype import NUMERIC, ORDERED, REAL, bool_, int64
 from ops.errors import DispatchValueError
 from ops.infer import real_valued
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import builtin
+from ops.spec import TensorSpec
 
 Bound = Annotated[Any, Input(reads="bound")]
+
+
+def _floor_divide(x1: Array, x2: Array, **where_to: Any) -> Array:
+    """As Python's, but with infinities the floor of the true quotient, as the standard prefers."""
+    infinite = np.isinf(x1) | np.isinf(x2) if x2.dtype.kind == "f" else np.False_
+    if not infinite.any():
+        return np.floor_divide(x1, x2, **where_to)
+    return np.positive(np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2)), **where_to)
+
+
+def _squared(x: TensorSpec) -> TensorSpec:
+    return x.with_dtype(int64) if x.dtype is bool_ else x
 
 
 add = binary(
@@ -39,7 +52,7 @@ divide = binary(
 )
 floor_divide = binary(
     "floor_divide",
-    np.floor_divide,
+    _floor_divide,
     "x1 // x2, rounded towards minus infinity. An int divided by zero gives 0.",
     ROUNDED,
     dtypes=REAL,
@@ -104,3 +117,9 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
         return np.maximum(x, min)
     # np.clip has no bfloat16 loop, and answers in float32. Narrowing that again is exact.
     return np.clip(x, min, max).astype(x.dtype, copy=False)
+
+
+@builtin(EXACT, infer=_squared, aliases=["Square"])
+def square(x: In, /) -> Array:
+    """x * x. Bools give int64."""
+    return x.astype(np.int64) if x.dtype.kind == "b" else np.multiply(x, x)

@@ -27,3 +27,11 @@ isfinite = unary(
     PREDICATE,
     aliases=["IsFinite"],
 )
+isinf = unary("isinf", np.isinf, "Whether x is infinite.", PREDICATE, aliases=["IsInf"])
+signbit = unary(
+    "signbit",
+    np.signbit,
+    "Whether the sign is minus, as that of -0.0 is.",
+    PREDICATE,
+    dtypes=ORDERED,
+)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ops.args import In
 from ops.attributes import Device, DType
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
-from ops.dtype import Kind, Number
+from ops.dtype import Kind, Number, complex128
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import checked_shape, ranked
 from ops.library._rules import Data
@@ -106,3 +107,95 @@ def arange(
     if first and length:
         values += first % 2**64 if exact else float(first)
     return cast(values, dtype)
+
+
+@builtin(FROM_SHAPE, aliases=["Empty"])
+def empty(shape: Sizes, *, dtype: DType = None, device: Device | None = None) -> Array:
+    """A tensor to be filled in. It holds zeros, so that a replay gives the same bits."""
+    return np.zeros(shape, dtype.dtype)
+
+
+def _dtype_of_first(rules: RuleSet, x: TensorSpec, *others: Any, **attributes: Any) -> Number:
+    return x.dtype
+
+
+def _like(x: TensorSpec, dtype: Number) -> TensorSpec:
+    return spec_of(x.shape, dtype)
+
+
+LIKE: Rules = {"infer": _like, "default_dtype": _dtype_of_first, "autocast": "never"}
+
+
+@builtin(LIKE, aliases=["ZerosLike"])
+def zeros_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+    """Zeros in the shape of x, and by default in its dtype."""
+    return np.zeros(x.shape, dtype.dtype)
+
+
+@builtin(LIKE, aliases=["OnesLike"])
+def ones_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+    """Ones in the shape of x, and by default in its dtype."""
+    return np.ones(x.shape, dtype.dtype)
+
+
+@builtin(LIKE, aliases=["EmptyLike"])
+def empty_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+    """A tensor to be filled in, in the shape of x. It holds zeros."""
+    return np.zeros(x.shape, dtype.dtype)
+
+
+def _filled_like(x: TensorSpec, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
+    return _filled((), fill_value, dtype).with_shape(x.shape)
+
+
+@builtin(LIKE, infer=_filled_like, aliases=["FullLike"])
+def full_like(
+    x: In, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
+) -> Array:
+    """One value in the shape of x, and by default in its dtype."""
+    return np.full(x.shape, cast(fill_value, dtype))
+
+
+def _matrix(n_rows: int, n_cols: int | None, dtype: Number) -> TensorSpec:
+    shape = (n_rows, n_rows if n_cols is None else n_cols)
+    return spec_of(checked_shape(shape, "(n_rows, n_cols)"), dtype)
+
+
+@builtin(FROM_SHAPE, infer=_matrix, aliases=["Eye"])
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    *,
+    k: int = 0,
+    dtype: DType = None,
+    device: Device | None = None,
+) -> Array:
+    """A matrix with ones on the k-th diagonal. A positive k is above the main one."""
+    return np.eye(n_rows, n_cols, max(k, -n_rows), dtype.dtype)
+
+
+def _spaced_dtype(rules: RuleSet, **ends: Any) -> Number:
+    has_complex = any(isinstance(each, complex) for each in ends.values())
+    return rules.default_dtype(Kind.COMPLEX if has_complex else Kind.FLOAT)
+
+
+def _spaced(start: complex, stop: complex, num: int, dtype: Number) -> TensorSpec:
+    for name, end in (("start", start), ("stop", stop)):
+        check_keeps_imaginary(name, complex128 if isinstance(end, complex) else dtype, dtype)
+    return spec_of(checked_shape(num, "num"), dtype)
+
+
+@builtin(infer=_spaced, default_dtype=_spaced_dtype, autocast="never", aliases=["LinSpace"])
+def linspace(
+    start: float | complex,
+    stop: float | complex,
+    /,
+    num: int,
+    *,
+    dtype: DType = None,
+    device: Device | None = None,
+    endpoint: bool = True,
+) -> Array:
+    """num evenly spaced values from start to stop, which is left out unless endpoint."""
+    return cast(np.linspace(start, stop, num, endpoint=endpoint), dtype)

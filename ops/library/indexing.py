@@ -1,4 +1,4 @@
-"""Reading and writing elements by index: ``x[key]``, ``x[key] = value`` and ``take``."""
+"""Reading and writing elements by index: ``x[key]``, ``x[key] = value``, gathers and scatters."""
 
 from typing import Annotated, Any
 
@@ -7,8 +7,17 @@ from numpy import ndarray
 
 from ops.args import In, Input
 from ops.casting import Array
+from ops.dtype import int64
 from ops.errors import DispatchError, DispatchIndexError, DispatchValueError
-from ops.infer import check_fits, checked_axis
+from ops.infer import (
+    broadcast_shapes,
+    check_fits,
+    checked_axis,
+    checked_shape,
+    ranked,
+    same_size,
+    with_size,
+)
 from ops.library._index_shape import out_of_bounds, selected_shape
 from ops.library._rules import Indices, Written
 from ops.registry import builtin
@@ -69,10 +78,10 @@ def _bad_index(x: Array, key: tuple[Any, ...]) -> DispatchError:
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")
 
 
-def check_bounds(name: str, indices: Array, axis: int, size: int) -> None:
-    """Refuse indices outside ``-size`` to ``size - 1``."""
+def check_bounds(name: str, indices: Array, axis: int, size: int, negative: bool = True) -> None:
+    """Refuse indices that an axis does not have. ``negative`` ones count from its end."""
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not -size <= index < size:
+        if not (-size if negative else 0) <= index < size:
             raise out_of_bounds(name, index, axis, size)
 
 
@@ -93,3 +102,71 @@ def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     axis = (axis or 0) % x.ndim
     check_bounds("indices", indices, axis, x.shape[axis])
     return x.take(indices.astype(np.intp, copy=False), axis)
+
+
+def _taken_along(x: TensorSpec, indices: TensorSpec, axis: int) -> TensorSpec:
+    if x.shape is None or indices.shape is None:
+        return spec_of(None, x.dtype)
+    same_size("the ranks of x and indices", len(x.shape), len(indices.shape))
+    axis = checked_axis(axis, len(x.shape))
+    return spec_of(broadcast_shapes(with_size(x.shape, axis, 1), indices.shape), x.dtype)
+
+
+@builtin(infer=_taken_along, autocast="never", aliases=["GatherD"])
+def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
+    """For each lane of x along an axis, the elements at that lane's indices."""
+    check_bounds("indices", indices, axis % x.ndim, x.shape[axis])
+    return np.take_along_axis(x, indices.astype(np.intp, copy=False), axis)
+
+
+def _embedded(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
+    width = ranked("weight", weight, 2)[1]
+    return weight.with_shape(None if indices.shape is None else (*indices.shape, width))
+
+
+@builtin(infer=_embedded, autocast="never", aliases=["Embedding"])
+def embedding(indices: Indices, weight: In) -> Array:
+    """The rows of weight at indices, which may not be negative."""
+    check_bounds("indices", indices, 0, len(weight), negative=False)
+    return weight.take(indices.astype(np.intp, copy=False), 0)
+
+
+def _hot(x: TensorSpec, num_classes: int) -> TensorSpec:
+    if num_classes != -1:
+        checked_shape(num_classes, "num_classes")
+    return TensorSpec(None if x.shape is None else (*x.shape, num_classes), int64)
+
+
+@builtin(infer=_hot, autocast="never", aliases=["OneHot"])
+def one_hot(x: Indices, num_classes: int = -1) -> Array:
+    """A new last axis with 1 at each class, as int64. By default the greatest class is the last."""
+    if num_classes == -1:
+        if not x.size:
+            raise DispatchValueError("num_classes must be given, since x is empty.")
+        num_classes = max(int(x.max()) + 1, 0)
+    check_bounds("x", x, x.ndim, num_classes, negative=False)
+    hot = np.zeros(checked_shape((*x.shape, num_classes), "the result's shape"), np.int64)
+    np.put_along_axis(hot, x.astype(np.intp)[..., None], 1, -1)
+    return hot
+
+
+def _scattered(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
+    ranks = [each.ndim for each in (x, index, src)]
+    if (rank := same_size("the ranks of x, index and src", *ranks)) is not None:
+        axis = checked_axis(axis, rank)
+    for name, spec in (("src", src), ("x", x)):
+        for i, (n, limit) in enumerate(zip(index.shape or (), spec.shape or (), strict=False)):
+            if n and limit is not None and n > limit and (name, i) != ("x", axis):
+                raise DispatchValueError(f"index is longer than {name} along axis {i}.")
+    return x
+
+
+@builtin(infer=_scattered, widen=True, aliases=["ScatterAddExt"])
+def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
+    """A copy of x, with each element of src added where index says along an axis."""
+    check_bounds("index", index, axis % x.ndim, x.shape[axis], negative=False)
+    places = list(np.indices(index.shape, sparse=True))
+    added, result = src[tuple(places)], x.copy()
+    places[axis] = index.astype(np.intp, copy=False)
+    np.add.at(result, tuple(places), added)
+    return result

@@ -1,18 +1,31 @@
 """Matrix products. They widen 16-bit floats, so that BLAS does the work."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import NUMERIC
-from ops.infer import broadcast_shapes, check_fits, check_min_rank, ranked, same_size
+from ops.errors import DispatchValueError, shown
+from ops.infer import (
+    broadcast_shapes,
+    check_fits,
+    check_min_rank,
+    checked_axes,
+    checked_axis,
+    ranked,
+    reduced_shape,
+    same_size,
+)
 from ops.registry import Rules, builtin
-from ops.spec import TensorSpec, spec_of
+from ops.spec import Shape, Size, TensorSpec, spec_of
 
 CONTRACTION: Rules = {"dtypes": NUMERIC, "autocast": "low", "widen": True}
 _SMALL = 1024
+_vecdot: Callable[..., Array] = np.vecdot  # NumPy's stubs leave out its axis.
+Pairs = int | tuple[int | tuple[int, ...], int | tuple[int, ...]]
 
 
 def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
@@ -27,7 +40,7 @@ def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *a[-2:-1], *b[1:][-1:]), x1.dtype)
 
 
-@builtin(CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul"])
+@builtin(CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul", "linalg.matmul"])
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
     # For two small matrices, dot reaches the same BLAS routine in half the time.
@@ -59,3 +72,55 @@ def linear(x: In, weight: In, bias: In = None) -> Array:
     if bias is not None:
         result += bias
     return result
+
+
+def _paired_axes(axes: Pairs, rank1: int, rank2: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if isinstance(axes, int):
+        if not 0 <= axes <= min(rank1, rank2):
+            raise DispatchValueError(
+                f"axes must be from 0 to {min(rank1, rank2)}, not {shown(axes)}."
+            )
+        return tuple(range(rank1 - axes, rank1)), tuple(range(axes))
+    first, second = checked_axes(axes[0], rank1, "axes[0]"), checked_axes(axes[1], rank2, "axes[1]")
+    same_size("the lengths of axes[0] and axes[1]", len(first), len(second))
+    return first, second
+
+
+def _contracted(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
+    a, b = x1.shape, x2.shape
+    if a is None or b is None:
+        return spec_of(None, x1.dtype)
+    first, second = _paired_axes(axes, len(a), len(b))
+    for i, j in zip(first, second, strict=True):
+        same_size(f"axis {i} of x1 and axis {j} of x2", a[i], b[j])
+    kept = [n for i, n in enumerate(a) if i not in first]
+    return x1.with_shape(kept + [n for i, n in enumerate(b) if i not in second])
+
+
+@builtin(CONTRACTION, infer=_contracted, aliases=["linalg.tensordot"])
+def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:
+    """The sum of products over the last n axes of x1 and the first n of x2, or over two lists."""
+    return np.tensordot(x1, x2, _paired_axes(axes, x1.ndim, x2.ndim))
+
+
+def from_the_end(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | None, int, Size]:
+    """For vectors along a shared axis: the broadcast shape, that axis in it, and their length."""
+    a, b = x1.shape, x2.shape
+    if a is None or b is None:
+        return None, 0, None
+    rank = max(len(a), len(b))
+    back = checked_axis(axis, rank) - rank
+    checked_axis(back, min(len(a), len(b)))
+    length = same_size(f"the sizes of x1 and x2 along axis {back}", a[back], b[back])
+    return broadcast_shapes(a, b), rank + back, length
+
+
+def _dotted(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
+    shape, axis, _ = from_the_end(x1, x2, axis)
+    return spec_of(reduced_shape(shape, axis, False), x1.dtype)
+
+
+@builtin(CONTRACTION, infer=_dotted, autocast="follow", aliases=["linalg.vecdot"])
+def vecdot(x1: In, x2: In, /, *, axis: int = -1) -> Array:
+    """The dot products of the vectors along an axis, with x1 conjugated."""
+    return _vecdot(x1, x2, axis=axis if axis < 0 else axis - max(x1.ndim, x2.ndim))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ops.args import In
 from ops.attributes import DType
-from ops.casting import Array, cast, check_keeps_imaginary
+from ops.casting import Array, cast, check_keeps_imaginary, widened
 from ops.dtype import HALVES, ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
@@ -58,6 +58,11 @@ def wide(x: Array) -> Any:
     return np.float32 if x.itemsize == 2 else None
 
 
+def held_in(x: Array, dtype: Number) -> Array:
+    """x with values that ``dtype`` holds. A safe cast is left to NumPy, which needs no copy."""
+    return x if np.can_cast(x.dtype, dtype.dtype) else cast(x, dtype)
+
+
 def rounded(result: Array, like: Array) -> Array:
     """A result that was accumulated in ``wide(like)``, back in the dtype of ``like``."""
     return result.astype(like.dtype) if like.itemsize == 2 else result
@@ -72,8 +77,8 @@ def rounded(result: Array, like: Array) -> Array:
 def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The sum. x is first cast to dtype, which by default is 64 bits wide for ints."""
     target = dtype.dtype
-    if x.dtype is not target and not np.can_cast(x.dtype, target):
-        x = cast(x, dtype)
+    if x.dtype is not target:
+        x = held_in(x, dtype)
     if dtype in HALVES:
         return total(x, axis, keepdims, np.float32).astype(target)
     return total(x, axis, keepdims, target)
@@ -135,3 +140,16 @@ def any(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return x.all(axis, keepdims=keepdims)
+
+
+@builtin(infer=_spread, promote="to_float", aliases=["Std"])
+def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
+    """The square root of the variance."""
+    return rounded(np.sqrt(variance(x, axis, correction, keepdims)), x)
+
+
+@builtin(infer=accumulated, default_dtype=accumulator, autocast="float32", aliases=["ReduceProd"])
+def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
+    """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
+    product = held_in(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
+    return product.astype(dtype.dtype, copy=False)

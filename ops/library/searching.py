@@ -1,14 +1,18 @@
 """Ops that choose elements, or say where they are."""
 
+from typing import Literal
+
 import numpy as np
 
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
-from ops.library._rules import EXACT, Mask, direct
-from ops.library.reductions import chosen
+from ops.infer import Axes, check_min_rank, ranked, same_size
+from ops.library._rules import EXACT, Indices, Mask, direct, native
+from ops.library.indexing import check_bounds
+from ops.library.reductions import chosen, reduced
 from ops.registry import builtin
-from ops.spec import TensorSpec
+from ops.spec import TensorSpec, spec_of
 
 _where = direct(np.where)
 
@@ -27,3 +31,48 @@ def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
     return x.argmax(axis, keepdims=keepdims)
+
+
+@builtin(infer=_position, dtypes=ORDERED, aliases=["Argmin"])
+def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The index of the first least element, or of the first NaN. With no axis, a flat index."""
+    return x.argmin(axis, keepdims=keepdims)
+
+
+def _counts(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+    return reduced(x, axis, keepdims).with_dtype(int64)
+
+
+@builtin(infer=_counts, autocast="never", aliases=["CountNonZero"])
+def count_nonzero(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """How many elements are not zero."""
+    return x.astype(bool, copy=False).sum(axis, np.int64, keepdims=keepdims)
+
+
+def _coordinates(x: TensorSpec) -> list[TensorSpec] | None:
+    check_min_rank("x", x, 1)
+    return None if x.shape is None else [spec_of((None,), int64)] * len(x.shape)
+
+
+@builtin(infer=_coordinates, autocast="never", aliases=["NonZero"])
+def nonzero(x: In, /) -> tuple[Array, ...]:
+    """For each axis, the indices of the elements that are not zero, in row-major order."""
+    return tuple(each.astype(np.int64) for each in x.astype(bool, copy=False).nonzero())
+
+
+def _places(x1: TensorSpec, x2: TensorSpec, sorter: TensorSpec | None) -> TensorSpec:
+    (length,) = ranked("x1", x1, 1)
+    if sorter is not None:
+        same_size("the lengths of x1 and sorter", length, *ranked("sorter", sorter, 1))
+    return spec_of(x2.shape, int64)
+
+
+@builtin(infer=_places, promote="compare", dtypes=ORDERED, aliases=["SearchSorted"])
+def searchsorted(
+    x1: In, x2: In, /, *, side: Literal["left", "right"] = "left", sorter: Indices = None
+) -> Array:
+    """Where each element of x2 would go in the sorted vector x1, or in x1[sorter]."""
+    if sorter is not None:
+        check_bounds("sorter", sorter, 0, len(x1))
+        x1 = x1[sorter]
+    return np.searchsorted(native(np.asarray(x1)), native(np.asarray(x2)), side)

@@ -1,6 +1,6 @@
 """Ops that put elements in order. NaN counts as the greatest."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
-from ops.infer import checked_axis, with_size
+from ops.infer import along_axis, checked_axis, with_size
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -45,3 +45,22 @@ def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
     indices = stable_order(x, axis, largest).take(np.arange(k), axis)
     return TopK(np.take_along_axis(x, indices, axis), indices)
+
+
+def _order(x: TensorSpec, axis: int) -> TensorSpec:
+    return along_axis(x, axis).with_dtype(int64)
+
+
+@builtin(infer=along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"])
+def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+    """The elements in order along an axis."""
+    kind: Literal["stable"] | None = "stable" if stable else None  # -0.0 equals 0.0, but differs.
+    if descending:
+        return np.flip(np.sort(np.flip(x, axis), axis, kind), axis).copy()
+    return np.sort(x, axis, kind)
+
+
+@builtin(infer=_order, dtypes=ORDERED, widen=True, aliases=["ArgSort"])
+def argsort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+    """The indices that put x in order along an axis. Equal elements always keep their order."""
+    return stable_order(x, axis, descending)

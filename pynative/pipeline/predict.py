@@ -42,8 +42,8 @@ def infer_specs(
         if out_type is TENSOR:
             return out_type, (specs,)
         specs = [specs]
-    elif specs is None and out_type is None:
-        specs = []
+    elif specs is None and (out_type is None or out_type.count is None):
+        return out_type, None if out_type else ()  # How many there are depends on an unknown size.
     elif not isinstance(specs, list | tuple) or not all(isinstance(x, TensorSpec) for x in specs):
         raise DefinitionError(f"infer must give a TensorSpec or several, not {shown(specs)}.")
     if (out_type.count if out_type else 0) not in (None, len(specs)):

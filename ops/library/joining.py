@@ -1,64 +1,26 @@
-"""Ops that rearrange, join and split. Those that can, return views."""
+"""Ops that join tensors, or take one apart."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
-from ops.infer import checked_axes, checked_axis, checked_shape, same_size, with_size
-from ops.library._rules import direct
+from ops.infer import (
+    broadcast_shapes,
+    checked_axis,
+    ranked,
+    same_size,
+    with_size,
+)
+from ops.library._rules import Alone, direct
 from ops.registry import builtin
-from ops.spec import Shape, Size, TensorSpec, element_count, spec_of
+from ops.spec import Shape, Size, TensorSpec, spec_of
 
 _MOST_OUTPUTS = 1 << 20
 _concatenate = direct(np.concatenate)
-
-
-def _reshaped(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
-    sizes = (shape,) if isinstance(shape, int) else shape
-    if sizes.count(-1) > 1:
-        raise DispatchValueError(f"shape {shown(shape)} may leave one size open as -1, not more.")
-    if min(sizes, default=0) < -1:
-        raise DispatchValueError(f"shape {shown(shape)} has a negative size other than -1.")
-    given = element_count(checked_shape([1 if size == -1 else size for size in sizes])) or 0
-    count = x.size
-    fits = count in (None, given) if -1 not in sizes else given and (count or 0) % given == 0
-    if not fits:
-        elements = "an unknown number of" if count is None else count
-        raise DispatchValueError(f"shape {shown(shape)} does not fit the {elements} elements of x.")
-    rest = None if count is None else count // (given or 1)
-    return spec_of(tuple([rest if size == -1 else size for size in sizes]), x.dtype)
-
-
-@builtin(infer=_reshaped, view=True, aliases=["Reshape"])
-def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
-    """The same elements in another shape, where one size may be -1. A view if one is possible."""
-    if copy is None:
-        return x.reshape(shape)
-    if copy:
-        return x.copy().reshape(shape)
-    result = x.reshape(shape)
-    if x.size and not np.may_share_memory(result, x):
-        raise DispatchValueError(f"copy is False, but the strides of x allow no view as {shape}.")
-    return result
-
-
-def _permuted(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
-    shape = (None,) * len(axes) if x.shape is None else x.shape
-    if len(axes) != len(shape):
-        raise DispatchValueError(
-            f"axes {shown(axes)} must name each of the {len(shape)} axes of x."
-        )
-    return spec_of(tuple([shape[i] for i in checked_axes(axes, len(shape), "axes")]), x.dtype)
-
-
-@builtin(infer=_permuted, view=True, aliases=["Transpose"])
-def permute_dims(x: In, /, axes: tuple[int, ...]) -> Array:
-    """A view with the axes in another order."""
-    return x.transpose(axes)
 
 
 def _known_shapes(arrays: Sequence[TensorSpec]) -> list[Shape]:
@@ -80,7 +42,7 @@ def _added(sizes: list[Size]) -> Size:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def _joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
+def joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     if arrays and axis is None:
         return spec_of((_added([each.size for each in arrays]),), arrays[0].dtype)
     shapes = _known_shapes(arrays)
@@ -91,7 +53,7 @@ def _joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     return spec_of(with_size(_common_sizes(shapes, but=axis), axis, length), arrays[0].dtype)
 
 
-@builtin(infer=_joined, aliases=["Concat"])
+@builtin(infer=joined, aliases=["Concat"])
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
     return _concatenate(arrays, axis)
@@ -135,3 +97,49 @@ def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
     step, before = x.shape[axis] // output_num, (slice(None),) * (axis % x.ndim)
     parts = [x[(*before, slice(i * step, (i + 1) * step))] for i in range(output_num)]
     return parts if output_num > 1 else parts[0]
+
+
+def _slices(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
+    if x.shape is None:
+        return None
+    axis = checked_axis(axis, len(x.shape))
+    count = x.shape[axis]
+    if (count or 0) > _MOST_OUTPUTS:
+        raise DispatchValueError(f"x would give {count} tensors, and the limit is {_MOST_OUTPUTS}.")
+    return (
+        None if count is None else [spec_of(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)] * count
+    )
+
+
+@builtin(infer=_slices, view=True, aliases=["Unstack"])
+def unstack(x: In, /, *, axis: int = 0) -> tuple[Array, ...]:
+    """A view for each index along an axis."""
+    front = np.moveaxis(x, axis, 0)
+    return tuple(front[i, ...] for i in range(len(front)))
+
+
+def _all_broadcast(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
+    shape: Shape | None = ()
+    for each in arrays:
+        shape = broadcast_shapes(shape, each.shape)
+    return [spec_of(shape, each.dtype) for each in arrays]
+
+
+@builtin(infer=_all_broadcast, autocast="never")
+def broadcast_arrays(*arrays: Alone) -> tuple[Array, ...]:
+    """A copy of each tensor in their common shape, and in its own dtype."""
+    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    return tuple(np.broadcast_to(each, shape).copy() for each in arrays)
+
+
+def _grids(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorSpec]:
+    sizes = [ranked(f"arrays[{i}]", each, 1)[0] for i, each in enumerate(arrays)]
+    if indexing == "xy":
+        sizes[:2] = sizes[1::-1]
+    return [each.with_shape(sizes) for each in arrays]
+
+
+@builtin(infer=_grids, autocast="never", aliases=["Meshgrid"])
+def meshgrid(*arrays: In, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
+    """A grid of coordinates for each vector. "xy" swaps the first two axes, as plots do."""
+    return tuple(np.meshgrid(*arrays, indexing=indexing))

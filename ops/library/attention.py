@@ -1,0 +1,66 @@
+"""Scaled dot-product attention."""
+
+from typing import Annotated, Any
+
+import numpy as np
+
+from ops.args import In, Input
+from ops.casting import Array
+from ops.dtype import Bool, Float
+from ops.errors import DispatchValueError
+from ops.infer import broadcast_shapes, check_fits, same_size
+from ops.library._summation import total
+from ops.library.linalg import stack_of, stacked
+from ops.registry import builtin
+from ops.spec import TensorSpec
+
+AttentionMask = Annotated[Any, Input(group=None, dtypes=(Bool(), Float()), autocast="never")]
+
+
+def _attended(
+    query: TensorSpec,
+    key: TensorSpec,
+    value: TensorSpec,
+    attn_mask: TensorSpec | None,
+    is_causal: bool,
+) -> TensorSpec:
+    queries, length, width = stack_of(query, name="query")
+    keys, count, key_width = stack_of(key, name="key")
+    values, value_count, value_width = stack_of(value, name="value")
+    same_size("the last sizes of query and key", width, key_width)
+    count = same_size("the lengths of key and value", count, value_count)
+    scores = broadcast_shapes(queries, keys)
+    if attn_mask is not None:
+        if is_causal:
+            raise DispatchValueError("attn_mask and is_causal exclude each other. Give one.")
+        check_fits("attn_mask", attn_mask.shape, stacked(scores, query.dtype, length, count).shape)
+    return stacked(broadcast_shapes(scores, values), query.dtype, length, value_width)
+
+
+@builtin(infer=_attended, promote="to_float", dtypes=Float(), autocast="low", widen=True)
+def scaled_dot_product_attention(
+    query: In,
+    key: In,
+    value: In,
+    attn_mask: AttentionMask = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    """softmax(query @ key.mT * scale) @ value, with scale by default 1 / sqrt(width).
+
+    A bool mask is True where a query may attend, and a float mask is added to the scores. A query
+    that may attend nowhere gives zeros.
+    """
+    scores = query @ key.swapaxes(-1, -2)
+    scores *= max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    if is_causal:
+        attn_mask = np.tri(*scores.shape[-2:], dtype=bool)
+    if attn_mask is not None:
+        scores += np.where(attn_mask, 0, -np.inf) if attn_mask.dtype == bool else attn_mask
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    scores -= np.where(peak == -np.inf, 0, peak)
+    np.exp(scores, out=scores)
+    sums = total(scores, -1, keepdims=True)
+    scores /= np.where(sums == 0, 1, sums)
+    return scores @ value

@@ -1,0 +1,140 @@
+"""``einsum``, as a chain of matrix products, so that BLAS does the work."""
+
+import functools
+import math
+import re
+import string
+from collections.abc import Sequence
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError, shown
+from ops.infer import same_size
+from ops.library.products import CONTRACTION
+from ops.registry import builtin
+from ops.spec import Size, TensorSpec, spec_of
+
+Labels = tuple[str, ...]  # A letter, or ".1", ".2" and so on for the ellipsis, from its end.
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+
+
+def _terms(equation: str, count: int) -> tuple[list[str], str | None]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not all(map(_TERM.fullmatch, [*terms, right])):
+        raise DispatchValueError(
+            f"equation {shown(equation)} is not of the form 'ab,...bc->...ac'."
+        )
+    if len(terms) != count:
+        raise DispatchValueError(
+            f"equation has {len(terms)} terms, but there are {count} operands."
+        )
+    return terms, right if arrow else None
+
+
+def _spelled_out(term: str, width: int) -> Labels:
+    before, dots, after = term.partition("...")
+    return (*before, *(f".{i}" for i in range(width if dots else 0, 0, -1)), *after)
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+    """A label for each axis of each operand, and of the result."""
+    terms, result = _terms(equation, len(ranks))
+    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    for i, (term, width) in enumerate(zip(terms, widths, strict=True)):
+        if width < 0 or (width and "..." not in term):
+            raise DispatchValueError(
+                f"operands[{i}] has rank {ranks[i]}, which {term!r} does not fit."
+            )
+    letters = "".join(terms).replace(".", "")
+    if result is None:
+        result = "..." + "".join(sorted(each for each in letters if letters.count(each) == 1))
+    for each in result.replace(".", ""):
+        if each not in letters or result.count(each) > 1:
+            raise DispatchValueError(
+                f"in equation, the result's {each!r} is repeated, or in no term."
+            )
+    return list(map(_spelled_out, terms, widths)), _spelled_out(result, max(widths))
+
+
+def _sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
+    """The size of each label. Between operands, a size of 1 broadcasts."""
+    found: dict[str, list[Size]] = {}
+    for i, (labels, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        for label in dict.fromkeys(labels):
+            own = [size for each, size in zip(labels, shape, strict=True) if each == label]
+            found.setdefault(label, []).append(
+                same_size(f"the sizes of {label!r} in operands[{i}]", *own)
+            )
+    return {
+        label: same_size(
+            f"the sizes of {label!r} in operands", *([n for n in sizes if n != 1] or [1])
+        )
+        for label, sizes in found.items()
+    }
+
+
+def _summed(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
+    _terms(equation, len(operands))
+    shapes = [each.shape for each in operands if each.shape is not None]
+    if len(shapes) < len(operands):
+        return spec_of(None, operands[0].dtype)
+    inputs, result = _parse(equation, tuple(map(len, shapes)))
+    sizes = _sizes(inputs, shapes)
+    return operands[0].with_shape([sizes[label] for label in result])
+
+
+_Labelled = tuple[Array, Labels]
+
+
+def _only(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
+    """x with the ``wanted`` axes in that order: diagonals are taken, and the rest is summed."""
+    letter = dict(zip(dict.fromkeys(labels), string.ascii_letters, strict=False)).__getitem__
+    return np.asarray(
+        np.einsum(f"{''.join(map(letter, labels))}->{''.join(map(letter, wanted))}", x)
+    )
+
+
+def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int]) -> _Labelled:
+    shared = [label for label in dict.fromkeys(a[1]) if label in b[1]]
+    batch = [label for label in shared if label in needed]
+    inner = [label for label in shared if label not in needed]
+    rows, columns = (
+        [label for label in dict.fromkeys(labels) if label in needed and label not in shared]
+        for _, labels in (a, b)
+    )
+
+    def as_matrices(operand: _Labelled, *groups: list[str]) -> Array:
+        x = _only(*operand, [label for group in groups for label in group])
+        return x.reshape([math.prod(sizes[label] for label in group) for group in groups])
+
+    product = as_matrices(a, batch, rows, inner) @ as_matrices(b, batch, inner, columns)
+    labels = (*batch, *rows, *columns)
+    return product.reshape([sizes[label] for label in labels]), labels
+
+
+@builtin(CONTRACTION, infer=_summed, aliases=["Einsum"])
+def einsum(equation: str, *operands: In) -> Array:
+    """Products summed over the letters that an equation such as "ij,jk->ik" drops."""
+    inputs, result = _parse(equation, tuple(each.ndim for each in operands))
+    sizes = {k: n or 0 for k, n in _sizes(inputs, [each.shape for each in operands]).items()}
+    waiting = []
+    for x, labels in zip(operands, inputs, strict=True):  # An axis that broadcasts is dropped.
+        kept = [i for i, label in enumerate(labels) if x.shape[i] == sizes[label]]
+        waiting.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
+
+    def needed(i: int) -> set[str]:
+        return set(result).union(*(each[1] for j, each in enumerate(waiting) if j not in (0, i)))
+
+    def cost(i: int) -> int:
+        return math.prod(sizes[label] for label in needed(i) & {*waiting[0][1], *waiting[i][1]})
+
+    while len(waiting) > 1:  # Greedily, take in the operand that leaves the smallest product.
+        i = min(range(1, len(waiting)), key=cost)
+        waiting[0] = _contract(waiting[0], waiting[i], needed(i), sizes)
+        del waiting[i]
+    final = _only(*waiting[0], result)
+    return final.copy() if len(operands) == 1 else final

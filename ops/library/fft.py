@@ -1,0 +1,187 @@
+"""The ``fft`` extension. 16-bit floats are transformed in float32, and stay there."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ops.args import In
+from ops.attributes import Device, DType
+from ops.casting import Array, cast
+from ops.dtype import INEXACT, Float, Number, complex_for, real_part
+from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.infer import Axes, checked_axes, checked_shape, same_size
+from ops.library.creation import default_float
+from ops.library.views import along_axes
+from ops.registry import Rules, builtin
+from ops.spec import TensorSpec, spec_of
+
+Norm = Literal["backward", "ortho", "forward"]
+Several = tuple[int, ...] | None
+Sides = Literal["both", "to half", "from half"]
+"""A real signal's spectrum is symmetric, so along the last axis one half of it is enough."""
+
+
+def _axes(s: Several, axes: Several, rank: int) -> tuple[int, ...]:
+    """The axes to transform: with none given, the last that ``s`` covers, or all."""
+    if axes is None and s is not None:
+        axes = tuple(range(-len(s), 0))
+    found = checked_axes(axes, rank, "axis")
+    if s is not None:
+        same_size("the lengths of s and axes", len(s), len(found))
+    if not found:
+        raise DispatchValueError("there must be an axis of x to transform.")
+    return found
+
+
+def _transformed(x: TensorSpec, s: Several, axes: Several, sides: Sides) -> TensorSpec:
+    dtype = real_part(complex_for(x.dtype)) if sides == "from half" else complex_for(x.dtype)
+    if x.shape is None:
+        return spec_of(None, dtype)
+    sizes, axes = list(x.shape), _axes(s, axes, len(x.shape))
+    for axis, asked in zip(axes, s or [None] * len(axes), strict=True):
+        n, is_last = sizes[axis] if asked in (None, -1) else asked, axis == axes[-1]
+        if n is not None:
+            n = 2 * (n - 1) if is_last and sides == "from half" and asked is None else n
+            if n < 1:
+                raise DispatchValueError(
+                    f"the length along axis {axis} must be 1 or more, not {shown(n)}."
+                )
+            checked_shape(n, "the length")
+        sizes[axis] = n // 2 + 1 if n and is_last and sides == "to half" else n
+    return spec_of(tuple(sizes), dtype)
+
+
+def _rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) -> Rules:
+    dtypes = Float() if sides == "to half" else INEXACT
+    return {
+        "name": f"fft.{name}",
+        "infer": infer,
+        "promote": "to_float",
+        "dtypes": dtypes,
+        "widen": True,
+    }
+
+
+def _along_one(name: str, sides: Sides) -> Rules:
+    def infer(x: TensorSpec, n: int | None, axis: int) -> TensorSpec:
+        if n is not None and n < 1:
+            raise DispatchValueError(f"n must be 1 or more, not {shown(n)}.")
+        return _transformed(x, None if n is None else (n,), (axis,), sides)
+
+    return _rules(name, sides, infer)
+
+
+def _along_many(name: str, sides: Sides) -> Rules:
+    return _rules(name, sides, lambda x, s, axes: _transformed(x, s, axes, sides))
+
+
+def _many(routine: Callable[..., Array], x: Array, s: Several, axes: Several, norm: Norm) -> Array:
+    return routine(x, s, _axes(s, axes, x.ndim), norm)
+
+
+@builtin(_along_one("fft", "both"))
+def fft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The discrete Fourier transform along an axis, cut or padded to n."""
+    return np.fft.fft(x, n, axis, norm)
+
+
+@builtin(_along_one("ifft", "both"))
+def ifft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of fft."""
+    return np.fft.ifft(x, n, axis, norm)
+
+
+@builtin(_along_one("rfft", "to half"))
+def rfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The n // 2 + 1 frequencies of a real signal that are not negative."""
+    return np.fft.rfft(x, n, axis, norm)
+
+
+@builtin(_along_one("irfft", "from half"))
+def irfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of rfft: n real samples, by default an even number."""
+    return np.fft.irfft(x, n, axis, norm)
+
+
+@builtin(_along_one("hfft", "from half"))
+def hfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The real spectrum of a Hermitian signal, given by its first half."""
+    return np.fft.hfft(x, n, axis, norm)
+
+
+@builtin(_along_one("ihfft", "to half"))
+def ihfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
+    """The inverse of hfft."""
+    return np.fft.ihfft(x, n, axis, norm)
+
+
+@builtin(_along_many("fftn", "both"))
+def fftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+    """fft along several axes, of lengths s. By default along all."""
+    return _many(np.fft.fftn, x, s, axes, norm)
+
+
+@builtin(_along_many("ifftn", "both"))
+def ifftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+    """The inverse of fftn."""
+    return _many(np.fft.ifftn, x, s, axes, norm)
+
+
+@builtin(_along_many("rfftn", "to half"))
+def rfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+    """rfft along the last of several axes, and fft along the others."""
+    return _many(np.fft.rfftn, x, s, axes, norm)
+
+
+@builtin(_along_many("irfftn", "from half"))
+def irfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+    """The inverse of rfftn."""
+    return _many(np.fft.irfftn, x, s, axes, norm)
+
+
+def _frequencies(name: str, count: Callable[[int], int]) -> Rules:
+    def infer(n: int, d: float, dtype: Number) -> TensorSpec:
+        if not isinstance(dtype, Float):
+            raise DispatchTypeError(f"dtype must be a real float, not {dtype}.")
+        if n < 1 or d == 0:
+            raise DispatchValueError(f"n must be 1 or more and d not 0, not {shown(n)} and {d}.")
+        return spec_of(checked_shape(count(n), "n"), dtype)
+
+    return {
+        "name": f"fft.{name}",
+        "infer": infer,
+        "default_dtype": default_float,
+        "autocast": "never",
+    }
+
+
+@builtin(_frequencies("fftfreq", lambda n: n))
+def fftfreq(
+    n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
+) -> Array:
+    """The frequency of each element of fft's result, for n samples that are d apart."""
+    return cast(np.fft.fftfreq(n, d), dtype)
+
+
+@builtin(_frequencies("rfftfreq", lambda n: n // 2 + 1))
+def rfftfreq(
+    n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
+) -> Array:
+    """The frequency of each element of rfft's result, for n samples that are d apart."""
+    return cast(np.fft.rfftfreq(n, d), dtype)
+
+
+SHIFT: Rules = {"infer": lambda x, axes: along_axes(x, axes), "autocast": "never"}
+
+
+@builtin(SHIFT, name="fft.fftshift")
+def fftshift(x: In, /, *, axes: Axes = None) -> Array:
+    """x rolled so that frequency 0 is in the middle."""
+    return np.fft.fftshift(x, axes) if x.ndim and axes != () else x.copy()
+
+
+@builtin(SHIFT, name="fft.ifftshift")
+def ifftshift(x: In, /, *, axes: Axes = None) -> Array:
+    """The inverse of fftshift."""
+    return np.fft.ifftshift(x, axes) if x.ndim and axes != () else x.copy()

@@ -1,0 +1,260 @@
+"""The ``linalg`` extension, but for its decompositions. Each op works on a stack of matrices."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ops.args import In
+from ops.attributes import DType
+from ops.casting import Array
+from ops.dtype import NUMERIC, Number, int64, real_part
+from ops.errors import DispatchValueError, LinAlgError, shown
+from ops.infer import (
+    Axes,
+    broadcast_shapes,
+    check_fits,
+    check_min_rank,
+    ranked,
+    reduced_shape,
+    same_size,
+)
+from ops.library import reductions
+from ops.library._rules import Alone
+from ops.library._summation import total
+from ops.library.products import CONTRACTION, from_the_end
+from ops.library.rearranging import diagonal_within
+from ops.registry import Rules, builtin
+from ops.spec import Shape, Size, TensorSpec, spec_of
+
+LAPACK: Rules = {"promote": "to_float", "widen": True}
+
+
+def stack_of(
+    x: TensorSpec, square: bool = False, name: str = "x"
+) -> tuple[Shape | None, Size, Size]:
+    """The shape of the stack, the rows and the columns."""
+    check_min_rank(name, x, 2)
+    if x.shape is None:
+        return None, None, None
+    rows, columns = x.shape[-2:]
+    if square:
+        rows = columns = same_size(f"the rows and the columns of {name}", rows, columns)
+    return x.shape[:-2], rows, columns
+
+
+def stacked(stack: Shape | None, dtype: Number, *sizes: Size) -> TensorSpec:
+    """The spec of a stack of results."""
+    return spec_of(None if stack is None else stack + sizes, dtype)
+
+
+def square_matrices(x: TensorSpec) -> TensorSpec:
+    """The same spec, for an op on square matrices."""
+    stack, n, _ = stack_of(x, square=True)
+    return stacked(stack, x.dtype, n, n)
+
+
+def lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Call NumPy's routine, and say ``problem`` if the matrix does not allow it."""
+    try:
+        return routine(*args, **options)
+    except np.linalg.LinAlgError:
+        raise LinAlgError(problem) from None
+
+
+def by_svd(routine: Callable[..., Any], x: Array, *args: Any, **options: Any) -> Any:
+    """Call a routine that takes the SVD of x. Given an infinity, LAPACK's may never return."""
+    if not np.isfinite(x).all():
+        raise LinAlgError("x holds NaN or inf, so it has no singular values.")
+    return lapack("the singular values of x did not converge.", routine, x, *args, **options)
+
+
+def singular_values(x: Array) -> Array:
+    """In descending order."""
+    return by_svd(np.linalg.svd, x, compute_uv=False)
+
+
+def _crossed(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
+    shape, _, length = from_the_end(x1, x2, axis)
+    if length not in (3, None):
+        raise DispatchValueError(f"x1 and x2 must have size 3 along axis {axis}, not {length}.")
+    return spec_of(shape, x1.dtype)
+
+
+@builtin(name="linalg.cross", infer=_crossed, dtypes=NUMERIC, widen=True, aliases=["Cross"])
+def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
+    """The cross products of the vectors of length 3 along an axis."""
+    return np.cross(x1, x2, axis=axis if axis < 0 else axis - max(x1.ndim, x2.ndim))
+
+
+def _outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    return spec_of(ranked("x1", x1, 1) + ranked("x2", x2, 1), x1.dtype)
+
+
+@builtin(CONTRACTION, name="linalg.outer", infer=_outer, autocast="follow", aliases=["Outer"])
+def outer(x1: In, x2: In, /) -> Array:
+    """The matrix of the products of two vectors' elements."""
+    return x1[:, None] * x2
+
+
+def _diagonal(x: TensorSpec, offset: int) -> TensorSpec:
+    stack, rows, columns = stack_of(x)
+    if rows is None or columns is None:
+        return stacked(stack, x.dtype, None)
+    return stacked(stack, x.dtype, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0))
+
+
+@builtin(name="linalg.diagonal", infer=_diagonal, autocast="never")
+def diagonal(x: In, /, *, offset: int = 0) -> Array:
+    """A copy of a diagonal of each matrix. A positive offset is above the main one."""
+    return x.diagonal(diagonal_within(x, offset), -2, -1).copy()
+
+
+def _traced(x: TensorSpec, dtype: Number) -> TensorSpec:
+    return reductions.accumulated(_diagonal(x, 0), -1, dtype, False)
+
+
+@builtin(
+    name="linalg.trace", infer=_traced, default_dtype=reductions.accumulator, aliases=["Trace"]
+)
+def trace(x: In, /, *, offset: int = 0, dtype: DType = None) -> Array:
+    """The sum of a diagonal of each matrix, in the dtype that sum would give."""
+    return reductions.sum.kernel(diagonal.kernel(x, offset=offset), axis=-1, dtype=dtype)
+
+
+def _determinant(x: TensorSpec) -> TensorSpec:
+    return stacked(stack_of(x, square=True)[0], x.dtype)
+
+
+@builtin(LAPACK, name="linalg.det", infer=_determinant, aliases=["MatrixDeterminant"])
+def det(x: In, /) -> Array:
+    """The determinant."""
+    return np.linalg.det(x)
+
+
+class Slogdet(NamedTuple):
+    """The result of ``slogdet``."""
+
+    sign: Array
+    logabsdet: Array
+
+
+def _signed_log(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return _determinant(x), _determinant(x).with_dtype(real_part(x.dtype))
+
+
+@builtin(LAPACK, name="linalg.slogdet", infer=_signed_log)
+def slogdet(x: In, /) -> Slogdet:
+    """The sign of the determinant, and the logarithm of its absolute value."""
+    return Slogdet(*np.linalg.slogdet(x))
+
+
+@builtin(LAPACK, name="linalg.inv", infer=square_matrices, aliases=["MatrixInverse"])
+def inv(x: In, /) -> Array:
+    """The inverse."""
+    return lapack("x is singular, and has no inverse.", np.linalg.inv, x)
+
+
+@builtin(LAPACK, name="linalg.matrix_power", infer=square_matrices)
+def matrix_power(x: In, n: int, /) -> Array:
+    """x multiplied by itself n times. A negative n inverts it first."""
+    return np.array(
+        lapack("x is singular, and has no negative power.", np.linalg.matrix_power, x, n)
+    )
+
+
+def _solved(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    stack, n, _ = stack_of(x1, square=True, name="x1")
+    check_min_rank("x2", x2, 1)
+    if x2.shape is None:
+        return spec_of(None, x1.dtype)
+    rows, *columns = x2.shape[-2:]
+    n = same_size("the rows of x1 and of x2", n, rows)
+    return stacked(broadcast_shapes(stack, x2.shape[:-2]), x1.dtype, n, *columns)
+
+
+@builtin(LAPACK, name="linalg.solve", infer=_solved, aliases=["MatrixSolve"])
+def solve(x1: In, x2: In, /) -> Array:
+    """The X for which x1 @ X is x2, which is one vector or a stack of matrices."""
+    return lapack("x1 is singular, so there is no single solution.", np.linalg.solve, x1, x2)
+
+
+def _with_tolerance(x: TensorSpec, rtol: TensorSpec | None) -> tuple[Shape | None, Size, Size]:
+    stack, rows, columns = stack_of(x)
+    if rtol is not None:
+        check_fits("rtol", rtol.shape, stack)
+    return stack, rows, columns
+
+
+def _tolerance(x: Array, rtol: Array | None) -> Array:
+    default = max(x.shape[-2:]) * np.finfo(x.dtype).eps
+    return np.asarray(default if rtol is None else rtol.real, x.real.dtype)
+
+
+def _rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
+    return stacked(_with_tolerance(x, rtol)[0], int64)
+
+
+@builtin(LAPACK, name="linalg.matrix_rank", infer=_rank)
+def matrix_rank(x: In, /, *, rtol: Alone = None) -> Array:
+    """How many singular values are above rtol times the greatest. By default, max(M, N) * eps."""
+    values = singular_values(x)
+    return (values > values[..., :1] * _tolerance(x, rtol)[..., None]).sum(-1, np.int64)
+
+
+def _pseudo_inverse(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
+    stack, rows, columns = _with_tolerance(x, rtol)
+    return stacked(stack, x.dtype, columns, rows)
+
+
+@builtin(LAPACK, name="linalg.pinv", infer=_pseudo_inverse)
+def pinv(x: In, /, *, rtol: Alone = None) -> Array:
+    """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
+    return by_svd(np.linalg.pinv, x, _tolerance(x, rtol))
+
+
+NORM: Rules = {"promote": "to_float", "autocast": "float32"}
+
+
+def _vector_norms(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+    return spec_of(reduced_shape(x.shape, axis, keepdims), real_part(x.dtype))
+
+
+@builtin(NORM, name="linalg.vector_norm", infer=_vector_norms, aliases=["LinalgVectorNorm"])
+def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
+    """sum(abs(x) ** ord) ** (1 / ord). inf gives the greatest size, and 0 counts the nonzeros."""
+    return reductions.rounded(_norm(x, axis, keepdims, ord), x)
+
+
+def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
+    sizes = np.asarray(np.abs(x.astype(np.float32) if x.itemsize == 2 else x))
+    if math.isinf(ord):
+        pick: Any = np.max if ord > 0 else np.min
+        return pick(sizes, axis, keepdims=keepdims, initial=0 if ord > 0 else np.inf)
+    if ord == 0:
+        return total(np.asarray(sizes != 0), axis, keepdims, sizes.dtype)
+    return total(np.asarray(sizes**ord), axis, keepdims) ** (1 / ord)
+
+
+def _matrix_norms(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:
+    if ord not in ("fro", "nuc", 1, 2, math.inf, -1, -2, -math.inf):
+        raise DispatchValueError(
+            f"ord must be 'fro', 'nuc', 1, 2, inf or a negative of those, not {shown(ord)}."
+        )
+    return stacked(stack_of(x)[0], real_part(x.dtype), *((1, 1) if keepdims else ()))
+
+
+@builtin(NORM, name="linalg.matrix_norm", infer=_matrix_norms, widen=True)
+def matrix_norm(
+    x: In, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
+) -> Array:
+    """A norm of each matrix: Frobenius, nuclear, or by its columns (1), SVD (2) or rows (inf)."""
+    if isinstance(ord, str):
+        norms = _norm(x, (-2, -1), False, 2) if ord == "fro" else singular_values(x).sum(-1)
+    else:
+        lanes = (
+            singular_values(x) if abs(ord) == 2 else _norm(x, -2 if abs(ord) == 1 else -1, False, 1)
+        )
+        norms = _norm(lanes, -1, False, math.copysign(math.inf, ord))
+    return norms[..., None, None] if keepdims else norms

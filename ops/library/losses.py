@@ -1,0 +1,96 @@
+"""Loss functions."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from ops.args import In, Input
+from ops.casting import Array
+from ops.dtype import REAL, Kind
+from ops.errors import DispatchValueError
+from ops.infer import broadcast, check_min_rank, ranked, same_size
+from ops.library._rules import IN_FLOAT32
+from ops.library._summation import total
+from ops.library.activations import log_softmax
+from ops.library.indexing import check_bounds
+from ops.registry import builtin
+from ops.spec import TensorSpec, shape_text, spec_of
+
+Reduction = Literal["none", "mean", "sum"]
+
+
+def _reduce(losses: Array, reduction: Reduction, count: Any) -> Array:
+    if reduction == "none":
+        return losses
+    summed = total(np.asarray(losses), None)
+    return summed if reduction == "sum" else summed / count
+
+
+def _squared_error(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
+    each = broadcast(x, target)
+    return each if reduction == "none" else spec_of((), x.dtype)
+
+
+@builtin(IN_FLOAT32, infer=_squared_error, aliases=["MSELoss"])
+def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
+    """(x - target) ** 2: for each element, or its mean or sum."""
+    losses = np.square(x - target)
+    return _reduce(losses, reduction, losses.size)
+
+
+def _entropy(
+    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction
+) -> TensorSpec:
+    check_min_rank("x", x, 1)
+    if x.shape is None:
+        return spec_of(None if reduction == "none" else (), x.dtype)
+    axis = min(len(x.shape) - 1, 1)
+    items = x.shape[:axis] + x.shape[axis + 1 :]
+    needed = x.shape if target.dtype.kind is Kind.FLOAT else items
+    have = needed if target.shape is None else target.shape
+    if len(have) != len(needed) or any(
+        None not in (n, m) and n != m for n, m in zip(have, needed, strict=True)
+    ):
+        raise DispatchValueError(
+            f"a target of {target.dtype} must have shape {shape_text(needed)}."
+        )
+    if weight is not None:
+        same_size(
+            "the classes of x and the length of weight", x.shape[axis], *ranked("weight", weight, 1)
+        )
+    return spec_of(items if reduction == "none" else (), x.dtype)
+
+
+@builtin(IN_FLOAT32, infer=_entropy, aliases=["CrossEntropyLoss"])
+def cross_entropy(
+    x: In,
+    target: Annotated[Any, Input(group=None, dtypes=REAL)],
+    weight: In = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    label_smoothing: float = 0.0,
+) -> Array:
+    """The cross entropy of logits (N, C, ...) with int classes (N, ...) or float probabilities.
+
+    weight is by class. The mean over classes is weighted, and leaves out those at ignore_index.
+    """
+    if not 0 <= label_smoothing <= 1:
+        raise DispatchValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    axis = min(x.ndim - 1, 1)
+    classes = x.shape[axis]
+    weight = np.ones(classes, x.dtype) if weight is None else weight
+    costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
+    if target.dtype.kind in "iu":
+        counted = target != ignore_index
+        check_bounds("target", target[counted], axis, classes, negative=False)
+        losses, labels = np.zeros(target.shape, x.dtype), target[counted].astype(np.intp)
+        losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
+        count = weight[labels].sum()
+    else:
+        losses = total(costs * np.moveaxis(target, axis, -1).astype(x.dtype), -1)
+        counted, count = True, losses.size
+    if label_smoothing:
+        uniform = np.where(counted, total(costs, -1) / classes, 0)
+        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
+    return _reduce(losses, reduction, count)

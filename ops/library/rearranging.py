@@ -1,0 +1,160 @@
+"""Ops that copy elements to other places: repeats, rolls, triangles and padding."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError, shown
+from ops.infer import (
+    Axes,
+    check_min_rank,
+    checked_axis,
+    checked_shape,
+    ranked,
+    same_size,
+    with_size,
+)
+from ops.registry import builtin
+from ops.spec import Size, TensorSpec, spec_of
+
+Counts = int | tuple[int, ...]
+
+
+def _sized(x: TensorSpec, sizes: list[Size] | tuple[Size, ...]) -> TensorSpec:
+    checked_shape([size or 0 for size in sizes], "the result's shape")
+    return x.with_shape(sizes)
+
+
+def _repeated(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpec:
+    counts = (repeats,) if isinstance(repeats, int) else repeats
+    if min(counts, default=0) < 0:
+        raise DispatchValueError(f"repeats {shown(repeats)} has a negative count.")
+    shape = (x.size,) if axis is None else x.shape
+    if shape is None:
+        return x
+    axis = checked_axis(axis or 0, len(shape))
+    size = shape[axis]
+    if len(counts) == 1:
+        return _sized(x, with_size(shape, axis, None if size is None else size * counts[0]))
+    same_size("the length of repeats and the size of x along the axis", len(counts), size)
+    return _sized(x, with_size(shape, axis, sum(counts)))
+
+
+@builtin(infer=_repeated, autocast="never", aliases=["RepeatInterleave"])
+def repeat(x: In, repeats: Counts, /, *, axis: int | None = None) -> Array:
+    """Each element repeated, by one count or by its own. With no axis, x is flattened first."""
+    return np.repeat(x, np.asarray(repeats, np.intp), axis)
+
+
+def _tiled(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
+    checked_shape(repetitions, "repetitions")
+    if x.shape is None:
+        return x
+    extra = len(repetitions) - len(x.shape)
+    pairs = zip((1,) * extra + x.shape, (1,) * -extra + repetitions, strict=True)
+    return _sized(x, [None if size is None else size * count for size, count in pairs])
+
+
+@builtin(infer=_tiled, autocast="never", aliases=["Tile"])
+def tile(x: In, repetitions: tuple[int, ...], /) -> Array:
+    """x repeated whole along each axis. The shorter of the two shapes gets 1s in front."""
+    return np.tile(x, repetitions)
+
+
+def _rolled(x: TensorSpec, shift: Counts, axis: Axes) -> TensorSpec:
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    if isinstance(shift, tuple):
+        same_size("the lengths of shift and axis", len(shift), len(axes))
+    for each in axes:
+        if each is not None and x.shape is not None:
+            checked_axis(each, len(x.shape))
+    return x
+
+
+@builtin(infer=_rolled, autocast="never", aliases=["Roll"])
+def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
+    """The elements moved along axes, and round from the end. With no axis, in flat order."""
+    if axis == () or not x.size:
+        return x.copy()
+    shifts = [each % x.size for each in (shift if isinstance(shift, tuple) else (shift,))]
+    return np.roll(x, shifts, axis)
+
+
+def matrices(x: TensorSpec) -> TensorSpec:
+    """The same spec, for an op on the last two axes."""
+    check_min_rank("x", x, 2)
+    return x
+
+
+def diagonal_within(x: Array, k: int) -> int:
+    """The same diagonal, or the nearest that is as empty: NumPy's index arithmetic overflows."""
+    return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
+
+
+@builtin(infer=matrices, autocast="never", aliases=["Tril"])
+def tril(x: In, /, *, k: int = 0) -> Array:
+    """Each matrix with zeros above its k-th diagonal."""
+    return np.tril(x, diagonal_within(x, k))
+
+
+@builtin(infer=matrices, autocast="never", aliases=["Triu"])
+def triu(x: In, /, *, k: int = 0) -> Array:
+    """Each matrix with zeros below its k-th diagonal."""
+    return np.triu(x, diagonal_within(x, k))
+
+
+Mode = Literal["constant", "reflect", "replicate", "circular"]
+_NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
+def _widths(pad: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
+    """(before, after) for each axis, first axis first."""
+    if len(pad) % 2 or len(pad) > 2 * rank:
+        raise DispatchValueError(
+            f"pad {shown(pad)} must hold two widths for each of up to {rank} axes."
+        )
+    pairs = list(zip(pad[::2], pad[1::2], strict=True))
+    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+
+
+def _padded(
+    x: TensorSpec, pad: tuple[int, ...], mode: Mode, value: TensorSpec | None
+) -> TensorSpec:
+    if value is not None:
+        ranked("value", value, 0)
+        if mode != "constant":
+            raise DispatchValueError(f"value is for the mode 'constant', not {mode!r}.")
+    if x.shape is None:
+        return x
+    sizes: list[Size] = []
+    for axis, (size, ends) in enumerate(zip(x.shape, _widths(pad, len(x.shape)), strict=True)):
+        if size is not None:
+            kept = size + sum(min(each, 0) for each in ends)
+            most = {"reflect": size - 1, "circular": size, "replicate": size and max(ends)}
+            if kept < 0 or max(ends) > max(most.get(mode, max(ends)), 0):
+                raise DispatchValueError(
+                    f"pad {shown(ends)} is too wide for axis {axis} of x, of size {size}."
+                )
+        sizes.append(None if size is None else size + sum(ends))
+    return _sized(spec_of(None, x.dtype), sizes)
+
+
+@builtin(infer=_padded, autocast="never", aliases=["PadV3"])
+def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) -> Array:
+    """x with widths (before, after) added to its last axis, then to the one before, and so on.
+
+    A negative width crops. value is for the mode "constant", and is by default 0.
+    """
+    widths = _widths(pad, x.ndim)
+    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == "constant" or not x.size:
+        shape = [size + sum(ends) for size, ends in zip(x.shape, added, strict=True)]
+        whole = np.full(shape, 0 if value is None else value, x.dtype)
+        whole[tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, added, strict=True))] = x
+    else:
+        whole = np.pad(x, added, _NUMPY_MODES[mode]) if x.ndim else x.copy()
+    ends = zip(whole.shape, widths, strict=True)
+    kept: Any = (*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in ends), ...)
+    return whole[kept]

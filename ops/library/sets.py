@@ -1,0 +1,85 @@
+"""Distinct elements and membership. Each NaN is distinct, and -0.0 equals 0.0."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.dtype import bool_, int64
+from ops.library._rules import native
+from ops.registry import Rules, builtin
+from ops.spec import TensorSpec, spec_of
+
+
+class UniqueAll(NamedTuple):
+    """The result of ``unique_all``."""
+
+    values: Array
+    indices: Array
+    inverse_indices: Array
+    counts: Array
+
+
+class UniqueCounts(NamedTuple):
+    """The result of ``unique_counts``."""
+
+    values: Array
+    counts: Array
+
+
+class UniqueInverse(NamedTuple):
+    """The result of ``unique_inverse``."""
+
+    values: Array
+    inverse_indices: Array
+
+
+UNIQUE: Rules = {"widen": True, "autocast": "never"}
+_COUNTS = spec_of((None,), int64)
+
+
+def _values(x: TensorSpec) -> TensorSpec:
+    return spec_of((None,), x.dtype)
+
+
+def _unique(x: Array, **wanted: Any) -> Any:
+    return np.unique(x.ravel(), equal_nan=False, **wanted)
+
+
+@builtin(UNIQUE, infer=lambda x: (_values(x), _COUNTS, x.with_dtype(int64), _COUNTS))
+def unique_all(x: In, /) -> UniqueAll:
+    """The distinct elements, where each first occurs, which one each element is, and the counts."""
+    values, first, inverse, counts = _unique(
+        x, return_index=True, return_inverse=True, return_counts=True
+    )
+    return UniqueAll(values, first, inverse.reshape(x.shape), counts)
+
+
+@builtin(UNIQUE, infer=lambda x: (_values(x), _COUNTS))
+def unique_counts(x: In, /) -> UniqueCounts:
+    """The distinct elements, and how often each occurs."""
+    return UniqueCounts(*_unique(x, return_counts=True))
+
+
+@builtin(UNIQUE, infer=lambda x: (_values(x), x.with_dtype(int64)))
+def unique_inverse(x: In, /) -> UniqueInverse:
+    """The distinct elements, and which of them each element of x is."""
+    values, inverse = _unique(x, return_inverse=True)
+    return UniqueInverse(values, inverse.reshape(x.shape))
+
+
+@builtin(UNIQUE, infer=_values, aliases=["Unique"])
+def unique_values(x: In, /) -> Array:
+    """The distinct elements, in order."""
+    return _unique(x)
+
+
+@builtin(infer=lambda x1: x1.with_dtype(bool_), promote="compare")
+def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
+    """Whether each element of x1 is among those of x2."""
+    if isinstance(x1, int) or isinstance(x2, int):  # An int that the other's dtype cannot hold.
+        return np.full(
+            np.shape(x1), (isinstance(x1, int) and isinstance(x2, int) and x1 == x2) != invert
+        )
+    return np.isin(native(x1), native(x2), invert=invert)

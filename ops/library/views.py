@@ -1,0 +1,150 @@
+"""Ops that show the same memory in another shape or order."""
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError, shown
+from ops.infer import (
+    Axes,
+    check_fits,
+    check_min_rank,
+    checked_axes,
+    checked_shape,
+    same_size,
+)
+from ops.registry import builtin
+from ops.spec import TensorSpec, element_count, spec_of
+
+
+def _reshaped(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
+    sizes = (shape,) if isinstance(shape, int) else shape
+    if sizes.count(-1) > 1:
+        raise DispatchValueError(f"shape {shown(shape)} may leave one size open as -1, not more.")
+    if min(sizes, default=0) < -1:
+        raise DispatchValueError(f"shape {shown(shape)} has a negative size other than -1.")
+    given = element_count(checked_shape([1 if size == -1 else size for size in sizes])) or 0
+    count = x.size
+    fits = count in (None, given) if -1 not in sizes else given and (count or 0) % given == 0
+    if not fits:
+        elements = "an unknown number of" if count is None else count
+        raise DispatchValueError(f"shape {shown(shape)} does not fit the {elements} elements of x.")
+    rest = None if count is None else count // (given or 1)
+    return spec_of(tuple([rest if size == -1 else size for size in sizes]), x.dtype)
+
+
+@builtin(infer=_reshaped, view=True, aliases=["Reshape"])
+def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
+    """The same elements in another shape, where one size may be -1. A view if one is possible."""
+    if copy is None:
+        return x.reshape(shape)
+    if copy:
+        return x.copy().reshape(shape)
+    result = x.reshape(shape)
+    if x.size and not np.may_share_memory(result, x):
+        raise DispatchValueError(f"copy is False, but the strides of x allow no view as {shape}.")
+    return result
+
+
+def _permuted(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
+    shape = (None,) * len(axes) if x.shape is None else x.shape
+    if len(axes) != len(shape):
+        raise DispatchValueError(
+            f"axes {shown(axes)} must name each of the {len(shape)} axes of x."
+        )
+    return spec_of(tuple([shape[i] for i in checked_axes(axes, len(shape), "axes")]), x.dtype)
+
+
+@builtin(infer=_permuted, view=True, aliases=["Transpose"])
+def permute_dims(x: In, /, axes: tuple[int, ...]) -> Array:
+    """A view with the axes in another order."""
+    return x.transpose(axes)
+
+
+def _transposed(x: TensorSpec) -> TensorSpec:
+    check_min_rank("x", x, 2)
+    return spec_of(x.shape and (*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
+
+
+@builtin(infer=_transposed, view=True, aliases=["linalg.matrix_transpose"])
+def matrix_transpose(x: In, /) -> Array:
+    """A view with the last two axes swapped."""
+    return x.swapaxes(-1, -2)
+
+
+Several = int | tuple[int, ...]
+
+
+def _moved(x: TensorSpec, source: Several, destination: Several) -> TensorSpec:
+    if x.shape is None:
+        return x
+    rank = len(x.shape)
+    moved, places = (
+        checked_axes(source, rank, "source"),
+        checked_axes(destination, rank, "destination"),
+    )
+    same_size("the lengths of source and destination", len(moved), len(places))
+    order = [axis for axis in range(rank) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return _permuted(x, tuple(order))
+
+
+@builtin(infer=_moved, view=True)
+def moveaxis(x: In, source: Several, destination: Several, /) -> Array:
+    """A view with some axes moved, and the others in their order."""
+    return np.moveaxis(x, source, destination)
+
+
+def _expanded(x: TensorSpec, axis: Several) -> TensorSpec:
+    if x.shape is None:
+        return x
+    rank = len(x.shape) + (1 if isinstance(axis, int) else len(axis))
+    new, sizes = checked_axes(axis, rank), iter(x.shape)
+    return x.with_shape([1 if i in new else next(sizes) for i in range(rank)])
+
+
+@builtin(infer=_expanded, view=True, aliases=["ExpandDims"])
+def expand_dims(x: In, /, axis: Several = 0) -> Array:
+    """A view with new axes of size 1, at these positions of the result."""
+    return np.expand_dims(x, axis)
+
+
+def _squeezed(x: TensorSpec, axis: Several) -> TensorSpec:
+    if x.shape is None:
+        return x
+    gone = checked_axes(axis, len(x.shape))
+    for i in gone:
+        if x.shape[i] not in (1, None):
+            raise DispatchValueError(f"axis {i} of x has size {x.shape[i]}, and only 1 can go.")
+    return spec_of(tuple([size for i, size in enumerate(x.shape) if i not in gone]), x.dtype)
+
+
+@builtin(infer=_squeezed, view=True, aliases=["Squeeze"])
+def squeeze(x: In, /, axis: Several) -> Array:
+    """A view without some axes of size 1."""
+    return x.squeeze(axis)
+
+
+def along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
+    """The same spec, for an op that works along axes which must exist."""
+    if x.shape is not None:
+        checked_axes(axis, len(x.shape))
+    return x
+
+
+@builtin(infer=along_axes, view=True, aliases=["ReverseV2"])
+def flip(x: In, /, *, axis: Axes = None) -> Array:
+    """A view in reverse order along some axes, or along all."""
+    return np.flip(x, axis) if x.ndim else x[...]
+
+
+def _stretched(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+    check_fits("x", x.shape, checked_shape(shape))
+    return spec_of(shape, x.dtype)
+
+
+@builtin(infer=_stretched, view=True, aliases=["BroadcastTo"])
+def broadcast_to(x: In, /, shape: tuple[int, ...]) -> Array:
+    """A read-only view that repeats x to fill a shape."""
+    return np.broadcast_to(x, shape)

@@ -1,0 +1,254 @@
+"""Convolution and pooling: ops on a window that slides over (N, C, ...), or over (C, ...)."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.dtype import REAL
+from ops.errors import DispatchValueError, shown
+from ops.infer import checked_shape, ranked, same_size
+from ops.library._rules import ON_REALS
+from ops.library.products import CONTRACTION
+from ops.registry import builtin
+from ops.spec import Size, TensorSpec, spec_of
+
+Steps = int | tuple[int, ...]
+Padding = Steps | Literal["valid", "same"]
+
+
+class _Window(NamedTuple):
+    """The window along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    ceil: bool = False
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        """How many places it takes. With ``ceil`` the last may overhang, but must start inside."""
+        room = length + self.before + self.after - self.span
+        count = (room + (self.stride - 1) * self.ceil) // self.stride + 1
+        if self.ceil and (count - 1) * self.stride >= length + self.before:
+            count -= 1
+        if count < 1 or not length:
+            raise DispatchValueError(
+                f"x has size {length}, too small for a window that spans {self.span}."
+            )
+        return checked_shape(count, "the padded size of x")[0]
+
+
+def _per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
+    values = (steps,) if isinstance(steps, int) else steps
+    if len(values) not in (1, rank) or min(values) < least or max(values) >= 2**31:
+        raise DispatchValueError(
+            f"{name} must be 1 or {rank} ints of at least {least}, not {shown(steps)}."
+        )
+    return values * (rank // len(values))
+
+
+def _windows(
+    sizes: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps, ceil: bool = False
+) -> list[_Window]:
+    rank = len(sizes)
+    strides, dilations = (
+        _per_axis("stride", stride, rank, 1),
+        _per_axis("dilation", dilation, rank, 1),
+    )
+    if padding == "same":
+        if max(strides) > 1:
+            raise DispatchValueError(f"padding 'same' needs a stride of 1, not {stride}.")
+        gaps = [(size - 1) * step for size, step in zip(sizes, dilations, strict=True)]
+        ends = [(gap // 2, gap - gap // 2) for gap in gaps]
+    else:
+        ends = [
+            (n, n)
+            for n in _per_axis("padding", 0 if isinstance(padding, str) else padding, rank, 0)
+        ]
+    return [_Window(sizes[i], strides[i], dilations[i], *ends[i], ceil) for i in range(rank)]
+
+
+def _counts(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
+    return tuple(None if n is None else w.count(n) for n, w in zip(space, windows, strict=True))
+
+
+def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
+    """For each element of the window, a view of what it meets at each place."""
+    space = x.shape[-len(windows) :]
+    reach = [(w.count(n) - 1) * w.stride + 1 for n, w in zip(space, windows, strict=True)]
+    sizes = [
+        max(r + w.span - 1, w.before + n) for r, w, n in zip(reach, windows, space, strict=True)
+    ]
+    if tuple(sizes) != space:
+        padded = np.full((*x.shape[: -len(windows)], *sizes), fill, x.dtype)
+        inside: Any = (
+            ...,
+            *(slice(w.before, w.before + n) for w, n in zip(windows, space, strict=True)),
+        )
+        padded[inside] = x
+        x = padded
+    slices = [
+        [slice(start, start + r, w.stride) for start in range(0, w.span, w.dilation)]
+        for r, w in zip(reach, windows, strict=True)
+    ]
+    keys: Iterator[Any] = itertools.product([...], *slices)
+    return (x[key] for key in keys)
+
+
+def _convolved(rank: int) -> Any:
+    def infer(
+        x: TensorSpec,
+        weight: TensorSpec,
+        bias: TensorSpec | None,
+        stride: Steps,
+        padding: Padding,
+        dilation: Steps,
+        groups: int,
+    ) -> TensorSpec:
+        shape = ranked("x", x, rank + 2, rank + 1)
+        outputs, per_group, *kernel = ranked("weight", weight, rank + 2)
+        if groups < 1 or (outputs or 0) % groups:
+            raise DispatchValueError(
+                f"groups must divide the outputs of weight, not be {shown(groups)}."
+            )
+        if 0 in (outputs, *kernel):
+            raise DispatchValueError("weight must have an output, and a window that is not empty.")
+        inputs = per_group and per_group * groups
+        same_size("the channels of x, and axis 1 of weight times groups,", shape[-rank - 1], inputs)
+        if bias is not None:
+            same_size(
+                "the outputs of weight and the length of bias", outputs, *ranked("bias", bias, 1)
+            )
+        windows = _windows(tuple(size or 1 for size in kernel), stride, padding, dilation)
+        space = (None,) * rank if None in kernel else _counts(shape[-rank:], windows)
+        return spec_of(x.shape and (*shape[: -rank - 1], outputs, *space), x.dtype)
+
+    return infer
+
+
+def _convolve(
+    x: Array, weight: Array, bias: Array | None, windows: list[_Window], groups: int
+) -> Array:
+    """Gather each window into a column, then multiply: one image at a time, to bound the memory."""
+    rank, taps = len(windows), math.prod(weight.shape[2:])
+    space: Any = _counts(x.shape[-rank:], windows)
+    images = x if x.ndim == rank + 2 else x[None]
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
+    result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
+    columns = np.empty((images.shape[1], taps, *space), x.dtype)
+    for image, out in zip(images, result, strict=True):
+        for i, tap in enumerate(_taps(image, windows, 0)):
+            columns[:, i] = tap
+        np.matmul(filters, columns.reshape(groups, filters.shape[2], out.shape[2]), out=out)
+    if bias is not None:
+        result += bias.reshape(*filters.shape[:2], 1)
+    return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
+
+
+@builtin(CONTRACTION, infer=_convolved(1), aliases=["Conv1D"])
+def conv1d(
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+) -> Array:
+    """The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias."""
+    return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
+
+
+@builtin(CONTRACTION, infer=_convolved(2), aliases=["Conv2D"])
+def conv2d(
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+) -> Array:
+    """The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias."""
+    return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
+
+
+def _pools(
+    kernel_size: Steps, stride: Steps | None, padding: Steps, dilation: Steps, ceil_mode: bool
+) -> list[_Window]:
+    sizes = _per_axis("kernel_size", kernel_size, 2, 1)
+    windows = _windows(
+        sizes, sizes if stride in (None, ()) else stride or 0, padding, dilation, ceil_mode
+    )
+    if any(each.before > each.span // 2 for each in windows):
+        raise DispatchValueError(f"padding {shown(padding)} must be at most half the window.")
+    return windows
+
+
+def _pooled(
+    x: TensorSpec,
+    kernel_size: Steps,
+    stride: Steps | None,
+    padding: Steps,
+    ceil_mode: bool,
+    dilation: Steps = 1,
+) -> TensorSpec:
+    shape = ranked("x", x, 4, 3)
+    space = _counts(shape[-2:], _pools(kernel_size, stride, padding, dilation, ceil_mode))
+    return spec_of(x.shape and (*shape[:-2], *space), x.dtype)
+
+
+def _fold(ufunc: np.ufunc, taps: Iterator[Array]) -> Array:
+    result = next(taps).copy()
+    for tap in taps:
+        ufunc(result, tap, out=result)
+    return result
+
+
+@builtin(infer=_pooled, dtypes=REAL, widen=True, aliases=["MaxPool"])
+def max_pool2d(
+    x: In,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    ceil_mode: bool = False,
+) -> Array:
+    """The greatest element of each window. The stride is by default the window's size."""
+    least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    return _fold(
+        np.maximum, _taps(x, _pools(kernel_size, stride, padding, dilation, ceil_mode), least)
+    )
+
+
+@builtin(ON_REALS, infer=_pooled, elementwise=False, aliases=["AvgPool"])
+def avg_pool2d(
+    x: In,
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
+    if divisor_override == 0:
+        raise DispatchValueError("divisor_override must not be 0.")
+    windows, counts = _pools(kernel_size, stride, padding, 1, ceil_mode), []
+    for w, length in zip(windows, x.shape[-2:], strict=True):
+        starts = np.arange(w.count(length)) * w.stride - w.before
+        margin = w.before if count_include_pad else 0
+        counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
+    sums = _fold(np.add, _taps(x, windows, 0))
+    sums /= divisor_override or np.outer(*counts).astype(x.dtype)
+    return sums

@@ -1,0 +1,142 @@
+"""Tensors among other libraries: NumPy's ufuncs and functions, and DLPack."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops.dtype import bfloat16
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, shown
+from pynative import functions
+from pynative.reading import NESTING
+from pynative.tensor import Tensor
+
+_CPU = (1, 0)  # DLPack's kDLCPU, device 0.
+_WAY_ROUND = (
+    "NumPy does not pass bfloat16 through DLPack. Send it as float32, which is exact, or send its "
+    "bits: torch.from_numpy(x.numpy().view('uint16')).view(torch.bfloat16) going out, and "
+    "pn.asarray(t.view(torch.uint16).numpy().view(pn.bfloat16)) coming in."
+)
+_RENAMED = {
+    "absolute": "abs",
+    "conjugate": "conj",
+    "invert": "bitwise_invert",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "power": "pow",
+    "rint": "round",
+    "arctan2": "atan2",
+    **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+
+
+class ExchangeError(DispatchValueError, BufferError):
+    """Data that cannot cross DLPack. The standard asks for a BufferError."""
+
+
+def _as_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_as_arrays, value))
+    if type(value) is dict:
+        return {name: _as_arrays(each) for name, each in value.items()}
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+def __array_ufunc__(
+    self: Tensor, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any
+) -> Any:
+    """A plain call of a ufunc runs our op, if we have it. Otherwise NumPy works on the values."""
+    known = (Tensor, np.ndarray, np.generic, int, float, complex, *NESTING)
+    if any(not isinstance(each, known) and hasattr(each, "__array_ufunc__") for each in inputs):
+        return NotImplemented
+    name = ufunc.__name__
+    op = getattr(functions, _RENAMED.get(name, name), None)
+    if op and method == "__call__" and not options and getattr(np, name, None) is ufunc:
+        return op(*inputs)
+    # What NumPy writes reaches a tensor through `assign`, which knows of Parameters and formats.
+    targets = options.get("out", inputs[:1] if method == "at" else ())
+    copies = {id(each): each.numpy().copy() for each in targets if isinstance(each, Tensor)}
+    if "out" in options:
+        options["out"] = tuple(copies.get(id(each), each) for each in targets)
+    inputs = tuple(copies.get(id(each), each) for each in inputs)
+    result = getattr(ufunc, method)(*_as_arrays(inputs), **_as_arrays(options))
+    written = {
+        id(copies[id(x)]): functions.assign(x, copies[id(x)]) for x in targets if id(x) in copies
+    }
+    if isinstance(result, tuple):
+        return tuple(written.get(id(each), each) for each in result)
+    return written.get(id(result), result)
+
+
+def __array_function__(
+    self: Tensor,
+    function: Callable[..., Any],
+    types: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Any other NumPy function works on the values, and gives NumPy's result."""
+    # NumPy also finds tensors in containers that are not converted here, and would ask again.
+    implementation = getattr(function, "_implementation", function)
+    return implementation(*_as_arrays(args), **_as_arrays(kwargs))
+
+
+def __dlpack__(
+    self: Tensor,
+    /,
+    *,
+    stream: Any = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    """Lend the values. They are copied if sharing is unsafe or impossible, unless ``copy=False``.
+
+    PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.
+    """
+    if self.dtype is bfloat16:
+        raise ExchangeError(_WAY_ROUND)
+    if stream is not None or (dl_device is not None and tuple(dl_device) != _CPU):
+        raise ExchangeError("a tensor is on the CPU: stream must be None, and dl_device the CPU.")
+    values = self.numpy()
+    obstacles = {
+        "it is read-only": not values.flags.writeable,
+        "it has a negative stride": min(values.strides, default=0) < 0,
+        f"it is in {self.format}": values.size and not np.may_share_memory(values, self._data),
+    }
+    obstacle = next((words for words, applies in obstacles.items() if applies), None)
+    if obstacle and copy is False:
+        raise ExchangeError(f"copy is False, but this tensor cannot be shared: {obstacle}.")
+    return (values.copy() if copy or obstacle else values).__dlpack__(**_versioned(max_version))
+
+
+def _versioned(max_version: tuple[int, int] | None) -> dict[str, Any]:
+    """NumPy 2.0 knows only the first DLPack, which a consumer of later ones takes too."""
+    return {} if np.__version__.startswith("2.0.") else {"max_version": max_version}
+
+
+def __dlpack_device__(self: Tensor, /) -> tuple[int, int]:
+    """The CPU, in DLPack's terms."""
+    return _CPU
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor over the memory of any array that speaks DLPack, or with ``copy`` over a copy."""
+    if not hasattr(x, "__dlpack__"):
+        raise DispatchTypeError(f"from_dlpack: x must have __dlpack__, and {shown(x)} does not.")
+    if isinstance(x, Tensor | np.ndarray):
+        return functions.asarray(x, device=device, copy=copy)
+    try:
+        array = np.from_dlpack(x)
+    except DispatchError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        why = _WAY_ROUND if "bfloat16" in str(getattr(x, "dtype", "")) else error
+        raise ExchangeError(f"from_dlpack: cannot read x: {why}") from error
+    return functions.asarray(array, device=device, copy=copy)
+
+
+def install() -> None:
+    """Bind the protocols that ``Tensor`` declares."""
+    for method in (__array_ufunc__, __array_function__, __dlpack__, __dlpack_device__):
+        setattr(Tensor, method.__name__, method)

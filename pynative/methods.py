@@ -1,0 +1,85 @@
+"""The methods of ``Tensor`` that are ops under a shorter spelling."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+from pynative import functions
+from pynative.inspection import API_VERSIONS
+from pynative.tensor import Tensor
+
+_AS_THEY_ARE = ("astype", "clip", "conj", "round", "exp", "log", "sqrt", "tanh", "abs")
+_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all")
+
+
+def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def method(self: Tensor, axis: Any = None, **options: Any) -> Tensor:
+        return function(self, axis=axis, **options)
+
+    method.__name__, method.__doc__ = function.__name__, function.__doc__
+    return method
+
+
+def _sequence(items: tuple[Any, ...]) -> Any:
+    """``f(2, 3)`` and ``f((2, 3))`` are the same."""
+    return items[0] if len(items) == 1 and isinstance(items[0], list | tuple) else items
+
+
+def reshape(self: Tensor, *shape: Any, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape, given as a sequence or as sizes."""
+    return functions.reshape(self, _sequence(shape), copy=copy)
+
+
+def transpose(self: Tensor, *axes: Any) -> Tensor:
+    """A view with the axes in this order, as in NumPy. With none given, reversed."""
+    return functions.permute_dims(self, _sequence(axes) or tuple(range(self.ndim - 1, -1, -1)))
+
+
+def squeeze(self: Tensor, axis: Any = None) -> Tensor:
+    """A view without some axes of size 1. With none given, without all of them."""
+    ones = tuple(i for i, size in enumerate(self.shape) if size == 1)
+    return functions.squeeze(self, ones if axis is None else axis)
+
+
+def flatten(self: Tensor) -> Tensor:
+    """A copy with one axis."""
+    return functions.reshape(self, (-1,), copy=True)
+
+
+def copy(self: Tensor) -> Tensor:
+    """A Tensor with memory of its own."""
+    return functions.asarray(self, copy=True)
+
+
+def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
+    """The tensor itself, since the CPU is the only device."""
+    if stream is not None:
+        raise DispatchTypeError(f"to_device: stream must be None on the CPU, not {shown(stream)}.")
+    return functions.asarray(self, device=device)
+
+
+def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> ModuleType:
+    """``pynative``, which is a namespace of the Array API standard."""
+    if api_version is not None and api_version not in API_VERSIONS:
+        raise DispatchValueError(
+            f"api_version must be {listed(API_VERSIONS)}, not {shown(api_version)}."
+        )
+    return sys.modules["pynative"]
+
+
+def install() -> None:
+    """Bind every method that ``Tensor`` declares."""
+    own = (reshape, transpose, squeeze, flatten, copy, to_device, __array_namespace__)
+    members: dict[str, object] = {
+        **{method.__name__: method for method in own},
+        **{name: getattr(functions, name) for name in _AS_THEY_ARE},
+        **{name: _reduction(getattr(functions, name)) for name in _REDUCTIONS},
+        "T": property(transpose, doc="A view with the axes reversed."),
+        "mT": property(functions.matrix_transpose),
+        "real": property(functions.real),
+        "imag": property(functions.imag),
+    }
+    for name, member in members.items():
+        setattr(Tensor, name, member)

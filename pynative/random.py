@@ -1,0 +1,112 @@
+"""Seeded random tensors, from NumPy's generator and with its numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops.attributes import check_for
+from ops.casting import Array, cast, check_holds
+from ops.dtype import Kind, Number, as_dtype
+from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, shown
+from ops.infer import checked_shape
+from pynative.functions import asarray
+from pynative.mode import current_mode
+from pynative.scopes import errors_of
+from pynative.tensor import Tensor
+
+__all__ = ["Generator", "default_rng"]
+
+_Size = int | tuple[int, ...] | None
+_check_size, _check_real, _check_int = check_for(_Size), check_for(float), check_for(int)
+
+
+class Generator:
+    """A stream of random tensors. The same seed gives the numbers of NumPy's ``default_rng``."""
+
+    def __init__(self, seed: Any = None) -> None:
+        try:
+            self._source = np.random.default_rng(seed)
+        except (TypeError, ValueError):
+            raise DispatchValueError(
+                f"Generator: seed must be None, or ints that are not negative, not {shown(seed)}."
+            ) from None
+
+    def normal(
+        self, loc: float = 0.0, scale: float = 1.0, size: _Size = None, *, dtype: Any = None
+    ) -> Tensor:
+        """Floats from the normal distribution with mean ``loc`` and deviation ``scale``."""
+        with errors_of("normal"):
+            loc, scale, dtype = (
+                _check_real("loc", loc),
+                _check_real("scale", scale),
+                _dtype(dtype, Kind.FLOAT),
+            )
+            if not scale >= 0:
+                raise DispatchValueError(f"scale must be 0 or more, not {scale}.")
+            values = _draw(self._source.normal, loc, scale, size, dtype)
+        return asarray(values)
+
+    def uniform(
+        self, low: float = 0.0, high: float = 1.0, size: _Size = None, *, dtype: Any = None
+    ) -> Tensor:
+        """Floats from ``low`` up to but not including ``high``."""
+        with errors_of("uniform"):
+            low, high, dtype = (
+                _check_real("low", low),
+                _check_real("high", high),
+                _dtype(dtype, Kind.FLOAT),
+            )
+            if not 0 <= high - low < np.inf:
+                raise DispatchValueError(
+                    f"low to high must be a finite range, not {low} to {high}."
+                )
+            values = _draw(self._source.uniform, low, high, size, dtype)
+        if low < high:  # Rounding to a narrow dtype can reach high.
+            reached = values.astype(np.float64) >= high
+            values[reached] = np.nextafter(values[reached], cast(np.array(-np.inf), dtype))
+        return asarray(values)
+
+    def integers(
+        self, low: int, high: int | None = None, size: _Size = None, *, dtype: Any = None
+    ) -> Tensor:
+        """Ints from ``low`` up to but not including ``high``. With one bound, from 0."""
+        with errors_of("integers"):
+            low, dtype = _check_int("low", low), _dtype(dtype, Kind.INT)
+            low, high = (0, low) if high is None else (low, _check_int("high", high))
+            if low >= high:
+                raise DispatchValueError(
+                    f"high must be above low, not {shown(high)} and {shown(low)}."
+                )
+            check_holds(dtype, low, "low")
+            check_holds(dtype, high - 1, "the range below high")
+            values = _draw(
+                lambda *args: self._source.integers(*args, dtype=dtype.dtype),
+                low,
+                high,
+                size,
+                dtype,
+            )
+        return asarray(values)
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A new ``Generator``, under the name that NumPy gives this."""
+    return Generator(seed)
+
+
+def _dtype(dtype: Any, kind: Kind) -> Number:
+    found = current_mode().rules.default_dtype(kind) if dtype is None else as_dtype(dtype)
+    if found.kind is not kind:
+        raise DispatchTypeError(f"dtype must be of the kind {kind.name.lower()}, not {found}.")
+    return found
+
+
+def _draw(
+    method: Callable[..., Any], first: float, second: float, size: _Size, dtype: Number
+) -> Array:
+    shape = checked_shape(_check_size("size", () if size is None else size), "size")
+    try:
+        return cast(np.asarray(method(first, second, shape)), dtype)
+    except MemoryError as error:
+        raise as_refusal(error) or error from None
