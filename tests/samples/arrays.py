@@ -15,3 +15,13 @@ def floats(*shape):
 
 def bools(*shape):
     return np.array(ints(*shape) % 2 == 1)
+
+
+def complexes(*shape):
+    return np.array(floats(*shape) + 1j * (3 - floats(*shape)), np.complex64)
+
+
+def definite(*shape):
+    """Matrices that stay symmetric and positive definite when they are truncated to ints."""
+    x = floats(*shape, shape[-1])
+    return x + x.mT + 20 * np.eye(shape[-1], dtype=np.float32)
