@@ -1,8 +1,61 @@
-from .arrays import floats
+import numpy as np
+
+from .arrays import bools, floats
+
+CLASSES = np.array([2, 0])
+PLACES = np.array([[1, 0, 1], [1, 1, 0]])
 
 SAMPLES = {
     "softmax": [(floats(2, 3),), (floats(2, 3), {"axis": 0})],
     "layer_norm": [(floats(2, 3),), (floats(2, 3), floats(3), floats(3), {"eps": 1e-3})],
     "gelu": [(floats(2, 3),), (floats(3), {"approximate": "tanh"})],
     "linear": [(floats(2, 3), floats(4, 3)), (floats(2, 2, 3), floats(4, 3), floats(4))],
+    "relu": [(floats(2, 3),)],
+    "leaky_relu": [(floats(2, 3),), (floats(3), 0.2)],
+    "sigmoid": [(floats(2, 3),)],
+    "silu": [(floats(2, 3),)],
+    "softplus": [(floats(2, 3),), (floats(3), {"beta": 2.0, "threshold": 1.0})],
+    "log_softmax": [(floats(2, 3),), (floats(2, 3), {"axis": 0})],
+    "logsumexp": [(floats(2, 3),), (floats(2, 3), {"axis": 1, "keepdims": True})],
+    "rms_norm": [(floats(2, 3),), (floats(2, 3), floats(3), {"eps": 1e-3})],
+    "batch_norm": [
+        (floats(2, 3), floats(3), abs(floats(3))),
+        (floats(2, 3, 2), floats(3), abs(floats(3)), floats(3), floats(3), {"eps": 1e-3}),
+    ],
+    "group_norm": [(floats(2, 3), 1), (floats(2, 4, 3), 2, floats(4), floats(4))],
+    "embedding": [(PLACES, floats(2, 3))],
+    "one_hot": [(CLASSES,), (PLACES, 4)],
+    "scatter_add": [(floats(2, 3), 0, PLACES, floats(2, 3))],
+    "einsum": [
+        ("ij,jk->ik", floats(2, 3), floats(3, 2)),
+        ("ii", floats(3, 3)),
+        ("...i,i,j->...j", floats(2, 3), floats(3), floats(2)),
+    ],
+    "conv1d": [
+        (floats(2, 2, 5), floats(3, 2, 2)),
+        (floats(2, 5), floats(4, 1, 2), floats(4), {"padding": "same", "groups": 2}),
+    ],
+    "conv2d": [
+        (floats(2, 2, 4, 4), floats(3, 2, 2, 2), floats(3)),
+        (floats(2, 5, 4), floats(2, 1, 2, 2), None, (2, 1), 1, 2, 2),
+    ],
+    "max_pool2d": [
+        (floats(1, 2, 4, 4), 2),
+        (floats(2, 5, 4), (3, 2), {"stride": 2, "padding": 1, "ceil_mode": True}),
+    ],
+    "avg_pool2d": [
+        (floats(1, 2, 4, 4), 2),
+        (floats(2, 5, 4), (3, 2), {"stride": 2, "padding": 1, "count_include_pad": False}),
+    ],
+    "scaled_dot_product_attention": [
+        (floats(2, 2, 3), floats(2, 3, 3), floats(2, 3, 2), {"is_causal": True}),
+        (floats(2, 3), floats(3, 3), floats(3, 2), bools(2, 3)),
+        (floats(2, 3), floats(3, 3), floats(3, 2), floats(3), {"scale": 0.5}),
+    ],
+    "cross_entropy": [
+        (floats(2, 3), CLASSES),
+        (floats(2, 3), CLASSES, floats(3), {"ignore_index": 0, "label_smoothing": 0.1}),
+        (floats(2, 3), floats(2, 3), {"reduction": "none"}),
+    ],
+    "mse_loss": [(floats(2, 3), floats(2, 3)), (floats(2, 3), floats(3), {"reduction": "none"})],
 }
