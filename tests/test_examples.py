@@ -1,5 +1,7 @@
 """The examples that need no download run as scripts, from any directory."""
 
+import numpy as np
+import pytest
 from subprocesses import ROOT, run_python
 
 
@@ -46,3 +48,14 @@ def test_stray_float64(tmp_path):
     assert casts.count("stray_float64.py:") == 3  # The add, and each weight after it.
     assert fixed == "With float32 positions the result is float32, after 0 casts.\n"
     assert not list(tmp_path.iterdir())
+
+
+def test_record_pca(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("sklearn.datasets")
+    monkeypatch.delenv("SCIPY_ARRAY_API", raising=False)  # The example must set it itself.
+    variances = np.linalg.eigvalsh(np.cov(datasets.load_iris().data.T))
+    *_, second, first = variances / variances.sum()
+    output = output_of("record_pca.py", tmp_path)
+    assert any("linalg.svd" in line and "_pca.py:" in line for line in output.splitlines())
+    assert "a Tensor of float32, with shape (150, 2)" in output
+    assert f"explain {first:.1%} and {second:.1%} of" in output

@@ -1,0 +1,72 @@
+"""ResNet-18 on one image through the dispatcher, beside the same code on PyTorch.
+
+Run as `python benchmarks/resnet.py [--model NAME_OR_FOLDER]`, with the `bench` extra installed.
+"""
+
+import argparse
+import importlib.util
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from timeit import Timer
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+from timing import interleaved, machine, table
+
+# Stands in for `pn` in a second copy of the example.
+TORCH = SimpleNamespace(
+    **{
+        name: getattr(torch.nn.functional, name)
+        for name in ["batch_norm", "conv2d", "linear", "max_pool2d", "relu"]
+    },
+    mean=torch.mean,
+    scope=nullcontext,
+)
+
+
+def load_example() -> ModuleType:
+    """A fresh copy of examples/resnet.py, with globals of its own."""
+    path = Path(__file__).parents[1] / "examples" / "resnet.py"
+    spec = importlib.util.spec_from_file_location("resnet_example", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def main() -> None:
+    example, peer = load_example(), load_example()
+    peer.pn = TORCH
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")
+    try:
+        ours = example.load_model(parser.parse_args().model)
+    except ValueError as error:
+        parser.error(str(error))
+    theirs = peer.ResNet(ours.config, {k: torch.tensor(w.numpy()) for k, w in ours.weights.items()})
+    # Both read a row-major image, as timm's own preprocessing gives.
+    pixels = example.preprocess(example.synthetic_picture(), ours.config).numpy().copy(order="C")
+    passes = {
+        "PyTorch": partial(theirs, torch.tensor(pixels)),
+        "pynative": partial(ours, example.pn.asarray(pixels)),
+    }
+
+    torch.set_num_threads(1)
+    with threadpool_limits(1), torch.inference_mode():
+        expected, logits = (run().numpy() for run in passes.values())
+        np.testing.assert_allclose(logits, expected, atol=1e-4, strict=True)
+        times = interleaved({name: Timer(run) for name, run in passes.items()})
+
+    header = ["Forward pass", *(f"{name}, ms" for name in passes), "pynative / PyTorch"]
+    row = [
+        f"1 image, {ours.config.size} by {ours.config.size}",
+        *(f"{times[name] * 1e3:.1f}" for name in passes),
+        f"{times['pynative'] / times['PyTorch']:.2f}",
+    ]
+    print(machine("numpy", "torch"), table(header, [row]), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
