@@ -1,6 +1,8 @@
 """What an op is: dtypes, promotion, specs, definitions, the registry and the built-in library."""
 
-from ops import ge
+import importlib
+from typing import TYPE_CHECKING
+
 from ops import library as library  # Importing it registers the built-ins.
 from ops.args import Arg, In, Input
 from ops.casting import Array
@@ -11,6 +13,9 @@ from ops.infer import broadcast
 from ops.op_def import OpDef
 from ops.registry import get_op_def, list_ops, register
 from ops.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from ops import ge
 
 __all__ = [
     "Arg",
@@ -35,3 +40,9 @@ __all__ = [
     "list_ops",
     "register",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "ge":  # Its enums are slow to make, and few programs need them.
+        return importlib.import_module("ops.ge")
+    raise AttributeError(f"module 'ops' has no attribute {name!r}")

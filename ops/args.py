@@ -1,6 +1,7 @@
 """An op's parameters: tensor inputs and attributes, and reading them from a signature."""
 
 import collections.abc
+import functools
 import inspect
 import keyword
 import types
@@ -47,7 +48,7 @@ def _checked(annotation: Any) -> Callable[..., None]:
     return lambda instance, field, value: check(f"Input's {field.name}", value)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, cache_hash=True)
 class Input:
     """Marks a parameter as a tensor input, as in ``Annotated[Any, Input(write=True)]``."""
 
@@ -88,6 +89,8 @@ class Arg:
     """Whether it is ``*args``."""
     optional: bool = attrs.field(init=False, repr=False, eq=False)
     check: Check = attrs.field(init=False, repr=False, eq=False)
+    parameter: inspect.Parameter = attrs.field(init=False, repr=False, eq=False)
+    """This argument as ``help`` shows it."""
 
     def __attrs_post_init__(self) -> None:
         if not _is_parameter_name(self.name):
@@ -103,15 +106,13 @@ class Arg:
             "many": many or variadic,
             "variadic": variadic,
             "optional": optional or self.default is None,
-            "check": ANYTHING if marker else check_for(self.annotation),
+            "check": ANYTHING if marker else check_for(self.annotation, self.default is None),
         }
-        if not marker and self.default is None:
-            derived["check"] = check_for(typing.Optional[self.annotation])  # noqa: UP045
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+        object.__setattr__(self, "parameter", self._parameter())
 
-    def parameter(self) -> inspect.Parameter:
-        """This argument as ``inspect`` shows it."""
+    def _parameter(self) -> inspect.Parameter:
         text = "Sequence[Tensor]" if self.many and not self.variadic else "Tensor"
         annotation = _Text(f"{text} | None" if self.optional else text)
         if not self.input:
@@ -165,10 +166,11 @@ def _find_input(annotation: Any) -> tuple[Input | None, bool, bool]:
 _SEQUENCES = (collections.abc.Sequence, list, tuple)
 
 
-def read_signature(kernel: Callable[..., Any]) -> tuple[tuple[Arg, ...], Any]:
+def read_signature(kernel: Callable[..., Any], share: bool = False) -> tuple[tuple[Arg, ...], Any]:
     """A function's parameters and its return annotation.
 
     With no annotation, a positional parameter whose default is absent or None is an input.
+    With ``share``, equal parameters are made once for all time, which suits the library.
     """
     try:
         signature = inspect.signature(kernel)
@@ -180,8 +182,16 @@ def read_signature(kernel: Callable[..., Any]) -> tuple[tuple[Arg, ...], Any]:
         if annotation is REQUIRED:
             positional = parameter.kind is not _Kind.KEYWORD_ONLY
             annotation = In if positional and (default is REQUIRED or default is None) else Any
-        args.append(Arg(name, annotation, default=default, kind=parameter.kind))
+        make = _shared_arg if share else _arg
+        args.append(make(name, annotation, default, parameter.kind))
     return tuple(args), _evaluated(signature.return_annotation, kernel)
+
+
+def _arg(name: str, annotation: Any, default: Any, kind: _Kind) -> Arg:
+    return Arg(name, annotation, default=default, kind=kind)
+
+
+_shared_arg = functools.lru_cache(maxsize=None, typed=True)(_arg)
 
 
 def _evaluated(annotation: Any, kernel: Callable[..., Any]) -> Any:

@@ -145,8 +145,11 @@ def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:
     return Check(f"({members})" if fixed else f"a sequence (each {members})", convert)
 
 
-def check_for(annotation: Any) -> Check:
+def check_for(annotation: Any, or_none: bool = False) -> Check:
     """The check for an annotation. One that cannot be checked at run time lets anything through."""
+    if or_none:
+        check = check_for(annotation)
+        return check if type(None) in check.exact else _any_of([check, _BY_TYPE[None]])
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         own = [each for each in arguments[1:] if isinstance(each, Check)]

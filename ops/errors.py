@@ -1,6 +1,5 @@
 """The errors of a refused call. Each is also the built-in error that Python code expects."""
 
-import difflib
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -86,6 +85,8 @@ def reworded(error: DispatchError, before: str = "", after: str = "") -> Dispatc
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """`` Did you mean ...?`` with the known names nearest to ``name``, or nothing."""
+    import difflib
+
     by_lower = {each.lower(): each for each in sorted(known)}
     near = difflib.get_close_matches(str(name).lower(), by_lower, n=3)
     return f" Did you mean {listed([repr(by_lower[each]) for each in near])}?" if near else ""

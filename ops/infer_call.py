@@ -2,9 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
-
-import attrs
+from typing import Any, NamedTuple, Self
 
 from ops.args import REQUIRED, Arg
 from ops.dtype import Number
@@ -16,8 +14,7 @@ RESULT_DTYPE = "result_dtype"
 _Kind = inspect._ParameterKind
 
 
-@attrs.frozen
-class InferCall:
+class InferCall(NamedTuple):
     """An ``infer`` function, and where each of its arguments comes from.
 
     A parameter named as an attribute gets that attribute. The others get the inputs: by name if

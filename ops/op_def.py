@@ -9,10 +9,11 @@ import attrs
 
 from ops.args import ANY_FORMAT, MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input, as_generics
 from ops.attributes import check_for
+from ops.casting import Array
 from ops.dtype import Number
 from ops.errors import DefinitionError, DispatchError, listed, shown
 from ops.infer_call import InferCall
-from ops.out_type import OutType, declared_out_type
+from ops.out_type import TENSOR, OutType, declared_out_type
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -20,6 +21,7 @@ R_co = TypeVar("R_co", covariant=True)
 Promote = Literal["same", "to_float", "compare"]
 Widen = bool | Literal["scalars"]
 
+_VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
 _CHECKS = {
     "name": check_for(str),
     "args": check_for(tuple[Arg, ...]),
@@ -36,7 +38,7 @@ _CHECKS = {
 }
 
 
-@attrs.frozen(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False, slots=False)
 class OpDef(Generic[P, R_co]):
     """An op: its signature, its rules and its NumPy kernel. ``@op`` reads one from a function."""
 
@@ -68,15 +70,14 @@ class OpDef(Generic[P, R_co]):
     It is called as ``default_dtype(rules, *input_specs, **attributes)``."""
     doc: str = attrs.field(default="", kw_only=True)
     builtin: bool = attrs.field(default=False, kw_only=True)
-    """The library's kernels are trusted: they run with no warnings, and replay with no checks."""
+    """The library's kernels are trusted: they run with no warnings, and replay with no checks.
+    Its definitions are checked by the tests, and not at every import."""
 
     inputs: tuple[Arg, ...] = attrs.field(init=False)
     attributes: tuple[Arg, ...] = attrs.field(init=False)
     by_name: dict[str, Arg] = attrs.field(init=False)
     positional: int = attrs.field(init=False)
     """How many of ``args`` come before ``*args`` and the keyword-only ones."""
-    planned: tuple[str, ...] = attrs.field(init=False)
-    """The attributes that the stages decide by. The others may change without a new plan."""
     marks: tuple[Input, ...] = attrs.field(init=False)
     """The ``Input`` of each of ``inputs``."""
     any_format: bool = attrs.field(init=False)
@@ -84,39 +85,53 @@ class OpDef(Generic[P, R_co]):
     indexes: bool = attrs.field(init=False)
     writes: bool = attrs.field(init=False)
     out_type: OutType | None = attrs.field(init=False)
-    infer_call: InferCall | None = attrs.field(init=False)
     signature: inspect.Signature = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
+        put = functools.partial(object.__setattr__, self)
         try:
-            self._derive()
-            self._check()
+            put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
+            for name, check in () if self.builtin else _CHECKS.items():
+                put(name, check(name, getattr(self, name)))
+            self._derive(put)
+            if not self.builtin:
+                self._check()
         except (DispatchError, ValueError) as error:  # `inspect` raises the ValueErrors.
             raise DefinitionError(f"{self.name}: {error}") from None
 
     def __repr__(self) -> str:
         return f"<OpDef {self.name}{self.signature}>"
 
-    def _derive(self) -> None:
-        put = functools.partial(object.__setattr__, self)
-        if isinstance(self.aliases, str):
-            put("aliases", (self.aliases,))
-        for name, check in _CHECKS.items():
-            put(name, check(name, getattr(self, name)))
-        put("dtypes", as_generics(self.dtypes))
-        put("inputs", tuple(arg for arg in self.args if arg.input))
-        put("attributes", tuple(arg for arg in self.args if not arg.input))
-        put("by_name", {arg.name: arg for arg in self.args})
-        put("positional", sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in self.args))
-        put("marks", tuple(arg.input for arg in self.inputs))
-        put("any_format", bool(self.marks) and self.marks[0].format == ANY_FORMAT)
-        put("indexes", any(mark.reads == "index" for mark in self.marks))
-        put("writes", any(mark.write for mark in self.marks))
-        put("out_type", declared_out_type(self.returns))
-        put("signature", inspect.Signature([arg.parameter() for arg in self.args]))
-        put("infer_call", self.infer and InferCall.between(self.infer, self.args))
+    @functools.cached_property
+    def infer_call(self) -> InferCall | None:
+        """``infer``, matched to the op's parameters."""
+        return None if self.infer is None else InferCall.between(self.infer, self.args)
+
+    @functools.cached_property
+    def planned(self) -> tuple[str, ...]:
+        """The attributes that the stages decide by. The others may change without a new plan."""
         deciding = {"dtype", "output_num", *(self.infer_call.attributes if self.infer_call else ())}
-        put("planned", tuple(arg.name for arg in self.attributes if arg.name in deciding))
+        return tuple(arg.name for arg in self.attributes if arg.name in deciding)
+
+    def _derive(self, put: Callable[[str, object], None]) -> None:
+        args = self.args
+        marks = tuple([arg.input for arg in args if arg.input])
+        put("aliases", tuple(self.aliases))
+        put("dtypes", as_generics(self.dtypes))
+        put("inputs", tuple([arg for arg in args if arg.input]))
+        put("attributes", tuple([arg for arg in args if not arg.input]))
+        put("by_name", {arg.name: arg for arg in args})
+        put("positional", len([arg for arg in args if arg.kind < _VAR_POSITIONAL]))
+        put("marks", marks)
+        put("any_format", bool(marks) and marks[0].format == ANY_FORMAT)
+        put("indexes", "index" in [mark.reads for mark in marks])
+        put("writes", True in [mark.write for mark in marks])
+        put("out_type", TENSOR if self.returns is Array else declared_out_type(self.returns))
+        returns = self.out_type or REQUIRED
+        put(
+            "signature",
+            inspect.Signature([arg.parameter for arg in args], return_annotation=returns),
+        )
         if self.autocast is None:
             untouched = self.view or self.writes or self.promote == "compare"
             put("autocast", "never" if untouched else "follow")
@@ -126,7 +141,8 @@ class OpDef(Generic[P, R_co]):
         has_main = any(mark.group == MAIN_GROUP for mark in self.marks)
         contradictions = {
             "an op needs a name.": not self.name,
-            "widen needs infer, which gives the dtype to round to.": self.widen and not self.infer,
+            "widen needs infer, which gives the dtype to round to.": not self.infer_call
+            and self.widen,
             "view=True needs one tensor as the first input.": self.view
             and (not self.inputs or self.inputs[0].many),
             "a view cannot be of a widened copy: drop view or widen.": self.view
@@ -153,8 +169,7 @@ class OpDef(Generic[P, R_co]):
         for arg in self.attributes:
             if arg.default is not REQUIRED:
                 arg.check(f"the default of {arg.name}", arg.default)
-        if not self.builtin:
-            self._check_kernel()
+        self._check_kernel()
 
     def _check_kernel(self) -> None:
         try:

@@ -67,11 +67,16 @@ def read_op(
             raise DefinitionError(
                 f"op has no option {unknown}.{suggest(unknown, Rules.__annotations__)}"
             )
-        args, returns = read_signature(kernel)
+        args, returns = read_signature(kernel, share=builtin)
     except DispatchError as error:
         raise DefinitionError(f"{name}: {error}") from None
-    options: dict[str, Any] = {"doc": inspect.cleandoc(kernel.__doc__ or ""), **rules}
+    options: dict[str, Any] = {"doc": _doc_of(kernel), **rules}
     return OpDef(name, args, kernel, returns=returns, builtin=builtin, **options)
+
+
+def _doc_of(kernel: Callable[..., Any]) -> str:
+    doc = kernel.__doc__ or ""
+    return inspect.cleandoc(doc) if "\n" in doc else doc
 
 
 def builtin(

@@ -40,10 +40,8 @@ from pynative import inspection as _inspection
 from pynative import methods as _methods
 from pynative import operators as _operators
 from pynative.backend.calling import current_run_info
-from pynative.check import check_op
 from pynative.debug.breakpoints import break_on
-from pynative.debug.compare import compare_rules
-from pynative.debug.recording import record
+from pynative.debug.tools import check_op, compare_rules, record
 from pynative.dispatch import explain, op, run_op
 from pynative.exchange import from_dlpack
 from pynative.functions import *  # noqa: F403

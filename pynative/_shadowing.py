@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from pathlib import Path
+import os
 
 
 def _check() -> None:
@@ -11,7 +11,7 @@ def _check() -> None:
     if spec is None:
         raise ImportError("pynative needs its package 'ops', which is missing. Reinstall pynative.")
     folders = list(spec.submodule_search_locations or ())
-    has_our_files = any(Path(each, "op_def.py").exists() for each in folders)
+    has_our_files = any(os.path.exists(f"{each}/op_def.py") for each in folders)
     if not has_our_files or not hasattr(importlib.import_module("ops"), "OpDef"):
         raise ImportError(
             f"pynative needs its package 'ops', but {spec.origin or folders[0]} has that name.\n"

@@ -1,7 +1,6 @@
 """An op's entry: its function, its plans, and the way to the pipeline where no plan fits."""
 
 import builtins
-import inspect
 import linecache
 import threading
 import types
@@ -77,10 +76,7 @@ class Entry:
             function.__code__ = _stub.__code__
             function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
             function.__doc__ = op.doc or None
-            returns = inspect.Signature.empty if op.out_type is None else op.out_type
-            vars(function).update(
-                op_def=op, __signature__=op.signature.replace(return_annotation=returns)
-            )
+            vars(function).update(op_def=op, __signature__=op.signature)
 
     def compile(self) -> Callable[..., Any]:
         """Give the function its real code, with source that debuggers and tracebacks can show."""

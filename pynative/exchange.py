@@ -52,7 +52,10 @@ def __array_ufunc__(
     name = ufunc.__name__
     op = getattr(functions, _RENAMED.get(name, name), None)
     if op and method == "__call__" and not options and getattr(np, name, None) is ufunc:
-        return op(*inputs)
+        first, *others = inputs
+        if op.op_def.promote == "compare" and type(first) is np.ndarray and not first.ndim:
+            first = first[()]  # NumPy makes an array of the scalar in `scalar < tensor`.
+        return op(first, *others)
     # What NumPy writes reaches a tensor through `assign`, which knows of Parameters and formats.
     targets = options.get("out", inputs[:1] if method == "at" else ())
     copies = {id(each): each.numpy().copy() for each in targets if isinstance(each, Tensor)}

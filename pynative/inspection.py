@@ -1,9 +1,8 @@
 """The standard's functions about dtypes, shapes and devices. They read no data, so are no ops."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from ops import infer
@@ -94,8 +93,7 @@ def _kind(kind: Any) -> tuple[Number, ...]:
     return _KINDS[kind]
 
 
-@attrs.frozen
-class FloatInfo:
+class FloatInfo(NamedTuple):
     """The limits of a float."""
 
     bits: int
@@ -106,8 +104,7 @@ class FloatInfo:
     dtype: Number
 
 
-@attrs.frozen
-class IntInfo:
+class IntInfo(NamedTuple):
     """The limits of an integer."""
 
     bits: int

@@ -1,7 +1,7 @@
 """The user's line that made a call."""
 
+import os
 import sys
-from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Location(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}"
+        return f"{os.path.basename(self.file)}:{self.line}"
 
 
 def caller(skip: int = 0, beyond: CodeType | None = None) -> Location:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -18,23 +18,18 @@ from pynative.kept_casts import Keeper
 DEBUG = os.environ.get("PYNATIVE_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
 
 
-@attrs.frozen
-class Policy:
+class Policy(NamedTuple):
     """What one ``autocast`` asks for."""
 
     dtype: Number
     level: Literal["auto", "all"]
     rules: Mapping[str, AutocastRule]
     keep_float32: tuple[str, ...]
-    key: str = attrs.field(init=False)
-
-    @key.default
-    def _key(self) -> str:
-        return f"{self.dtype} {self.level} {self.rules}"
+    key: str
+    """What plans depend on of all this."""
 
 
-@attrs.define(eq=False)
-class Layer:
+class Layer(NamedTuple):
     """One entry into a scope."""
 
     owner: object

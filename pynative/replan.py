@@ -4,9 +4,7 @@ A decoding loop meets a new shape at every step. The casts do not depend on shap
 needs inference alone, which costs a third of the whole pipeline.
 """
 
-from typing import Any, Self
-
-import attrs
+from typing import Any, NamedTuple, Self
 
 from ops.dtype import Number
 from ops.op_def import AnyOp
@@ -34,8 +32,7 @@ def family_key(mode_key: str, values: tuple[Any, ...], planned: tuple[Any, ...])
     return tuple(key)
 
 
-@attrs.frozen
-class Family:
+class Family(NamedTuple):
     """What the stages before ``predict`` decided for a call, and its plan."""
 
     op: AnyOp

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 from attrs import field
 
-from ops import ge as graph_engine
 from ops.args import Input
 from ops.dtype import Number
 from ops.errors import shown
@@ -152,10 +151,12 @@ Spell = Callable[[Any, int | None], str]  # Writes a spec, a dtype or a format, 
 
 
 def _in_ge_terms(thing: TensorSpec | Number | Format, rank: int | None) -> str:
+    from ops import ge
+
     if isinstance(thing, Number):
-        return graph_engine.data_type(thing).name
+        return ge.data_type(thing).name
     if isinstance(thing, Format):
-        return graph_engine.format_of(thing, rank).name
+        return ge.format_of(thing, rank).name
     return thing.describe(_in_ge_terms(thing.dtype, rank), _in_ge_terms(thing.format, rank))
 
 

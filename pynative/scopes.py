@@ -72,7 +72,8 @@ class autocast(Scope[None]):
         return f"pn.autocast({f'pn.{self.dtype}' if self.dtype else None}{given})"
 
     def _open(self) -> Layer:
-        settings = (self.level, dict(self.rules), self.keep_float32)
+        key = f"{self.dtype} {self.level} {self.rules}"
+        settings = (self.level, dict(self.rules), self.keep_float32, key)
         policy = None if self.dtype is None else Policy(self.dtype, *settings)
         keeper = Keeper()  # Used only if this is the outermost autocast.
 

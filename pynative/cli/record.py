@@ -7,7 +7,8 @@ from typing import TextIO
 
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import REFUSED, Parser, UsageError, complain, output_path
-from pynative.debug.recording import LIMIT, Recording, record
+from pynative.debug.recording import Recording
+from pynative.debug.tools import RECORDING_LIMIT, record
 
 _SUFFIXES = (".html", ".json")
 
@@ -18,7 +19,11 @@ def run(parser: Parser, words: list[str]) -> int:
         "-o", "--output", metavar="FILE", help="save a .html page or a .json trace; do not print"
     )
     parser.add_argument(
-        "--limit", metavar="N", type=int, default=LIMIT, help="calls to keep (%(default)s)"
+        "--limit",
+        metavar="N",
+        type=int,
+        default=RECORDING_LIMIT,
+        help="calls to keep (%(default)s)",
     )
     options, script = read_script(parser, words)
     path = None

@@ -11,7 +11,7 @@ import attrs
 from ops.attributes import check_for
 from ops.errors import DispatchError, DispatchValueError
 from ops.promotion import get_rule_set
-from pynative.debug.recording import record
+from pynative.debug.recording import Recorder
 from pynative.debug.tables import printable
 from pynative.debug.why import names_dtype
 from pynative.location import Location
@@ -58,18 +58,10 @@ class _Event:
     """The places of the calls that made its inputs."""
 
 
-def compare_rules(
-    fn: Callable[..., object],
-    /,
-    *args: Any,
-    rules: Sequence[str] = ("torch", "mindspore"),
-    **kwargs: Any,
+def compare(
+    fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], rules: Sequence[str]
 ) -> Comparison:
-    """Run ``fn`` under each rule set, and list the lines where dtypes first part or one refuses.
-
-    A line that differs only because its inputs already do is left out. Each run gets a deep copy
-    of the arguments, so the caller's tensors are not written.
-    """
+    """What ``pn.compare_rules`` does."""
     with errors_of("compare_rules"):
         _check_function("fn", fn)
         names = [get_rule_set(name).name for name in dict.fromkeys(_check_names("rules", rules))]
@@ -127,7 +119,7 @@ def _run(
         if info.stage == "execute":
             del unfinished[info.serial]
 
-    with promotion(name), record(limit=None) as calls, observe(watch):
+    with promotion(name), Recorder(None) as calls, observe(watch):
         try:
             fn(*args, **kwargs)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""``record``: collect the run-infos of the calls in a block, and ask questions of them."""
+"""A recording: the run-infos of the calls in a block, and the questions that they answer."""
 
 import os
 from collections import Counter
@@ -20,9 +20,8 @@ from pynative.scope_base import Scope
 from pynative.scopes import errors_of, observing
 from pynative.tensor import Tensor
 
-LIMIT = 200_000
 _LISTED = 40  # A longer recording prints as a summary.
-_check_limit, _check_scope = check_for(int | None), check_for(str | None)
+_check_scope = check_for(str | None)
 
 
 class Recording(Sequence[RecordedCall]):
@@ -176,17 +175,11 @@ def _few(texts: list[str]) -> str:
     return ", ".join(texts if len(texts) <= 3 else [*texts[:2], f"{len(texts) - 2} more"])
 
 
-class record(Scope[Recording]):
-    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
+class Recorder(Scope[Recording]):
+    """The scope behind ``pn.record``. Each entry gives a new recording."""
 
-    Past ``limit`` calls it only counts them, and says so. None is no limit.
-    """
-
-    def __init__(self, limit: int | None = LIMIT) -> None:
-        with errors_of("record"):
-            self._limit: int | None = _check_limit("limit", limit)
-            if self._limit is not None and self._limit < 0:
-                raise DispatchValueError(f"limit must be 0 or more, not {shown(limit)}.")
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
 
     def _open(self) -> Layer:
         calls = Recording(limit=self._limit)

@@ -1,9 +1,8 @@
 """``check_op``: test a definition against its own kernel."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from ops.casting import Array, cast
@@ -22,13 +21,8 @@ from pynative.tensor import Tensor, wrap
 Change = Callable[[Operand, Array], Array]
 
 
-def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
-    """Test an op on samples, and raise ``AssertionError`` with every mismatch.
-
-    A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
-    given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
-    must be as predicted and the same on a replay, and no input may be written undeclared.
-    """
+def check(op: Any, samples: tuple[tuple[Any, ...], ...]) -> None:
+    """What ``pn.check_op`` does."""
     op_def = get_op_def(op)
     if not samples or not all(isinstance(each, tuple) for each in samples):
         raise DispatchTypeError(
@@ -89,8 +83,7 @@ def _strided(array: Array) -> Array:
     return view
 
 
-@attrs.frozen
-class _Trial:
+class _Trial(NamedTuple):
     """One sample with one change to its tensors."""
 
     given: FrontendOpRunInfo

@@ -1,0 +1,57 @@
+"""Write docs/ops.md from the registry: `python docs/make_reference.py`."""
+
+import inspect
+from pathlib import Path
+
+import ops
+from ops import library
+
+HEAD = """# Op reference
+
+Generated from the registry by `python docs/make_reference.py`. Each op is `pn.<name>`, but for
+`getitem`, `setitem` and `assign_*`, which stand behind operators. An op is listed with
+
+- the dtypes that its main group may have after promotion, if not all, and "ints to float" if it
+  takes ints and bools to the default float;
+- its [autocast rule](mixed-precision.md#rules-and-levels);
+- "view" if its result may share the memory of its first input;
+- the other names that `pn.run_op` knows it by.
+"""
+
+
+def row(op):
+    parameters = [each.replace(annotation=each.empty) for each in op.signature.parameters.values()]
+    facts = [
+        ", ".join(each.name for each in op.dtypes),
+        "ints to float" if op.promote == "to_float" else "",
+        op.autocast,
+        "view" if op.view else "",
+        ", ".join(f"`{each}`" for each in op.aliases),
+    ]
+    doc = " ".join(op.doc.split())
+    for mark in "\\*|_<":
+        doc = doc.replace(mark, f"\\{mark}")
+    return (
+        f"| `{op.name}{inspect.Signature(parameters)}` | {doc} | {'; '.join(filter(None, facts))} |"
+    )
+
+
+def reference():
+    sections = [HEAD]
+    for name in library.__all__:
+        family = getattr(library, name)
+        source = inspect.getsource(family)
+        defined = [
+            op
+            for variable, op in sorted(vars(family).items())
+            if isinstance(op, ops.OpDef)
+            and (f"def {variable}(" in source or f"\n{variable} = " in source)
+        ]
+        summary = family.__doc__.splitlines()[0].replace("``", "`")
+        rows = ["| Op | Gives | Rules |", "|---|---|---|", *map(row, defined), ""]
+        sections += [f"## {name.replace('_', ' ').capitalize()}\n", f"{summary}\n", "\n".join(rows)]
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("ops.md").write_text(reference(), encoding="utf-8")

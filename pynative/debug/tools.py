@@ -1,0 +1,60 @@
+"""The public tools for seeing inside. Each loads its code when it is first used.
+
+That keeps ``import pynative`` quick for the programs that never debug.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ops.attributes import check_for
+from ops.errors import DispatchValueError, shown
+from pynative.scopes import errors_of
+
+if TYPE_CHECKING:
+    from pynative.debug.compare import Comparison
+    from pynative.debug.recording import Recorder
+
+RECORDING_LIMIT = 200_000
+
+
+def record(limit: int | None = RECORDING_LIMIT) -> "Recorder":
+    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
+
+    Past ``limit`` calls it only counts them, and says so. None is no limit.
+    """
+    from pynative.debug.recording import Recorder
+
+    with errors_of("record"):
+        checked: int | None = check_for(int | None)("limit", limit)
+        if checked is not None and checked < 0:
+            raise DispatchValueError(f"limit must be 0 or more, not {shown(limit)}.")
+    return Recorder(checked)
+
+
+def compare_rules(
+    fn: Callable[..., object],
+    /,
+    *args: Any,
+    rules: Sequence[str] = ("torch", "mindspore"),
+    **kwargs: Any,
+) -> "Comparison":
+    """Run ``fn`` under each rule set, and list the lines where dtypes first part or one refuses.
+
+    A line that differs only because its inputs already do is left out. Each run gets a deep copy
+    of the arguments, so the caller's tensors are not written.
+    """
+    from pynative.debug.compare import compare
+
+    return compare(fn, args, kwargs, rules)
+
+
+def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
+    """Test an op on samples, and raise ``AssertionError`` with every mismatch.
+
+    A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
+    given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
+    must be as predicted and the same on a replay, and no input may be written undeclared.
+    """
+    from pynative.debug.check import check
+
+    check(op, samples)
