@@ -33,24 +33,24 @@ def softmax(x: In, axis: int = -1) -> Array:
     return powers
 
 
-def log_sum_exp(x: Array, axis: Axes) -> tuple[Array, Array]:
-    """The greatest element, and the log-sum-exp of x less that. The axes are kept."""
-    peak = np.max(x, axis, keepdims=True, initial=-np.inf)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    return peak, np.log(total(np.asarray(np.exp(x - peak)), axis, keepdims=True))
+def _log_total(exponents: Array, axis: Axes) -> Array:
+    return np.log(total(np.asarray(np.exp(exponents)), axis, keepdims=True))
 
 
 @builtin(IN_FLOAT32, infer=along_axis, aliases=["LogSoftmax"])
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
-    peak, rest = log_sum_exp(x, axis)
-    return x - peak - rest
+    shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    shifted -= _log_total(shifted, axis)
+    return shifted
 
 
 @builtin(IN_FLOAT32, infer=reduced, autocast="follow", aliases=["LogSumExp"])
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
-    result = np.asarray(np.add(*log_sum_exp(x, axis)))
+    peak = np.max(x, axis, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would turn an infinite sum into NaN.
+    result = np.asarray(peak + _log_total(x - peak, axis))
     return result if keepdims else result.squeeze(axis)
 
 

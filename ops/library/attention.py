@@ -52,8 +52,8 @@ def scaled_dot_product_attention(
     A bool mask is True where a query may attend, and a float mask is added to the scores. A query
     that may attend nowhere gives zeros.
     """
-    scores = query @ key.swapaxes(-1, -2)
-    scores *= max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    scores = (query * scale) @ key.swapaxes(-1, -2)  # Scaled last, the product could overflow.
     if is_causal:
         attn_mask = np.tri(*scores.shape[-2:], dtype=bool)
     if attn_mask is not None:

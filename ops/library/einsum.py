@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import same_size
+from ops.library._summation import total
 from ops.library.products import CONTRACTION
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
@@ -71,7 +71,8 @@ def _sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict[str, 
             )
     return {
         label: same_size(
-            f"the sizes of {label!r} in operands", *([n for n in sizes if n != 1] or [1])
+            f"the sizes of {label if label.isalpha() else '...'!r} in operands",
+            *([n for n in sizes if n != 1] or [1]),
         )
         for label, sizes in found.items()
     }
@@ -92,10 +93,18 @@ _Labelled = tuple[Array, Labels]
 
 def _only(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
     """x with the ``wanted`` axes in that order: diagonals are taken, and the rest is summed."""
-    letter = dict(zip(dict.fromkeys(labels), string.ascii_letters, strict=False)).__getitem__
-    return np.asarray(
-        np.einsum(f"{''.join(map(letter, labels))}->{''.join(map(letter, wanted))}", x)
-    )
+    axes = list(labels)
+    for label in dict.fromkeys(labels):
+        while axes.count(label) > 1:
+            first = axes.index(label)
+            second = axes.index(label, first + 1)
+            x = x.diagonal(0, first, second)
+            del axes[second], axes[first]
+            axes.append(label)
+    if dropped := tuple(i for i, label in enumerate(axes) if label not in wanted):
+        x = np.asarray(total(x, dropped, dtype=x.dtype))
+    kept = [label for label in axes if label in wanted]
+    return x.transpose([kept.index(label) for label in wanted])
 
 
 def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int]) -> _Labelled:

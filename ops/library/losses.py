@@ -39,8 +39,17 @@ def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
 
 
 def _entropy(
-    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction
+    x: TensorSpec,
+    target: TensorSpec,
+    weight: TensorSpec | None,
+    ignore_index: int,
+    reduction: Reduction,
+    label_smoothing: float,
 ) -> TensorSpec:
+    if not 0 <= label_smoothing <= 1:
+        raise DispatchValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    if ignore_index >= 0 and target.dtype.kind is Kind.FLOAT:
+        raise DispatchValueError("ignore_index is for a target of int classes, not probabilities.")
     check_min_rank("x", x, 1)
     if x.shape is None:
         return spec_of(None if reduction == "none" else (), x.dtype)
@@ -75,22 +84,20 @@ def cross_entropy(
 
     weight is by class. The mean over classes is weighted, and leaves out those at ignore_index.
     """
-    if not 0 <= label_smoothing <= 1:
-        raise DispatchValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
     axis = min(x.ndim - 1, 1)
     classes = x.shape[axis]
     weight = np.ones(classes, x.dtype) if weight is None else weight
     costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
-    if target.dtype.kind in "iu":
-        counted = target != ignore_index
-        check_bounds("target", target[counted], axis, classes, negative=False)
-        losses, labels = np.zeros(target.shape, x.dtype), target[counted].astype(np.intp)
-        losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
-        count = weight[labels].sum()
-    else:
-        losses = total(costs * np.moveaxis(target, axis, -1).astype(x.dtype), -1)
-        counted, count = True, losses.size
+    if target.dtype.kind not in "iu":
+        shares = np.moveaxis(target, axis, -1).astype(x.dtype)
+        shares = (1 - label_smoothing) * shares + label_smoothing / max(classes, 1)
+        losses = total(costs * shares, -1)
+        return _reduce(losses, reduction, losses.size)
+    counted = target != ignore_index
+    check_bounds("target", target[counted], axis, classes, negative=False)
+    losses, labels = np.zeros(target.shape, x.dtype), target[counted].astype(np.intp)
+    losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
     if label_smoothing:
         uniform = np.where(counted, total(costs, -1) / classes, 0)
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return _reduce(losses, reduction, count)
+    return _reduce(losses, reduction, weight[labels].sum())

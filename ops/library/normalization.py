@@ -21,6 +21,8 @@ def _over_last_axis(
     for name, spec in (("weight", weight), ("bias", bias)):
         if spec is not None and x.shape is not None:
             check_fits(name, spec.shape, x.shape[-1:])
+            # PyTorch takes the shape here, and (768,) must not pass as a weight that broadcasts.
+            same_size(f"the last sizes of x and {name}", x.shape[-1], *(spec.shape or ()))
     return spec_of(x.shape, x.dtype)
 
 

@@ -11,7 +11,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import REAL
 from ops.errors import DispatchValueError, shown
-from ops.infer import checked_shape, ranked, same_size
+from ops.infer import ranked, same_size
 from ops.library._rules import ON_REALS
 from ops.library.products import CONTRACTION
 from ops.registry import builtin
@@ -45,7 +45,7 @@ class _Window(NamedTuple):
             raise DispatchValueError(
                 f"x has size {length}, too small for a window that spans {self.span}."
             )
-        return checked_shape(count, "the padded size of x")[0]
+        return count
 
 
 def _per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
@@ -79,7 +79,10 @@ def _windows(
 
 
 def _counts(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
-    return tuple(None if n is None else w.count(n) for n, w in zip(space, windows, strict=True))
+    pairs = list(zip(space, windows, strict=True))
+    if math.prod(w.before + (n or 1) + w.after for n, w in pairs) >= 2**48:
+        raise DispatchValueError("x with its padding is too large for any memory.")
+    return tuple(None if n is None else w.count(n) for n, w in pairs)
 
 
 def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
@@ -208,11 +211,30 @@ def _pooled(
     return spec_of(x.shape and (*shape[:-2], *space), x.dtype)
 
 
-def _fold(ufunc: np.ufunc, taps: Iterator[Array]) -> Array:
-    result = next(taps).copy()
-    for tap in taps:
-        ufunc(result, tap, out=result)
-    return result
+def _averaged(
+    x: TensorSpec,
+    kernel_size: Steps,
+    stride: Steps | None,
+    padding: Steps,
+    ceil_mode: bool,
+    divisor_override: int | None,
+) -> TensorSpec:
+    if divisor_override is not None and not 0 < abs(divisor_override) < 2**63:
+        raise DispatchValueError(
+            f"divisor_override must be an int64 other than 0, not {shown(divisor_override)}."
+        )
+    return _pooled(x, kernel_size, stride, padding, ceil_mode)
+
+
+def _fold(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Array:
+    """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
+    down, across = windows
+    for one_way in ([down, _Window(1, 1, 1, 0, 0)], [across]):
+        taps = _taps(x, one_way, fill)
+        x = next(taps).copy()
+        for tap in taps:
+            ufunc(x, tap, out=x)
+    return x
 
 
 @builtin(infer=_pooled, dtypes=REAL, widen=True, aliases=["MaxPool"])
@@ -226,12 +248,10 @@ def max_pool2d(
 ) -> Array:
     """The greatest element of each window. The stride is by default the window's size."""
     least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _fold(
-        np.maximum, _taps(x, _pools(kernel_size, stride, padding, dilation, ceil_mode), least)
-    )
+    return _fold(np.maximum, x, _pools(kernel_size, stride, padding, dilation, ceil_mode), least)
 
 
-@builtin(ON_REALS, infer=_pooled, elementwise=False, aliases=["AvgPool"])
+@builtin(ON_REALS, infer=_averaged, elementwise=False, aliases=["AvgPool"])
 def avg_pool2d(
     x: In,
     kernel_size: Steps,
@@ -242,13 +262,11 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
-    if divisor_override == 0:
-        raise DispatchValueError("divisor_override must not be 0.")
     windows, counts = _pools(kernel_size, stride, padding, 1, ceil_mode), []
     for w, length in zip(windows, x.shape[-2:], strict=True):
         starts = np.arange(w.count(length)) * w.stride - w.before
         margin = w.before if count_include_pad else 0
         counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
-    sums = _fold(np.add, _taps(x, windows, 0))
+    sums = _fold(np.add, x, windows, 0)
     sums /= divisor_override or np.outer(*counts).astype(x.dtype)
     return sums
