@@ -4,21 +4,50 @@ import copy
 import inspect
 import math
 import pickle
+from operator import attrgetter
 
 import numpy as np
 import pytest
 from helpers import check, f32, f64, i8, i32, u8
-from samples import SAMPLES, elementwise, split_sample
+from samples import FAMILIES, SAMPLES, formats, nn, split_sample, writing
 
 import ops
 import pynative as pn
 
 BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
-EXPORTED = [name for name in BUILTINS if name in pn.__all__]
+# The others are reached through operators.
+EXPORTED = [name for name in BUILTINS if not name.startswith(("assign_", "getitem", "setitem"))]
+# NumPy's answer, for the ops that it spells in another way. NumPy 2.0 lacks some later names.
+SPELLED = {
+    "astype": lambda x, dtype: x.astype(dtype),
+    "asarray": lambda x, dtype=None, copy=None: np.array(x, dtype),
+    "empty": np.zeros,
+    "empty_like": np.zeros_like,
+    "clip": lambda x, min=-100, max=None: np.clip(x, min, max),
+    "reshape": lambda x, shape, copy=None: x.reshape(shape),
+    "rsqrt": lambda x: x**-0.5,
+    "reciprocal": lambda x: 1 / x,
+    "erf": np.vectorize(math.erf),
+    "nextafter": lambda x1, x2: np.nextafter(np.float32(x1), np.float32(x2)),
+    "sort": lambda x, axis=-1, descending=False: -np.sort(-x, axis) if descending else np.sort(x),
+    "argsort": lambda x, axis=-1, descending=False: np.argsort(
+        -x if descending else x, axis, stable=True
+    ),
+    "unique_values": np.unique,
+    "unique_counts": lambda x: np.unique(x, return_counts=True),
+    "unique_inverse": lambda x: (np.unique(x), np.unique(x).searchsorted(x)),
+    "unstack": lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)),
+    "take_along_axis": lambda x, indices, axis=-1: np.take_along_axis(x, indices, axis),
+    "linalg.pinv": lambda x, rtol=1e-6: np.linalg.pinv(x, rtol),
+}
+# Tested by themselves.
+UNLIKE_NUMPY = {"pad", "split", "top_k", "getitem", "setitem", "cumulative_sum", "cumulative_prod"}
 LIKE_NUMPY = [
-    *elementwise.SAMPLES,
-    *["sum", "mean", "var", "max", "min", "argmax", "any", "all", "matmul", "take"],
-    *["zeros", "ones", "full", "arange", "reshape", "permute_dims", "concat", "stack"],
+    name
+    for family in FAMILIES
+    if family not in (formats, nn, writing)
+    for name in family.SAMPLES
+    if name not in UNLIKE_NUMPY
 ]
 X = np.random.default_rng(0).normal(size=(3, 4))
 
@@ -34,8 +63,12 @@ def test_definition_holds(name):
 
 @pytest.mark.parametrize("name", EXPORTED)
 def test_export_is_an_ordinary_function(name):
-    function = getattr(pn, name)
-    assert function.__name__ == name
+    extension, _, short = name.rpartition(".")
+    module = getattr(pn, extension) if extension else pn
+    assert short in module.__all__
+    function = getattr(module, short)
+    assert function.__name__ == short
+    assert ops.get_op_def(function).name == name
     assert function.__doc__
     assert "kwargs" not in inspect.signature(function).parameters
     assert pickle.loads(pickle.dumps(function)) is function
@@ -44,13 +77,34 @@ def test_export_is_an_ordinary_function(name):
 @pytest.mark.parametrize("name", LIKE_NUMPY)
 def test_values_equal_numpy(name, twice):
     for args, kwargs in map(split_sample, SAMPLES[name]):
-        result = getattr(pn, name)(*args, **kwargs)
-        if name == "clip":  # NumPy 2.0 takes its bounds by position only.
-            args = args if len(args) == 3 else (args[0], -100, kwargs.get("max"))
-            kwargs = {}
-        if name == "reshape":  # It has no `copy` either.
-            kwargs = {}
-        check(result, result.dtype.name, getattr(np, name)(*args, **kwargs), rtol=1e-6)
+        results = attrgetter(name)(pn)(*args, **kwargs)
+        expected = (SPELLED.get(name) or attrgetter(name)(np))(*args, **kwargs)
+        if not isinstance(results, tuple):
+            results, expected = [results], [expected]
+        # Transforms and decompositions leave rounding noise where the answer is 0.
+        atol = 1e-5 if "." in name else 0
+        for result, values in zip(results, expected, strict=True):
+            check(result, result.dtype.name, values, rtol=1e-6, atol=atol)
+
+
+def test_running_sums_and_products(twice):
+    x = i8([[100, 100], [2, 3]])
+    check(pn.cumulative_sum(x, axis=1), "int64", [[100, 200], [2, 5]])
+    check(pn.cumulative_sum(x[1], include_initial=True), "int64", [0, 2, 5])
+    check(
+        pn.cumulative_prod(x, axis=0, include_initial=True),
+        "int64",
+        [[1, 1], [100, 100], [200, 300]],
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "numpys"),
+    {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}.items(),
+)
+def test_pad_starts_at_the_last_axis(mode, numpys, twice):
+    check(pn.pad(X, (1, 2, 0, 1), mode), "float64", np.pad(X, [(0, 1), (1, 2)], numpys))
+    check(pn.pad(X, (-1, -2), mode), "float64", X[:, 1:2])
 
 
 @pytest.mark.parametrize("axis", [0, -1])

@@ -42,7 +42,7 @@ def vary(rng, value, dtype):
         return type(value)(vary(rng, item, dtype) for item in value)
     if isinstance(value, dict):
         return {key: vary(rng, item, dtype) for key, item in value.items()}
-    if isinstance(value, int | float) and rng.random() < 0.3:
+    if isinstance(value, int | float) and np.isfinite(value) and rng.random() < 0.3:
         # Above all, values that equal it as a dict key.
         return rng.choice([int(value), float(value), bool(value), -value, 0, 1, 2])
     return value

@@ -15,23 +15,26 @@ TORCH_NAMES = {
     "multiply": "mul",
     "divide": "div",
     "floor_divide": "floor_div",
+    "cumulative_sum": "cumsum",
     "equal": "eq",
     "not_equal": "ne",
 }
-UNARY = "sqrt exp log tanh abs negative isnan isfinite logical_not softmax"
-REDUCTIONS = "sum mean var all any max min argmax"
+UNARY = """sqrt rsqrt exp log sin cos tanh reciprocal abs negative sign square floor ceil round
+    isnan isfinite logical_not softmax relu sigmoid"""
+REDUCTIONS = "sum prod mean var std all any max min argmax argmin"
 BINARY = """add subtract multiply divide floor_divide remainder pow maximum minimum equal not_equal
-    less less_equal greater greater_equal logical_and logical_or bitwise_and matmul"""
+    less less_equal greater greater_equal logical_and logical_or bitwise_and matmul atan2"""
 ARGUMENTS = {
     **dict.fromkeys(f"{UNARY} {REDUCTIONS}".split(), lambda x: (x,)),
     **dict.fromkeys(BINARY.split(), lambda x: (x, x)),
     **dict.fromkeys(["concat", "stack"], lambda x: ([x, x],)),
     "where": lambda x: (ones(2, "bool"), x, x),
+    "cumulative_sum": lambda x: (x[0],),
     "clip": lambda x: (x, x, x),
 }
 UINTS = ["uint8", "uint16", "uint32", "uint64"]
 STANDARD = {
-    "sum": dict.fromkeys(UINTS, "uint64"),
+    **{name: dict.fromkeys(UINTS, "uint64") for name in ["sum", "prod", "cumulative_sum"]},
     "any": {"uint8": "bool"},
     "all": {"uint8": "bool"},
 }
@@ -51,7 +54,7 @@ def test_result_dtype(name, twice):
     assert {dtype: result_dtype(name, dtype) for dtype in expected} == expected
 
 
-@pytest.mark.parametrize("name", ["mean", "var", "softmax"])
+@pytest.mark.parametrize("name", ["mean", "var", "std", "softmax"])
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64"])
 def test_float_only_ops_take_ints_to_the_default_float(name, dtype, twice):
     assert result_dtype(name, dtype) == "float32"

@@ -74,6 +74,9 @@ def _power(x1: Array, x2: Array, **where_to: Any) -> Array:
         raise DispatchValueError(
             "x2 is negative, and an int to a negative power is no int. Make x1 or x2 a float."
         )
+    if x2.dtype.kind == "f" and (x2.item() == 0.5 if x2.size == 1 else (x2 == 0.5).any()):
+        # NumPy takes a square root for a repeated 0.5, which is wrong for -inf and -0.0.
+        x1 = np.where((x2 == 0.5) & ((x1 == 0) | (x1 == -np.inf)), np.abs(x1), x1)
     return np.power(x1, x2, **where_to)
 
 

@@ -1,5 +1,6 @@
 """Ops that make a tensor from a shape or a range."""
 
+import cmath
 import math
 from typing import Any
 
@@ -180,9 +181,11 @@ def _spaced_dtype(rules: RuleSet, **ends: Any) -> Number:
     return rules.default_dtype(Kind.COMPLEX if has_complex else Kind.FLOAT)
 
 
-def _spaced(start: complex, stop: complex, num: int, dtype: Number) -> TensorSpec:
+def _spaced(start: complex, stop: complex, num: int, dtype: Number, endpoint: bool) -> TensorSpec:
     for name, end in (("start", start), ("stop", stop)):
         check_keeps_imaginary(name, complex128 if isinstance(end, complex) else dtype, dtype)
+        if dtype.kind is Kind.INT and math.isfinite(end.real) and (endpoint or name == "start"):
+            check_holds(dtype, int(end.real), name)
     return spec_of(checked_shape(num, "num"), dtype)
 
 
@@ -198,4 +201,6 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """num evenly spaced values from start to stop, which is left out unless endpoint."""
+    if cmath.isinf(stop - start):  # Half of the distance between two floats never overflows.
+        return cast(np.linspace(start / 2, stop / 2, num, endpoint=endpoint) * 2, dtype)
     return cast(np.linspace(start, stop, num, endpoint=endpoint), dtype)

@@ -7,6 +7,7 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import complex_for, real_part
+from ops.errors import LinAlgError
 from ops.library.linalg import (
     LAPACK,
     by_svd,
@@ -59,16 +60,23 @@ def _hermitian(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return stacked(stack, real_part(x.dtype), n), stacked(stack, x.dtype, n, n)
 
 
+def _finite_triangle(x: Array) -> Array:
+    """x, if the half that LAPACK reads is finite. From NaN it may make plausible eigenvalues."""
+    if np.tril(~np.isfinite(x)).any():
+        raise LinAlgError("x holds NaN or inf, so it has no eigenvalues.")
+    return x
+
+
 @builtin(LAPACK, name="linalg.eigh", infer=_hermitian)
 def eigh(x: In, /) -> Eig:
     """The eigenvalues, ascending, and the eigenvectors of a symmetric or Hermitian matrix."""
-    return Eig(*lapack(_NO_EIGENVALUES, np.linalg.eigh, x))
+    return Eig(*lapack(_NO_EIGENVALUES, np.linalg.eigh, _finite_triangle(x)))
 
 
 @builtin(LAPACK, name="linalg.eigvalsh", infer=lambda x: _hermitian(x)[0])
 def eigvalsh(x: In, /) -> Array:
     """The eigenvalues of a symmetric or Hermitian matrix, ascending."""
-    return lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, x)
+    return lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, _finite_triangle(x))
 
 
 def _general(x: TensorSpec) -> list[TensorSpec]:

@@ -76,6 +76,11 @@ def _along_many(name: str, sides: Sides) -> Rules:
     return _rules(name, sides, lambda x, s, axes: _transformed(x, s, axes, sides))
 
 
+def _not_empty(x: Array, axis: int) -> Array:
+    """x, or one zero where it is empty along an axis: there NumPy's irfft reads stray memory."""
+    return x if x.shape[axis] else np.insert(x, 0, 0, axis)
+
+
 def _many(routine: Callable[..., Array], x: Array, s: Several, axes: Several, norm: Norm) -> Array:
     return routine(x, s, _axes(s, axes, x.ndim), norm)
 
@@ -101,13 +106,13 @@ def rfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backwa
 @builtin(_along_one("irfft", "from half"))
 def irfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of rfft: n real samples, by default an even number."""
-    return np.fft.irfft(x, n, axis, norm)
+    return np.fft.irfft(_not_empty(x, axis), n, axis, norm)
 
 
 @builtin(_along_one("hfft", "from half"))
 def hfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The real spectrum of a Hermitian signal, given by its first half."""
-    return np.fft.hfft(x, n, axis, norm)
+    return np.fft.hfft(_not_empty(x, axis), n, axis, norm)
 
 
 @builtin(_along_one("ihfft", "to half"))
@@ -137,7 +142,7 @@ def rfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "ba
 @builtin(_along_many("irfftn", "from half"))
 def irfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
     """The inverse of rfftn."""
-    return _many(np.fft.irfftn, x, s, axes, norm)
+    return _many(np.fft.irfftn, _not_empty(x, _axes(s, axes, x.ndim)[-1]), s, axes, norm)
 
 
 def _frequencies(name: str, count: Callable[[int], int]) -> Rules:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops.args import In
+from ops.args import In, Input
 from ops.attributes import DType
 from ops.casting import Array
-from ops.dtype import NUMERIC, Number, int64, real_part
+from ops.dtype import NUMERIC, REAL, Number, int64, real_part
 from ops.errors import DispatchValueError, LinAlgError, shown
 from ops.infer import (
     Axes,
@@ -21,7 +21,6 @@ from ops.infer import (
     same_size,
 )
 from ops.library import reductions
-from ops.library._rules import Alone
 from ops.library._summation import total
 from ops.library.products import CONTRACTION, from_the_end
 from ops.library.rearranging import diagonal_within
@@ -29,6 +28,7 @@ from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
 LAPACK: Rules = {"promote": "to_float", "widen": True}
+Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 
 
 def stack_of(
@@ -189,7 +189,7 @@ def _with_tolerance(x: TensorSpec, rtol: TensorSpec | None) -> tuple[Shape | Non
 
 def _tolerance(x: Array, rtol: Array | None) -> Array:
     default = max(x.shape[-2:]) * np.finfo(x.dtype).eps
-    return np.asarray(default if rtol is None else rtol.real, x.real.dtype)
+    return np.asarray(default if rtol is None else rtol, x.real.dtype)
 
 
 def _rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
@@ -197,7 +197,7 @@ def _rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
 
 
 @builtin(LAPACK, name="linalg.matrix_rank", infer=_rank)
-def matrix_rank(x: In, /, *, rtol: Alone = None) -> Array:
+def matrix_rank(x: In, /, *, rtol: Tolerance = None) -> Array:
     """How many singular values are above rtol times the greatest. By default, max(M, N) * eps."""
     values = singular_values(x)
     return (values > values[..., :1] * _tolerance(x, rtol)[..., None]).sum(-1, np.int64)
@@ -209,7 +209,7 @@ def _pseudo_inverse(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
 
 
 @builtin(LAPACK, name="linalg.pinv", infer=_pseudo_inverse)
-def pinv(x: In, /, *, rtol: Alone = None) -> Array:
+def pinv(x: In, /, *, rtol: Tolerance = None) -> Array:
     """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
     return by_svd(np.linalg.pinv, x, _tolerance(x, rtol))
 
@@ -230,11 +230,24 @@ def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: flo
 def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
     sizes = np.asarray(np.abs(x.astype(np.float32) if x.itemsize == 2 else x))
     if math.isinf(ord):
-        pick: Any = np.max if ord > 0 else np.min
-        return pick(sizes, axis, keepdims=keepdims, initial=0 if ord > 0 else np.inf)
+        return _dominant(sizes, axis, keepdims, ord)
     if ord == 0:
         return total(np.asarray(sizes != 0), axis, keepdims, sizes.dtype)
-    return total(np.asarray(sizes**ord), axis, keepdims) ** (1 / ord)
+    sums, limits = total(np.asarray(sizes**ord), axis, keepdims), np.finfo(sizes.dtype)
+    out_of_range = (sums < limits.tiny / limits.eps) | (sums > limits.max)
+    if not out_of_range.any():
+        return sums ** (1 / ord)
+    # A power may overflow or vanish where the norm would not, unless the sizes are near 1.
+    unit = _dominant(sizes, axis, True, ord)
+    unit = np.where(out_of_range.reshape(unit.shape) & (unit > 0) & (unit < np.inf), unit, 1)
+    sums = total(np.asarray((sizes / unit) ** ord), axis, keepdims)
+    return sums ** (1 / ord) * unit.reshape(sums.shape)
+
+
+def _dominant(sizes: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
+    """The size that counts most in a norm: the greatest, or for a negative ord the least."""
+    pick: Callable[..., Array] = np.max if ord > 0 else np.min
+    return pick(sizes, axis, keepdims=keepdims, initial=0 if ord > 0 else np.inf)
 
 
 def _matrix_norms(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:

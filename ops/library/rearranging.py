@@ -31,6 +31,7 @@ def _repeated(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpec:
     counts = (repeats,) if isinstance(repeats, int) else repeats
     if min(counts, default=0) < 0:
         raise DispatchValueError(f"repeats {shown(repeats)} has a negative count.")
+    checked_shape(max(counts, default=0), "repeats")
     shape = (x.size,) if axis is None else x.shape
     if shape is None:
         return x

@@ -75,4 +75,6 @@ def searchsorted(
     if sorter is not None:
         check_bounds("sorter", sorter, 0, len(x1))
         x1 = x1[sorter]
-    return np.searchsorted(native(np.asarray(x1)), native(np.asarray(x2)), side)
+    if isinstance(x2, int):  # One that the dtype of x1 cannot hold. NumPy would compare as floats.
+        return np.asarray((x1 < x2).sum(dtype=np.int64))
+    return np.searchsorted(native(x1), native(x2), side)

@@ -19,6 +19,16 @@ def _expm1(x: Array) -> Array:
     return np.where(np.isfinite(x) & (x.real < 1) & (x != 0), np.expm1(x), np.exp(x) - 1)
 
 
+def _log1p(x: Array) -> Array:
+    if x.dtype.kind != "c":
+        return np.log1p(x)
+    # NumPy's complex log1p adds the 1 first. This is log(abs(1 + x) ** 2) / 2 with it left out.
+    result = np.asarray(np.log1p(x))
+    near = np.log1p(x.real * (2 + x.real) + x.imag * x.imag) / 2
+    np.copyto(result.real, near, where=np.abs(x) < 0.5)
+    return result
+
+
 def _reciprocal(x: Array) -> Array:
     return 1 / x
 
@@ -32,7 +42,7 @@ exp = unary("exp", np.exp, "e ** x.", OVERFLOWING, aliases=["Exp"])
 log = unary("log", np.log, "The natural logarithm.", OVERFLOWING, aliases=["Log"])
 tanh = unary("tanh", np.tanh, "The hyperbolic tangent.", FLOATING, aliases=["Tanh"])
 expm1 = unary("expm1", _expm1, "e ** x - 1, accurate near 0.", OVERFLOWING, aliases=["Expm1"])
-log1p = unary("log1p", np.log1p, "log(1 + x), accurate near 0.", OVERFLOWING, aliases=["Log1p"])
+log1p = unary("log1p", _log1p, "log(1 + x), accurate near 0.", OVERFLOWING, aliases=["Log1p"])
 log2 = unary("log2", np.log2, "The logarithm to base 2.", OVERFLOWING, aliases=["Log2"])
 log10 = unary("log10", np.log10, "The logarithm to base 10.", OVERFLOWING, aliases=["Log10"])
 sin = unary("sin", np.sin, "The sine.", FLOATING, aliases=["Sin"])
