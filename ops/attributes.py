@@ -12,7 +12,15 @@ import attrs
 import numpy as np
 
 from ops.dtype import Number, as_dtype
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, a_or_an, listed, shown
+from ops.errors import (
+    DispatchError,
+    DispatchOverflowError,
+    DispatchTypeError,
+    DispatchValueError,
+    a_or_an,
+    listed,
+    shown,
+)
 from ops.formats import Format, as_format
 
 
@@ -38,7 +46,11 @@ class Check:
             return self.convert(value)
         except DispatchError as error:
             raise type(error)(f"for {name}, {error}") from None
-        except (TypeError, ValueError, OverflowError) as error:
+        except OverflowError:
+            raise DispatchOverflowError(
+                f"{name} has {shown(value)}, which no float can hold."
+            ) from None
+        except (TypeError, ValueError) as error:
             kind = DispatchTypeError if isinstance(error, TypeError) else DispatchValueError
             raise kind(f"{name} must be {self.expected}, not {shown(value)}.") from None
 

@@ -34,29 +34,29 @@ def cast(array: Array, dtype: Number) -> Array:
 def converter(source: Number, target: Number) -> Callable[[Array], Array]:
     """``cast`` for one pair of dtypes, with its choices already made."""
     numpy_dtype = target.dtype
-    if source.kind >= Kind.FLOAT and target.kind is Kind.INT:
+    if source.category >= Kind.FLOAT and target.category is Kind.INT:
         return lambda array: quiet().run(_saturate, array.real, target)
-    if source.kind is Kind.COMPLEX and target.kind is Kind.FLOAT:
+    if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: quiet().run(array.real.astype, numpy_dtype)
     return lambda array: quiet().run(array.astype, numpy_dtype)
 
 
 def check_holds(dtype: Number, value: int, name: str) -> None:
     """Refuse a Python int that is out of a dtype's range."""
-    if dtype.kind is Kind.INT:
+    if dtype.category is Kind.INT:
         low, high = int_range(dtype)
         if not low <= value <= high:
             raise DispatchOverflowError(
                 f"{name} has {shown(value)}, which does not fit {dtype} ({low} to {high}).\n"
                 "Use a wider dtype, or a float."
             )
-    elif dtype.kind >= Kind.FLOAT and abs(value) > sys.float_info.max:
+    elif dtype.category >= Kind.FLOAT and abs(value) > sys.float_info.max:
         raise DispatchOverflowError(f"{name} has {shown(value)}, which no float can hold.")
 
 
 def check_keeps_imaginary(name: str, source: Number, target: Number) -> None:
     """Refuse a cast that would drop an imaginary part without being asked."""
-    if source.kind is Kind.COMPLEX and target.kind in (Kind.INT, Kind.FLOAT):
+    if source.category is Kind.COMPLEX and target.category in (Kind.INT, Kind.FLOAT):
         raise DispatchTypeError(
             f"{name} is complex, and dtype {target} would lose its imaginary part.\n"
             "Take the real part or the absolute value first."

@@ -59,7 +59,8 @@ class Number:
     There is one object for each dtype, so ``Int(32) is int32``.
     """
 
-    kind: ClassVar[Kind]
+    category: ClassVar[Kind]
+    """Not named ``kind``: libraries take an attribute of that name for NumPy's letter."""
     nbits: int
     name: str
     label: str
@@ -112,31 +113,31 @@ class Number:
 class Bool(Number):
     """True or False. ``Bool()`` is the concrete dtype, since there is one width."""
 
-    kind = Kind.BOOL
+    category = Kind.BOOL
 
 
 class Int(Number):
     """A signed integer."""
 
-    kind = Kind.INT
+    category = Kind.INT
 
 
 class UInt(Number):
     """An unsigned integer."""
 
-    kind = Kind.INT
+    category = Kind.INT
 
 
 class Float(Number):
     """A real floating-point number. bfloat16 is one, though ``Float(16)`` is float16."""
 
-    kind = Kind.FLOAT
+    category = Kind.FLOAT
 
 
 class Complex(Number):
     """A pair of floats. The width counts both."""
 
-    kind = Kind.COMPLEX
+    category = Kind.COMPLEX
 
 
 _BY_NAME: dict[str, Number] = {}
@@ -237,7 +238,7 @@ def accepts(accepted: tuple[Number, ...], dtype: Number) -> bool:
 
 def real_part(dtype: Number) -> Number:
     """The dtype of a complex dtype's parts. Any other dtype is its own."""
-    return Float(dtype.nbits // 2) if dtype.kind is Kind.COMPLEX else dtype
+    return Float(dtype.nbits // 2) if dtype.category is Kind.COMPLEX else dtype
 
 
 def complex_for(dtype: Number) -> Number:

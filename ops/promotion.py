@@ -91,12 +91,12 @@ def _fold(rules: RuleSet, members: frozenset[_Member]) -> Number | tuple[Number,
     the highest kind down gives one answer, and it is the one that refuses least.
     """
     by_tier: dict[int, Number] = {}
-    for member in sorted(members, key=lambda m: (m[0], -m[1].kind, -m[1].nbits, m[1].name)):
+    for member in sorted(members, key=lambda m: (m[0], -m[1].category, -m[1].nbits, m[1].name)):
         tier, dtype = member
         if tier == 2:
-            by_tier.setdefault(tier, rules.default_dtype(dtype.kind))
+            by_tier.setdefault(tier, rules.default_dtype(dtype.category))
             so_far = next(iter(by_tier.values()))
-            if rules.refuses_scalar(so_far, dtype.kind):
+            if rules.refuses_scalar(so_far, dtype.category):
                 return so_far, member
             continue
         if by_tier.get(0) is bool_:  # Nothing yields to bool, so the table decides.
@@ -110,15 +110,15 @@ def _fold(rules: RuleSet, members: frozenset[_Member]) -> Number | tuple[Number,
 
 def _raise_kind(strong: Number, weak: Number) -> Number:
     """``strong`` stays, unless ``weak`` is of a higher kind. A float keeps its precision."""
-    if weak.kind <= strong.kind:
+    if weak.category <= strong.category:
         return strong
-    return complex_for(strong) if strong.kind is Kind.FLOAT else weak
+    return complex_for(strong) if strong.category is Kind.FLOAT else weak
 
 
 def _lattice(a: Number, b: Number) -> Number | None:
     """The default rule: the higher kind wins, and within a kind the width that holds both."""
-    low, high = sorted((a, b), key=lambda dtype: (dtype.kind, dtype.nbits))
-    if high.kind is Kind.COMPLEX and low is float64:
+    low, high = sorted((a, b), key=lambda dtype: (dtype.category, dtype.nbits))
+    if high.category is Kind.COMPLEX and low is float64:
         return complex_for(low)
     if {a, b} == {float16, bfloat16}:
         return float32
@@ -136,14 +136,14 @@ def _wide_uints_meet_only(kind: Kind) -> Pairwise:
 
     def rule(a: Number, b: Number) -> Number | None:
         lonely = a is not b and (a in _WIDE_UINTS or b in _WIDE_UINTS)
-        return None if lonely and kind not in (a.kind, b.kind) else _lattice(a, b)
+        return None if lonely and kind not in (a.category, b.category) else _lattice(a, b)
 
     return rule
 
 
 def _numpy_tensors(a: Number, b: Number) -> Number:
     """NumPy widens a float until it holds the other's digits. bfloat16 goes as float16 does."""
-    if a.kind is b.kind is Kind.FLOAT or a is b:
+    if a.category is b.category is Kind.FLOAT or a is b:
         return _lattice(a, b) or a
     joined = from_numpy(np.promote_types(*(_standin(each) for each in (a, b))))
     return bfloat16 if joined is float16 and bfloat16 in (a, b) else joined
@@ -168,7 +168,7 @@ RULE_SETS = {
         RuleSet(
             "torch",
             _wide_uints_meet_only(Kind.FLOAT),
-            can_write=lambda group, target: group.kind <= target.kind,
+            can_write=lambda group, target: group.category <= target.category,
             zero_dim_yields=True,
         ),
         RuleSet(

@@ -139,10 +139,10 @@ class WeakSpec(TensorSpec):
     weak = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return weak_spec, (self.dtype.kind,)
+        return weak_spec, (self.dtype.category,)
 
     def __repr__(self) -> str:
-        return f"Python {self.dtype.kind.name.lower()}"
+        return f"Python {self.dtype.category.name.lower()}"
 
 
 _set_shape, _set_dtype, _set_layout, _set_key = (

@@ -127,7 +127,7 @@ def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
     info = pipeline.begin(get_op_def(op), args, attrs, mode)
     pipeline.run(info, mode, pipeline.STAGES[:-1])
     for each in info.operands:
-        is_int = each.given.weak and each.given.dtype.kind is Kind.INT
+        is_int = each.given.weak and each.given.dtype.category is Kind.INT
         if is_int and each.value is not each.given and overflow_rule(info.op_def, each) == "refuse":
             try:
                 check_holds(each.spec.dtype, int(each.value), each.name)

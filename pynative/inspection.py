@@ -117,7 +117,7 @@ def finfo(type: Any, /) -> FloatInfo:
     """The limits of a float dtype or tensor, or of the parts of a complex one."""
     with errors_of("finfo"):
         dtype = real_part(_spec_of(type).dtype)
-        if dtype.kind is not Kind.FLOAT:
+        if dtype.category is not Kind.FLOAT:
             raise DispatchTypeError(f"type must be a float or a complex, not {dtype}.")
     if dtype is bfloat16:  # float32's exponent, and 8 digits.
         return FloatInfo(16, 2.0**-7, 255 * 2.0**120, -255 * 2.0**120, 2.0**-126, dtype)
@@ -130,7 +130,7 @@ def iinfo(type: Any, /) -> IntInfo:
     """The limits of an integer dtype or tensor."""
     with errors_of("iinfo"):
         dtype = _spec_of(type).dtype
-        if dtype.kind is not Kind.INT:
+        if dtype.category is not Kind.INT:
             raise DispatchTypeError(f"type must be an integer, not {dtype}.")
     return IntInfo(dtype.nbits, *int_range(dtype), dtype)
 
@@ -175,5 +175,5 @@ class NamespaceInfo:
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Number]:
         """The standard's dtypes by name, which leaves out the two 16-bit floats."""
         _check_device("device", device)
-        standard = [each for each in DTYPES if each.nbits > 16 or each.kind < Kind.FLOAT]
+        standard = [each for each in DTYPES if each.nbits > 16 or each.category < Kind.FLOAT]
         return {each.name: each for each in standard if kind is None or isdtype(each, kind)}

@@ -97,7 +97,7 @@ def default_rng(seed: Any = None) -> Generator:
 
 def _dtype(dtype: Any, kind: Kind) -> Number:
     found = current_mode().rules.default_dtype(kind) if dtype is None else as_dtype(dtype)
-    if found.kind is not kind:
+    if found.category is not kind:
         raise DispatchTypeError(f"dtype must be of the kind {kind.name.lower()}, not {found}.")
     return found
 

@@ -34,7 +34,7 @@ def number_spec(value: object, *, numpy_is_weak: bool) -> TensorSpec | None:
         return weak_spec(kind)
     if isinstance(value, np.generic):
         dtype = from_numpy(value.dtype)
-        return weak_spec(dtype.kind) if numpy_is_weak else spec_of((), dtype)
+        return weak_spec(dtype.category) if numpy_is_weak else spec_of((), dtype)
     kinds = (kind for base, kind in PYTHON_KINDS.items() if isinstance(value, base))
     return next(map(weak_spec, kinds), None)
 
@@ -129,7 +129,7 @@ def _as_row(item: Any) -> Sequence[Any]:
 
 def _from_numbers(numbers: list[Any], kind: Kind, dtype: Number) -> Array:
     check_keeps_imaginary("it", weak_spec(kind).dtype, dtype)
-    if kind is Kind.INT and dtype.kind is Kind.INT:
+    if kind is Kind.INT and dtype.category is Kind.INT:
         check_holds(dtype, min(numbers), "it")
         check_holds(dtype, max(numbers), "it")
         return np.array(numbers, dtype.dtype)
@@ -139,7 +139,9 @@ def _from_numbers(numbers: list[Any], kind: Kind, dtype: Number) -> Array:
         check_holds(weak_spec(Kind.FLOAT).dtype, max(numbers, key=abs), "it")
         wide = np.array(numbers, np.float64)
     array = cast(wide, dtype)
-    if kind is Kind.FLOAT and dtype.kind is Kind.INT:  # Ints among floats stay exact, or refuse.
+    if (
+        kind is Kind.FLOAT and dtype.category is Kind.INT
+    ):  # Ints among floats stay exact, or refuse.
         for i, number in enumerate(numbers):
             if isinstance(number, int):
                 check_holds(dtype, number, "it")
@@ -167,6 +169,6 @@ def _from_mixture(items: list[Any], dtype: Number | None, rules: RuleSet) -> Arr
     for i, (spec, value) in enumerate(zip(specs, values, strict=True)):
         check_keeps_imaginary("it", spec.dtype, dtype)
         if spec.weak:
-            value = _from_numbers([value], spec.dtype.kind, dtype)[0]
+            value = _from_numbers([value], spec.dtype.category, dtype)[0]
         stacked[i] = value if spec.weak or spec.dtype is dtype else cast(value, dtype)
     return stacked

@@ -139,7 +139,7 @@ class Tensor:
         return complex(self.item())
 
     def __index__(self) -> int:
-        if self.shape or self.dtype.kind is not Kind.INT:
+        if self.shape or self.dtype.category is not Kind.INT:
             raise DispatchTypeError(f"only a 0-d integer tensor is an index, not a {self._spec}.")
         return int(self)
 

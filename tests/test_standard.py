@@ -120,7 +120,7 @@ def test_a_fill_value_must_fit():
 
 def test_linspace_takes_any_int_that_a_float_holds():
     check(pn.linspace(0, 2**70, 3), "float32", [0, 2.0**69, 2.0**70])
-    with refused(ValueError, "stop"):
+    with refused(OverflowError, "stop"):
         pn.linspace(0, 10**400, 3)
 
 
@@ -178,3 +178,7 @@ def test_a_norm_that_fits_does_not_overflow_on_the_way(dtype, size):
 def test_a_matrix_that_does_not_allow_it_is_refused(call, words):
     with refused(np.linalg.LinAlgError, words):
         call()
+
+
+def test_circular_padding_wraps_what_a_crop_leaves():
+    assert pn.pad([[1.0, 2, 3]], (-1, 1), "circular").tolist() == [[2, 3, 2]]  # As PyTorch gives.

@@ -16,7 +16,7 @@ Source = Annotated[Any, Input(group=None, reads="data", format=ANY_FORMAT)]
 
 def dtype_of_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
     """A tensor's own dtype, or the default for a Python number's kind."""
-    return rules.default_dtype(data.dtype.kind) if data.weak else data.dtype
+    return rules.default_dtype(data.dtype.category) if data.weak else data.dtype
 
 
 def _converted(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorSpec:

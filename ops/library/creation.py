@@ -80,7 +80,7 @@ def _range(start: float, stop: float | None, step: float) -> tuple[float, int]:
 
 def _ranged(start: float, stop: float | None, step: float, dtype: Number) -> TensorSpec:
     first, length = _range(start, stop, step)
-    if dtype.kind is Kind.BOOL:
+    if dtype.category is Kind.BOOL:
         raise DispatchTypeError("dtype must be a number, not bool.")
     shape = checked_shape(length, "from start to stop, the length")
     for end in (first, first + (length - 1) * step) if length else ():
@@ -100,7 +100,7 @@ def arange(
 ) -> Array:
     """start, start + step and so on, up to but not including stop. With one argument, from 0."""
     first, length = _range(start, stop, step)
-    exact = dtype.kind is Kind.INT and isinstance(first, int) and isinstance(step, int)
+    exact = dtype.category is Kind.INT and isinstance(first, int) and isinstance(step, int)
     # Ints are counted modulo 2**64, which is right for every width and sign.
     values: Array = np.arange(length, dtype=np.uint64 if exact else np.float64)
     if step != 1 and length > 1:
@@ -184,7 +184,7 @@ def _spaced_dtype(rules: RuleSet, **ends: Any) -> Number:
 def _spaced(start: complex, stop: complex, num: int, dtype: Number, endpoint: bool) -> TensorSpec:
     for name, end in (("start", start), ("stop", stop)):
         check_keeps_imaginary(name, complex128 if isinstance(end, complex) else dtype, dtype)
-        if dtype.kind is Kind.INT and math.isfinite(end.real) and (endpoint or name == "start"):
+        if dtype.category is Kind.INT and math.isfinite(end.real) and (endpoint or name == "start"):
             check_holds(dtype, int(end.real), name)
     return spec_of(checked_shape(num, "num"), dtype)
 

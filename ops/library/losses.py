@@ -48,14 +48,14 @@ def _entropy(
 ) -> TensorSpec:
     if not 0 <= label_smoothing <= 1:
         raise DispatchValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    if ignore_index >= 0 and target.dtype.kind is Kind.FLOAT:
+    if ignore_index >= 0 and target.dtype.category is Kind.FLOAT:
         raise DispatchValueError("ignore_index is for a target of int classes, not probabilities.")
     check_min_rank("x", x, 1)
     if x.shape is None:
         return spec_of(None if reduction == "none" else (), x.dtype)
     axis = min(len(x.shape) - 1, 1)
     items = x.shape[:axis] + x.shape[axis + 1 :]
-    needed = x.shape if target.dtype.kind is Kind.FLOAT else items
+    needed = x.shape if target.dtype.category is Kind.FLOAT else items
     have = needed if target.shape is None else target.shape
     if len(have) != len(needed) or any(
         None not in (n, m) and n != m for n, m in zip(have, needed, strict=True)

@@ -133,7 +133,7 @@ def _padded(
     for axis, (size, ends) in enumerate(zip(x.shape, _widths(pad, len(x.shape)), strict=True)):
         if size is not None:
             kept = size + sum(min(each, 0) for each in ends)
-            most = {"reflect": size - 1, "circular": size, "replicate": size and max(ends)}
+            most = {"reflect": size - 1, "circular": kept, "replicate": size and max(ends)}
             if kept < 0 or max(ends) > max(most.get(mode, max(ends)), 0):
                 raise DispatchValueError(
                     f"pad {shown(ends)} is too wide for axis {axis} of x, of size {size}."
@@ -149,6 +149,8 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) 
     A negative width crops. value is for the mode "constant", and is by default 0.
     """
     widths = _widths(pad, x.ndim)
+    if mode == "circular":  # It wraps what is left after cropping. The others pad first.
+        x, widths = _cropped(x, widths), [(max(a, 0), max(b, 0)) for a, b in widths]
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == "constant" or not x.size:
         shape = [size + sum(ends) for size, ends in zip(x.shape, added, strict=True)]
@@ -156,6 +158,10 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) 
         whole[tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, added, strict=True))] = x
     else:
         whole = np.pad(x, added, _NUMPY_MODES[mode]) if x.ndim else x.copy()
-    ends = zip(whole.shape, widths, strict=True)
+    return _cropped(whole, widths)
+
+
+def _cropped(x: Array, widths: list[tuple[int, int]]) -> Array:
+    ends = zip(x.shape, widths, strict=True)
     kept: Any = (*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in ends), ...)
-    return whole[kept]
+    return x[kept]

@@ -48,7 +48,7 @@ def accumulated(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Ten
 
 def accumulator(rules: RuleSet, x: TensorSpec, **attributes: Any) -> Number:
     """The standard's default for sums and products: ints grow to 64 bits, floats stay."""
-    if x.dtype.kind >= Kind.FLOAT:
+    if x.dtype.category >= Kind.FLOAT:
         return x.dtype
     return uint64 if isinstance(x.dtype, UInt) else int64
 

@@ -72,7 +72,7 @@ def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Load
     dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
     load: Loader | None
     if operand.given.weak:
-        load = _number(operand.name, steps[0].kind, dtype, overflow_rule(info.op_def, operand))
+        load = _number(operand.name, steps[0].category, dtype, overflow_rule(info.op_def, operand))
     else:
         if dtype is not steps[-1]:
             steps.append(dtype)
@@ -120,7 +120,7 @@ def _signed_index(tensor: Tensor) -> Array:
 
 def overflow_rule(op: AnyOp, operand: Operand) -> str:
     """What becomes of a Python int that the operand's integer dtype cannot hold."""
-    if operand.spec.dtype.kind is not Kind.INT:
+    if operand.spec.dtype.category is not Kind.INT:
         return "refuse"
     if operand.mark.reads == "bound":
         return "saturate"
@@ -132,11 +132,11 @@ def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
     """A Python number as a 0-d array, rounded once. An int's range is checked on every call."""
     array, numpy_dtype = np.array, dtype.dtype
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
-    if kind is Kind.FLOAT and dtype.kind is Kind.INT:
+    if kind is Kind.FLOAT and dtype.category is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
-    if kind is not Kind.INT or dtype.kind is Kind.BOOL:
+    if kind is not Kind.INT or dtype.category is Kind.BOOL:
         return lambda value: quiet().run(array, as_python(value), numpy_dtype)
-    low, high = int_range(dtype) if dtype.kind is Kind.INT else (-60000, 60000)
+    low, high = int_range(dtype) if dtype.category is Kind.INT else (-60000, 60000)
 
     def load(value: Any) -> Any:
         value = int(value)

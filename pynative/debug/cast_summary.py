@@ -73,13 +73,13 @@ def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
 
 def holds_every(target: Number, source: Number) -> bool:
     """Whether every value of ``source`` survives a cast to ``target``."""
-    if source.kind is Kind.BOOL or target.kind < source.kind:
-        return source.kind is Kind.BOOL
-    if target.kind is Kind.INT:
+    if source.category is Kind.BOOL or target.category < source.category:
+        return source.category is Kind.BOOL
+    if target.category is Kind.INT:
         (low, high), (least, most) = int_range(source), int_range(target)
         return least <= low and high <= most
     exponent, digits = _FLOAT_BITS[real_part(target)]
-    if source.kind is Kind.INT:
+    if source.category is Kind.INT:
         return source.nbits - isinstance(source, Int) <= digits
     own_exponent, own_digits = _FLOAT_BITS[real_part(source)]
     return own_exponent <= exponent and own_digits <= digits

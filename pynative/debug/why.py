@@ -116,7 +116,9 @@ def _step(dtype: Number, call: RecordedCall) -> Step:
             return Step(call, rule, next(each for each in operands if each.name == cast.arg))
     if casts:
         moved = " and ".join(f"{each.arg} from {each.source}" for each in casts[:3])
-        weak = [each for each in main if each.given.weak and each.given.dtype.kind is dtype.kind]
+        weak = [
+            each for each in main if each.given.weak and each.given.dtype.category is dtype.category
+        ]
         if forcing := next(iter((*carriers, *weak)), None):
             what = f"a {forcing.given}" if forcing.given.weak else dtype
             rule = f"{forcing.name} is {what}, so the {call.rules} rules promoted {moved}"

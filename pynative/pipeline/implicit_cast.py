@@ -97,7 +97,7 @@ def _dtype_for_list(info: FrontendOpRunInfo, mark: Input, as_read: Array) -> Num
 
     Beside float64 it would lose digits, and beside a written tensor it would not fit.
     """
-    kind = from_numpy(as_read.dtype).kind
+    kind = from_numpy(as_read.dtype).category
     if not as_read.size and not accepts(mark.dtypes, float32):
         return int64
     op = info.op_def
@@ -105,7 +105,7 @@ def _dtype_for_list(info: FrontendOpRunInfo, mark: Input, as_read: Array) -> Num
         if mark.group and arg.input and arg.input.group == mark.group:
             for each in value if arg.many and isinstance(value, list | tuple) else [value]:
                 dtype = _dtype_of(each)
-                if dtype and arg.input.write and dtype.kind is kind is Kind.INT:
+                if dtype and arg.input.write and dtype.category is kind is Kind.INT:
                     return dtype
                 if dtype and real_part(dtype) is float64 and kind >= Kind.FLOAT:
                     return float64 if kind is Kind.FLOAT else complex128
@@ -169,7 +169,7 @@ def _index_array(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, pa
         part = array if array.size else array.astype(int64.dtype)
     if is_array(part) or isinstance(part, TensorSpec):
         operand = _operand(info, mode, name, mark, part)
-        if operand.spec.dtype.kind <= Kind.INT:
+        if operand.spec.dtype.category <= Kind.INT:
             return operand
         part = operand.spec
     raise DispatchIndexError(

@@ -42,7 +42,7 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
         info.attrs["dtype"] = op.default_dtype(mode.rules, *info.inputs, **planned)
     for operand in data:
         if operand.spec.weak:
-            dtype = info.attrs.get("dtype") or mode.rules.default_dtype(operand.spec.dtype.kind)
+            dtype = info.attrs.get("dtype") or mode.rules.default_dtype(operand.spec.dtype.category)
             check_keeps_imaginary(operand.name, operand.spec.dtype, dtype)
             operand.spec = spec_of((), dtype)
     for operand in misplaced:
@@ -76,7 +76,7 @@ def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
 def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool) -> Number:
     op = info.op_def
     promoted = dtype = _promote(mode, members)
-    if is_main and op.promote == "to_float" and dtype.kind < Kind.FLOAT:
+    if is_main and op.promote == "to_float" and dtype.category < Kind.FLOAT:
         dtype = mode.rules.default_float
 
     if is_main and op.dtypes and not accepts(op.dtypes, dtype):
@@ -114,7 +114,7 @@ def _promote(mode: Mode, members: list[Operand]) -> Number:
 def forcing(members: list[Operand], dtype: Number) -> list[Operand]:
     """The members that make a group ``dtype``: one that has it, else all of its kind."""
     having = [each for each in members if each.spec.dtype is dtype and not each.spec.weak]
-    return having[:1] or [each for each in members if each.spec.dtype.kind is dtype.kind]
+    return having[:1] or [each for each in members if each.spec.dtype.category is dtype.category]
 
 
 def _forcing(members: list[Operand], member: Operand, dtype: Number) -> str:
@@ -141,7 +141,9 @@ def _check_write(
     """A written input is never cast, so its group must fit it."""
     own = target.spec.dtype
     may_round = info.op_def.narrows or mode.policy is not None
-    if mode.rules.can_write(dtype, own) or (may_round and own.kind is dtype.kind >= Kind.FLOAT):
+    if mode.rules.can_write(dtype, own) or (
+        may_round and own.category is dtype.category >= Kind.FLOAT
+    ):
         return
     others = forcing([each for each in members if each is not target], dtype)
     because = f": {_describe(others[0])}" if others else ""
