@@ -1,7 +1,6 @@
 """An op's parameters: tensor inputs and attributes, and reading them from a signature."""
 
 import collections.abc
-import functools
 import inspect
 import keyword
 import types
@@ -48,7 +47,7 @@ def _checked(annotation: Any) -> Callable[..., None]:
     return lambda instance, field, value: check(f"Input's {field.name}", value)
 
 
-@attrs.frozen(kw_only=True, cache_hash=True)
+@attrs.frozen(kw_only=True)
 class Input:
     """Marks a parameter as a tensor input, as in ``Annotated[Any, Input(write=True)]``."""
 
@@ -166,32 +165,31 @@ def _find_input(annotation: Any) -> tuple[Input | None, bool, bool]:
 _SEQUENCES = (collections.abc.Sequence, list, tuple)
 
 
-def read_signature(kernel: Callable[..., Any], share: bool = False) -> tuple[tuple[Arg, ...], Any]:
-    """A function's parameters and its return annotation.
+def read_args(kernel: Callable[..., Any]) -> tuple[Arg, ...]:
+    """A function's parameters.
 
     With no annotation, a positional parameter whose default is absent or None is an input.
-    With ``share``, equal parameters are made once for all time, which suits the library.
     """
-    try:
-        signature = inspect.signature(kernel)
-    except (TypeError, ValueError):
-        raise DefinitionError("it has no signature to read. Wrap it in a def.") from None
     args = []
-    for name, parameter in signature.parameters.items():
+    for name, parameter in _signature(kernel).parameters.items():
         annotation, default = _evaluated(parameter.annotation, kernel), parameter.default
         if annotation is REQUIRED:
             positional = parameter.kind is not _Kind.KEYWORD_ONLY
             annotation = In if positional and (default is REQUIRED or default is None) else Any
-        make = _shared_arg if share else _arg
-        args.append(make(name, annotation, default, parameter.kind))
-    return tuple(args), _evaluated(signature.return_annotation, kernel)
+        args.append(Arg(name, annotation, default=default, kind=parameter.kind))
+    return tuple(args)
 
 
-def _arg(name: str, annotation: Any, default: Any, kind: _Kind) -> Arg:
-    return Arg(name, annotation, default=default, kind=kind)
+def read_returns(kernel: Callable[..., Any]) -> Any:
+    """A function's return annotation."""
+    return _evaluated(_signature(kernel).return_annotation, kernel)
 
 
-_shared_arg = functools.lru_cache(maxsize=None, typed=True)(_arg)
+def _signature(kernel: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(kernel)
+    except (TypeError, ValueError):
+        raise DefinitionError("it has no signature to read. Wrap it in a def.") from None
 
 
 def _evaluated(annotation: Any, kernel: Callable[..., Any]) -> Any:

@@ -6,9 +6,8 @@ import operator
 import types
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-import attrs
 import numpy as np
 
 from ops.dtype import Number, as_dtype
@@ -30,8 +29,7 @@ class Device(enum.StrEnum):
     CPU = "cpu"
 
 
-@attrs.frozen
-class Check:
+class Check(NamedTuple):
     """What an annotation lets through."""
 
     expected: str

@@ -3,17 +3,26 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
 
 import attrs
 
-from ops.args import ANY_FORMAT, MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input, as_generics
+from ops.args import (
+    ANY_FORMAT,
+    MAIN_GROUP,
+    REQUIRED,
+    Arg,
+    AutocastRule,
+    Input,
+    as_generics,
+    read_args,
+)
 from ops.attributes import check_for
-from ops.casting import Array
 from ops.dtype import Number
 from ops.errors import DefinitionError, DispatchError, listed, shown
 from ops.infer_call import InferCall
-from ops.out_type import TENSOR, OutType, declared_out_type
+from ops.out_type import OutType, declared_out_type
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -21,15 +30,14 @@ R_co = TypeVar("R_co", covariant=True)
 Promote = Literal["same", "to_float", "compare"]
 Widen = bool | Literal["scalars"]
 
-_VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
 _CHECKS = {
     "name": check_for(str),
-    "args": check_for(tuple[Arg, ...]),
+    "_args": check_for(tuple[Arg, ...] | None),
     "kernel": check_for(Callable),
     "aliases": check_for(tuple[str, ...]),
     "infer": check_for(Callable | None),
     "promote": check_for(Promote),
-    "autocast": check_for(AutocastRule | None),
+    "_autocast": check_for(AutocastRule | None),
     "widen": check_for(Widen),
     "view": check_for(bool),
     "elementwise": check_for(bool),
@@ -43,7 +51,8 @@ class OpDef(Generic[P, R_co]):
     """An op: its signature, its rules and its NumPy kernel. ``@op`` reads one from a function."""
 
     name: str
-    args: Sequence[Arg]
+    _args: Sequence[Arg] | None
+    """With None, they are read from the kernel's signature."""
     kernel: Callable[P, R_co]
     returns: Any = attrs.field(default=REQUIRED, kw_only=True)
     """The return annotation. With none, the op returns one tensor."""
@@ -54,8 +63,7 @@ class OpDef(Generic[P, R_co]):
     """"to_float" takes a main group of ints to the default float. "compare" gives bool."""
     dtypes: Any = attrs.field(default=(), kw_only=True)
     """What the main group's dtype may be. Empty means any."""
-    autocast: AutocastRule | None = attrs.field(default=None, kw_only=True)
-    """By default "never" for an op that views, writes or compares, and "follow" for the rest."""
+    _autocast: AutocastRule | None = attrs.field(default=None, kw_only=True)
     widen: Widen = attrs.field(default=False, kw_only=True)
     """The kernel gets 16-bit floats as float32, and results are rounded once. "scalars" does so
     only beside a Python number, for kernels that already round once between tensors."""
@@ -73,71 +81,104 @@ class OpDef(Generic[P, R_co]):
     """The library's kernels are trusted: they run with no warnings, and replay with no checks.
     Its definitions are checked by the tests, and not at every import."""
 
-    inputs: tuple[Arg, ...] = attrs.field(init=False)
-    attributes: tuple[Arg, ...] = attrs.field(init=False)
-    by_name: dict[str, Arg] = attrs.field(init=False)
-    positional: int = attrs.field(init=False)
-    """How many of ``args`` come before ``*args`` and the keyword-only ones."""
-    marks: tuple[Input, ...] = attrs.field(init=False)
-    """The ``Input`` of each of ``inputs``."""
-    any_format: bool = attrs.field(init=False)
-    """Whether the first input comes in any format, and so the result lies as it does."""
-    indexes: bool = attrs.field(init=False)
-    writes: bool = attrs.field(init=False)
-    out_type: OutType | None = attrs.field(init=False)
-    signature: inspect.Signature = attrs.field(init=False)
-
     def __attrs_post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
         try:
             put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
-            for name, check in () if self.builtin else _CHECKS.items():
-                put(name, check(name, getattr(self, name)))
-            self._derive(put)
+            put("dtypes", as_generics(self.dtypes))
             if not self.builtin:
+                for name, check in _CHECKS.items():
+                    put(name, check(name.lstrip("_"), getattr(self, name)))
                 self._check()
+            put("aliases", tuple(self.aliases))
         except (DispatchError, ValueError) as error:  # `inspect` raises the ValueErrors.
             raise DefinitionError(f"{self.name}: {error}") from None
 
     def __repr__(self) -> str:
         return f"<OpDef {self.name}{self.signature}>"
 
-    @functools.cached_property
-    def infer_call(self) -> InferCall | None:
-        """``infer``, matched to the op's parameters."""
-        return None if self.infer is None else InferCall.between(self.infer, self.args)
+    # The rest is worked out on first use, so that a library of ops is quick to import.
 
-    @functools.cached_property
+    @cached_property
+    def args(self) -> tuple[Arg, ...]:
+        """The parameters, in order."""
+        return read_args(self.kernel) if self._args is None else tuple(self._args)
+
+    @cached_property
+    def inputs(self) -> tuple[Arg, ...]:
+        """The parameters that take tensors."""
+        return tuple(arg for arg in self.args if arg.input)
+
+    @cached_property
+    def marks(self) -> tuple[Input, ...]:
+        """The ``Input`` of each of ``inputs``."""
+        return tuple(arg.input for arg in self.args if arg.input)
+
+    @cached_property
+    def attributes(self) -> tuple[Arg, ...]:
+        """The other parameters."""
+        return tuple(arg for arg in self.args if not arg.input)
+
+    @cached_property
+    def by_name(self) -> dict[str, Arg]:
+        """Each parameter under its name."""
+        return {arg.name: arg for arg in self.args}
+
+    @cached_property
+    def positional(self) -> int:
+        """How many parameters come before ``*args`` and the keyword-only ones."""
+        return sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in self.args)
+
+    @cached_property
     def planned(self) -> tuple[str, ...]:
         """The attributes that the stages decide by. The others may change without a new plan."""
         deciding = {"dtype", "output_num", *(self.infer_call.attributes if self.infer_call else ())}
         return tuple(arg.name for arg in self.attributes if arg.name in deciding)
 
-    def _derive(self, put: Callable[[str, object], None]) -> None:
-        args = self.args
-        marks = tuple([arg.input for arg in args if arg.input])
-        put("aliases", tuple(self.aliases))
-        put("dtypes", as_generics(self.dtypes))
-        put("inputs", tuple([arg for arg in args if arg.input]))
-        put("attributes", tuple([arg for arg in args if not arg.input]))
-        put("by_name", {arg.name: arg for arg in args})
-        put("positional", len([arg for arg in args if arg.kind < _VAR_POSITIONAL]))
-        put("marks", marks)
-        put("any_format", bool(marks) and marks[0].format == ANY_FORMAT)
-        put("indexes", "index" in [mark.reads for mark in marks])
-        put("writes", True in [mark.write for mark in marks])
-        put("out_type", TENSOR if self.returns is Array else declared_out_type(self.returns))
-        returns = self.out_type or REQUIRED
-        put(
-            "signature",
-            inspect.Signature([arg.parameter for arg in args], return_annotation=returns),
-        )
-        if self.autocast is None:
-            untouched = self.view or self.writes or self.promote == "compare"
-            put("autocast", "never" if untouched else "follow")
+    @cached_property
+    def writes(self) -> bool:
+        """Whether it writes an input."""
+        return any(mark.write for mark in self.marks)
+
+    @cached_property
+    def indexes(self) -> bool:
+        """Whether an input is an index."""
+        return any(mark.reads == "index" for mark in self.marks)
+
+    @cached_property
+    def any_format(self) -> bool:
+        """Whether its input comes in any format, and so the result lies as that does."""
+        return any(mark.format == ANY_FORMAT for mark in self.marks)
+
+    @cached_property
+    def autocast(self) -> AutocastRule:
+        """By default "never" for an op that views, writes or compares, and else "follow"."""
+        untouched = self.view or self.writes or self.promote == "compare"
+        return self._autocast or ("never" if untouched else "follow")
+
+    @cached_property
+    def out_type(self) -> OutType | None:
+        """The structure of the result, as far as ``returns`` tells."""
+        return declared_out_type(self.returns)
+
+    @cached_property
+    def infer_call(self) -> InferCall | None:
+        """``infer``, matched to the op's parameters."""
+        return None if self.infer is None else InferCall.between(self.infer, self.args)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """The signature as callers see it, with Tensors."""
+        parameters = [arg.parameter for arg in self.args]
+        return inspect.Signature(parameters, return_annotation=self.out_type or REQUIRED)
+
+    # An op's function has its OpDef as `__wrapped__`. So `help` finds the signature here, and
+    # `inspect.getsource` goes on to the kernel.
+    __signature__ = property(lambda self: self.signature)
+    __wrapped__ = property(lambda self: self.kernel)
 
     def _check(self) -> None:
-        names = [arg.name for arg in self.attributes]
+        names = [name for name in self.signature.parameters if not self.by_name[name].input]
         has_main = any(mark.group == MAIN_GROUP for mark in self.marks)
         contradictions = {
             "an op needs a name.": not self.name,
@@ -153,9 +194,7 @@ class OpDef(Generic[P, R_co]):
             and not self.writes,
             f"promote={self.promote!r} needs an input in the main group.": self.promote != "same"
             and not has_main,
-            'format="any" is for the one tensor input of an op.': any(
-                mark.format == ANY_FORMAT for mark in self.marks
-            )
+            'format="any" is for the one tensor input of an op.': self.any_format
             and (len(self.inputs) > 1 or self.inputs[0].many),
             "default_dtype needs an attribute named dtype.": self.default_dtype
             and "dtype" not in names,

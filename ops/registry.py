@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import attrs
 
-from ops.args import AutocastRule, read_signature
+from ops.args import AutocastRule, read_returns
 from ops.dtype import Number
 from ops.errors import (
     DefinitionError,
@@ -55,36 +55,36 @@ on_replace: list[Callable[[AnyOp], None]] = []
 """Called with each definition that takes the place of an older one."""
 
 
-def read_op(
-    kernel: Callable[P, R], *, builtin: bool = False, **rules: Unpack[Rules]
-) -> OpDef[P, R]:
-    """The OpDef for a function, not yet registered."""
+def read_op(kernel: Callable[P, R], **rules: Unpack[Rules]) -> OpDef[P, R]:
+    """The OpDef for a user's function, not yet registered."""
     if not callable(kernel):
         raise DefinitionError(f"op takes a function, not {shown(kernel)}. Name it with name=.")
     name = rules.pop("name", getattr(kernel, "__name__", type(kernel).__name__))
     try:
         for unknown in rules.keys() - Rules.__annotations__.keys():
-            raise DefinitionError(
-                f"op has no option {unknown}.{suggest(unknown, Rules.__annotations__)}"
-            )
-        args, returns = read_signature(kernel, share=builtin)
+            hint = suggest(unknown, Rules.__annotations__)
+            raise DefinitionError(f"op has no option {unknown}.{hint}")
+        returns = read_returns(kernel)
     except DispatchError as error:
         raise DefinitionError(f"{name}: {error}") from None
-    options: dict[str, Any] = {"doc": _doc_of(kernel), **rules}
-    return OpDef(name, args, kernel, returns=returns, builtin=builtin, **options)
-
-
-def _doc_of(kernel: Callable[..., Any]) -> str:
-    doc = kernel.__doc__ or ""
-    return inspect.cleandoc(doc) if "\n" in doc else doc
+    options: dict[str, Any] = {"doc": inspect.cleandoc(kernel.__doc__ or ""), **rules}
+    return OpDef(name, None, kernel, returns=returns, **options)
 
 
 def builtin(
     shared: Rules | None = None, /, **own: Unpack[Rules]
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
-    rules: Any = {**(shared or {}), **own}
-    return lambda kernel: register(read_op(kernel, builtin=True, **rules))
+
+    def define(kernel: Callable[P, R]) -> OpDef[P, R]:
+        doc, returns = (
+            (kernel.__doc__ or "").replace("\n    ", "\n"),
+            kernel.__annotations__["return"],
+        )
+        options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
+        return register(OpDef(args=None, kernel=kernel, returns=returns, builtin=True, **options))
+
+    return define
 
 
 def register(op_def: OpDef[P, R], *, replace: bool = False) -> OpDef[P, R]:

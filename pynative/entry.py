@@ -76,7 +76,7 @@ class Entry:
             function.__code__ = _stub.__code__
             function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
             function.__doc__ = op.doc or None
-            vars(function).update(op_def=op, __signature__=op.signature)
+            vars(function).update(op_def=op, __wrapped__=op)
 
     def compile(self) -> Callable[..., Any]:
         """Give the function its real code, with source that debuggers and tracebacks can show."""

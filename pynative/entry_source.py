@@ -1,8 +1,8 @@
 """Writes the source of an op's entry: the function that callers call, and that replays plans.
 
 An entry is ``backend.run`` unrolled for one signature, as attrs unrolls ``__init__``. It holds no
-rule: it looks a plan up, and where there is none it calls the pipeline. ``inspect.getsource``
-shows the entry of any op that has been called.
+rule: it looks a plan up, and where there is none it calls the pipeline. Once an op has been
+called, ``inspect.getsource(function.__code__)`` shows its entry.
 
 The only text of the user's in it is the names of parameters, which ``Arg`` has checked.
 """

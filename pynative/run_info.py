@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 from attrs import field
@@ -18,8 +18,7 @@ from ops.spec import TensorSpec, shape_text
 from pynative.location import Location
 
 
-@attrs.frozen
-class Cast:
+class Cast(NamedTuple):
     """One implicit conversion of one argument, and why it is made."""
 
     stage: str

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from ops.args import Arg, In, read_signature
+from ops.args import Arg, In, read_args
 from ops.casting import Array
 from ops.op_def import OpDef
 from ops.registry import Rules, register
@@ -13,7 +13,7 @@ def _one(x: In, /) -> None: ...
 def _two(x1: In, x2: In, /) -> None: ...
 
 
-_ONE, _TWO = read_signature(_one)[0], read_signature(_two)[0]
+_ONE, _TWO = read_args(_one), read_args(_two)
 
 
 def unary(

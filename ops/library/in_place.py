@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import attrs
 import numpy as np
 
 from ops.args import In
@@ -12,7 +11,7 @@ from ops.infer import check_fits
 from ops.library import arithmetic, bitwise, products
 from ops.library._rules import Written
 from ops.op_def import AnyOp
-from ops.registry import builtin, read_op, register
+from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, shape_text
 
 
@@ -56,18 +55,9 @@ def _in_place(
         # The pipeline has decided that the write is allowed. NumPy computes in the wider dtype.
         return compute(x1, x2, out=x1, casting="unsafe")
 
-    op_def = read_op(
-        kernel,
-        builtin=True,
-        name=f"assign_{op.name}",
-        aliases=aliases,
-        infer=infer,
-        view=True,
-        promote=op.promote,
-        dtypes=op.dtypes,
-        widen=op.widen,
-    )
-    return register(attrs.evolve(op_def, doc=f"Write {op.name}(x1, x2) into x1, and return x1."))
+    kernel.__doc__ = f"Write {op.name}(x1, x2) into x1, and return x1."
+    rules: Rules = {"promote": op.promote, "dtypes": op.dtypes, "widen": op.widen}
+    return builtin(rules, name=f"assign_{op.name}", aliases=aliases, infer=infer, view=True)(kernel)
 
 
 assign_add = _in_place(arithmetic.add, "AssignAdd")

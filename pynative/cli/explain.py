@@ -5,8 +5,6 @@ import json
 import math
 from typing import Any
 
-import attrs
-
 from ops.args import Arg
 from ops.errors import DispatchError, suggest
 from ops.op_def import AnyOp
@@ -94,7 +92,7 @@ def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
         ],
         "attrs": {name: _plain(value) for name, value in info.attrs.items()},
         "casts": [
-            {name: str(value) for name, value in attrs.asdict(cast).items()} for cast in info.casts
+            {name: str(value) for name, value in cast._asdict().items()} for cast in info.casts
         ],
         "out_type": info.out_type and str(info.out_type),
         "outputs": None if outputs is None else list(map(_spec, outputs)),
