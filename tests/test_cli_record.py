@@ -41,7 +41,7 @@ def test_the_script_sees_what_python_would_show_it(tmp_path):
         ("raise SystemExit(7)", 7),
         ("raise SystemExit('no data')", 1),
         ("open('missing.txt')", 1),
-        ("import signal; signal.raise_signal(signal.SIGINT)", 130),
+        ("from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)", 130),
         ("import io, sys; sys.stdout = io.StringIO()", 0),
     ],
 )
