@@ -4,17 +4,15 @@ Run as `python benchmarks/gpt2.py [--model NAME_OR_FOLDER]`, with the `bench` ex
 """
 
 import argparse
-import importlib.util
 import math
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from timeit import Timer
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from timing import interleaved, machine, table
+from timing import interleaved, load_example, machine, table
 
 # For each pass, the tokens already in the KV cache and the tokens that it takes.
 PASSES = {
@@ -55,21 +53,12 @@ BARE = SimpleNamespace(
 )
 
 
-def load_example() -> ModuleType:
-    """A fresh copy of examples/gpt2.py, with globals of its own."""
-    path = Path(__file__).parents[1] / "examples" / "gpt2.py"
-    spec = importlib.util.spec_from_file_location("gpt2_example", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def forward(model, ids, cache):
     return model(ids, dict(cache))  # A copy, so that every round starts from the same cache.
 
 
 def main() -> None:
-    example, bare = load_example(), load_example()
+    example, bare = load_example("gpt2"), load_example("gpt2")
     bare.pn = BARE
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")

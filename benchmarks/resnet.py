@@ -4,17 +4,15 @@ Run as `python benchmarks/resnet.py [--model NAME_OR_FOLDER]`, with the `bench` 
 """
 
 import argparse
-import importlib.util
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from timeit import Timer
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from timing import interleaved, machine, table
+from timing import interleaved, load_example, machine, table
 
 # Stands in for `pn` in a second copy of the example.
 TORCH = SimpleNamespace(
@@ -27,17 +25,8 @@ TORCH = SimpleNamespace(
 )
 
 
-def load_example() -> ModuleType:
-    """A fresh copy of examples/resnet.py, with globals of its own."""
-    path = Path(__file__).parents[1] / "examples" / "resnet.py"
-    spec = importlib.util.spec_from_file_location("resnet_example", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def main() -> None:
-    example, peer = load_example(), load_example()
+    example, peer = load_example("resnet"), load_example("resnet")
     peer.pn = TORCH
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")

@@ -4,12 +4,15 @@ Contenders take turns in short rounds, so that a change in the machine's load or
 all of them alike, and each is credited with its best round.
 """
 
+import importlib.util
 import os
 import platform
+import sys
 import timeit
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 
 
 def interleaved(
@@ -32,6 +35,16 @@ def _calls_per_round(timer: timeit.Timer, seconds: float) -> int:
     while timer.timeit(calls) < seconds:
         calls *= 2
     return calls
+
+
+def load_example(name: str) -> ModuleType:
+    """A fresh copy of an example, with globals of its own."""
+    folder = Path(__file__).parents[1] / "examples"
+    sys.path.append(str(folder))
+    spec = importlib.util.spec_from_file_location(f"{name}_example", folder / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def machine(*packages: str) -> str:

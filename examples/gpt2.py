@@ -10,19 +10,11 @@ import json
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 import attrs
+from checkpoints import load_tokenizer, load_weights, locate
 
 import pynative as pn
-
-try:
-    from huggingface_hub import hf_hub_download
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-    from tokenizers import CompiledTokenizer, Tokenizer
-except ImportError as error:
-    sys.exit(f'{error}\nThis example needs the "examples" extra: pip install -e ".[examples]"')
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 
@@ -143,21 +135,6 @@ def generate(model: GPT2, prompt: Sequence[int], count: int) -> Iterator[int]:
         ids = [token]
 
 
-def locate(source: str, filename: str) -> Path:
-    """One file of a model, from a folder or else from the Hugging Face hub."""
-    if Path(source).is_dir():
-        path = Path(source, filename)
-        if not path.is_file():
-            raise ValueError(f"the folder {source} has no {filename}")
-        return path
-    try:
-        return Path(hf_hub_download(source, filename))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{source} is not a folder, and its {filename} did not come from the hub: {error}"
-        ) from error
-
-
 def load_config(source: str) -> Config:
     path = locate(source, "config.json")
     try:
@@ -186,10 +163,7 @@ def load_config(source: str) -> Config:
 def load_model(source: str) -> GPT2:
     config = load_config(source)
     path = locate(source, "model.safetensors")
-    try:
-        arrays = {key.removeprefix("transformer."): a for key, a in load_file(path).items()}
-    except (SafetensorError, TypeError) as error:
-        raise ValueError(f"cannot read the weights in {path}: {error}") from error
+    arrays = {key.removeprefix("transformer."): a for key, a in load_weights(source).items()}
     weights = {}
     for name, shape in config.shapes().items():
         if name not in arrays:
@@ -198,14 +172,6 @@ def load_model(source: str) -> GPT2:
             raise ValueError(f"{path} has {name} as {arrays[name].shape}; the config says {shape}")
         weights[name] = pn.Parameter(arrays.pop(name), dtype=pn.float32, name=name)
     return GPT2(config, weights)
-
-
-def load_tokenizer(source: str) -> CompiledTokenizer:
-    path = locate(source, "tokenizer.json")
-    try:
-        return Tokenizer.from_file(str(path)).compile()
-    except ValueError as error:
-        raise ValueError(f"cannot read the tokenizer in {path}: {error}") from error
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -11,18 +11,15 @@ import argparse
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import attrs
 import numpy as np
+from checkpoints import load_weights, locate
 
 import pynative as pn
 
 try:
-    from huggingface_hub import hf_hub_download
     from PIL import Image, ImageOps
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
 except ImportError as error:
     sys.exit(f'{error}\nThis example needs the "examples" extra: pip install -e ".[examples]"')
 
@@ -131,21 +128,6 @@ def preprocess(picture: Image.Image, config: Config) -> pn.Tensor:
     return pn.permute_dims((pixels - mean) / std, (2, 0, 1))[None]
 
 
-def locate(source: str, filename: str) -> Path:
-    """One file of a model, from a folder or else from the Hugging Face hub."""
-    if Path(source).is_dir():
-        path = Path(source, filename)
-        if not path.is_file():
-            raise ValueError(f"the folder {source} has no {filename}")
-        return path
-    try:
-        return Path(hf_hub_download(source, filename))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{source} is not a folder, and its {filename} did not come from the hub: {error}"
-        ) from error
-
-
 def load_config(source: str) -> Config:
     path = locate(source, "config.json")
     try:
@@ -170,10 +152,7 @@ def load_config(source: str) -> Config:
 def load_model(source: str) -> ResNet:
     config = load_config(source)
     path = locate(source, "model.safetensors")
-    try:
-        arrays = load_file(path)
-    except (SafetensorError, TypeError) as error:
-        raise ValueError(f"cannot read the weights in {path}: {error}") from error
+    arrays = load_weights(source)
     weights = {}
     for name, shape in config.shapes().items():
         if name not in arrays:

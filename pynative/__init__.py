@@ -40,8 +40,8 @@ from pynative import inspection as _inspection
 from pynative import methods as _methods
 from pynative import operators as _operators
 from pynative.backend.calling import current_run_info
-from pynative.debug.breakpoints import break_on
-from pynative.debug.tools import check_op, compare_rules, record
+from pynative.debug.breakpoints import break_on, nonfinite
+from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
 from pynative.dispatch import explain, op, run_op
 from pynative.exchange import from_dlpack
 from pynative.functions import *  # noqa: F403
@@ -69,6 +69,7 @@ __all__ = [
     "TensorSpec",
     "TypeId",
     "UInt",
+    "audit",
     "autocast",
     "bfloat16",
     "bool",
@@ -98,6 +99,7 @@ __all__ = [
     "linalg",
     "nan",
     "newaxis",
+    "nonfinite",
     "observe",
     "op",
     "pi",
@@ -108,6 +110,7 @@ __all__ = [
     "result_type",
     "run_op",
     "scope",
+    "tune_autocast",
     "uint16",
     "uint32",
     "uint64",

@@ -51,6 +51,8 @@ class Mode:
     observers: tuple[tuple[Callable[[Any], object], frozenset[str]], ...] = ()
     """Each with the names of the stages that it is called after."""
     observed_stages: frozenset[str] = frozenset()
+    on_read: Callable[[Any], None] | None = None
+    """Told of each tensor whose values leave for Python or NumPy."""
     layer: Layer | None = None
     outer: "Mode | None" = None
     kept_by: str | None = None
@@ -68,6 +70,7 @@ class Mode:
             self.scope,
             self.observers,
             self.observed_stages,
+            self.on_read,
             layer,
             self,
         )
@@ -90,7 +93,7 @@ class Mode:
 
 
 def _unobserve(mode: Mode) -> None:
-    mode.observers, mode.observed_stages = (), frozenset()
+    mode.observers, mode.observed_stages, mode.on_read = (), frozenset(), None
 
 
 _UNOBSERVED = Layer(None, _unobserve)
@@ -104,6 +107,11 @@ def covering(patterns: tuple[str, ...], scope: str) -> str | None:
             if path == pattern or fnmatch.fnmatchcase(path, pattern):
                 return pattern
     return None
+
+
+def literal_pattern(scope: str) -> str:
+    """The ``keep_float32`` pattern for just this scope, whatever characters it holds."""
+    return "".join(f"[{each}]" if each in "*?[" else each for each in scope)
 
 
 MODE = contextvars.ContextVar("pynative.mode", default=Mode())  # noqa: B039

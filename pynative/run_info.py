@@ -114,6 +114,13 @@ class FrontendOpRunInfo:
         specs = [spec for each in self.operands for spec in (each.given, each.spec)]
         return any(spec.layout for spec in (*specs, *(self.out_specs or ())))
 
+    def call_with(
+        self, value_for: Callable[[Operand], Any], attributes: dict[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments of this call again, with other values for its operands and attributes."""
+        inputs, args = iter(_nested(self.bound, value_for)), self.op_def.args
+        return self.op_def.arrange([next(inputs) if a.input else attributes[a.name] for a in args])
+
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
         """Decide a cast. The backend applies it."""
         self.casts.append(_shared_cast(stage, operand.name, operand.spec.dtype, dtype, reason))

@@ -99,6 +99,8 @@ class Tensor:
 
     def device_array(self) -> Array:
         """The buffer as it lies in memory, padding included. A Parameter's is read-only."""
+        if (on_read := current_mode().on_read) is not None:
+            on_read(self)
         view = self._data.view()
         if self._master is not None:
             view.setflags(write=False)
@@ -177,7 +179,7 @@ class Tensor:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         name = self.name if isinstance(self, Parameter) else None
-        state = pickling.pack(self._data, self._spec, name)
+        state = pickling.pack(self.device_array(), self._spec, name)
         return _restore, (type(self), state), getattr(self, "__dict__", None) or None
 
     __hash__: ClassVar[Any] = None  # As for any type whose == is elementwise.

@@ -13,9 +13,8 @@ pytest.importorskip("huggingface_hub")
 pytest.importorskip("safetensors")
 pytest.importorskip("tokenizers", minversion="1.0")
 
+import gpt2
 from safetensors.numpy import save_file
-
-from examples import gpt2
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "distilgpt2.json").read_text())
 CONFIG = {"n_layer": 2, "n_head": 2, "n_embd": 8, "n_positions": 12, "vocab_size": 26}

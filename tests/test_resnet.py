@@ -12,10 +12,9 @@ pytest.importorskip("huggingface_hub")
 pytest.importorskip("safetensors")
 pytest.importorskip("PIL")
 
+import resnet
 from PIL import Image
 from safetensors.numpy import load_file, save_file
-
-from examples import resnet
 
 MEAN, STD = [0.5, 0.4, 0.3], [0.2, 0.25, 0.5]
 INPUTS = {"input_size": [3, 40, 40], "crop_pct": 0.5, "mean": MEAN, "std": STD}

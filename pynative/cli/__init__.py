@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pynative
 from ops.errors import DispatchError
-from pynative.cli import convert, definitions, explain, record, table
+from pynative.cli import audit, convert, definitions, explain, record, table
 from pynative.cli.usage import REFUSED, Parser, complain, unknown
 
 # What a shell reports for a program that SIGINT or SIGPIPE has ended.
@@ -27,6 +27,7 @@ COMMANDS = {
     "ops": Command(definitions.run, "List the ops, or show the definition of one."),
     "table": Command(table.run, "Print a promotion table, or where two of them differ."),
     "record": Command(record.run, "Run a script, and report its calls and casts."),
+    "audit": Command(audit.run, "Run a script, and find what 16-bit floats do to its values."),
     "convert": Command(convert.run, "Convert a raw device dump or a .npy file between formats."),
 }
 

@@ -120,11 +120,7 @@ class _Trial(NamedTuple):
         """A fresh copy of the call, and each tensor in it with its operand and its first bytes."""
         op, made = self.given.op_def, []
 
-        def fresh(each: Any) -> Any:
-            if isinstance(each, tuple):
-                return tuple(map(fresh, each))
-            if not isinstance(each, Operand):
-                return each
+        def fresh(each: Operand) -> Any:
             if not isinstance(each.value, Tensor):
                 return each.value
             tensor = wrap(self.change(each, each.value.numpy().copy()))
@@ -133,10 +129,9 @@ class _Trial(NamedTuple):
             made.append((each, tensor, tensor.numpy().tobytes()))
             return tensor
 
-        inputs = map(fresh, self.given.bound)
-        attributes = op.signature.bind(*self.given.args, **self.given.kwargs).arguments
-        values = [next(inputs) if a.input else attributes.get(a.name, a.default) for a in op.args]
-        return (*op.arrange(values), made)
+        given = op.signature.bind(*self.given.args, **self.given.kwargs).arguments
+        attributes = {each.name: given.get(each.name, each.default) for each in op.attributes}
+        return (*self.given.call_with(fresh, attributes), made)
 
     def _run(self, call: Callable[..., Any]) -> tuple[Any, list[Any]] | Exception:
         args, kwargs, made = self._arguments()

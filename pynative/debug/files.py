@@ -3,6 +3,18 @@
 import os
 from pathlib import Path
 
+from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+
+
+def checked_suffix(path: object, *allowed: str) -> str:
+    """The ending of a path to save to, in lower case."""
+    if not isinstance(path, str | os.PathLike):
+        raise DispatchTypeError(f"save: path must be a string or a path, not {shown(path)}.")
+    suffix = Path(path).suffix.lower()
+    if suffix not in allowed:
+        raise DispatchValueError(f"save: path must end in {listed(allowed)}, not {str(path)!r}.")
+    return suffix
+
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     """Write beside the file and rename, so that a failure leaves the old one as it was."""

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, overload
 
 from ops.attributes import check_for
@@ -11,7 +10,7 @@ from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.registry import get_op_def
 from pynative.debug.calls import RecordedCall, recorded
 from pynative.debug.cast_summary import CastSummary, summarise_casts
-from pynative.debug.files import write_whole
+from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import table
 from pynative.debug.why import Why, trace_back
 from pynative.mode import Layer, covering
@@ -96,11 +95,7 @@ class Recording(Sequence[RecordedCall]):
         from pynative.debug.page import page_html
         from pynative.debug.trace import trace_json
 
-        if not isinstance(path, str | os.PathLike):
-            raise DispatchTypeError(f"save: path must be a string or a path, not {shown(path)}.")
-        write = {".json": trace_json, ".html": page_html}.get(Path(path).suffix.lower())
-        if write is None:
-            raise DispatchValueError(f"save: path must end in .json or .html, not {str(path)!r}.")
+        write = trace_json if checked_suffix(path, ".json", ".html") == ".json" else page_html
         write_whole(path, write(self).encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:

@@ -4,13 +4,15 @@ That keeps ``import pynative`` quick for the programs that never debug.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ops.attributes import check_for
+from ops.dtype import float16
 from ops.errors import DispatchValueError, shown
-from pynative.scopes import errors_of
+from pynative.scopes import autocast, errors_of
 
 if TYPE_CHECKING:
+    from pynative.debug.audit.report import Report
     from pynative.debug.compare import Comparison
     from pynative.debug.recording import Recorder
 
@@ -58,3 +60,33 @@ def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
     from pynative.debug.check import check
 
     check(op, samples)
+
+
+def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
+    """Call ``fn`` once, under the autocast in force, and find what 16-bit floats do to its result.
+
+    ``report.culprit`` is the first finding that changes the result, or None. What ``fn`` writes
+    ends as after one plain call.
+    """
+    from pynative.debug.audit import running
+
+    return running.audit(fn, args, kwargs)
+
+
+def tune_autocast(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    dtype: Any = float16,
+    rtol: float = 1e-2,
+    level: Literal["auto", "all"] = "auto",
+    **kwargs: Any,
+) -> autocast:
+    """An autocast that keeps little in float32, and ``fn``'s result within ``rtol`` of float32's.
+
+    It keeps scopes, and ops where no scope will do, and prints as code to paste. ``fn`` is called
+    several times, and what its ops write is undone after each.
+    """
+    from pynative.debug.audit.tuning import tune
+
+    return tune(fn, args, kwargs, dtype, rtol, level)

@@ -1,0 +1,48 @@
+"""Printing and saving a report after a script has run, whatever the script did to the process."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
+
+from ops.errors import listed
+from pynative.cli.usage import Parser, UsageError, complain, output_path
+
+
+def report_path(output: str | None, *suffixes: str) -> Path | None:
+    """Where to save, checked before the script runs. Absolute, as it may change the folder."""
+    if output is None:
+        return None
+    if Path(output).suffix.lower() not in suffixes:
+        raise UsageError(f"cannot write {output}: end its name in {listed(suffixes)}.")
+    output_path(output)
+    return Path(output).absolute()
+
+
+def saved(save: Callable[[Path], None], path: Path, parser: Parser) -> bool:
+    """Save, or say why that failed."""
+    try:
+        save(path)
+    except OSError as error:
+        complain(parser.prog, error)
+        return False
+    return True
+
+
+def show(report: str, stream: TextIO | None) -> None:
+    """Print to what was the standard output before the script ran."""
+    if stream is None or not _is_open(stream):
+        stream = sys.stderr
+    with contextlib.suppress(AttributeError, ValueError):  # What the script wrote comes first.
+        sys.stdout.flush()
+    encoding = stream.encoding or "utf-8"
+    text = report.encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream, flush=True)
+
+
+def _is_open(stream: TextIO) -> bool:
+    try:
+        return not stream.closed
+    except ValueError:  # The script has detached its buffer, to wrap it in another encoding.
+        return False
