@@ -230,3 +230,64 @@ def test_the_command_audits_a_script_as_it_stands(tmp_path):
     assert "Culprit: overflow in matmul at run.py:4" in result.stdout
     assert "Harmless: 1 overflow" in result.stdout
     assert "run.py:4" in (tmp_path / "a.html").read_text(encoding="utf-8")
+
+
+def overflowing():
+    return pn.linear(f32([300, 1]), f32([[300, 1], [1, 1]]))
+
+
+def test_a_write_reaches_every_view_of_its_memory():
+    def through_a_view():
+        cache = pn.zeros((2, 2, 2))
+        layer = cache[0]
+        layer[1] = overflowing()
+        return pn.softmax(cache[0][1])
+
+    def into_an_older_view(row):
+        cache = pn.zeros((2, 2))
+        view = cache[row]
+        cache[0] = overflowing()
+        return view * 1
+
+    def soundly():
+        cache = pn.zeros((2, 2))
+        view = cache[0]
+        view[:] = cache[1] = f32([1, 2]) @ pn.eye(2)
+        view += 1
+        return cache @ pn.eye(2)
+
+    assert audited(through_a_view, level="auto").culprit.op_name == "linear"
+    assert audited(into_an_older_view, 0, level="auto").culprit.op_name == "linear"
+    assert audited(into_an_older_view, 1, level="auto").culprit is None
+    assert not audited(soundly, level="auto").findings
+
+
+def test_a_proven_fault_outranks_those_that_were_not_followed():
+    def model():
+        h = pn.ones((2, 2))
+        for i in range(9):
+            with pn.scope(f"m{i}"):
+                x = f32([[300, 1], [1, 1]])
+                h = h + pn.linear(x[::-1] if i == 6 else x, f32([[300, 1], [1, 1]]))
+        return h[1]
+
+    assert audited(model, level="auto").culprit.scope == "m6"
+
+
+def test_the_tuner_holds_each_number_to_float32_and_leaves_a_cache_alone():
+    def model(cache):
+        cache["calls"] = cache.get("calls", 0) + 1
+        return f32([1000.3]) @ f32([1]) - 1000, 512, cache["calls"]
+
+    cache = {}
+    assert pn.tune_autocast(model, cache).rules == {"matmul": "float32"}
+    assert not cache
+    assert "multiply" in pn.tune_autocast(naive_norm, f16([300, 1])).rules
+
+
+def test_nonfinite_sees_an_overflow_beside_a_mask():
+    seen = []
+    with pn.observe(lambda info: seen.append(pn.nonfinite(info))):
+        pn.linear(f16([300]), f16([[300], [1]]), f16([0, -np.inf]))
+        pn.asarray([1e5], dtype=pn.float16)
+    assert seen.count(True) == 2

@@ -6,11 +6,12 @@ from typing import Any, Literal
 import numpy as np
 
 from ops.attributes import check_for
+from ops.dtype import HALVES
 from ops.registry import get_op_def
 from pynative.pipeline import STAGES
+from pynative.reading import is_array
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import errors_of, observe
-from pynative.tensor import Tensor
 
 _check_stage = check_for(Literal[tuple(stage.__name__ for stage in STAGES)])
 _check_when = check_for(Callable | None)
@@ -22,21 +23,30 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
     ``break_on(when=pn.nonfinite)`` stops after the kernel of such a call.
     """
     written = [each.value for each in info.operands if each.mark.write]
-    made = _worst([*info.outputs, *written])
-    return made > 0 and made > _worst([each.value for each in info.operands if not each.mark.write])
+    read = [each.value for each in info.operands if not each.mark.write]
+    if info.args and isinstance(info.args[0], list) and info.op_name == "asarray":
+        read = [np.asarray(info.args[0])]  # The list may have overflowed as it was read.
+    made, had = _specials([*info.outputs, *written]), _specials(read)
+    if made - had == {"NaN"} or not had:
+        return bool(made)
+    # An inf may change sign. Yet in 16 bits, +inf beside a mask of -inf is an overflow.
+    is_low = any(each.dtype in HALVES for each in (*info.outputs, *written))
+    return "NaN" not in had and ("NaN" in made or (is_low and "inf" in made - had))
 
 
-def _worst(values: list[Any]) -> int:
-    """2 if there is a NaN among tensors and numbers, else 1 if there is an inf, else 0."""
-    arrays = [
-        np.asarray(each)
-        for each in values
-        if isinstance(each, Tensor | float | complex | np.inexact)
-    ]
+def _specials(values: list[Any]) -> set[str]:
+    """Which of NaN, inf and -inf there are among tensors and numbers."""
+    found = set()
     with np.errstate(all="ignore"):
-        return max(
-            (1 + int(np.isnan(x).any()) for x in arrays if not np.isfinite(x).all()), default=0
-        )
+        for x in (np.asarray(each) for each in values if is_array(each) or isinstance(each, float)):
+            if x.dtype.kind in "fcV" and not np.isfinite(x).all():
+                tests = {
+                    "NaN": np.isnan(x),
+                    "inf": np.isinf(x) & (x.real >= 0),
+                    "-inf": x.real == -np.inf,
+                }
+                found |= {name for name, mask in tests.items() if mask.any()}
+    return found
 
 
 def break_on(

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.casting import Array
-from ops.dtype import HALVES, Number, float16
+from ops.dtype import HALVES, Number, bfloat16, float16
 from pynative.backend.calling import current_run_info
 from pynative.debug.audit import measures
+from pynative.debug.audit.aliases import share_memory, spread_faults
 from pynative.debug.audit.findings import (
     LIMITS,
     Finding,
@@ -32,7 +33,7 @@ from pynative.tensor import Tensor, wrap
 
 # Each fault that is followed costs a run of the op. The oldest may be the culprit, and the newest
 # may soon be absorbed.
-_OLDEST, _NEWEST = 2, 3
+_OLDEST, _NEWEST = 2, 4
 _WIDE = autocast(None)
 
 
@@ -51,16 +52,25 @@ class Auditor(Scope[None]):
     def __init__(self) -> None:
         self.findings: list[Finding] = []
         self.ranges: list[Range] = []
-        self.dtype = float16
+        self._lows: dict[Number, None] = {}
         self.policy: Policy | None = None
         """That of the first autocast which any call ran under."""
         self._shadows = Shadows(self._judge_if_unused)
         self._ahead: dict[int, _Reruns] = {}
-        self._written: list[Tensor] = []
+        self._written: set[Shadow] = set()
         self._in_dead_ends: set[Fault] = set()
         self._weights: dict[tuple[object, ...], list[Spot]] = {}
         self._numbers = itertools.count()
         self._outer_call = current_run_info()
+
+    @property
+    def dtype(self) -> Number:
+        """The 16-bit dtype of the run. Of both, the one with the narrower range."""
+        return bfloat16 if list(self._lows) == [bfloat16] else float16
+
+    @property
+    def _tolerance(self) -> float:
+        return LIMITS[bfloat16 if bfloat16 in self._lows else float16].tolerance
 
     def _open(self) -> Layer:
         observe = observing(self._watch, "predict", "execute")
@@ -74,8 +84,8 @@ class Auditor(Scope[None]):
     def conclude(self, results: Iterable[Tensor]) -> None:
         """Judge the faults by the results. With none, each tensor that no op used is one."""
         results = list(results)
-        for tensor in (*results, *self._written):
-            self._condemn(self._shadows.get(tensor))
+        for judged in (*map(self._shadows.get, results), *self._written):
+            self._condemn(judged)
         for shadow in self._shadows.clear():
             self._judge_if_unused(shadow)
         for fault in () if results else self._in_dead_ends:
@@ -102,18 +112,25 @@ class Auditor(Scope[None]):
             shadow.is_used = True
         dtypes = [each.spec.dtype for each in info.operands] + [each.dtype for each in results]
         low = next((each for each in dtypes if each in HALVES), None)
-        is_outside = op.view and (inputs[0] is None or inputs[0].is_outside)
-        shadows = [self._shadow_of(tensor, is_outside) for tensor in results]
+        viewed = info.operands[0].value if op.view else None
+        owner = self._shadow_of(viewed, is_outside=True) if isinstance(viewed, Tensor) else None
+        shadows = [self._shadow_of(tensor, is_outside=False) for tensor in results]
+        for shadow in shadows:
+            if owner is not None:
+                owner.adopt(shadow)
         is_exact = low is None or _only_moves_data(info)
         if is_exact and not any(each and each.wide is not None for each in inputs):
             return
 
-        self.dtype = low or self.dtype
+        if low is not None:
+            self._lows[low] = None
         reruns = self._ahead.pop(info.serial) if op.writes else self._rerun(info)
         in_casts = self._examine_casts(info)
         for i, shadow in enumerate(shadows):
             shadow.is_used = False
             self._update(info, i, shadow, reruns, low, in_casts)
+            if op.writes:
+                spread_faults(shadow)
 
     def _shadow_of(self, tensor: Tensor, is_outside: bool) -> Shadow:
         return self._shadows.get(tensor) or self._shadows.add(
@@ -151,12 +168,9 @@ class Auditor(Scope[None]):
         for operand in info.operands:
             if operand.mark.write:
                 shadow = self._shadow_of(operand.value, is_outside=True)
-                if shadow.is_outside and not any(each is operand.value for each in self._written):
-                    self._written.append(operand.value)
-                if shadow.wide is None:
-                    shadow.wide = widen(operand.value, copy=True)
-                for fault in self._live_faults(info)[0]:
-                    shadow.faults.setdefault(fault, Tensor(shadow.wide))
+                if (root := shadow.root or shadow).is_outside:
+                    self._written.add(root)
+                share_memory(shadow, self._live_faults(info)[0])
         return self._rerun(info)._replace(local=local)
 
     def _examine_casts(self, info: FrontendOpRunInfo) -> list[Finding]:
@@ -228,7 +242,7 @@ class Auditor(Scope[None]):
             )
             shadow.faults[Fault(next(self._numbers), cause, is_drift)] = wrap(faulty)
 
-        tolerance = LIMITS[self.dtype].tolerance
+        tolerance = self._tolerance
         error = measures.relative_error(actual, wide)
         if low and (
             error > tolerance
@@ -254,13 +268,13 @@ class Auditor(Scope[None]):
         self._condemn(self._shadows.get(tensor))
 
     def _condemn(self, shadow: Shadow | None) -> None:
-        for fault in harmful_in(shadow, LIMITS[self.dtype].tolerance):
+        for fault in harmful_in(shadow, self._tolerance):
             for finding in fault.findings:
                 finding.harmful = True
 
     def _judge_if_unused(self, shadow: Shadow) -> None:
         if not shadow.is_used:
-            self._in_dead_ends.update(harmful_in(shadow, LIMITS[self.dtype].tolerance))
+            self._in_dead_ends.update(harmful_in(shadow, self._tolerance))
 
 
 def _only_moves_data(info: FrontendOpRunInfo) -> bool:

@@ -47,7 +47,7 @@ class Report:
         culprit, others = self.culprit, [each for each in self.findings if each.harmful][1:]
         if culprit is not None:
             lines = [*_diagnosis(culprit), f"Fix: {self._fix(culprit)}"]
-        elif self.findings or any(each.is_low for each in self.ranges):
+        elif self.findings or self.policy or any(each.is_low for each in self.ranges):
             lines = [f"No culprit: nothing that {self.dtype} does changes the result."]
         else:
             lines = ["Nothing was computed in 16 bits. Run the audit inside pn.autocast(...)."]
@@ -60,6 +60,8 @@ class Report:
 
     def _fix(self, culprit: Finding) -> str:
         policy = self.policy
+        if policy is not None and culprit.kind is Kind.INACCURATE:
+            return "the digits may be lost before this op. pn.tune_autocast finds what to keep."
         if (
             policy is None
             or culprit.op_name in ("astype", "asarray")

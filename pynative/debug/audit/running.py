@@ -2,8 +2,11 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import attrs
 
 from ops.errors import DispatchTypeError, shown
 from pynative.debug.audit.auditor import Auditor
@@ -23,15 +26,20 @@ def call_through(
     return list(result) if inspect.isgenerator(result) else result
 
 
-def leaves(result: Any) -> Iterator[Any]:
-    """What is inside nested tuples, lists, dicts and dataclasses."""
+def leaves(result: Any, within: tuple[int, ...] = ()) -> Iterator[Any]:
+    """What is inside nested tuples, lists, dicts and plain records."""
+    members: Any = result.values() if isinstance(result, Mapping) else result
     if dataclasses.is_dataclass(result) and not isinstance(result, type):
-        result = [getattr(result, each.name) for each in dataclasses.fields(result)]
-    if isinstance(result, Mapping | list | tuple):
-        for each in result.values() if isinstance(result, Mapping) else result:
-            yield from leaves(each)
-    else:
+        members = [getattr(result, each.name) for each in dataclasses.fields(result)]
+    elif attrs.has(type(result)):
+        members = attrs.astuple(result, recurse=False)
+    elif isinstance(result, types.SimpleNamespace):
+        members = vars(result).values()
+    elif not isinstance(result, Mapping | list | tuple):
         yield result
+        return
+    for each in () if id(result) in within else members:
+        yield from leaves(each, (*within, id(result)))
 
 
 def audit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:

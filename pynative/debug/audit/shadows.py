@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ops.casting import widened
 from ops.dtype import HALVES, Number
@@ -38,6 +39,17 @@ class Shadow:
     is_outside: bool = False
     """Whether its memory is older than the audit, so that a write to it outlives the function."""
     is_used: bool = False
+    root: "Shadow | None" = None
+    """For a view, the shadow of the tensor that owns the memory."""
+    views: "weakref.WeakSet[Shadow]" = attrs.Factory(weakref.WeakSet)
+
+    def adopt(self, view: "Shadow") -> None:
+        """Take a result of a view op into this tensor's family, if it is a plain view indeed."""
+        ours, theirs = self.actual, view.actual
+        is_plain = ours.dtype is theirs.dtype and not (ours.spec.layout or theirs.spec.layout)
+        if view is not self and is_plain and np.may_share_memory(ours._data, theirs._data):
+            view.root = self.root or self
+            view.root.views.add(view)
 
 
 class Shadows:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ops.attributes import check_for
 from ops.casting import Array, widened
-from ops.dtype import HALVES, Number, as_dtype
+from ops.dtype import HALVES, Number, as_dtype, float32
 from ops.errors import DispatchValueError
 from pynative.debug.audit.measures import magnitudes, relative_error, values_of
 from pynative.debug.audit.running import call_through, leaves
@@ -66,7 +66,7 @@ class _Search:
         """By scope and op, the greatest size that the float32 run has going in or out."""
         self.low: dict[tuple[str, str], None] = {}
         """Those that have run in 16 bits."""
-        self.reference = self._outcome(autocast(None), self._note_peak)
+        self.reference = self._outcome(autocast(float32, level="all"), self._note_peak)
 
     def scope_for(self, kept: Sequence[_Keep]) -> autocast:
         order = {name: i for i, (name, _) in reversed(list(enumerate(self.peaks)))}
@@ -129,8 +129,10 @@ class _Search:
             arrays = [
                 values_of(Tensor(each)) if is_array(each) else np.array(each) for each in found
             ]
-        numbers = [each for each in arrays if each.ndim == 0]  # A list of tokens is one result.
-        return [each for each in arrays if each.ndim] + ([np.array(numbers)] if numbers else [])
+        numbers = [each for each in arrays if _is_count(each)]  # A list of tokens is one result.
+        return [each for each in arrays if not _is_count(each)] + (
+            [np.array(numbers)] if numbers else []
+        )
 
     def _note_peak(self, info: FrontendOpRunInfo) -> None:
         place = (info.scope, info.op_name)
@@ -152,6 +154,17 @@ class _Search:
             each.spec.dtype in HALVES for each in info.operands
         ):
             self.low[info.scope, info.op_name] = None
+
+
+def _is_count(x: Array) -> bool:
+    return x.ndim == 0 and x.dtype.kind in "biu"
+
+
+def _fresh(value: Any) -> Any:
+    """The same tensors in new lists and dicts, so that a trial cannot grow the caller's cache."""
+    if type(value) is dict:
+        return {key: _fresh(each) for key, each in value.items()}
+    return type(value)(map(_fresh, value)) if type(value) in (list, tuple) else value
 
 
 def _progress(line: str) -> None:
@@ -178,7 +191,10 @@ def tune(
     try:
         with autocast(low):  # Around all the trials, so that each weight is cast once.
             search = _Search(
-                lambda: call_through("tune_autocast", fn, args, kwargs), low, level, rtol
+                lambda: call_through("tune_autocast", fn, _fresh(args), _fresh(kwargs)),
+                low,
+                level,
+                rtol,
             )
             kept = _find(search)
     finally:
@@ -198,7 +214,7 @@ def _find(search: _Search) -> list[_Keep]:
         raise DispatchValueError("tune_autocast: fn must return tensors or numbers, to compare.")
     if any(np.isnan(each).any() or (each == np.inf).any() for each in search.reference):
         raise DispatchValueError(
-            "tune_autocast: nothing will do, since the result holds NaN or inf with autocast off "
+            "tune_autocast: nothing will do, since the result holds NaN or inf in float32 "
             "too. pn.audit finds a cast or a 16-bit tensor that causes it."
         )
     if search.passes([]):

@@ -30,8 +30,10 @@ def harmful_in(shadow: Shadow | None, tolerance: float) -> list[Fault]:
             for fault, tensor in followed.items()
             if (error(tensor) > tolerance if fault.is_drift else is_wrong(tensor))
         ]
-        if proven:  # An underflow that was not followed is seldom to blame as well.
-            return proven + [each for each in others if each.findings[0].kind is not Kind.UNDERFLOW]
+        if proven:  # One that was not followed is presumed harmful, but never ahead of these.
+            first = min(fault.number for fault in proven)
+            later = [fault for fault in others if fault.number > first]
+            return proven + [each for each in later if each.findings[0].kind is not Kind.UNDERFLOW]
         if error(shadow.actual) <= tolerance:
             return []
         # No fault does it alone, so the one that does most is blamed.
