@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ops.dtype import HALVES, Kind, Number, float32, from_numpy, int_range
+from ops.dtype import HALVES, Kind, Number, bfloat16, float32, from_numpy, int_range
 from ops.errors import DispatchOverflowError, DispatchTypeError, shown
 
 Array = NDArray[Any]
@@ -38,6 +39,8 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
         return lambda array: quiet().run(_saturate, array.real, target)
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: quiet().run(array.real.astype, numpy_dtype)
+    if target is float32 and (source.category < Kind.FLOAT or source is bfloat16):
+        return operator.methodcaller("astype", numpy_dtype)  # It can never warn.
     return lambda array: quiet().run(array.astype, numpy_dtype)
 
 

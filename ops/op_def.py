@@ -41,6 +41,7 @@ _CHECKS = {
     "widen": check_for(Widen),
     "view": check_for(bool),
     "elementwise": check_for(bool),
+    "moves": check_for(bool),
     "narrows": check_for(bool),
     "default_dtype": check_for(Callable | None),
 }
@@ -71,6 +72,8 @@ class OpDef(Generic[P, R_co]):
     """The result may share the first input's memory."""
     elementwise: bool = attrs.field(default=False, kw_only=True)
     """Each element of the result depends on that element of the inputs alone."""
+    moves: bool = attrs.field(default=False, kw_only=True)
+    """The kernel only copies elements, so it has no floating-point warnings to silence."""
     narrows: bool = attrs.field(default=False, kw_only=True)
     """The written input takes a wider float, rounded, as every write does inside autocast."""
     default_dtype: Callable[..., Number] | None = attrs.field(default=None, kw_only=True)

@@ -41,6 +41,7 @@ class Rules(TypedDict, total=False):
     widen: Widen
     view: bool
     elementwise: bool
+    moves: bool
     narrows: bool
     default_dtype: Callable[..., Number]
 

@@ -16,21 +16,25 @@ from pynative.backend.calling import after_write, blame, run_users_kernel
 from pynative.entry_source import entry_source
 from pynative.location import Location, caller
 from pynative.mode import Mode, current_mode
-from pynative.plan import Plan, attribute_key, keyed_index, keyed_members, keyed_operand
-from pynative.replan import Family, family_key
+from pynative.plan import attribute_key, keyed_index, keyed_members, keyed_operand
+from pynative.plan_cache import PlanCache
+from pynative.reading import PYTHON_KINDS
 from pynative.run_info import FrontendOpRunInfo
-from pynative.tensor import Tensor, new_object
+from pynative.tensor import Parameter, Tensor, new_object
 
-PLANS_PER_OP = 512
 ABSENT = type("Absent", (), {"__repr__": lambda self: "<not given>"})()
 
 _SHARED = {
     "ABSENT": ABSENT,
     "Exception": Exception,
+    "KeyError": KeyError,
+    "NUMBERS": frozenset(PYTHON_KINDS),
+    "Parameter": Parameter,
     "Tensor": Tensor,
     "after_write": after_write,
     "attribute_key": attribute_key,
     "current_mode": current_mode,
+    "int": int,
     "keyed_index": keyed_index,
     "keyed_members": keyed_members,
     "keyed_operand": keyed_operand,
@@ -103,21 +107,8 @@ class _Calls:
 
     def __init__(self, op: AnyOp, declines: Callable[..., bool] | None) -> None:
         self.op, self.declines = op, declines
-        self.plans: dict[object, Plan] = {}
-        self.families: dict[object, Family] = {}
-
-    def replan(
-        self, key: tuple[Any, ...], values: tuple[Any, ...], planned: tuple[Any, ...]
-    ) -> Plan | None:
-        """A plan for new shapes, if a call with these dtypes has been through the pipeline."""
-        family = self.families.get(family_key(key[0], values, planned))
-        if not family:
-            return None
-        try:
-            plan: Plan = family.plan_for(values, planned)
-        except Exception:  # The pipeline meets the same refusal, and has a run-info for it.
-            return None
-        return plan if _keep(self.plans, key, plan, plan) else None
+        self.cache = PlanCache()
+        self.plans, self.replan = self.cache.plans, self.cache.replan
 
     def first_call(
         self,
@@ -132,11 +123,9 @@ class _Calls:
         op, mode = self.op, current_mode()
         info = self._begin(mode, caller(2), given, extra, unknown)
         plan = pipeline.run(info, mode)
-        if key and plan and _keep(self.plans, key, plan, plan) and not info.has_formats:
+        if key and plan:
             planned = tuple([given[i] for i, arg in enumerate(op.args) if arg.name in op.planned])
-            _keep(
-                self.families, family_key(key[0], info.values, planned), Family.of(info, plan), plan
-            )
+            self.cache.learn(key, planned, info, plan)
         return info.result
 
     def rebuild(
@@ -186,21 +175,8 @@ class _Calls:
         return pipeline.begin(self.op, (*args, *extra), kwargs, mode, where)
 
 
-def _keep(cache: dict[object, Any], key: object, value: object, plan: Plan) -> bool:
-    """Put a value in a bounded cache, and say whether its plan could be kept."""
-    try:
-        hash(plan.attributes)
-    except TypeError:  # A list in a plan would carry a kernel's changes to it into later calls.
-        return False
-    if len(cache) >= PLANS_PER_OP:
-        cache.clear()  # One step, so it is safe under threads. A miss is cheap.
-    cache[key] = value
-    return True
-
-
 def forget_plans() -> None:
     """Empty every plan cache, so that each call is a first call again."""
     with _lock:
         for entry in _ENTRIES:
-            entry.calls.plans.clear()
-            entry.calls.families.clear()
+            entry.calls.cache.clear()

@@ -20,13 +20,16 @@ _TEMPLATE = """\
 def entry({parameters}):
     $mode = $current_mode()
     try:
-        {read_inputs}
-        $key = ($mode.key, {keys})
+        {reads}
     except $Exception:  # The pipeline reads what has no key, or says what is wrong with it.
         return $first_call(None, ({given}){surplus})
     {refuse_surplus}
-    $plan = $plans.get($key)
+    try:
+        $plan = $plans[$mode.key]{lookups}
+    except $KeyError:
+        $plan = None
     if $plan is None:
+        $key = ($mode.key, {keys})
         $plan = $mode.key and $replan($key, ({values}), ({planned}))
         if $plan is None:
             return $first_call($key, ({given}))
@@ -63,12 +66,16 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
             constants[f"default_{name}"] = arg.default
             reads += _read_input(arg)
             keys.append(f"$key_{name}")
-            value = f"$in_{name}._data if $load_{name} is None else $load_{name}($in_{name})"
+            data = (
+                f"$data_{name}" if arg.many or arg.input.reads == "index" else f"$in_{name}._data"
+            )
+            value = f"{data} if $load_{name} is None else $load_{name}($in_{name})"
         elif name in op.planned:
             # A bool equals an int, so at most one of the two may stand for itself in a key.
             constants[f"plain_{name}"] = {bool if bool in arg.check.exact else int, str, type(None)}
             is_plain = f"{name} is $ABSENT or $type({name}) in $plain_{name}"
-            keys.append(f"{name} if {is_plain} else $attribute_key({name})")
+            reads.append(f"$key_{name} = {name} if {is_plain} else $attribute_key({name})")
+            keys.append(f"$key_{name}")
             value = f"$in_{name}"
         else:
             constants |= {f"exact_{name}": arg.check.exact, f"check_{name}": arg.check}
@@ -92,17 +99,23 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
         needs_finish += f" or $result is {first}._data or {first}._master is not None"
     if not op.builtin:
         runner = f"$run_users_kernel(($rebuild, $mode, ({given})), $plan.kernel,"
-    elif op.view and not op.writes:
-        runner = "$plan.kernel("  # A view computes nothing, so it has no warnings to silence.
+    elif op.moves or (op.view and not op.writes):
+        runner = "$plan.kernel("  # It computes nothing, so it has no warnings to silence.
     else:
         runner = "$quiet().run($plan.kernel,"
     extra = "()" if any(arg.variadic for arg in op.args) else "$extra"
     surplus = "" if strict_signature else f", {extra}, $unknown"
     refusal = f"if {extra} or $unknown:\n        return $first_call(None, ({given}){surplus})"
+    may_be_kept = " or ".join(
+        "True" if arg.many or arg.optional else f"$in_{arg.name}._master is not None"
+        for arg in op.inputs
+        if arg.input and arg.input.write
+    )
     source = _TEMPLATE.format(
         parameters=", ".join(_parameters(op, strict_signature)),
-        read_inputs="\n        ".join(reads),
-        keys=", ".join(keys),
+        reads="\n        ".join(reads) or "pass",
+        keys=_commas(keys),
+        lookups="".join(f"[{key}]" for key in keys),
         given=given,
         surplus=surplus,
         refuse_surplus=refusal if surplus else "",
@@ -111,7 +124,9 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
         unpack="\n        ".join(unpack),
         call=f"{runner}{''.join(arguments)}\n        )",
         needs_finish=needs_finish,
-        cleanup=f"finally:\n        $after_write($op, ({values}))" if op.writes else "",
+        cleanup=f"finally:\n        if {may_be_kept}:\n            $after_write($op, ({values}))"
+        if op.writes
+        else "",
     )
     prefix = "_"
     while any(arg.name.startswith(prefix) for arg in op.args):
@@ -129,13 +144,21 @@ def _read_input(arg: Arg) -> list[str]:
     if arg.default is not REQUIRED:
         given = f"$default_{name} if {name} is $ABSENT else {name}"
     both = f"$in_{name}, $key_{name}"
-    if arg.input and arg.input.reads == "index":
-        return [f"{both} = $keyed_index({given})"]
     if arg.many:
-        return [f"{both} = $keyed_members({given})"]
+        return [f"{both}, $data_{name} = $keyed_members({given})"]
+    if arg.input and arg.input.reads == "index":
+        return [
+            f"if $type({name}) is $int:",
+            f"    {both} = ({name},), $int",
+            "else:",
+            f"    {both} = $keyed_index({given})",
+            f"$data_{name} = $in_{name}",
+        ]
     return [
-        f"if $type({name}) is $Tensor:",
+        f"if $type({name}) is $Tensor or $type({name}) is $Parameter:",
         f"    {both} = {name}, {name}._spec.key",
+        f"elif $type({name}) in $NUMBERS:",
+        f"    {both} = {name}, $type({name})",
         "else:",
         f"    {both} = $keyed_operand({given})",
     ]

@@ -21,7 +21,7 @@ class Plan:
     """All that is left of the five stages, once they have run."""
 
     loaders: tuple[Loader | None, ...]
-    """For each input, from its value to what the kernel gets. None is a Tensor's data as it is."""
+    """For each input, from its value to what the kernel gets. None gives the data as it is."""
     widened: bool
     """Whether the kernel gets float32 for 16-bit floats."""
     kernel: Callable[..., Any]
@@ -38,7 +38,6 @@ class NoKeyError(Exception):
 
 
 _BY_TYPE = frozenset({*PYTHON_KINDS, type(None)})
-_FEW = 8  # Up to here, growing a tuple is the quickest way to a key.
 _INDEX_PARTS = frozenset({int, slice, type(None), type(...)})
 _BY_VALUE = (int, str, bytes, type(None), type, Number, enum.Enum, np.dtype, np.integer, np.bool_)
 
@@ -61,19 +60,20 @@ def keyed_operand(value: Any) -> tuple[Any, object]:
     raise NoKeyError
 
 
-def keyed_members(values: Any) -> tuple[Any, object]:
-    """``keyed_operand`` for a sequence of inputs."""
+def keyed_members(values: Any) -> tuple[Any, object, list[Any] | None]:
+    """``keyed_operand`` for a sequence of inputs, and their data if all are tensors."""
     if type(values) is not list and type(values) is not tuple:
         if values is None:
-            return None, None
+            return None, None, None
         raise NoKeyError
-    keys: tuple[str, ...] = ()
-    for value in values if len(values) <= _FEW else (None,):
+    key, data = "", []
+    for value in values:
         if not isinstance(value, Tensor):
             members, parts = zip(*map(keyed_operand, values), strict=True)
-            return members, parts
-        keys += (value._spec.key,)
-    return values, keys
+            return members, parts, [getattr(each, "_data", None) for each in members]
+        key += value._spec.key
+        data.append(value._data)
+    return values, key, data
 
 
 def keyed_index(key: Any) -> tuple[tuple[Any, ...], object]:

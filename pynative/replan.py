@@ -10,6 +10,7 @@ from ops.dtype import Number
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec, spec_of
 from pynative.backend import BACKEND
+from pynative.backend.blocks import BLOCK
 from pynative.pipeline.predict import infer_specs
 from pynative.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
@@ -24,7 +25,8 @@ def family_key(mode_key: str, values: tuple[Any, ...], planned: tuple[Any, ...])
     for value in values:
         if isinstance(value, Tensor):
             spec = value._spec
-            key += (spec.dtype, not spec.shape, spec.layout)  # Torch's rules tell 0-d from n-d.
+            # Torch's rules tell 0-d from n-d, and the backend casts large tensors in blocks.
+            key += (spec.dtype, not spec.shape, value._data.size > BLOCK, spec.layout)
         else:
             key.append(family_key("", value, ()) if type(value) in (tuple, list) else type(value))
     for value in planned:

@@ -10,6 +10,7 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
+_SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
 _add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
@@ -52,3 +53,39 @@ def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
     sums += _add(tail, axis, dtype, None, True)
     return sums
+
+
+def fold_terms(
+    terms: Callable[[Array, Array], Array],
+    x: Array,
+    beside: Array,
+    axis: Axes,
+    combine: np.ufunc = np.add,
+    **initial: float,
+) -> Array:
+    """Reduce ``terms(x, beside)`` along axes, which are kept, without ever holding all the terms.
+
+    ``beside`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
+    """
+    if x.size <= _SLAB:
+        own = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, beside))
+        reduce: Callable[..., Array] = combine.reduce
+        folded = (
+            total(own, axis, True)
+            if combine is np.add
+            else reduce(own, axis, keepdims=True, **initial)
+        )
+        return np.asarray(folded)
+    cut = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
+    is_reduced = cut in axes_of(x, axis)
+    others = [beside] * 2 if is_reduced or not beside.ndim else np.array_split(beside, 2, cut)
+    first, second = (
+        fold_terms(terms, half, other, axis, combine, **initial)
+        for half, other in zip(np.array_split(x, 2, cut), others, strict=True)
+    )
+    return combine(first, second) if is_reduced else np.concatenate([first, second], cut)
+
+
+def dropped(result: Array, axis: Axes, keepdims: bool) -> Array:
+    """A reduction's result without the axes that it kept, unless ``keepdims``."""
+    return result if keepdims else np.squeeze(result, axis)

@@ -11,8 +11,8 @@ from ops.dtype import REAL
 from ops.infer import Axes, along_axis
 from ops.library._erf import erfc
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
-from ops.library._summation import total
-from ops.library.reductions import reduced
+from ops.library._summation import dropped, fold_terms, total
+from ops.library.reductions import reduced, rounded, wide
 from ops.registry import builtin
 
 
@@ -45,13 +45,13 @@ def log_softmax(x: In, axis: int = -1) -> Array:
     return shifted
 
 
-@builtin(IN_FLOAT32, infer=reduced, autocast="follow", aliases=["LogSumExp"])
+@builtin(IN_FLOAT32, infer=reduced, widen=False, autocast="follow", aliases=["LogSumExp"])
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
-    peak = np.max(x, axis, keepdims=True, initial=-np.inf)
+    peak = np.maximum.reduce(x, axis, wide(x), keepdims=True, initial=-np.inf)
     peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would turn an infinite sum into NaN.
-    result = np.asarray(peak + _log_total(x - peak, axis))
-    return result if keepdims else result.squeeze(axis)
+    sums = fold_terms(lambda part, peak: np.exp(part - peak), x, peak, axis)
+    return rounded(dropped(np.asarray(peak + np.log(sums)), axis, keepdims), x)
 
 
 @builtin(EXACT, dtypes=REAL, aliases=["ReLU"])

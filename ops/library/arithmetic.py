@@ -19,9 +19,9 @@ Bound = Annotated[Any, Input(reads="bound")]
 
 def _floor_divide(x1: Array, x2: Array, **where_to: Any) -> Array:
     """As Python's, but with infinities the floor of the true quotient, as the standard prefers."""
-    infinite = np.isinf(x1) | np.isinf(x2) if x2.dtype.kind == "f" else np.False_
-    if not infinite.any():
+    if x2.dtype.kind != "f" or np.isfinite(x1.sum(dtype=x2.dtype) + x2.sum()):  # A cheap test.
         return np.floor_divide(x1, x2, **where_to)
+    infinite = np.isinf(x1) | np.isinf(x2)
     return np.positive(np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2)), **where_to)
 
 

@@ -52,6 +52,8 @@ def _in_place(
     compute = ufunc or op.kernel
 
     def kernel(x1: Written, x2: In, /) -> Array:
+        if x1.dtype is x2.dtype:
+            return compute(x1, x2, out=x1)
         # The pipeline has decided that the write is allowed. NumPy computes in the wider dtype.
         return compute(x1, x2, out=x1, casting="unsafe")
 

@@ -53,7 +53,7 @@ def joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     return spec_of(with_size(_common_sizes(shapes, but=axis), axis, length), arrays[0].dtype)
 
 
-@builtin(infer=joined, aliases=["Concat"])
+@builtin(infer=joined, moves=True, aliases=["Concat"])
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
     return _concatenate(arrays, axis)
@@ -68,7 +68,7 @@ def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
     return arrays[0].with_shape((*shape[:axis], len(arrays), *shape[axis:]))
 
 
-@builtin(infer=_stacked, aliases=["Stack"])
+@builtin(infer=_stacked, moves=True, aliases=["Stack"])
 def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     """Tensors of one shape, joined along a new axis."""
     return np.stack(arrays, axis)

@@ -21,7 +21,7 @@ from ops.infer import (
     same_size,
 )
 from ops.library import reductions
-from ops.library._summation import total
+from ops.library._summation import dropped, fold_terms
 from ops.library.products import CONTRACTION, from_the_end
 from ops.library.rearranging import diagonal_within
 from ops.registry import Rules, builtin
@@ -228,26 +228,26 @@ def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: flo
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
-    sizes = np.asarray(np.abs(x.astype(np.float32) if x.itemsize == 2 else x))
+    one = np.ones((), np.float32)
     if math.isinf(ord):
-        return _dominant(sizes, axis, keepdims, ord)
+        return dropped(_dominant(x, axis, ord), axis, keepdims)
     if ord == 0:
-        return total(np.asarray(sizes != 0), axis, keepdims, sizes.dtype)
-    sums, limits = total(np.asarray(sizes**ord), axis, keepdims), np.finfo(sizes.dtype)
+        counts = fold_terms(lambda part, _: (part != 0).astype(part.real.dtype), x, one, axis)
+        return dropped(counts, axis, keepdims)
+    sums = fold_terms(lambda part, _: np.abs(part) ** ord, x, one, axis)
+    limits, unit = np.finfo(sums.dtype), one
     out_of_range = (sums < limits.tiny / limits.eps) | (sums > limits.max)
-    if not out_of_range.any():
-        return sums ** (1 / ord)
-    # A power may overflow or vanish where the norm would not, unless the sizes are near 1.
-    unit = _dominant(sizes, axis, True, ord)
-    unit = np.where(out_of_range.reshape(unit.shape) & (unit > 0) & (unit < np.inf), unit, 1)
-    sums = total(np.asarray((sizes / unit) ** ord), axis, keepdims)
-    return sums ** (1 / ord) * unit.reshape(sums.shape)
+    if out_of_range.any():  # A power may overflow or vanish where the norm would not.
+        unit = _dominant(x, axis, ord)
+        unit = np.where(out_of_range & (unit > 0) & (unit < np.inf), unit, 1)
+        sums = fold_terms(lambda part, unit: (np.abs(part) / unit) ** ord, x, unit, axis)
+    return dropped(sums ** (1 / ord) * unit, axis, keepdims)
 
 
-def _dominant(sizes: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
+def _dominant(x: Array, axis: Axes, ord: float) -> Array:
     """The size that counts most in a norm: the greatest, or for a negative ord the least."""
-    pick: Callable[..., Array] = np.max if ord > 0 else np.min
-    return pick(sizes, axis, keepdims=keepdims, initial=0 if ord > 0 else np.inf)
+    pick, initial = (np.maximum, 0) if ord > 0 else (np.minimum, np.inf)
+    return fold_terms(lambda part, _: np.abs(part), x, np.zeros(()), axis, pick, initial=initial)
 
 
 def _matrix_norms(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:

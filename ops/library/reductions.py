@@ -10,7 +10,7 @@ from ops.casting import Array, cast, check_keeps_imaginary, widened
 from ops.dtype import HALVES, ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
-from ops.library._summation import count_along, total
+from ops.library._summation import count_along, dropped, fold_terms, total
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
@@ -97,13 +97,14 @@ def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 
 def variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     """The variance of a float array, not yet rounded. Two passes keep a large mean harmless."""
-    deviations = np.asarray(x - average(x, axis, True))
-    if deviations.dtype.kind == "c":
-        squares = deviations.real**2 + deviations.imag**2
-    else:
-        squares = np.square(deviations, out=deviations)
+    squares = fold_terms(_squared_gap, x, np.asarray(average(x, axis, True)), axis)
     freedom = count_along(x, axis) - correction
-    return total(squares, axis, keepdims) / (freedom if freedom > 0 else np.nan)
+    return dropped(squares, axis, keepdims) / (freedom if freedom > 0 else np.nan)
+
+
+def _squared_gap(x: Array, centre: Array) -> Array:
+    gaps = x - centre
+    return gaps.real**2 + gaps.imag**2 if gaps.dtype.kind == "c" else gaps * gaps
 
 
 @builtin(infer=_spread, promote="to_float", aliases=["Var"])

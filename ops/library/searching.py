@@ -17,7 +17,7 @@ from ops.spec import TensorSpec, spec_of
 _where = direct(np.where)
 
 
-@builtin(EXACT, aliases=["Select"])
+@builtin(EXACT, moves=True, aliases=["Select"])
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
     return _where(condition, x1, x2)

@@ -1,16 +1,15 @@
 """Loaders: from each input's value to the array that the kernel gets."""
 
 import functools
-import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from ops.casting import Array, cast, check_holds, converter, quiet, widened
-from ops.dtype import Kind, Number, int64, int_range, uint64
+from ops.dtype import HALVES, Kind, Number, float16, int64, int_range, uint64
 from ops.errors import DispatchValueError
 from ops.op_def import AnyOp
 from pynative.backend.relayout import then_relayout
@@ -31,26 +30,31 @@ def for_inputs(info: FrontendOpRunInfo, widen: bool) -> tuple[Loader | None, ...
     return tuple(loaders)
 
 
-def _for_many(info: FrontendOpRunInfo, members: tuple[Any, ...] | None, widen: bool) -> Loader:
+def bare(value: Any) -> Any:
+    """What a kernel gets for an input with no loader: a tensor's data, or an index as it is."""
+    if isinstance(value, Tensor):
+        return value._data
+    if value is None or not value or not isinstance(value[0], Tensor):
+        return value
+    return [each._data for each in value]
+
+
+def _for_many(
+    info: FrontendOpRunInfo, members: tuple[Any, ...] | None, widen: bool
+) -> Loader | None:
     if members is None:
         return _unchanged
-    if not any(isinstance(each, Operand) for each in members):
-        return tuple
     loaders = [
-        _for_operand(info, each, widen) if isinstance(each, Operand) else _unchanged
-        for each in members
+        _for_operand(info, each, widen) if isinstance(each, Operand) else None for each in members
     ]
-    if not any(loaders) and not info.op_def.indexes:
-        return _all_data
-    filled = [load or _data for load in loaders]
+    has_arrays = any(isinstance(each, Operand) and each.mark.reads == "index" for each in members)
+    if not any(loaders) and not has_arrays and info.op_def.builtin:
+        return None
+    filled = [
+        load or (_data if isinstance(each, Operand) else _unchanged)
+        for each, load in zip(members, loaders, strict=True)
+    ]
     return lambda values: tuple(map(operator.call, filled, values))
-
-
-def _all_data(tensors: Sequence[Tensor]) -> list[Array]:
-    arrays = []
-    for each in tensors:  # A comprehension is a call of its own before Python 3.12.
-        arrays.append(each._data)
-    return arrays
 
 
 def _unchanged(value: Any) -> Any:
@@ -65,32 +69,47 @@ def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Load
     is_plain = operand.spec is operand.given and operand.given.layout is None
     if is_tensor and is_plain and info.op_def.builtin and not (widen or is_index):
         return None
-    steps = [operand.given.dtype]
-    if info.casts:
-        targets = [each.target for each in info.casts if each.arg == operand.name]
-        steps += [each for each in targets if isinstance(each, Number)]
-    dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
+    steps = _steps(info, operand, widen)
     load: Loader | None
     if operand.given.weak:
+        dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
         load = _number(operand.name, steps[0].category, dtype, overflow_rule(info.op_def, operand))
+    elif is_index and steps[-1] is uint64:
+        load = _signed_index
     else:
-        if dtype is not steps[-1]:
-            steps.append(dtype)
         load = _tensor(*steps) if is_tensor else _numpy_scalar(*steps)
-        if is_index and dtype is uint64:
-            load = _signed_index
     if (operand.given.layout or operand.spec.layout) and not info.op_def.any_format:
         load = then_relayout(load or _data, operand.given, operand.spec)
     return load if info.op_def.builtin else _read_only(load or _data)
 
 
+def _steps(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> list[Number]:
+    """The dtypes that a tensor passes through, from its own to the one that the kernel gets."""
+    steps = [operand.given.dtype]
+    for each in info.casts:
+        if each.arg == operand.name and isinstance(each.target, Number):
+            steps.append(each.target)
+    if widen and steps[-1] in HALVES:
+        steps.append(widened(steps[-1]))
+    return steps
+
+
+def converters(info: FrontendOpRunInfo, widen: bool) -> list[Convert | None]:
+    """For each input that is a tensor, what its loader does to its data, if anything."""
+    tensors = [each if each and isinstance(each.value, Tensor) else None for each in info.bound]
+    chains = [_steps(info, each, widen) if each else [] for each in tensors]
+    return [_chain(*steps) if len(steps) > 1 else None for steps in chains]
+
+
 @functools.lru_cache(maxsize=1024)
 def _chain(*dtypes: Number) -> Convert:
     """A conversion through each dtype in turn. Kept casts are filed under the function itself."""
-    steps = list(itertools.starmap(converter, itertools.pairwise(dtypes)))
-    if len(steps) == 1:
-        return steps[0]
-    return lambda array: functools.reduce(lambda so_far, step: step(so_far), steps, array)
+    if len(dtypes) == 1:
+        return _unchanged
+    if len(dtypes) == 2:
+        return converter(*dtypes)
+    before, last = _chain(*dtypes[:-1]), converter(*dtypes[-2:])
+    return lambda array: last(before(array))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -134,6 +153,13 @@ def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
     if kind is Kind.FLOAT and dtype.category is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
+    if kind is Kind.FLOAT:  # Most are in range, where there is no warning to silence.
+        most = 6e4 if dtype is float16 else 3e38
+        return lambda value: (
+            array(value, numpy_dtype)
+            if type(value) is float and 1e-4 < abs(value) < most
+            else quiet().run(array, float(value), numpy_dtype)
+        )
     if kind is not Kind.INT or dtype.category is Kind.BOOL:
         return lambda value: quiet().run(array, as_python(value), numpy_dtype)
     low, high = int_range(dtype) if dtype.category is Kind.INT else (-60000, 60000)

@@ -1,5 +1,6 @@
 """The NumPy backend: a call's first run, and the plan for the later ones."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ops.casting import quiet
@@ -7,7 +8,7 @@ from ops.dtype import HALVES
 from ops.op_def import AnyOp
 from ops.out_type import OutType
 from ops.spec import TensorSpec
-from pynative.backend import calling, loaders, relayout, results
+from pynative.backend import blocks, calling, loaders, relayout, results
 from pynative.plan import Loader, Plan
 from pynative.run_info import FrontendOpRunInfo
 
@@ -16,14 +17,21 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
     """What an op's entry does on a replay, but for any op, and with the result always checked."""
     op, values = info.op_def, info.values
     widened = op.widen is not False and _widens(info)
-    loads = loaders.for_inputs(info, widened)
+    loads, kernel = loaders.for_inputs(info, widened), op.kernel
+    if (widened or info.casts) and _suits_blocks(info):
+        converters = loaders.converters(info, widened)
+        kernel = blocks.in_blocks(kernel, converters, (info.out_specs or ())[0].dtype)
+        loads = tuple(
+            None if convert else load for load, convert in zip(loads, converters, strict=True)
+        )
+        widened = False
     try:
         if op.writes and any(map(relayout.needs_stand_in, info.operands)):
             with relayout.writing_through(info) as buffers:
-                result = _call(info, loads, info.values)
+                result = _call(info, kernel, loads, info.values)
             result, keep = buffers.get(id(result), result), False
         else:
-            result = _call(info, loads, values)
+            result = _call(info, kernel, loads, values)
     finally:
         if op.writes:
             calling.after_write(op, values)
@@ -35,27 +43,30 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
     if not keep or (op.indexes and not op.builtin):  # A plan would not hold it to its shapes.
         return None
     attributes = tuple([info.attrs[name] for name in op.planned])
-    casts_alone = Plan(loads, widened, op.kernel)
+    casts_alone = Plan(loads, widened, kernel)
     return adapt(casts_alone, op, attributes, info.out_type, predicted, values)
 
 
 def _call(
-    info: FrontendOpRunInfo, loads: tuple[Loader | None, ...], values: tuple[Any, ...]
+    info: FrontendOpRunInfo,
+    kernel: Callable[..., Any],
+    loads: tuple[Loader | None, ...],
+    values: tuple[Any, ...],
 ) -> Any:
     op = info.op_def
-    args: list[Any] = []
-    for i, load in enumerate(loads):
-        args.append(values[i]._data if load is None else load(values[i]))
-    kwargs: dict[str, Any] = {}
-    if len(args) != len(op.args) or len(args) != op.positional:
-        inputs = iter(args)
-        args, kwargs = op.arrange(
-            [next(inputs) if a.input else info.attrs[a.name] for a in op.args]
-        )
     try:
+        args = []
+        for i, load in enumerate(loads):
+            args.append((load or loaders.bare)(values[i]))
+        kwargs: dict[str, Any] = {}
+        if len(args) != len(op.args) or len(args) != op.positional:
+            inputs = iter(args)
+            args, kwargs = op.arrange(
+                [next(inputs) if a.input else info.attrs[a.name] for a in op.args]
+            )
         if op.builtin:
-            return quiet().run(op.kernel, *args, **kwargs)
-        return calling.run_users_kernel(info, op.kernel, *args, **kwargs)
+            return quiet().run(kernel, *args, **kwargs)
+        return calling.run_users_kernel(info, kernel, *args, **kwargs)
     except Exception as error:
         calling.blame(error, info)
         raise
@@ -72,6 +83,15 @@ def adapt(
     """A plan with the casts of ``plan``, for these outputs."""
     spec, finish = results.finishing(op, out_type, out_specs, values, plan.widened)
     return Plan(plan.loaders, plan.widened, plan.kernel, attributes, spec, finish)
+
+
+def _suits_blocks(info: FrontendOpRunInfo) -> bool:
+    """Whether converting the inputs whole would take much memory, and there is no need to."""
+    op = info.op_def
+    if not (op.builtin and op.elementwise):
+        return False
+    is_large = any((each.given.size or 0) > blocks.BLOCK for each in info.operands)
+    return is_large and not info.has_formats
 
 
 def _widens(info: FrontendOpRunInfo) -> bool:

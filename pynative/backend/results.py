@@ -27,7 +27,7 @@ def finishing(
     was_widened: bool,
 ) -> tuple[TensorSpec | None, Finish | None]:
     """A plan's ``spec`` and ``finish``. Built-ins are checked on a first call, not on replays."""
-    if op.indexes and specs:  # One plan serves every position and length of a slice.
+    if op.indexes and specs and slice in map(type, values[1]):  # One plan serves every slice.
         specs = tuple([spec_of(None, each.dtype) for each in specs])
     if op.builtin and out_type is None:
         return None, _as_it_is

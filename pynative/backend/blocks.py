@@ -1,0 +1,45 @@
+"""Running an elementwise kernel block by block, so that no input is cast or widened whole."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array
+from ops.dtype import Number
+from pynative.kept_casts import Convert
+
+BLOCK = 1 << 16
+"""Elements. A few blocks of float32 stay in the processor's cache."""
+
+
+def in_blocks(
+    kernel: Callable[..., Array], converters: Sequence[Convert | None], dtype: Number
+) -> Callable[..., Array]:
+    """``kernel`` on the converted inputs, which come first. Its result is rounded to ``dtype``."""
+
+    def run(*args: Any, **attributes: Any) -> Array:
+        inputs, rest = args[: len(converters)], args[len(converters) :]
+        shape = np.broadcast_shapes(*(np.shape(each) for each in inputs))
+        result = np.empty(shape, dtype.dtype)
+        whole = [np.broadcast_to(each, shape) if np.ndim(each) else each for each in inputs]
+        for key in _blocks(shape):
+            parts = [each[key] if np.ndim(each) else each for each in whole]
+            parts = [x if to is None else to(x) for x, to in zip(parts, converters, strict=True)]
+            result[key] = kernel(*parts, *rest, **attributes)
+        return result
+
+    return run
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover a shape in C order, each selecting at most ``BLOCK`` elements."""
+    axis = next((i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK), None)
+    if axis is None or 0 in shape:
+        yield (...,)
+        return
+    step = BLOCK // math.prod(shape[axis + 1 :])
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, slice(start, start + step))
