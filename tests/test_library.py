@@ -17,7 +17,7 @@ import pynative as pn
 BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
 # The others are reached through operators.
 EXPORTED = [name for name in BUILTINS if not name.startswith(("assign_", "getitem", "setitem"))]
-# NumPy's answer, for the ops that it spells in another way. NumPy 2.0 lacks some later names.
+# NumPy's answer, for the ops that it spells in another way.
 SPELLED = {
     "astype": lambda x, dtype: x.astype(dtype),
     "asarray": lambda x, dtype=None, copy=None: np.array(x, dtype),
@@ -36,7 +36,6 @@ SPELLED = {
     "unique_values": np.unique,
     "unique_counts": lambda x: np.unique(x, return_counts=True),
     "unique_inverse": lambda x: (np.unique(x), np.unique(x).searchsorted(x)),
-    "unstack": lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)),
     "take_along_axis": lambda x, indices, axis=-1: np.take_along_axis(x, indices, axis),
     "linalg.pinv": lambda x, rtol=1e-6: np.linalg.pinv(x, rtol),
 }
