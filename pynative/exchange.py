@@ -99,28 +99,36 @@ def __dlpack__(
     """
     if self.dtype is bfloat16:
         raise ExchangeError(_WAY_ROUND)
-    if stream is not None or (dl_device is not None and tuple(dl_device) != _CPU):
+    if stream is not None or dl_device not in (None, _CPU):
         raise ExchangeError("a tensor is on the CPU: stream must be None, and dl_device the CPU.")
     values = self.numpy()
     obstacles = {
         "it is read-only": not values.flags.writeable,
         "it has a negative stride": min(values.strides, default=0) < 0,
+        "a stride is not a whole number of elements": not values.flags.c_contiguous
+        and any(stride % values.itemsize for stride in values.strides),
         f"it is in {self.format}": values.size and not np.may_share_memory(values, self._data),
     }
     obstacle = next((words for words, applies in obstacles.items() if applies), None)
     if obstacle and copy is False:
         raise ExchangeError(f"copy is False, but this tensor cannot be shared: {obstacle}.")
-    return (values.copy() if copy or obstacle else values).__dlpack__(**_versioned(max_version))
-
-
-def _versioned(max_version: tuple[int, int] | None) -> dict[str, Any]:
-    """NumPy 2.0 knows only the first DLPack, which a consumer of later ones takes too."""
-    return {} if np.__version__.startswith("2.0.") else {"max_version": max_version}
+    # NumPy makes the copy, so that the capsule carries DLPack's flag for one.
+    return values.__dlpack__(max_version=max_version, copy=bool(copy or obstacle))
 
 
 def __dlpack_device__(self: Tensor, /) -> tuple[int, int]:
     """The CPU, in DLPack's terms."""
     return _CPU
+
+
+def _borrowed(x: Any, device: Any, copy: bool | None) -> Any:
+    """Only the lender can move its data to the CPU, and only it knows whether it had to copy."""
+    try:
+        return np.from_dlpack(
+            x, device=None if device is None else "cpu", copy=False if copy is False else None
+        )
+    except TypeError:  # A lender from before DLPack 1.0 takes neither argument.
+        return np.from_dlpack(x)
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
@@ -130,7 +138,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     if isinstance(x, Tensor | np.ndarray):
         return functions.asarray(x, device=device, copy=copy)
     try:
-        array = np.from_dlpack(x)
+        array = _borrowed(x, device, copy)
     except DispatchError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import ctypes
 import pickle
 from importlib.util import find_spec
 
@@ -86,6 +87,54 @@ def test_what_cannot_be_shared_says_so():
         pn.Parameter([1.0]).__dlpack__(copy=False)
     with refused(BufferError, "float32", "uint16"):
         bf16([1]).__dlpack__()
+
+
+def test_a_field_of_a_record_array_is_lent_as_a_copy():
+    x = pn.asarray(np.array([(1, 0), (2, 0)], "f4,u1")["f0"])
+    assert np.from_dlpack(x).tolist() == [1, 2]
+    with refused(BufferError, "stride"):
+        x.__dlpack__(copy=False)
+
+
+@pytest.mark.parametrize("where", [{"stream": 1}, {"dl_device": (2, 0)}, {"dl_device": 1}])
+def test_dlpack_lends_on_the_cpu_alone(where):
+    with refused(BufferError, "CPU"):
+        f32([1]).__dlpack__(**where)
+
+
+def test_a_capsule_says_whether_it_holds_a_copy():
+    def flags(x, **options):
+        capsule = x.__dlpack__(max_version=(1, 0), **options)
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        pointer = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+        offset = 8 + 2 * ctypes.sizeof(ctypes.c_void_p)  # Past the version, context and deleter.
+        return ctypes.c_uint64.from_address(pointer(capsule, b"dltensor_versioned") + offset).value
+
+    is_copied, x = 2, f32([1, 2])
+    assert flags(x) == flags(x, copy=False) == 0
+    assert flags(x, copy=True) == flags(x[::-1]) == flags(pn.Parameter(x)) == is_copied
+
+
+def test_from_dlpack_tells_the_lender_of_device_and_copy():
+    class Remote:
+        def __dlpack__(self, *, dl_device=None, copy=None, **options):
+            if dl_device != (1, 0) or copy is False:
+                raise BufferError("needs a copy to the CPU")
+            return np.ones(1).__dlpack__(**options)
+
+    check(pn.from_dlpack(Remote(), device="cpu"), "float64", [1])
+    with refused(BufferError, "needs a copy"):
+        pn.from_dlpack(Remote(), device="cpu", copy=False)
+
+
+def test_from_dlpack_reads_a_lender_from_before_version_1():
+    array = np.ones(2)
+
+    class Old:
+        def __dlpack__(self, stream=None):
+            return array.__dlpack__()
+
+    assert np.shares_memory(pn.from_dlpack(Old(), device="cpu", copy=False).numpy(), array)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
