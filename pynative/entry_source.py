@@ -12,6 +12,7 @@ from typing import Any
 
 from ops.args import REQUIRED, Arg
 from ops.op_def import AnyOp
+from pynative.backend.calling import takes_all_by_position
 
 _Kind = inspect._ParameterKind
 
@@ -88,7 +89,8 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
                 if default is not arg.default:  # Checking made a copy, which a kernel may change.
                     fresh = f"$check_{name}({name!r}, {fresh})"
                 value = f"{fresh} if {name} is $ABSENT else {value}"
-        star = {_Kind.VAR_POSITIONAL: "*", _Kind.KEYWORD_ONLY: f"{name}="}.get(arg.kind, "")
+        keyword = "" if takes_all_by_position(op) else f"{name}="
+        star = {_Kind.VAR_POSITIONAL: "*", _Kind.KEYWORD_ONLY: keyword}.get(arg.kind, "")
         arguments.append(f"\n            {star}({value}),")
 
     given = _commas(arg.name for arg in op.args)

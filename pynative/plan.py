@@ -67,12 +67,13 @@ def keyed_members(values: Any) -> tuple[Any, object, list[Any] | None]:
             return None, None, None
         raise NoKeyError
     key, data = "", []
-    for value in values:
-        if not isinstance(value, Tensor):
-            members, parts = zip(*map(keyed_operand, values), strict=True)
-            return members, parts, [getattr(each, "_data", None) for each in members]
-        key += value._spec.key
-        data.append(value._data)
+    try:
+        for value in values:
+            key += value._spec.key
+            data.append(value._data)
+    except AttributeError:  # Not all are tensors.
+        members, parts = zip(*map(keyed_operand, values), strict=True)
+        return members, parts, [getattr(each, "_data", None) for each in members]
     return values, key, data
 
 
@@ -101,12 +102,14 @@ def _array_part(part: Any) -> tuple[Any, object]:
 
 def attribute_key(value: Any) -> object:
     """An attribute's part of the key. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    kind = type(value)
-    if kind is tuple or kind is list:
+    if type(value) is tuple:
         for member in value:
             if type(member) is not int:
-                return kind, *map(attribute_key, value)
-        return value if kind is tuple else (kind, *value)
+                return tuple, *map(attribute_key, value)
+        return value
+    kind = type(value)
+    if kind is list:
+        return list, attribute_key(tuple(value))
     if isinstance(value, _BY_VALUE):
         return kind, value
     if isinstance(value, float | complex | np.inexact):

@@ -10,7 +10,7 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
-_SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
+_SLAB = 1 << 16  # Elements whose terms stay in the processor's cache.
 _add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
@@ -43,12 +43,17 @@ def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Ar
     return x if keepdims else x.squeeze(axes)
 
 
+def _parted(x: Array, axis: int, at: int) -> tuple[Array, Array]:
+    before = (slice(None),) * axis
+    return x[(*before, slice(at))], x[(*before, slice(at, None))]
+
+
 def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
     if length <= 2 * _BLOCK or (x.strides[axis] == x.itemsize and x.flags.forc):
         return _add(x, axis, dtype, None, True)
-    head, tail = np.split(x, [length - length % _BLOCK], axis)
+    head, tail = _parted(x, axis, length - length % _BLOCK)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
     sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
     sums += _add(tail, axis, dtype, None, True)
@@ -78,10 +83,11 @@ def fold_terms(
         return np.asarray(folded)
     cut = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
     is_reduced = cut in axes_of(x, axis)
-    others = [beside] * 2 if is_reduced or not beside.ndim else np.array_split(beside, 2, cut)
+    middle = x.shape[cut] // 2
+    others = (beside, beside) if is_reduced or not beside.ndim else _parted(beside, cut, middle)
     first, second = (
         fold_terms(terms, half, other, axis, combine, **initial)
-        for half, other in zip(np.array_split(x, 2, cut), others, strict=True)
+        for half, other in zip(_parted(x, cut, middle), others, strict=True)
     )
     return combine(first, second) if is_reduced else np.concatenate([first, second], cut)
 

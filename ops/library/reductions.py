@@ -104,7 +104,10 @@ def variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
 
 def _squared_gap(x: Array, centre: Array) -> Array:
     gaps = x - centre
-    return gaps.real**2 + gaps.imag**2 if gaps.dtype.kind == "c" else gaps * gaps
+    if gaps.dtype.kind == "c":
+        return gaps.real**2 + gaps.imag**2
+    gaps *= gaps
+    return gaps
 
 
 @builtin(infer=_spread, promote="to_float", aliases=["Var"])

@@ -19,7 +19,7 @@ def in_blocks(
 ) -> Callable[..., Array]:
     """``kernel`` on the converted inputs, which come first. Its result is rounded to ``dtype``."""
 
-    def run(*args: Any, **attributes: Any) -> Array:
+    def run(*args: Any) -> Array:
         inputs, rest = args[: len(converters)], args[len(converters) :]
         shape = np.broadcast_shapes(*(np.shape(each) for each in inputs))
         result = np.empty(shape, dtype.dtype)
@@ -27,7 +27,7 @@ def in_blocks(
         for key in _blocks(shape):
             parts = [each[key] if np.ndim(each) else each for each in whole]
             parts = [x if to is None else to(x) for x, to in zip(parts, converters, strict=True)]
-            result[key] = kernel(*parts, *rest, **attributes)
+            result[key] = kernel(*parts, *rest)
         return result
 
     return run

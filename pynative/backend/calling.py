@@ -1,6 +1,8 @@
 """Around a kernel: telling it which call it serves, and cleaning up after it."""
 
 import contextvars
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,21 @@ def run_users_kernel(
         return kernel(*args, **kwargs)
     finally:
         _RUNNING.reset(token)
+
+
+def takes_all_by_position(op: AnyOp) -> bool:
+    """Whether a plan's kernel gets even its keyword-only arguments by position."""
+    return op.builtin and not any(arg.variadic for arg in op.args)
+
+
+@functools.cache
+def by_position(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """A built-in's kernel with no keyword-only parameters, since Python passes those slowly."""
+    if not isinstance(kernel, types.FunctionType) or not kernel.__code__.co_kwonlyargcount:
+        return kernel
+    code = kernel.__code__
+    code = code.replace(co_argcount=code.co_argcount + code.co_kwonlyargcount, co_kwonlyargcount=0)
+    return types.FunctionType(code, kernel.__globals__, closure=kernel.__closure__)
 
 
 def current_run_info() -> FrontendOpRunInfo | None:

@@ -121,6 +121,8 @@ def _tensor(*dtypes: Number) -> Loader | None:
     def load(tensor: Tensor) -> Array:
         master = tensor._master
         if master is not None and (keeper := current_mode().keeper) is not None:
+            if tensor._data is master.data and (kept := master.casts.get(convert)) is not None:
+                return kept
             return master.cast(tensor._data, convert, keeper)
         return convert(tensor._data)
 

@@ -43,6 +43,8 @@ def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
     if not keep or (op.indexes and not op.builtin):  # A plan would not hold it to its shapes.
         return None
     attributes = tuple([info.attrs[name] for name in op.planned])
+    if kernel is op.kernel and calling.takes_all_by_position(op):
+        kernel = calling.by_position(kernel)
     casts_alone = Plan(loads, widened, kernel)
     return adapt(casts_alone, op, attributes, info.out_type, predicted, values)
 

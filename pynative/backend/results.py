@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
-from ops.casting import Array, cast, converter, widened
-from ops.dtype import HALVES, Number, bool_, float32, from_numpy
+from ops.casting import Array, cast, quiet, widened
+from ops.dtype import HALVES, Number, bool_, from_numpy
 from ops.errors import DefinitionError, DispatchError, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
@@ -41,8 +41,10 @@ def finishing(
     if op.view:
         return spec, _first if op.writes else _view(dtype)
     if was_widened and dtype in HALVES:
-        narrow = converter(float32, dtype)
-        return None, lambda result, values: wrap(narrow(asarray(result)), spec)
+        narrow = dtype.dtype
+        if spec is not None and shape:
+            return None, lambda result, values: wrap(quiet().run(result.astype, narrow), spec)
+        return None, lambda result, values: wrap(quiet().run(asarray(result).astype, narrow), spec)
     if spec is None or not shape:  # NumPy gives a scalar for a 0-d result.
         return None, lambda result, values: wrap(asarray(result), spec)
     return spec, None
