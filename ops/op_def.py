@@ -47,6 +47,16 @@ _CHECKS = {
 }
 
 
+class _InstanceAlias:
+    """Another name for an attribute. Unlike a property, it is not found on the class itself."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(instance, self.name)
+
+
 @attrs.frozen(eq=False, repr=False, slots=False)
 class OpDef(Generic[P, R_co]):
     """An op: its signature, its rules and its NumPy kernel. ``@op`` reads one from a function."""
@@ -177,8 +187,8 @@ class OpDef(Generic[P, R_co]):
 
     # An op's function has its OpDef as `__wrapped__`. So `help` finds the signature here, and
     # `inspect.getsource` goes on to the kernel.
-    __signature__ = property(lambda self: self.signature)
-    __wrapped__ = property(lambda self: self.kernel)
+    __signature__ = _InstanceAlias("signature")
+    __wrapped__ = _InstanceAlias("kernel")
 
     def _check(self) -> None:
         names = [name for name in self.signature.parameters if not self.by_name[name].input]

@@ -7,7 +7,19 @@ import numpy as np
 from ops.args import In
 from ops.attributes import DType
 from ops.casting import Array, cast, check_keeps_imaginary, widened
-from ops.dtype import HALVES, ORDERED, Bool, Kind, Number, UInt, bool_, int64, real_part, uint64
+from ops.dtype import (
+    ORDERED,
+    Bool,
+    Kind,
+    Number,
+    UInt,
+    bfloat16,
+    bool_,
+    float16,
+    int64,
+    real_part,
+    uint64,
+)
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
 from ops.library._summation import count_along, dropped, fold_terms, total
@@ -79,7 +91,7 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
     target = dtype.dtype
     if x.dtype is not target:
         x = held_in(x, dtype)
-    if dtype in HALVES:
+    if dtype is float16 or dtype is bfloat16:
         return total(x, axis, keepdims, np.float32).astype(target)
     return total(x, axis, keepdims, target)
 

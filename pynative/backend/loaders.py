@@ -155,13 +155,15 @@ def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
     if kind is Kind.FLOAT and dtype.category is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
-    if kind is Kind.FLOAT:  # Most are in range, where there is no warning to silence.
+    if kind is Kind.FLOAT:
         most = 6e4 if dtype is float16 else 3e38
-        return lambda value: (
-            array(value, numpy_dtype)
-            if type(value) is float and 1e-4 < abs(value) < most
-            else quiet().run(array, float(value), numpy_dtype)
-        )
+
+        def load_float(value: Any) -> Any:
+            if type(value) is float and (1e-4 < value < most or -most < value < -1e-4):
+                return array(value, numpy_dtype)  # In this range there is no warning to silence.
+            return quiet().run(array, float(value), numpy_dtype)
+
+        return load_float
     if kind is not Kind.INT or dtype.category is Kind.BOOL:
         return lambda value: quiet().run(array, as_python(value), numpy_dtype)
     low, high = int_range(dtype) if dtype.category is Kind.INT else (-60000, 60000)
