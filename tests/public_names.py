@@ -22,7 +22,10 @@ MODULES |= {"ops": ops, "ops.ge": ops.ge}
 DOCUMENTED = {
     pn.Number: "name label dump_text nbits type_id generic_type_id",
     pn.TensorSpec: "shape dtype format c0 groups device_shape ndim size",
-    pn.FrontendOpRunInfo: "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope location render",
+    pn.FrontendOpRunInfo: (
+        "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
+        "location render"
+    ),
     ops.OpDef: "name aliases args returns kernel infer promote dtypes autocast widen view doc",
     Cast: "stage arg source target reason",
     Recording: "filter why casts save dropped",
