@@ -22,6 +22,8 @@ from ops.errors import (
 )
 from ops.formats import Format, as_format
 
+_MOST_ITEMS = 2**26
+
 
 class Device(enum.StrEnum):
     """Where a tensor's data lives."""
@@ -114,6 +116,16 @@ def _one_of(options: tuple[object, ...]) -> Check:
     return Check(listed(map(repr, options)), convert)
 
 
+def _member_of(kind: Any) -> Check:
+    def convert(value: object) -> object:
+        # An enum prints what it refuses in full, which for nested lists may never end.
+        if isinstance(value, list | tuple) and all(each.value != value for each in kind):
+            raise ValueError
+        return kind(value)
+
+    return Check(listed(repr(each.value) for each in kind), convert, frozenset({kind}))
+
+
 def _any_of(checks: list[Check]) -> Check:
     if ANYTHING in checks:
         return ANYTHING
@@ -134,6 +146,12 @@ def _any_of(checks: list[Check]) -> Check:
     return Check(listed(check.expected for check in checks), convert, exact)
 
 
+def _check_length(items: range) -> None:
+    """A range or a broadcast array of any length takes no memory, until it is spelled out."""
+    if items[_MOST_ITEMS:]:
+        raise DispatchValueError(f"a range or an array may have {_MOST_ITEMS:,} items, not more.")
+
+
 def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:
     """A list and a tuple serve for each other. ``tuple[int, int]`` fixes the length."""
     fixed = container is tuple and bool(arguments) and arguments[-1] is not ...
@@ -141,9 +159,13 @@ def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:
     build = list if container is list else tuple
 
     def convert(values: Any) -> object:
-        if getattr(values, "ndim", 0) == 1 and hasattr(values, "tolist"):
+        is_array = not isinstance(values, type) and hasattr(values, "tolist")
+        if is_array and getattr(values, "ndim", 0) == 1:
+            _check_length(range(len(values)))
             values = values.tolist()
-        if not isinstance(values, list | tuple | range):
+        elif isinstance(values, range):
+            _check_length(values)
+        elif not isinstance(values, list | tuple):
             raise TypeError
         if not fixed:
             return build(map(checks[0].convert, values))
@@ -174,8 +196,7 @@ def check_for(annotation: Any, or_none: bool = False) -> Check:
     if isinstance(kind, collections.abc.Hashable) and kind in _BY_TYPE:
         return _BY_TYPE[kind]
     if isinstance(kind, enum.EnumType):
-        members: list[enum.Enum] = list(kind)
-        return Check(listed(repr(each.value) for each in members), kind, frozenset({kind}))
+        return _member_of(kind)
     try:
         isinstance(None, kind)
     except TypeError:  # A TypeVar, a Protocol, a TypedDict.

@@ -59,7 +59,6 @@ class DefinitionError(DispatchTypeError, DispatchValueError):
 
 
 _COUNTERPARTS: dict[type[Exception], type[DispatchError]] = {
-    MemoryError: DispatchMemoryError,
     OverflowError: DispatchOverflowError,
     IndexError: DispatchIndexError,
     TypeError: DispatchTypeError,
@@ -71,9 +70,11 @@ def as_refusal(error: BaseException) -> DispatchError | None:
     """The DispatchError that stands for ``error``, or None if it is not about the arguments."""
     if isinstance(error, DispatchError):
         return error
+    if isinstance(error, MemoryError):
+        return DispatchMemoryError(f"there is not enough memory. {error}".strip())
     for kind, counterpart in _COUNTERPARTS.items():
         if isinstance(error, kind):
-            return counterpart(str(error) or "there is not enough memory for the result.")
+            return counterpart(str(error) or type(error).__name__)
     return None
 
 

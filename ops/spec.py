@@ -1,5 +1,6 @@
 """What the pipeline knows of a tensor without its data: shape, dtype and format."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -211,13 +212,14 @@ def _checked_shape(shape: Iterable[Size] | None) -> Shape | None:
     if shape is None:
         return None
     try:
-        sizes = [None if size is None else operator.index(size) for size in shape]
+        first = itertools.islice(shape, MAX_RANK + 1)  # It may have no end.
+        sizes = [None if size is None else operator.index(size) for size in first]
     except TypeError:
         raise DispatchTypeError(
             f"a shape is a sequence of ints and Nones, not {shown(shape)}."
         ) from None
     if len(sizes) > MAX_RANK:
-        raise DispatchValueError(f"a shape has at most {MAX_RANK} axes, not {len(sizes)}.")
+        raise DispatchValueError(f"a shape has at most {MAX_RANK} axes, and this one has more.")
     if any(size is not None and size < -1 for size in sizes):
         raise DispatchValueError(
             f"shape {shown(shape)} has a negative size. Unknown is None or -1."

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import itertools
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -104,9 +105,14 @@ def covering(patterns: tuple[str, ...], scope: str) -> str | None:
     """The first pattern that matches a scope, or a scope above it."""
     for path in itertools.accumulate(scope.split("."), lambda outer, name: f"{outer}.{name}"):
         for pattern in patterns:
-            if path == pattern or fnmatch.fnmatchcase(path, pattern):
+            if path == pattern or _compiled(pattern).match(path):
                 return pattern
     return None
+
+
+@functools.lru_cache(maxsize=1024)  # fnmatch's own cache grows to tens of megabytes.
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(pattern))
 
 
 def literal_pattern(scope: str) -> str:

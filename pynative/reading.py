@@ -1,6 +1,7 @@
 """Reading users' data (numbers, nested lists, arrays) into NumPy arrays, with nothing lost."""
 
 import itertools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind
 NESTING = (list, tuple, range)
 NATIVE = frozenset(each.dtype for each in DTYPES if each is not bfloat16)
 """The NumPy dtypes that need no closer look."""
+_SURELY_FITS = 2**26
 _PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "typecode")
 
 
@@ -44,6 +46,16 @@ def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | memoryview):
         return True
     return not isinstance(value, type) and any(hasattr(value, each) for each in _PROTOCOLS)
+
+
+def has_room(nbytes: int) -> bool:
+    """Whether the system would grant this much memory. Asking touches none of it."""
+    try:
+        if nbytes > _SURELY_FITS:
+            np.empty(min(nbytes, sys.maxsize), np.uint8)
+    except MemoryError:
+        return False
+    return True
 
 
 def borrow(value: Any) -> Array:
@@ -74,7 +86,7 @@ def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Arra
             return borrow(value)
     except DispatchError as error:
         raise reworded(error, before=f"cannot read {name}: ") from None
-    except (MemoryError, OverflowError):  # Python's own, for a range that is too long.
+    except (MemoryError, OverflowError):  # The second is Python's, for a range too long.
         raise DispatchMemoryError(f"{name} is too large for the memory that is free.") from None
     raise DispatchTypeError(
         f"{name} must be a tensor, an array, a number or a list of numbers, not {shown(value)}."
@@ -82,13 +94,13 @@ def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Arra
 
 
 def _read_nested(value: Any, dtype: Number | None, rules: RuleSet) -> Array:
-    _check_depth(value)
+    expected = _first_sizes(value)
     shape: list[int] = []
     level = [value]
     while (types := set(map(type, level))) and any(issubclass(each, NESTING) for each in types):
         if not all(issubclass(each, NESTING) for each in types):
             level = [_as_row(each) for each in level]
-        if len(set(map(len, level))) > 1:
+        if len(shape) == len(expected) or set(map(len, level)) != {expected[len(shape)]}:
             raise _ragged()
         shape.append(len(level[0]))
         level = level[0] if len(level) == 1 else list(itertools.chain.from_iterable(level))
@@ -97,18 +109,24 @@ def _read_nested(value: Any, dtype: Number | None, rules: RuleSet) -> Array:
         kind = max(map(PYTHON_KINDS.__getitem__, types), default=Kind.FLOAT)
         return _from_numbers(level, kind, dtype or rules.default_dtype(kind)).reshape(shape)
     flat = _from_mixture(level, dtype, rules)
-    if len(shape) + flat.ndim - 1 > MAX_RANK:
-        raise _too_deep()
     return flat.reshape(*shape, *flat.shape[1:]) if shape else flat.reshape(())
 
 
-def _check_depth(value: Any) -> None:
-    """Follow the first items down. Every other branch is then as deep, or is ragged."""
-    for _ in range(MAX_RANK + 1):
-        if not isinstance(value, NESTING) or not value:
-            return
-        value = value[0]
-    raise _too_deep()
+def _first_sizes(value: Any) -> list[int]:
+    """Follow the first items down. Every other branch then has these sizes, or is ragged."""
+    sizes: list[int] = []
+    while isinstance(value, NESTING) and len(sizes) <= MAX_RANK:
+        sizes.append(len(value))
+        value = value[0] if value else None
+    pointers = math.prod(filter(None, sizes))
+    if type(value) not in PYTHON_KINDS and is_array(value):
+        sizes += borrow(value).shape
+    if len(sizes) > MAX_RANK:
+        raise _too_deep()
+    # A few lists can stand for any number of items. Ask for their memory before walking them.
+    if not has_room(8 * pointers + math.prod(sizes)):
+        raise MemoryError
+    return sizes
 
 
 def _too_deep() -> DispatchError:

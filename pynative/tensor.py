@@ -9,7 +9,14 @@ from ops import casting
 from ops.attributes import Device
 from ops.casting import Array
 from ops.dtype import Kind, Number, as_dtype, bfloat16, float32, from_numpy
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, reworded, shown
+from ops.errors import (
+    DispatchError,
+    DispatchTypeError,
+    DispatchValueError,
+    as_refusal,
+    reworded,
+    shown,
+)
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
 from pynative import pickling
@@ -44,8 +51,9 @@ class Tensor:
             source = from_numpy(array.dtype)
             casting.check_keeps_imaginary("data", source, dtype or source)
             array = array.copy() if dtype in (None, source) else casting.cast(array, dtype)
-        except DispatchError as error:
-            raise reworded(error, before=f"{type(self).__name__}: ") from None
+        except (DispatchError, MemoryError) as error:
+            refusal = cast(DispatchError, as_refusal(error))
+            raise reworded(refusal, before=f"{type(self).__name__}: ") from None
         self._data = array if array.flags.c_contiguous else array.copy()
         self._spec = spec_of(array.shape, dtype or source)
         self._master = None

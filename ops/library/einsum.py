@@ -47,7 +47,7 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]
     for i, (term, width) in enumerate(zip(terms, widths, strict=True)):
         if width < 0 or (width and "..." not in term):
             raise DispatchValueError(
-                f"operands[{i}] has rank {ranks[i]}, which {term!r} does not fit."
+                f"operands[{i}] has rank {ranks[i]}, which {shown(term)} does not fit."
             )
     letters = "".join(terms).replace(".", "")
     if result is None:

@@ -21,7 +21,7 @@ from ops.infer import (
 from ops.library._index_shape import out_of_bounds, selected_shape
 from ops.library._rules import Indices, Written
 from ops.registry import builtin
-from ops.spec import TensorSpec, shape_text, spec_of
+from ops.spec import MAX_RANK, TensorSpec, shape_text, spec_of
 
 Key = Annotated[Any, Input(group=None, reads="index")]
 
@@ -116,7 +116,20 @@ def _taken_along(x: TensorSpec, indices: TensorSpec, axis: int) -> TensorSpec:
 def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
     """For each lane of x along an axis, the elements at that lane's indices."""
     check_bounds("indices", indices, axis % x.ndim, x.shape[axis])
-    return np.take_along_axis(x, indices.astype(np.intp, copy=False), axis)
+    return take_along(x, indices.astype(np.intp, copy=False), axis)
+
+
+def take_along(x: Array, indices: Array, axis: int) -> Array:
+    """np.take_along_axis, which takes an index array for each axis, and one too few of those."""
+    if x.ndim < MAX_RANK:
+        return np.take_along_axis(x, indices, axis)
+    axis %= x.ndim
+    shape: Any = broadcast_shapes(with_size(x.shape, axis, 1), indices.shape)
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    ones = tuple(i for i, size in enumerate(shape) if size == 1 and i != axis)
+    axis -= sum(i < axis for i in ones)
+    return np.take_along_axis(x.squeeze(ones), indices.squeeze(ones), axis).reshape(shape)
 
 
 def _embedded(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
@@ -146,7 +159,7 @@ def one_hot(x: Indices, num_classes: int = -1) -> Array:
         num_classes = max(int(x.max()) + 1, 0)
     check_bounds("x", x, x.ndim, num_classes, negative=False)
     hot = np.zeros(checked_shape((*x.shape, num_classes), "the result's shape"), np.int64)
-    np.put_along_axis(hot, x.astype(np.intp)[..., None], 1, -1)
+    hot.reshape(x.size, num_classes)[np.arange(x.size), x.astype(np.intp).ravel()] = 1
     return hot
 
 

@@ -128,7 +128,9 @@ def _all_broadcast(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
 @builtin(infer=_all_broadcast, autocast="never")
 def broadcast_arrays(*arrays: Alone) -> tuple[Array, ...]:
     """A copy of each tensor in their common shape, and in its own dtype."""
-    shape = np.broadcast_shapes(*(each.shape for each in arrays))
+    shape: Any = ()
+    for each in arrays:  # NumPy's own broadcast_shapes stops at rank 32.
+        shape = broadcast_shapes(shape, each.shape)
     return tuple(np.broadcast_to(each, shape).copy() for each in arrays)
 
 

@@ -27,6 +27,7 @@ from ops.library.rearranging import diagonal_within
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
+_LAPACK_RANK = 61  # NumPy counts the axes of all of a routine's results towards its 64.
 LAPACK: Rules = {"promote": "to_float", "widen": True}
 Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 
@@ -57,6 +58,8 @@ def square_matrices(x: TensorSpec) -> TensorSpec:
 
 def lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Call NumPy's routine, and say ``problem`` if the matrix does not allow it."""
+    if (rank := max(np.ndim(each) for each in args)) > _LAPACK_RANK:
+        raise DispatchValueError(f"a stack of matrices may have rank {_LAPACK_RANK}, not {rank}.")
     try:
         return routine(*args, **options)
     except np.linalg.LinAlgError:
@@ -85,7 +88,10 @@ def _crossed(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
 @builtin(name="linalg.cross", infer=_crossed, dtypes=NUMERIC, widen=True, aliases=["Cross"])
 def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The cross products of the vectors of length 3 along an axis."""
-    return np.cross(x1, x2, axis=axis if axis < 0 else axis - max(x1.ndim, x2.ndim))
+    axis = axis if axis < 0 else axis - max(x1.ndim, x2.ndim)
+    ahead, behind = [1, 2, 0], [2, 0, 1]  # np.cross stops at rank 32.
+    forward: Array = x1.take(ahead, axis) * x2.take(behind, axis)
+    return forward - x1.take(behind, axis) * x2.take(ahead, axis)
 
 
 def _outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:

@@ -1,6 +1,8 @@
 """Ops that put elements in order. NaN counts as the greatest."""
 
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
 from ops.infer import along_axis, checked_axis, with_size
+from ops.library.indexing import take_along
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -20,11 +23,20 @@ class TopK(NamedTuple):
     indices: Array
 
 
+def _sorted_by(routine: Callable[..., Array], x: Array, axis: int, kind: str | None) -> Array:
+    """np.sort or np.argsort, which themselves stop at rank 32."""
+    if x.ndim <= 32:
+        return routine(x, axis, kind)
+    lanes = np.moveaxis(x, axis, -1)
+    rows = lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1])
+    return np.moveaxis(routine(rows, -1, kind).reshape(lanes.shape), -1, axis).copy()
+
+
 def stable_order(x: Array, axis: int, descending: bool) -> Array:
     """The indices that sort x, with equal elements in their first order."""
     if not descending:
-        return np.argsort(x, axis, kind="stable")
-    backwards = np.argsort(np.flip(x, axis), axis, kind="stable")
+        return _sorted_by(np.argsort, x, axis, "stable")
+    backwards = _sorted_by(np.argsort, np.flip(x, axis), axis, "stable")
     return x.shape[axis] - 1 - np.flip(backwards, axis)
 
 
@@ -44,7 +56,7 @@ def _top(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
     indices = stable_order(x, axis, largest).take(np.arange(k), axis)
-    return TopK(np.take_along_axis(x, indices, axis), indices)
+    return TopK(take_along(x, indices, axis), indices)
 
 
 def _order(x: TensorSpec, axis: int) -> TensorSpec:
@@ -54,10 +66,10 @@ def _order(x: TensorSpec, axis: int) -> TensorSpec:
 @builtin(infer=along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"])
 def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis."""
-    kind: Literal["stable"] | None = "stable" if stable else None  # -0.0 equals 0.0, but differs.
+    kind = "stable" if stable else None  # -0.0 equals 0.0, but differs.
     if descending:
-        return np.flip(np.sort(np.flip(x, axis), axis, kind), axis).copy()
-    return np.sort(x, axis, kind)
+        return np.flip(_sorted_by(np.sort, np.flip(x, axis), axis, kind), axis).copy()
+    return _sorted_by(np.sort, x, axis, kind)
 
 
 @builtin(infer=_order, dtypes=ORDERED, widen=True, aliases=["ArgSort"])
