@@ -51,7 +51,8 @@ def _stub(*args: Any, **kwargs: Any) -> Any:
     """The code of an entry until it is first called. It runs with the entry's own globals.
 
     Callers hold the function before then, and a wrapper would cost every call. So the function
-    stays, and its ``__code__`` is replaced: on first use, and when its op is defined again.
+    stays, and its ``__code__`` is replaced on first use. If its op is defined again after that,
+    this code returns for good, and passes each call on.
     """
     return globals()["entry object"].compile()(*args, **kwargs)
 
@@ -67,6 +68,7 @@ class Entry:
         self.declines = declines
         self.globals = {"__name__": __name__, "__builtins__": builtins, "entry object": self}
         self.function = types.FunctionType(_stub.__code__, self.globals)
+        self._globals_are_taken = False
         self.define(op)
         with _lock:
             _ENTRIES.add(self)
@@ -76,6 +78,7 @@ class Entry:
         with _lock:
             self.op = op
             self.calls = _Calls(op, self.declines)
+            self._compiled: Callable[..., Any] | None = None
             function = self.function
             function.__code__ = _stub.__code__
             function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
@@ -84,21 +87,31 @@ class Entry:
 
     def compile(self) -> Callable[..., Any]:
         """Give the function its real code, with source that debuggers and tracebacks can show."""
+        if compiled := self._compiled:
+            return compiled
         with _lock:
+            if self._compiled:
+                return self._compiled
+            function, name = self.function, self.function.__name__
+            if self._globals_are_taken:  # A call of the old code may still be reading them.
+                fresh = {"__name__": __name__, "__builtins__": builtins}
+                function = types.FunctionType(_stub.__code__, fresh, name)
+            self._globals_are_taken = True
             source, prefix, constants = entry_source(self.op, strict_signature=bool(self.declines))
             own = {
                 name: getattr(self.calls, name)
                 for name in ("op", "plans", "replan", "first_call", "fail", "rebuild")
             }
-            self.globals.update({prefix + k: v for k, v in (_SHARED | own | constants).items()})
+            names = function.__globals__
+            names.update({prefix + k: v for k, v in (_SHARED | own | constants).items()})
             file = f"<{'operator' if self.declines else 'entry'} of {self.op.name!r}>"
             linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
             made: dict[str, Any] = {}
-            exec(compile(source, file, "exec"), self.globals, made)
-            function, name = self.function, self.function.__name__
+            exec(compile(source, file, "exec"), names, made)
             function.__defaults__ = made["entry"].__defaults__
             function.__kwdefaults__ = made["entry"].__kwdefaults__
             function.__code__ = made["entry"].__code__.replace(co_name=name, co_qualname=name)
+            self._compiled = function
             return function
 
 

@@ -39,6 +39,7 @@ class NoKeyError(Exception):
 
 _BY_TYPE = frozenset({*PYTHON_KINDS, type(None)})
 _INDEX_PARTS = frozenset({int, slice, type(None), type(...)})
+_DEEPEST = 4
 _BY_VALUE = (int, str, bytes, type(None), type, Number, enum.Enum, np.dtype, np.integer, np.bool_)
 
 
@@ -100,17 +101,19 @@ def _array_part(part: Any) -> tuple[Any, object]:
     raise NoKeyError
 
 
-def attribute_key(value: Any) -> object:
+def attribute_key(value: Any, depth: int = 0) -> object:
     """An attribute's part of the key. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
     if type(value) is tuple:
         for member in value:
             if type(member) is not int:
-                return tuple, *map(attribute_key, value)
+                if depth == _DEEPEST:  # A few nested lists can stand for any number of items.
+                    raise NoKeyError
+                return tuple, *[attribute_key(each, depth + 1) for each in value]
         return value
     kind = type(value)
     if kind is list:
-        return list, attribute_key(tuple(value))
-    if isinstance(value, _BY_VALUE):
+        return list, attribute_key(tuple(value), depth)
+    if isinstance(value, _BY_VALUE) and kind is not np.timedelta64:  # That may have no hash.
         return kind, value
     if isinstance(value, float | complex | np.inexact):
         return kind, repr(value)

@@ -11,6 +11,7 @@ from ops.op_def import AnyOp
 from ops.spec import TensorSpec, spec_of
 from pynative.backend import BACKEND
 from pynative.backend.blocks import BLOCK
+from pynative.pipeline.execute import check_room
 from pynative.pipeline.predict import infer_specs
 from pynative.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
@@ -58,6 +59,7 @@ class Family(NamedTuple):
                 attributes = {**attributes, name: op.by_name[name].check(name, value)}
         inputs = list(map(_reshaped, self.inputs, values))
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype)
+        check_room(op, out_specs)
         return BACKEND.adapt(self.plan, op, tuple(attributes.values()), out_type, out_specs, values)
 
 

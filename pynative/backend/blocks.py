@@ -8,6 +8,7 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import Number
+from ops.infer import broadcast_shapes
 from pynative.kept_casts import Convert
 
 BLOCK = 1 << 16
@@ -21,7 +22,9 @@ def in_blocks(
 
     def run(*args: Any) -> Array:
         inputs, rest = args[: len(converters)], args[len(converters) :]
-        shape = np.broadcast_shapes(*(np.shape(each) for each in inputs))
+        shape: Any = ()
+        for each in inputs:  # NumPy's own broadcast_shapes stops at rank 32.
+            shape = broadcast_shapes(shape, np.shape(each))
         result = np.empty(shape, dtype.dtype)
         whole = [np.broadcast_to(each, shape) if np.ndim(each) else each for each in inputs]
         for key in _blocks(shape):
