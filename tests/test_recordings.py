@@ -198,3 +198,10 @@ def test_compare_rules_sees_a_caught_refusal_and_survives_a_failed_check():
     assert only.outcomes["torch"].startswith("refuses")
     with refused(ValueError, "no op"):
         pn.compare_rules(lambda: None)
+
+
+def test_nested_recordings_agree_on_an_array_that_came_from_outside():
+    with pn.record() as outer, pn.record() as inner:
+        y = f32([1]) + pn.asarray(np.ones(1))
+    assert str(outer.why(y)) == str(inner.why(y))
+    assert "x2 comes from asarray" in str(inner.why(y))

@@ -48,7 +48,8 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         value, origin = each.value, None
         if isinstance(value, Tensor):
             try:
-                origin = value._origin
+                # A second recording finds a converted input marked already.
+                origin = None if value._origin == info.serial else value._origin
             except AttributeError:  # It is older than any recording. Asking is slow, so only once.
                 value._origin = None
         copies.append(Operand(each.name, each.mark, origin, each.given, each.spec))
