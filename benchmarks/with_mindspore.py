@@ -7,6 +7,7 @@ MindSpore needs NumPy 1, so this runs in an environment of its own, without pyna
 """
 
 from statistics import geometric_mean
+from time import perf_counter
 from timeit import Timer
 from types import SimpleNamespace
 
@@ -23,14 +24,25 @@ MINDSPORE = SimpleNamespace(
 )
 
 
+class Drained(Timer):
+    """MindSpore queues its kernels, so a round lasts until the last of them has run."""
+
+    def timeit(self, number):
+        seconds, start = super().timeit(number), perf_counter()
+        mint.ones(1).asnumpy()
+        return seconds + perf_counter() - start
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    mindspore.runtime.launch_blocking()  # Or a call would return before its kernel has run.
-    spaces = {"PyTorch": namespace(torch), "MindSpore": namespace(MINDSPORE)}
-    times = {
-        f"`{call}`": interleaved({name: Timer(call, globals=each) for name, each in spaces.items()})
-        for call in CALLS
-    }
+    theirs, torchs = namespace(MINDSPORE), namespace(torch)
+    times = {}
+    for call in CALLS:
+        timers = {
+            "PyTorch": Timer(call, globals=torchs),
+            "MindSpore": Drained(call, globals=theirs),
+        }
+        times[f"`{call}`"] = interleaved(timers, rounds=15, round_seconds=0.02)
     ratios = {label: row["MindSpore"] / row["PyTorch"] for label, row in times.items()}
     ratios["geometric mean"] = geometric_mean(ratios.values())
     rows = [[label, f"{ratio:.1f}"] for label, ratio in ratios.items()]
