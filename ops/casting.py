@@ -26,6 +26,12 @@ at a tenth of the cost. It is copied because a context can be entered by one thr
 """
 
 
+run_quietly: Callable[..., Any] = quiet().run
+"""``quiet().run`` with no copy. If another thread is inside, it raises RuntimeError at once."""
+if not getattr(sys, "_is_gil_enabled", lambda: True)():  # Only the GIL makes that test safe.
+    run_quietly = lambda *call, **options: quiet().run(*call, **options)  # noqa: E731
+
+
 def cast(array: Array, dtype: Number) -> Array:
     """A copy in ``dtype``. Floats round to nearest even, and a complex loses its imaginary part."""
     return converter(from_numpy(array.dtype), dtype)(array)

@@ -1,6 +1,7 @@
 """What the pipeline knows of a tensor without its data: shape, dtype and format."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -193,12 +194,9 @@ def element_count(shape: Shape | None) -> int | None:
     """The product of the sizes, or None where an unknown size leaves it open."""
     if shape is None:
         return None
-    count = 1
-    for size in shape:
-        if size is None:
-            return 0 if 0 in shape else None
-        count *= size
-    return count
+    if None in shape:
+        return 0 if 0 in shape else None
+    return math.prod(shape)  # type: ignore[arg-type]
 
 
 def shape_text(shape: Shape | None) -> str:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ops.casting import quiet
+from ops.casting import quiet, run_quietly
 from ops.errors import DispatchError
 from ops.op_def import AnyOp
 from pynative import pipeline
@@ -30,6 +30,7 @@ _SHARED = {
     "KeyError": KeyError,
     "NUMBERS": frozenset(PYTHON_KINDS),
     "Parameter": Parameter,
+    "RuntimeError": RuntimeError,
     "Tensor": Tensor,
     "after_write": after_write,
     "attribute_key": attribute_key,
@@ -40,6 +41,7 @@ _SHARED = {
     "keyed_operand": keyed_operand,
     "new_object": new_object,
     "quiet": quiet,
+    "run_quietly": run_quietly,
     "run_users_kernel": run_users_kernel,
     "type": type,
 }

@@ -36,7 +36,7 @@ def entry({parameters}):
             return $first_call($key, ({given}))
     try:
         {unpack}
-        $result = {call}
+        {call}
         if {needs_finish}:
             return $plan.finish($result, ({values}))
     except $Exception as $error:
@@ -91,7 +91,7 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
                 value = f"{fresh} if {name} is $ABSENT else {value}"
         keyword = "" if takes_all_by_position(op) else f"{name}="
         star = {_Kind.VAR_POSITIONAL: "*", _Kind.KEYWORD_ONLY: keyword}.get(arg.kind, "")
-        arguments.append(f"\n            {star}({value}),")
+        arguments.append(f"{star}({value})")
 
     given = _commas(arg.name for arg in op.args)
     values = _commas(f"$in_{arg.name}" for arg in op.inputs)
@@ -99,12 +99,7 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
     if op.view:  # Its result may be the first input itself, or a view of a Parameter.
         first = f"$in_{op.inputs[0].name}"
         needs_finish += f" or $result is {first}._data or {first}._master is not None"
-    if not op.builtin:
-        runner = f"$run_users_kernel(($rebuild, $mode, ({given})), $plan.kernel,"
-    elif op.moves or (op.view and not op.writes):
-        runner = "$plan.kernel("  # It computes nothing, so it has no warnings to silence.
-    else:
-        runner = "$quiet().run($plan.kernel,"
+    call = _call(op, given, ", ".join(arguments))
     extra = "()" if any(arg.variadic for arg in op.args) else "$extra"
     surplus = "" if strict_signature else f", {extra}, $unknown"
     refusal = f"if {extra} or $unknown:\n        return $first_call(None, ({given}){surplus})"
@@ -124,7 +119,7 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
         values=values,
         planned=_commas(op.planned),
         unpack="\n        ".join(unpack),
-        call=f"{runner}{''.join(arguments)}\n        )",
+        call="\n        ".join(call),
         needs_finish=needs_finish,
         cleanup=f"finally:\n        if {may_be_kept}:\n            $after_write($op, ({values}))"
         if op.writes
@@ -134,6 +129,22 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
     while any(arg.name.startswith(prefix) for arg in op.args):
         prefix += "_"
     return source.replace("$", prefix), prefix, constants
+
+
+def _call(op: AnyOp, given: str, arguments: str) -> list[str]:
+    """Lines that run the kernel."""
+    if not op.builtin:
+        return [
+            f"$result = $run_users_kernel(($rebuild, $mode, ({given})), $plan.kernel, {arguments})"
+        ]
+    if op.moves or (op.view and not op.writes):  # It computes nothing, so it cannot warn.
+        return [f"$result = $plan.kernel({arguments})"]
+    return [
+        "try:",
+        f"    $result = $run_quietly($plan.kernel, {arguments})",
+        "except $RuntimeError:  # Another thread is in the shared context.",
+        f"    $result = $quiet().run($plan.kernel, {arguments})",
+    ]
 
 
 def _commas(names: Any) -> str:

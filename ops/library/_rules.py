@@ -1,6 +1,5 @@
 """Rules and annotations that several families share. Rules go first: ``@builtin(EXACT)``."""
 
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from ops.args import Input
@@ -26,11 +25,6 @@ IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "a
 
 PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
-
-
-def direct(function: Callable[..., Any]) -> Callable[..., Array]:
-    """A NumPy function without its search for overrides, which costs as much as a small call."""
-    return getattr(function, "__wrapped__", function)
 
 
 def native(x: Array) -> Array:

@@ -10,6 +10,7 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
+_SHORT = 2 * _BLOCK
 _SLAB = 1 << 16  # Elements whose terms stay in the processor's cache.
 _add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
@@ -32,7 +33,7 @@ def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Ar
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
-    if x.size <= 2 * _BLOCK or (axis is None and x.flags.forc) or axis == ():
+    if x.size <= _SHORT or (axis is None and x.flags.forc) or axis == ():
         return _add(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
@@ -51,7 +52,7 @@ def _parted(x: Array, axis: int, at: int) -> tuple[Array, Array]:
 def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
-    if length <= 2 * _BLOCK or (x.strides[axis] == x.itemsize and x.flags.forc):
+    if length <= _SHORT or (x.strides[axis] == x.itemsize and x.flags.forc):
         return _add(x, axis, dtype, None, True)
     head, tail = _parted(x, axis, length - length % _BLOCK)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])

@@ -15,12 +15,12 @@ from ops.infer import (
     same_size,
     with_size,
 )
-from ops.library._rules import Alone, direct
+from ops.library._rules import Alone
+from ops.library._ufuncs import served_by
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
 _MOST_OUTPUTS = 1 << 20
-_concatenate = direct(np.concatenate)
 
 
 def _known_shapes(arrays: Sequence[TensorSpec]) -> list[Shape]:
@@ -53,10 +53,9 @@ def joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     return spec_of(with_size(_common_sizes(shapes, but=axis), axis, length), arrays[0].dtype)
 
 
-@builtin(infer=joined, moves=True, aliases=["Concat"])
-def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
+@served_by(np.concatenate, infer=joined, moves=True, aliases=["Concat"])
+def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> None:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
-    return _concatenate(arrays, axis)
 
 
 def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:

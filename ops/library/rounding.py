@@ -21,15 +21,11 @@ def _except_on(kinds: str, ufunc: Callable[[Array], Array]) -> Callable[[Array],
     return lambda x: x.copy() if x.dtype.kind in kinds else ufunc(x)
 
 
-ceil = unary(
-    "ceil", _except_on("iu", np.ceil), "x rounded up.", ROUNDED, dtypes=REAL, aliases=["Ceil"]
-)
-floor = unary(
-    "floor", _except_on("iu", np.floor), "x rounded down.", ROUNDED, dtypes=REAL, aliases=["Floor"]
-)
+ceil = unary("ceil", np.ceil, "x rounded up.", ROUNDED, dtypes=REAL, aliases=["Ceil"])
+floor = unary("floor", np.floor, "x rounded down.", ROUNDED, dtypes=REAL, aliases=["Floor"])
 trunc = unary(
     "trunc",
-    _except_on("iu", np.trunc),
+    np.trunc,
     "x rounded towards 0.",
     ROUNDED,
     dtypes=REAL,

@@ -8,19 +8,17 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.infer import Axes, check_min_rank, ranked, same_size
-from ops.library._rules import EXACT, Indices, Mask, direct, native
+from ops.library._rules import EXACT, Indices, Mask, native
+from ops.library._ufuncs import served_by
 from ops.library.indexing import check_bounds
 from ops.library.reductions import chosen, reduced
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
-_where = direct(np.where)
 
-
-@builtin(EXACT, moves=True, aliases=["Select"])
-def where(condition: Mask, x1: In, x2: In, /) -> Array:
+@served_by(np.where, EXACT, moves=True, aliases=["Select"])
+def where(condition: Mask, x1: In, x2: In, /) -> None:
     """x1 where condition holds, and x2 elsewhere."""
-    return _where(condition, x1, x2)
 
 
 def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
