@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ops.dtype import HALVES, Kind, Number, bfloat16, float32, from_numpy, int_range
+from ops.dtype import HALVES, Kind, Number, float16, float32, from_numpy, int_range
 from ops.errors import DispatchOverflowError, DispatchTypeError, shown
 
 Array = NDArray[Any]
@@ -45,9 +45,23 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
         return lambda array: quiet().run(_saturate, array.real, target)
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: quiet().run(array.real.astype, numpy_dtype)
-    if target is float32 and (source.category < Kind.FLOAT or source is bfloat16):
+    if target is float32 and (source.category < Kind.FLOAT or _widens_silently(source)):
         return operator.methodcaller("astype", numpy_dtype)  # It can never warn.
     return lambda array: quiet().run(array.astype, numpy_dtype)
+
+
+def _widens_silently(source: Number) -> bool:
+    """Whether a 16-bit float widens with no warning. Some processors flag a signalling NaN."""
+    if source not in HALVES:
+        return False
+    signalling = np.full(64, 0x7D00 if source is float16 else 0x7FA0, np.uint16).view(source.dtype)
+    try:
+        with np.errstate(all="raise"):
+            signalling.astype(np.float32)
+            signalling[:1].astype(np.float32)
+    except FloatingPointError:
+        return False
+    return True
 
 
 def check_holds(dtype: Number, value: int, name: str) -> None:

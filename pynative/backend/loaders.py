@@ -73,7 +73,9 @@ def _for_operand(info: FrontendOpRunInfo, operand: Operand, widen: bool) -> Load
     load: Loader | None
     if operand.given.weak:
         dtype = widened(operand.spec.dtype) if widen else operand.spec.dtype
-        load = _number(operand.name, steps[0].category, dtype, overflow_rule(info.op_def, operand))
+        op = info.op_def
+        rule, shares = overflow_rule(op, operand), op.builtin and op.elementwise
+        load = _number(operand.name, steps[0].category, dtype, rule, shares)
     elif is_index and steps[-1] is uint64:
         load = _signed_index
     else:
@@ -149,9 +151,17 @@ def overflow_rule(op: AnyOp, operand: Operand) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
-    """A Python number as a 0-d array, rounded once. An int's range is checked on every call."""
+def _number(name: str, kind: Kind, dtype: Number, overflow: str, shares: bool) -> Loader:
+    """A Python number as a 0-d array, rounded once. An int's range is checked on every call.
+
+    With ``shares``, for a kernel that neither writes nor returns it, constants are converted once.
+    """
     array, numpy_dtype = np.array, dtype.dtype
+
+    @functools.lru_cache(maxsize=32 if shares else 0)
+    def in_range(value: float) -> Array:
+        return array(value, numpy_dtype)
+
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
     if kind is Kind.FLOAT and dtype.category is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
@@ -160,7 +170,7 @@ def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
 
         def load_float(value: Any) -> Any:
             if type(value) is float and (1e-4 < value < most or -most < value < -1e-4):
-                return array(value, numpy_dtype)  # In this range there is no warning to silence.
+                return in_range(value)  # No warning to silence, and no zero whose sign counts.
             return quiet().run(array, float(value), numpy_dtype)
 
         return load_float
@@ -171,7 +181,7 @@ def _number(name: str, kind: Kind, dtype: Number, overflow: str) -> Loader:
     def load(value: Any) -> Any:
         value = int(value)
         if low <= value <= high:
-            return array(value, numpy_dtype)
+            return in_range(value)
         if overflow == "exact":  # NumPy compares an array with any Python int exactly.
             return value
         if overflow == "saturate":
