@@ -1,7 +1,8 @@
 """The errors of a refused call. Each is also the built-in error that Python code expects."""
 
+import contextlib
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -82,6 +83,15 @@ def reworded(error: DispatchError, before: str = "", after: str = "") -> Dispatc
     """The same error, with context that only an outer caller knows around its message."""
     error.args = (f"{before}{error.args[0] if error.args else ''}{after}",)
     return error
+
+
+@contextlib.contextmanager
+def errors_of(name: str) -> Iterator[None]:
+    """Start the message of a refusal with the name of the function that refused."""
+    try:
+        yield
+    except DispatchError as error:
+        raise reworded(error, before=f"{name}: ") from None
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -29,7 +29,7 @@ from ops.dtype import (
     uint64,
 )
 from ops.dtype import bool_ as bool
-from ops.errors import DispatchError
+from ops.errors import DefinitionError, DispatchError
 from ops.formats import Format
 from ops.registry import predict_out_type
 from ops.spec import TensorSpec
@@ -42,7 +42,8 @@ from pynative import operators as _operators
 from pynative.backend.calling import current_run_info
 from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
-from pynative.dispatch import explain, op, run_op
+from pynative.defining import op
+from pynative.dispatch import explain, run_op
 from pynative.exchange import from_dlpack
 from pynative.functions import *  # noqa: F403
 from pynative.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
@@ -58,6 +59,7 @@ newaxis = None
 __all__ = [
     "Bool",
     "Complex",
+    "DefinitionError",
     "DispatchError",
     "Float",
     "Format",

@@ -1,113 +1,17 @@
-"""The ways to call an op: as a function, by name, or without running it."""
+"""Calling an op by name, and explaining a call without running it."""
 
-import threading
-from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import Any
 
 from ops import registry
-from ops.casting import Array, check_holds
+from ops.casting import check_holds
 from ops.dtype import Kind
-from ops.errors import DefinitionError, DispatchError, listed
-from ops.op_def import AnyOp, OpDef
-from ops.registry import Rules, get_op_def
+from ops.errors import DispatchError
+from ops.registry import get_op_def
 from pynative import pipeline
 from pynative.backend.loaders import overflow_rule
-from pynative.entry import Entry
+from pynative.defining import function
 from pynative.mode import current_mode
 from pynative.run_info import FrontendOpRunInfo
-from pynative.tensor import Tensor
-
-P = ParamSpec("P")
-V = TypeVar("V", bound=complex | str | None)  # A result that is no tensor.
-
-_entries: dict[tuple[bool, str], Entry] = {}
-_lock = threading.Lock()
-
-
-def _follow(new: AnyOp) -> None:
-    """Old references to an op's function, and its plans, follow a new definition."""
-    with _lock:
-        if entry := _entries.get((new.builtin, new.name)):
-            entry.define(new)
-
-
-registry.on_replace.append(_follow)
-
-
-class _Named(Protocol):
-    @property
-    def _fields(self) -> tuple[str, ...]: ...
-
-
-@overload
-def function(op_def: OpDef[P, Array]) -> Callable[P, Tensor]: ...
-@overload
-def function(op_def: OpDef[P, _Named]) -> Callable[P, Any]: ...
-@overload
-def function(op_def: OpDef[P, tuple[Array, ...]]) -> Callable[P, tuple[Tensor, ...]]: ...
-@overload
-def function(op_def: OpDef[P, list[Array]]) -> Callable[P, list[Tensor]]: ...
-@overload
-def function(op_def: OpDef[P, V]) -> Callable[P, V]: ...
-def function(op_def: AnyOp) -> Callable[..., Any]:
-    """The function that calls a registered op. There is one for each name."""
-    key = (op_def.builtin, op_def.name)
-    if key not in _entries:
-        with _lock:
-            entry = _entries.setdefault(key, Entry(registry.in_force(op_def) or op_def))
-        if op_def.builtin:
-            entry.function.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
-    return _entries[key].function
-
-
-class _Decorator(Protocol):
-    @overload
-    def __call__(self, kernel: Callable[P, Array], /) -> Callable[P, Tensor]: ...
-    @overload
-    def __call__(self, kernel: Callable[P, _Named], /) -> Callable[P, Any]: ...
-    @overload
-    def __call__(
-        self, kernel: Callable[P, tuple[Array, ...]], /
-    ) -> Callable[P, tuple[Tensor, ...]]: ...
-    @overload
-    def __call__(self, kernel: Callable[P, list[Array]], /) -> Callable[P, list[Tensor]]: ...
-    @overload
-    def __call__(self, kernel: Callable[P, V], /) -> Callable[P, V]: ...
-
-
-@overload
-def op(*, replace: bool = False, **rules: Unpack[Rules]) -> _Decorator: ...
-@overload
-def op(
-    kernel: Callable[P, Array], /, *, replace: bool = False, **rules: Unpack[Rules]
-) -> Callable[P, Tensor]: ...
-@overload
-def op(
-    kernel: Callable[P, tuple[Any, ...] | list[Any] | complex | str | None] | OpDef[P, Any],
-    /,
-    *,
-    replace: bool = False,
-    **rules: Unpack[Rules],
-) -> Callable[P, Any]: ...
-def op(kernel: Any = None, /, *, replace: bool = False, **rules: Unpack[Rules]) -> Any:
-    """Define an op from a NumPy kernel, or register an ``OpDef``, and return its function.
-
-    The options are the fields of ``OpDef``. ``replace=True`` takes over a name that is in use.
-    """
-    if kernel is None:
-        return lambda kernel: op(kernel, replace=replace, **rules)
-    by_hand = isinstance(kernel, OpDef)
-    if by_hand and rules:
-        raise DefinitionError(f"{kernel.name}: give {listed(rules, 'and')} to the OpDef itself.")
-    op_def = registry.register(
-        kernel if by_hand else registry.read_op(kernel, **rules), replace=replace
-    )
-    made = function(op_def)
-    # With its kernel's module and name, the function pickles as the kernel would have.
-    made.__module__ = getattr(op_def.kernel, "__module__", None) or "__main__"
-    if not by_hand:
-        made.__qualname__ = getattr(kernel, "__qualname__", made.__qualname__)
-    return made
 
 
 def run_op(op: Any, /, *args: Any, **attrs: Any) -> Any:
@@ -125,7 +29,7 @@ def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
     """The run-info of a call, through every stage but ``execute``. Specs may stand for tensors."""
     mode = current_mode().unobserved()
     info = pipeline.begin(get_op_def(op), args, attrs, mode)
-    pipeline.run(info, mode, pipeline.STAGES[:-1])
+    pipeline.run(info, mode, pipeline.WITHOUT_DATA)
     for each in info.operands:
         is_int = each.given.weak and each.given.dtype.category is Kind.INT
         if is_int and each.value is not each.given and overflow_rule(info.op_def, each) == "refuse":

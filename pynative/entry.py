@@ -148,7 +148,7 @@ class _Calls:
     ) -> FrontendOpRunInfo:
         """The run-info that a replay did without, as it stands just before ``execute``."""
         info = self._begin(mode, caller(beyond=beyond), given)
-        pipeline.run(info, mode, pipeline.STAGES[:-1])
+        pipeline.run(info, mode, pipeline.WITHOUT_DATA)
         return info
 
     def fail(self, error: Exception, mode: Mode, given: tuple[Any, ...]) -> NoReturn:

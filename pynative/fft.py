@@ -1,7 +1,7 @@
 """The ``fft`` extension of the Array API standard."""
 
 from ops import library as _library
-from pynative.dispatch import function as _function
+from pynative.defining import function as _function
 
 __all__ = [
     "fft",

@@ -1,7 +1,7 @@
 """The built-in ops as functions: one line each, typed with the op's own signature."""
 
 from ops import library as _library
-from pynative.dispatch import function as _function
+from pynative.defining import function as _function
 
 gelu = _function(_library.activations.gelu)
 leaky_relu = _function(_library.activations.leaky_relu)

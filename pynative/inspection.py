@@ -26,11 +26,17 @@ from ops.dtype import (
     int_range,
     real_part,
 )
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, shown, suggest
+from ops.errors import (
+    DispatchError,
+    DispatchTypeError,
+    DispatchValueError,
+    errors_of,
+    shown,
+    suggest,
+)
 from ops.spec import MAX_RANK, Shape, TensorSpec, spec_of
 from pynative.mode import current_mode
 from pynative.reading import is_array, number_spec, read
-from pynative.scopes import errors_of
 from pynative.tensor import Tensor, wrap
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")

@@ -1,7 +1,7 @@
 """The ``linalg`` extension of the Array API standard."""
 
 from ops import library as _library
-from pynative.dispatch import function as _function
+from pynative.defining import function as _function
 from pynative.functions import matmul, matrix_transpose, tensordot, vecdot
 
 __all__ = [

@@ -8,11 +8,10 @@ import numpy as np
 from ops.attributes import check_for
 from ops.casting import Array, cast, check_holds
 from ops.dtype import Kind, Number, as_dtype
-from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, shown
+from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, errors_of, shown
 from ops.infer import checked_shape
 from pynative.functions import asarray
 from pynative.mode import current_mode
-from pynative.scopes import errors_of
 from pynative.tensor import Tensor
 
 __all__ = ["Generator", "default_rng"]

@@ -99,14 +99,14 @@ class FrontendOpRunInfo:
         """For each tensor parameter, its spec after the casts so far: a tuple for a sequence."""
         if self.bound is self.operands:
             return tuple(map(_spec_of, self.operands))
-        return _nested(self.bound, _spec_of)
+        return map_operands(self.bound, _spec_of)
 
     @property
     def values(self) -> tuple[Any, ...]:
         """Like ``inputs``, with the tensors and numbers themselves, before any cast."""
         if self.bound is self.operands:
             return tuple(map(_value_of, self.operands))
-        return _nested(self.bound, _value_of)
+        return map_operands(self.bound, _value_of)
 
     @property
     def has_formats(self) -> bool:
@@ -118,7 +118,7 @@ class FrontendOpRunInfo:
         self, value_for: Callable[[Operand], Any], attributes: dict[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         """The arguments of this call again, with other values for its operands and attributes."""
-        inputs, args = iter(_nested(self.bound, value_for)), self.op_def.args
+        inputs, args = iter(map_operands(self.bound, value_for)), self.op_def.args
         return self.op_def.arrange([next(inputs) if a.input else attributes[a.name] for a in args])
 
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
@@ -142,11 +142,12 @@ class FrontendOpRunInfo:
 _spec_of, _value_of = operator.attrgetter("spec"), operator.attrgetter("value")
 
 
-def _nested(members: tuple[Any, ...], part: Callable[[Operand], Any]) -> tuple[Any, ...]:
+def map_operands(members: tuple[Any, ...], part: Callable[[Operand], Any]) -> tuple[Any, ...]:
+    """``bound``, with ``part(operand)`` in place of each operand."""
     return tuple(
         part(each)
         if type(each) is Operand
-        else _nested(each, part)
+        else map_operands(each, part)
         if type(each) is tuple
         else each
         for each in members

@@ -1,13 +1,12 @@
 """The scopes that users open: ``autocast``, ``promotion``, ``scope`` and ``observe``."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from ops.args import AutocastRule
 from ops.attributes import check_for
 from ops.dtype import HALVES, as_dtype, float16, float32
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, reworded, shown
+from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from ops.promotion import get_rule_set
 from ops.registry import get_op_def
 from pynative.kept_casts import Keeper
@@ -20,15 +19,6 @@ _check_level = check_for(Literal["auto", "all"])
 _check_rules = check_for(Mapping)
 _check_rule = check_for(AutocastRule)
 _check_patterns = check_for(tuple[str, ...])
-
-
-@contextlib.contextmanager
-def errors_of(name: str) -> Iterator[None]:
-    """Start the message of a refusal with the name of the function that refused."""
-    try:
-        yield
-    except DispatchError as error:
-        raise reworded(error, before=f"{name}: ") from None
 
 
 class autocast(Scope[None]):

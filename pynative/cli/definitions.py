@@ -28,7 +28,9 @@ def _listing() -> str:
 
 
 def _definition(op: AnyOp) -> str:
-    traits = [name for name in ("elementwise", "view", "widen", "narrows") if getattr(op, name)]
+    traits = [
+        name for name in ("elementwise", "moves", "view", "widen", "narrows") if getattr(op, name)
+    ]
     rows = [
         *((arg.name, _input(arg.input)) for arg in op.args if arg.input),
         *((arg.name, arg.check.expected) for arg in op.attributes),

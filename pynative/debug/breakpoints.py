@@ -7,11 +7,12 @@ import numpy as np
 
 from ops.attributes import check_for
 from ops.dtype import HALVES
+from ops.errors import errors_of
 from ops.registry import get_op_def
 from pynative.pipeline import STAGES
 from pynative.reading import is_array
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import errors_of, observe
+from pynative.scopes import observe
 
 _check_stage = check_for(Literal[tuple(stage.__name__ for stage in STAGES)])
 _check_when = check_for(Callable | None)

@@ -12,7 +12,7 @@ import numpy as np
 from ops.dtype import Number
 from ops.spec import TensorSpec
 from pynative.reading import NATIVE, NESTING
-from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 from pynative.tensor import Tensor, wrap
 
 _SMALL = (
@@ -55,7 +55,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         copies.append(Operand(each.name, each.mark, origin, each.given, each.spec))
     bound = operands = tuple(copies)
     if info.bound is not info.operands:
-        bound = _rebound(info.bound, iter(operands))
+        bound = map_operands(info.bound, dict(zip(info.operands, copies, strict=True)).__getitem__)
     for tensor in info.outputs:
         if not (
             info.op_def.view and tensor is info.operands[0].value and _was_decided(info, tensor)
@@ -93,17 +93,6 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
 def _was_decided(info: FrontendOpRunInfo, given_back: Tensor) -> bool:
     """Whether an input that is also the output got its dtype from anything but this call."""
     return info.op_def.writes or given_back._origin is not None
-
-
-def _rebound(members: tuple[Any, ...], copies: Iterator[Operand]) -> tuple[Any, ...]:
-    return tuple(
-        next(copies)
-        if type(each) is Operand
-        else _rebound(each, copies)
-        if type(each) is tuple
-        else each
-        for each in members
-    )
 
 
 def _light_values(values: dict[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,11 @@ from pynative import pipeline
 from pynative.dispatch import explain
 from pynative.entry import Entry
 from pynative.mode import current_mode
+from pynative.pipeline.predict import predict
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
+_CASTS = pipeline.STAGES[: pipeline.STAGES.index(predict)]
 Change = Callable[[Operand, Array], Array]
 
 
@@ -154,13 +156,13 @@ class _Trial(NamedTuple):
         op, mode = exact.op_def, current_mode().unobserved()
         for known_rank in (True, False) if op.builtin and op.infer else ():
             info = pipeline.begin(op, exact.args, exact.kwargs, mode)
-            pipeline.run(info, mode, pipeline.STAGES[:-2])
+            pipeline.run(info, mode, _CASTS)
             for each in info.operands:
                 shape = (None,) * len(each.spec.shape or ()) if known_rank else None
                 each.spec = TensorSpec(shape, each.spec.dtype, each.spec.format)
             what = "sizes" if known_rank else "ranks"
             try:
-                pipeline.run(info, mode, pipeline.STAGES[-2:-1])
+                pipeline.run(info, mode, [predict])
             except Exception as error:
                 yield f"with unknown {what}, infer raised {error!r}"
                 continue

@@ -9,14 +9,14 @@ from typing import Any
 import attrs
 
 from ops.attributes import check_for
-from ops.errors import DispatchError, DispatchValueError
+from ops.errors import DispatchError, DispatchValueError, errors_of
 from ops.promotion import get_rule_set
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import printable
 from pynative.debug.why import names_dtype
 from pynative.location import Location
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import errors_of, observe, promotion
+from pynative.scopes import observe, promotion
 
 _check_function, _check_names = check_for(Callable), check_for(tuple[str, ...])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from ops.attributes import check_for
-from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from ops.registry import get_op_def
 from pynative.debug.calls import RecordedCall, recorded
 from pynative.debug.cast_summary import CastSummary, summarise_casts
@@ -16,7 +16,7 @@ from pynative.debug.why import Why, trace_back
 from pynative.mode import Layer, covering
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scope_base import Scope
-from pynative.scopes import errors_of, observing
+from pynative.scopes import observing
 from pynative.tensor import Tensor
 
 _LISTED = 40  # A longer recording prints as a summary.

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ops.attributes import check_for
 from ops.dtype import float16
-from ops.errors import DispatchValueError, shown
-from pynative.scopes import autocast, errors_of
+from ops.errors import DispatchValueError, errors_of, shown
+from pynative.scopes import autocast
 
 if TYPE_CHECKING:
     from pynative.debug.audit.report import Report

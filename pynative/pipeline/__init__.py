@@ -33,6 +33,7 @@ STAGES: tuple[Stage, ...] = (
     predict,  # Predict the structure of the result, then infer the spec of each output.
     execute,  # Apply the casts, run the kernel and hold its result to the prediction.
 )
+WITHOUT_DATA = STAGES[: STAGES.index(execute)]
 
 
 def begin(

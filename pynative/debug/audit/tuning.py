@@ -10,14 +10,14 @@ import numpy as np
 from ops.attributes import check_for
 from ops.casting import Array, widened
 from ops.dtype import HALVES, Number, as_dtype, float32
-from ops.errors import DispatchValueError
+from ops.errors import DispatchValueError, errors_of
 from pynative.debug.audit.measures import magnitudes, relative_error, values_of
 from pynative.debug.audit.running import call_through, leaves
 from pynative.mode import Layer, covering, literal_pattern
 from pynative.reading import is_array
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scope_base import Scope
-from pynative.scopes import autocast, errors_of, observing
+from pynative.scopes import autocast, observing
 from pynative.tensor import Tensor
 
 
