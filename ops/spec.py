@@ -27,10 +27,12 @@ class TensorSpec:
     """
 
     # Written by hand, not with attrs, because every new shape makes one on the way to a plan.
-    __slots__ = ("dtype", "key", "layout", "shape")
+    __slots__ = ("dtype", "key", "layout", "shape", "size")
     __match_args__ = ("shape", "dtype", "format")
 
     shape: Shape | None
+    size: int | None
+    """The number of elements, if it is known."""
     dtype: Number
     layout: Layout | None
     """None for a plain tensor, whose format is the default."""
@@ -118,11 +120,6 @@ class TensorSpec:
         """The rank, if it is known."""
         return None if self.shape is None else len(self.shape)
 
-    @property
-    def size(self) -> int | None:
-        """The number of elements, if it is known."""
-        return element_count(self.shape)
-
     def with_dtype(self, dtype: Number) -> "TensorSpec":
         """This spec after a cast, which keeps the format."""
         if self.layout is None:
@@ -147,8 +144,17 @@ class WeakSpec(TensorSpec):
         return f"Python {self.dtype.category.name.lower()}"
 
 
-_set_shape, _set_dtype, _set_layout, _set_key = (
-    vars(TensorSpec)[name].__set__ for name in ("shape", "dtype", "layout", "key")
+def element_count(shape: Shape | None) -> int | None:
+    """The product of the sizes, or None where an unknown size leaves it open."""
+    if shape is None:
+        return None
+    if None in shape:
+        return 0 if 0 in shape else None
+    return math.prod(shape)  # type: ignore[arg-type]
+
+
+_set_shape, _set_size, _set_dtype, _set_layout, _set_key = (
+    vars(TensorSpec)[name].__set__ for name in ("shape", "size", "dtype", "layout", "key")
 )
 
 
@@ -157,6 +163,7 @@ def _build(
 ) -> TensorSpec:
     spec = object.__new__(cls)
     _set_shape(spec, shape)
+    _set_size(spec, element_count(shape))
     _set_dtype(spec, dtype)
     _set_layout(spec, layout)
     _set_key(spec, f"{dtype.name}{'weak' if cls.weak else shape}{layout or ''}")
@@ -188,15 +195,6 @@ _WEAK = [_build(WeakSpec, (), each, None) for each in (bool_, int64, float64, co
 def weak_spec(kind: Kind) -> TensorSpec:
     """The spec of a Python number of this kind."""
     return _WEAK[kind]
-
-
-def element_count(shape: Shape | None) -> int | None:
-    """The product of the sizes, or None where an unknown size leaves it open."""
-    if shape is None:
-        return None
-    if None in shape:
-        return 0 if 0 in shape else None
-    return math.prod(shape)  # type: ignore[arg-type]
 
 
 def shape_text(shape: Shape | None) -> str:

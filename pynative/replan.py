@@ -27,7 +27,7 @@ def family_key(mode_key: str, values: tuple[Any, ...], planned: tuple[Any, ...])
         if isinstance(value, Tensor):
             spec = value._spec
             # Torch's rules tell 0-d from n-d, and the backend casts large tensors in blocks.
-            key += (spec.dtype, not spec.shape, value._data.size > BLOCK, spec.layout)
+            key += (spec.dtype, not spec.shape, (spec.size or 0) > BLOCK, spec.layout)
         else:
             key.append(family_key("", value, ()) if type(value) in (tuple, list) else type(value))
     for value in planned:

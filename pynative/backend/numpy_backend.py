@@ -9,8 +9,10 @@ from ops.op_def import AnyOp
 from ops.out_type import OutType
 from ops.spec import TensorSpec
 from pynative.backend import blocks, calling, loaders, relayout, results
+from pynative.backend.loaders import bare
 from pynative.plan import Loader, Plan
 from pynative.run_info import FrontendOpRunInfo
+from pynative.tensor import Tensor
 
 
 def run(info: FrontendOpRunInfo, keep: bool) -> Plan | None:
@@ -59,7 +61,10 @@ def _call(
     try:
         args = []
         for i, load in enumerate(loads):
-            args.append((load or loaders.bare)(values[i]))
+            value = values[i]
+            args.append(
+                value._data if load is None and type(value) is Tensor else (load or bare)(value)
+            )
         kwargs: dict[str, Any] = {}
         if len(args) != len(op.args) or len(args) != op.positional:
             inputs = iter(args)

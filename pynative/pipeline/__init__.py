@@ -44,8 +44,8 @@ def begin(
     where: Location | None = None,
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
-    stamp = where or caller(), next(_serials), perf_counter_ns()
-    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, *stamp)
+    where, serial, now = where or caller(), next(_serials), perf_counter_ns()
+    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where, serial, now)
 
 
 def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:

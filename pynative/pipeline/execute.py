@@ -2,7 +2,7 @@
 
 from ops.errors import DispatchError, DispatchMemoryError, DispatchTypeError, as_refusal
 from ops.op_def import AnyOp
-from ops.spec import TensorSpec, element_count
+from ops.spec import TensorSpec
 from pynative.backend import BACKEND
 from pynative.mode import Mode
 from pynative.plan import Plan
@@ -31,6 +31,6 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
 def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
     """Refuse a result that cannot be allocated, before a kernel spends hours on its way there."""
     for spec in specs or ():
-        count = element_count(spec.shape) or 0
+        count = spec.size or 0
         if count > _FEW and not op.view and not has_room(count * spec.dtype.nbits // 8):
             raise DispatchMemoryError(f"there is not enough memory for the result, a {spec}.")
