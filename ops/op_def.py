@@ -30,6 +30,7 @@ R_co = TypeVar("R_co", covariant=True)
 Promote = Literal["same", "to_float", "compare"]
 Widen = bool | Literal["scalars"]
 
+_READ_BY_STAGES = ("copy", "dtype", "output_num")
 _CHECKS = {
     "name": check_for(str),
     "_args": check_for(tuple[Arg, ...] | None),
@@ -145,7 +146,7 @@ class OpDef(Generic[P, R_co]):
     @cached_property
     def planned(self) -> tuple[str, ...]:
         """The attributes that the stages decide by. The others may change without a new plan."""
-        deciding = {"dtype", "output_num", *(self.infer_call.attributes if self.infer_call else ())}
+        deciding = {*_READ_BY_STAGES, *(self.infer_call.attributes if self.infer_call else ())}
         return tuple(arg.name for arg in self.attributes if arg.name in deciding)
 
     @cached_property

@@ -43,7 +43,7 @@ class PlanCache:
             plan = family.plan_for(values, planned)
         except Exception:  # The pipeline meets the same refusal, and has a run-info for it.
             return None
-        return plan if self._keep(key, plan) else None
+        return plan if plan and self._keep(key, plan) else None
 
     def _keep(self, key: tuple[Any, ...], plan: Plan) -> bool:
         try:

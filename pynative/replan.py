@@ -10,7 +10,7 @@ from ops.dtype import Number
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec, spec_of
 from pynative.backend import BACKEND
-from pynative.backend.blocks import BLOCK
+from pynative.backend.blocks import BLOCK, is_large
 from pynative.pipeline.execute import check_room
 from pynative.pipeline.predict import infer_specs
 from pynative.plan import Plan
@@ -42,15 +42,18 @@ class Family(NamedTuple):
     inputs: tuple[Any, ...]
     attributes: dict[str, Any]
     result_dtype: Number | None
+    is_large: bool
     plan: Plan
 
     @classmethod
     def of(cls, info: FrontendOpRunInfo, plan: Plan) -> Self:
         """The family of a finished call."""
         attributes = dict(zip(info.op_def.planned, plan.attributes, strict=True))
-        return cls(info.op_def, info.inputs, attributes, info.result_dtype, plan)
+        return cls(
+            info.op_def, info.inputs, attributes, info.result_dtype, is_large(info.out_specs), plan
+        )
 
-    def plan_for(self, values: tuple[Any, ...], planned: tuple[Any, ...]) -> Plan:
+    def plan_for(self, values: tuple[Any, ...], planned: tuple[Any, ...]) -> Plan | None:
         """The plan for another call of the family. It raises what the pipeline would refuse."""
         op, attributes = self.op, self.attributes
         for i, value in enumerate(planned):
@@ -59,6 +62,8 @@ class Family(NamedTuple):
                 attributes = {**attributes, name: op.by_name[name].check(name, value)}
         inputs = list(map(_reshaped, self.inputs, values))
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype)
+        if op.elementwise and is_large(out_specs) != self.is_large:
+            return None  # Broadcasting has made it large, or has ceased to, so the casts differ.
         check_room(op, out_specs)
         return BACKEND.adapt(self.plan, op, tuple(attributes.values()), out_type, out_specs, values)
 

@@ -61,3 +61,11 @@ def test_a_reduction_is_accurate_and_small(ours, axis):
     expected = REDUCTIONS[ours](x.astype("f8"), axis=axis)
     np.testing.assert_allclose(result.numpy(), expected, rtol=1e-3, atol=1e-4)
     assert peak < X.nbytes / 2
+
+
+def test_a_large_result_of_small_inputs_is_made_in_blocks(twice):
+    column = pn.asarray(np.full((1000, 1), 3, "f2"))
+    pn.hypot(column, column)
+    result, peak = with_peak(lambda: pn.hypot(column, column.T + 1))
+    assert np.all(result.numpy() == 5)
+    assert peak < 4 * result.size

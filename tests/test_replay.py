@@ -5,6 +5,7 @@ import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
@@ -167,3 +168,11 @@ def test_threads_may_churn_the_caches():
     finally:
         sys.setswitchinterval(interval)
     check(ones(1) + 1, "float32", [2])
+
+
+def test_a_plan_does_not_serve_a_call_that_forbids_its_copy():
+    tiled = pn.to_format(ones((16, 16)), "FRACTAL_NZ")
+    for call in (partial(pn.astype, 2.5, pn.float32), partial(pn.reshape, tiled, (256,))):
+        call()
+        with pytest.raises(ValueError, match="copy is False"):
+            call(copy=False)

@@ -9,10 +9,16 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import Number
 from ops.infer import broadcast_shapes
+from ops.spec import TensorSpec
 from pynative.kept_casts import Convert
 
 BLOCK = 1 << 16
 """Elements. A few blocks of float32 stay in the processor's cache."""
+
+
+def is_large(specs: tuple[TensorSpec, ...] | None) -> bool:
+    """Whether a call's result is more than one block."""
+    return specs is not None and len(specs) == 1 and (specs[0].size or 0) > BLOCK
 
 
 def in_blocks(

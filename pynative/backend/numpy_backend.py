@@ -95,10 +95,9 @@ def adapt(
 def _suits_blocks(info: FrontendOpRunInfo) -> bool:
     """Whether converting the inputs whole would take much memory, and there is no need to."""
     op = info.op_def
-    if not (op.builtin and op.elementwise):
-        return False
-    is_large = any((each.given.size or 0) > blocks.BLOCK for each in info.operands)
-    return is_large and not info.has_formats
+    return (
+        op.builtin and op.elementwise and blocks.is_large(info.out_specs) and not info.has_formats
+    )
 
 
 def _widens(info: FrontendOpRunInfo) -> bool:
