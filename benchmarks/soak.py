@@ -40,7 +40,8 @@ def new_calls(i: int) -> None:
 def new_definition(i: int) -> None:
     """Define one op again, with another attribute name, and call it twice."""
     names: dict[str, Callable[..., Array]] = {}
-    exec(f"def kernel(x, *, by{i}=1.0): return x * by{i}", names)
+    by = f"by{i if sys.version_info < (3, 12) else i % 8}"  # Later Pythons never free a name.
+    exec(f"def kernel(x, *, {by}=1.0): return x * {by}", names)
     scaled = pn.op(names["kernel"], name="soak.scaled", infer=broadcast, replace=True)
     scaled(WEIGHT)
     scaled(WEIGHT)

@@ -68,7 +68,7 @@ doubled(60); range(3); range(0); range(2**40); range(10**30); [range(2**40)] * 2
 pn.float32; pn.bool; pn.Float(); np.float16; np.dtype("O"); np.dtype("U3"); pn.Format.FRACTAL_NZ
 pn.TensorSpec((2, 3), "float32"); pn.TensorSpec(None, "int8"); [pn.TensorSpec((None,), "int8")]
 np.int8(-128); np.uint64(2**64 - 1); np.float16("nan"); np.True_; np.longdouble(1); np.str_("a")
-np.datetime64("2020"); np.timedelta64(1); np.void(b"a"); np.array(None); np.array(["a"])
+np.datetime64("2020"); np.timedelta64(1, "s"); np.void(b"a"); np.array(None); np.array(["a"])
 np.array([1, "a"], object); np.zeros(2, "i4,f4"); np.zeros(2, "m8[s]"); np.ones(3, np.longdouble)
 np.ones((2, 3), ">f4"); np.ma.ones(3); np.ma.masked; np.ones((2, 3)).view(np.matrix)
 np.zeros(25, "u1")[1:].view("f4").reshape(2, 3); memoryview(b"abc"); np.array(2); np.array(0.5)
