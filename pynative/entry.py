@@ -43,6 +43,7 @@ _SHARED = {
     "quiet": quiet,
     "run_quietly": run_quietly,
     "run_users_kernel": run_users_kernel,
+    "tuple": tuple,
     "type": type,
 }
 _ENTRIES: weakref.WeakSet["Entry"] = weakref.WeakSet()

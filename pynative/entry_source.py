@@ -74,8 +74,7 @@ def entry_source(op: AnyOp, *, strict_signature: bool) -> tuple[str, str, dict[s
         elif name in op.planned:
             # A bool equals an int, so at most one of the two may stand for itself in a key.
             constants[f"plain_{name}"] = {bool if bool in arg.check.exact else int, str, type(None)}
-            is_plain = f"{name} is $ABSENT or $type({name}) in $plain_{name}"
-            reads.append(f"$key_{name} = {name} if {is_plain} else $attribute_key({name})")
+            reads += _read_attribute(name)
             keys.append(f"$key_{name}")
             value = f"$in_{name}"
         else:
@@ -174,6 +173,18 @@ def _read_input(arg: Arg) -> list[str]:
         f"    {both} = {name}, $type({name})",
         "else:",
         f"    {both} = $keyed_operand({given})",
+    ]
+
+
+def _read_attribute(name: str) -> list[str]:
+    """Lines that set a planned attribute's key. The usual values are their own keys."""
+    return [
+        f"$key_{name} = {name}",
+        f"if {name} is not $ABSENT and $type({name}) not in $plain_{name}:",
+        f"    for $member in {name} if $type({name}) is $tuple else (None,):",
+        "        if $type($member) is not $int:",
+        f"            $key_{name} = $attribute_key({name})",
+        "            break",
     ]
 
 

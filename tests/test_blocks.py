@@ -56,11 +56,11 @@ def test_a_cast_is_made_block_by_block(twice):
 @pytest.mark.parametrize("axis", [None, 1, (0, 2)])
 @pytest.mark.parametrize("ours", REDUCTIONS, ids=lambda op: op.__name__)
 def test_a_reduction_is_accurate_and_small(ours, axis):
-    x = X.astype("f2")
+    x = np.tile(X.astype("f2"), (1, 2, 2))  # Many slabs, so that one is a small part.
     result, peak = with_peak(lambda: ours(pn.asarray(x), axis=axis))
     expected = REDUCTIONS[ours](x.astype("f8"), axis=axis)
     np.testing.assert_allclose(result.numpy(), expected, rtol=1e-3, atol=1e-4)
-    assert peak < X.nbytes / 2
+    assert peak < x.nbytes  # Half of a float32 copy.
 
 
 def test_a_large_result_of_small_inputs_is_made_in_blocks(twice):

@@ -11,7 +11,7 @@ from ops.infer import Axes
 
 _BLOCK = 64
 _SHORT = 2 * _BLOCK
-_SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
+_SLAB = 1 << 18  # Elements whose terms stay in the processor's cache.
 _add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
