@@ -1,9 +1,12 @@
 """Reading a model's files, from a folder or from the Hugging Face hub."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+
+import pynative as pn
 
 try:
     from huggingface_hub import hf_hub_download
@@ -29,12 +32,27 @@ def locate(source: str, filename: str) -> Path:
         ) from error
 
 
-def load_weights(source: str) -> dict[str, np.ndarray]:
-    path = locate(source, "model.safetensors")
+def read_weights(path: Path) -> dict[str, np.ndarray]:
     try:
         return load_file(path)
     except (SafetensorError, TypeError) as error:
         raise ValueError(f"cannot read the weights in {path}: {error}") from error
+
+
+def load_parameters(
+    source: str, shapes: Mapping[str, tuple[int, ...]], prefix: str = ""
+) -> dict[str, pn.Parameter]:
+    """The weights that `shapes` names, in float32. The file may put `prefix` before each name."""
+    path = locate(source, "model.safetensors")
+    arrays = {key.removeprefix(prefix): array for key, array in read_weights(path).items()}
+    weights = {}
+    for name, shape in shapes.items():
+        if name not in arrays:
+            raise ValueError(f"{path} has no weight {name}")
+        if arrays[name].shape != shape:
+            raise ValueError(f"{path} has {name} as {arrays[name].shape}; the config says {shape}")
+        weights[name] = pn.Parameter(arrays.pop(name), dtype=pn.float32, name=name)
+    return weights
 
 
 def load_tokenizer(source: str) -> CompiledTokenizer:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
-from checkpoints import load_tokenizer, load_weights, locate
+from checkpoints import load_parameters, load_tokenizer, locate
 
 import pynative as pn
 
@@ -162,16 +162,7 @@ def load_config(source: str) -> Config:
 
 def load_model(source: str) -> GPT2:
     config = load_config(source)
-    path = locate(source, "model.safetensors")
-    arrays = {key.removeprefix("transformer."): a for key, a in load_weights(source).items()}
-    weights = {}
-    for name, shape in config.shapes().items():
-        if name not in arrays:
-            raise ValueError(f"{path} has no weight {name}")
-        if arrays[name].shape != shape:
-            raise ValueError(f"{path} has {name} as {arrays[name].shape}; the config says {shape}")
-        weights[name] = pn.Parameter(arrays.pop(name), dtype=pn.float32, name=name)
-    return GPT2(config, weights)
+    return GPT2(config, load_parameters(source, config.shapes(), prefix="transformer."))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 import numpy as np
-from checkpoints import load_weights, locate
+from checkpoints import load_parameters, locate
 
 import pynative as pn
 
@@ -151,16 +151,7 @@ def load_config(source: str) -> Config:
 
 def load_model(source: str) -> ResNet:
     config = load_config(source)
-    path = locate(source, "model.safetensors")
-    arrays = load_weights(source)
-    weights = {}
-    for name, shape in config.shapes().items():
-        if name not in arrays:
-            raise ValueError(f"{path} has no weight {name}")
-        if arrays[name].shape != shape:
-            raise ValueError(f"{path} has {name} as {arrays[name].shape}; the config says {shape}")
-        weights[name] = pn.Parameter(arrays.pop(name), dtype=pn.float32, name=name)
-    return ResNet(config, weights)
+    return ResNet(config, load_parameters(source, config.shapes()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
