@@ -43,11 +43,8 @@ def in_blocks(
 
 
 def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover a shape in C order, each selecting at most ``BLOCK`` elements."""
-    axis = next((i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK), None)
-    if axis is None or 0 in shape:
-        yield (...,)
-        return
+    """Indices that cover a large shape in C order, each selecting at most ``BLOCK`` elements."""
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK)
     step = BLOCK // math.prod(shape[axis + 1 :])
     for outer in np.ndindex(shape[:axis]):
         for start in range(0, shape[axis], step):

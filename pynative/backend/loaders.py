@@ -34,7 +34,7 @@ def bare(value: Any) -> Any:
     """What a kernel gets for an input with no loader: a tensor's data, or an index as it is."""
     if isinstance(value, Tensor):
         return value._data
-    if value is None or not value or not isinstance(value[0], Tensor):
+    if not value or not isinstance(value[0], Tensor):
         return value
     return [each._data for each in value]
 

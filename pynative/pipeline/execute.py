@@ -9,8 +9,6 @@ from pynative.plan import Plan
 from pynative.reading import has_room
 from pynative.run_info import FrontendOpRunInfo
 
-_FEW = 1 << 16
-
 
 def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
     """Carry out the decisions so far, and give them as a plan unless replay is off."""
@@ -31,6 +29,5 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
 def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
     """Refuse a result that cannot be allocated, before a kernel spends hours on its way there."""
     for spec in specs or ():
-        count = spec.size or 0
-        if count > _FEW and not op.view and not has_room(count * spec.dtype.nbits // 8):
+        if not op.view and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
             raise DispatchMemoryError(f"there is not enough memory for the result, a {spec}.")
