@@ -33,20 +33,21 @@ from ops.errors import DefinitionError, DispatchError
 from ops.formats import Format
 from ops.registry import predict_out_type
 from ops.spec import TensorSpec
-from pynative import exchange as _exchange
+from pynative import _former_modules as _former_modules
 from pynative import fft, linalg, random
-from pynative import functions as _functions
-from pynative import inspection as _inspection
-from pynative import methods as _methods
-from pynative import operators as _operators
-from pynative.backend.calling import current_run_info
+from pynative.api import exchange as _exchange
+from pynative.api import functions as _functions
+from pynative.api import inspection as _inspection
+from pynative.api import methods as _methods
+from pynative.api import operators as _operators
+from pynative.api.exchange import from_dlpack
+from pynative.api.functions import *  # noqa: F403
+from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
 from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
 from pynative.defining import op
 from pynative.dispatch import explain, run_op
-from pynative.exchange import from_dlpack
-from pynative.functions import *  # noqa: F403
-from pynative.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from pynative.plan.calling import current_run_info
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, observe, promotion, scope
 from pynative.tensor import Parameter, Tensor

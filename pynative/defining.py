@@ -9,7 +9,7 @@ from ops.casting import Array
 from ops.errors import DefinitionError, listed
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules
-from pynative.entry import Entry
+from pynative.replay.entry import Entry
 from pynative.tensor import Tensor
 
 P = ParamSpec("P")

@@ -8,9 +8,9 @@ from ops.dtype import Kind
 from ops.errors import DispatchError
 from ops.registry import get_op_def
 from pynative import pipeline
-from pynative.backend.loaders import overflow_rule
 from pynative.defining import function
 from pynative.mode import current_mode
+from pynative.plan.loaders import overflow_rule
 from pynative.run_info import FrontendOpRunInfo
 
 

@@ -1,8 +1,8 @@
 """The ``linalg`` extension of the Array API standard."""
 
 from ops import library as _library
+from pynative.api.functions import matmul, matrix_transpose, tensordot, vecdot
 from pynative.defining import function as _function
-from pynative.functions import matmul, matrix_transpose, tensordot, vecdot
 
 __all__ = [
     "cholesky",

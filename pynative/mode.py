@@ -14,7 +14,7 @@ import attrs
 from ops.args import AutocastRule
 from ops.dtype import Number
 from ops.promotion import RULE_SETS, RuleSet
-from pynative.kept_casts import Keeper
+from pynative.backend.kept_casts import Keeper
 
 DEBUG = os.environ.get("PYNATIVE_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
 

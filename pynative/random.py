@@ -10,7 +10,7 @@ from ops.casting import Array, cast, check_holds
 from ops.dtype import Kind, Number, as_dtype
 from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, errors_of, shown
 from ops.infer import checked_shape
-from pynative.functions import asarray
+from pynative.api.functions import asarray
 from pynative.mode import current_mode
 from pynative.tensor import Tensor
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,16 @@ from ops.formats import Format
 from ops.op_def import AnyOp
 from ops.out_type import OutType
 from ops.spec import TensorSpec, shape_text
-from pynative.location import Location
+
+
+class Location(NamedTuple):
+    """A line of source."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
 
 
 class Cast(NamedTuple):

@@ -19,10 +19,10 @@ from ops.errors import (
 )
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
-from pynative import pickling
-from pynative.kept_casts import Master
+from pynative.backend import pickling
+from pynative.backend.kept_casts import Master
+from pynative.backend.reading import read
 from pynative.mode import current_mode
-from pynative.reading import read
 
 new_object = object.__new__
 

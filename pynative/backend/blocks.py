@@ -10,7 +10,7 @@ from ops.casting import Array
 from ops.dtype import Number
 from ops.infer import broadcast_shapes
 from ops.spec import TensorSpec
-from pynative.kept_casts import Convert
+from pynative.backend.kept_casts import Convert
 
 BLOCK = 1 << 16
 """Elements. A few blocks of float32 stay in the processor's cache."""

@@ -9,8 +9,8 @@ from ops.attributes import check_for
 from ops.dtype import HALVES
 from ops.errors import errors_of
 from ops.registry import get_op_def
+from pynative.backend.reading import is_array
 from pynative.pipeline import STAGES
-from pynative.reading import is_array
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import observe
 

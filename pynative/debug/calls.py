@@ -11,7 +11,7 @@ import numpy as np
 
 from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.reading import NATIVE, NESTING
+from pynative.backend.reading import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 from pynative.tensor import Tensor, wrap
 

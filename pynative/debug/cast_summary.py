@@ -9,8 +9,7 @@ from ops.dtype import Int, Kind, Number, bfloat16, float16, float32, float64, in
 from ops.formats import Format
 from ops.spec import element_count
 from pynative.debug.tables import table
-from pynative.location import Location
-from pynative.run_info import FrontendOpRunInfo
+from pynative.run_info import FrontendOpRunInfo, Location
 
 _FLOAT_BITS = {float16: (5, 11), bfloat16: (8, 8), float32: (8, 24), float64: (11, 53)}
 """The bits of the exponent, and the digits of precision."""

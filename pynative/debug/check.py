@@ -13,9 +13,9 @@ from ops.registry import get_op_def
 from ops.spec import TensorSpec
 from pynative import pipeline
 from pynative.dispatch import explain
-from pynative.entry import Entry
 from pynative.mode import current_mode
 from pynative.pipeline.predict import predict
+from pynative.replay.entry import Entry
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 

@@ -14,8 +14,7 @@ from ops.promotion import get_rule_set
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import printable
 from pynative.debug.why import names_dtype
-from pynative.location import Location
-from pynative.run_info import FrontendOpRunInfo
+from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import observe, promotion
 
 _check_function, _check_names = check_for(Callable), check_for(tuple[str, ...])

@@ -15,8 +15,8 @@ from pynative.debug.tables import table
 from pynative.debug.why import Why, trace_back
 from pynative.mode import Layer, covering
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scope_base import Scope
 from pynative.scopes import observing
+from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
 
 _LISTED = 40  # A longer recording prints as a summary.

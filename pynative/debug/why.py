@@ -6,8 +6,7 @@ import attrs
 
 from ops.dtype import Number
 from pynative.debug.calls import RecordedCall
-from pynative.location import Location
-from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.run_info import FrontendOpRunInfo, Location, Operand
 
 _SHOWN_STEPS = 4
 

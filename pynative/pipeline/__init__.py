@@ -1,7 +1,7 @@
 """The dispatcher: every call becomes a run-info, which passes five stages in order.
 
 The middle three read specs and never values. So they can run with no data, which is ``explain``,
-and what they decide can be kept as a plan, which ``pynative.entry`` replays on the next call with
+and what they decide can be kept as a plan, which ``pynative.replay`` runs on the next call with
 the same specs.
 """
 
@@ -12,15 +12,15 @@ from typing import Any
 
 from ops.errors import DispatchError, reworded
 from ops.op_def import AnyOp
-from pynative.location import Location, caller
 from pynative.mode import MODE, Mode
 from pynative.pipeline.execute import execute
 from pynative.pipeline.implicit_cast import implicit_cast
+from pynative.pipeline.location import caller
 from pynative.pipeline.mixed_precision import mixed_precision
 from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast
-from pynative.plan import Plan
-from pynative.run_info import FrontendOpRunInfo
+from pynative.plan.plan import Plan
+from pynative.run_info import FrontendOpRunInfo, Location
 
 _serials = itertools.count()
 

@@ -3,10 +3,10 @@
 from ops.errors import DispatchError, DispatchMemoryError, DispatchTypeError, as_refusal
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
-from pynative.backend import BACKEND
+from pynative.backend.reading import has_room
 from pynative.mode import Mode
-from pynative.plan import Plan
-from pynative.reading import has_room
+from pynative.plan import BACKEND
+from pynative.plan.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
 
 

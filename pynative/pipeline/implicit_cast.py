@@ -28,8 +28,8 @@ from ops.errors import (
     shown,
 )
 from ops.spec import TensorSpec
+from pynative.backend.reading import NATIVE, NESTING, is_array, number_spec, read
 from pynative.mode import Mode
-from pynative.reading import NATIVE, NESTING, is_array, number_spec, read
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import HALVES, Number, bfloat16, float16
-from pynative.backend.calling import current_run_info
 from pynative.debug.audit import measures
 from pynative.debug.audit.aliases import share_memory, spread_faults
 from pynative.debug.audit.findings import (
@@ -26,9 +25,10 @@ from pynative.debug.audit.measures import values_of
 from pynative.debug.audit.shadows import Fault, Shadow, Shadows, rerun, results_of, widen
 from pynative.debug.audit.verdict import harmful_in
 from pynative.mode import Layer, Mode, Policy, current_mode
+from pynative.plan.calling import current_run_info
 from pynative.run_info import FrontendOpRunInfo, Operand
-from pynative.scope_base import Scope
 from pynative.scopes import autocast, observing
+from pynative.scopes.base import Scope
 from pynative.tensor import Tensor, wrap
 
 # Each fault that is followed costs a run of the op. The oldest may be the culprit, and the newest

@@ -10,8 +10,7 @@ from ops.casting import Array
 from ops.dtype import Number, bfloat16, float16
 from pynative.debug.audit.measures import far_from
 from pynative.debug.tables import printable
-from pynative.location import Location
-from pynative.run_info import FrontendOpRunInfo
+from pynative.run_info import FrontendOpRunInfo, Location
 
 
 class Kind(enum.StrEnum):

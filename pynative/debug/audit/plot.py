@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ops.dtype import Number
+from pynative.api.inspection import finfo
 from pynative.debug.audit.findings import Finding, Kind, Range, figure
 from pynative.debug.markup import document, table, text
-from pynative.inspection import finfo
 
 VERSION = 1
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _MARGIN = 1100, 380, 56, 150, 14

@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 
 from ops.dtype import Number
+from pynative.api.inspection import finfo
 from pynative.debug.audit.findings import Finding, Kind, Range, figure
 from pynative.debug.audit.plot import notebook_html, page_html
 from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import printable
-from pynative.inspection import finfo
 from pynative.mode import Policy, literal_pattern
 from pynative.scopes import autocast
 

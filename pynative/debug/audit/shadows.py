@@ -9,9 +9,9 @@ import numpy as np
 
 from ops.casting import widened
 from ops.dtype import HALVES, Number
+from pynative.backend.reading import NESTING
 from pynative.debug.audit.findings import Finding
 from pynative.dispatch import run_op
-from pynative.reading import NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 

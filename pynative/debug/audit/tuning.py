@@ -11,13 +11,13 @@ from ops.attributes import check_for
 from ops.casting import Array, widened
 from ops.dtype import HALVES, Number, as_dtype, float32
 from ops.errors import DispatchValueError, errors_of
+from pynative.backend.reading import is_array
 from pynative.debug.audit.measures import magnitudes, relative_error, values_of
 from pynative.debug.audit.running import call_through, leaves
 from pynative.mode import Layer, covering, literal_pattern
-from pynative.reading import is_array
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scope_base import Scope
 from pynative.scopes import autocast, observing
+from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
 
 

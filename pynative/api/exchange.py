@@ -7,8 +7,8 @@ import numpy as np
 
 from ops.dtype import bfloat16
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, shown
-from pynative import functions
-from pynative.reading import NESTING
+from pynative.api import functions
+from pynative.backend.reading import NESTING
 from pynative.tensor import Tensor
 
 _CPU = (1, 0)  # DLPack's kDLCPU, device 0.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from pynative.plan import Plan
-from pynative.replan import Family, family_key
+from pynative.plan.plan import Plan
+from pynative.replay.replan import Family, family_key
 from pynative.run_info import FrontendOpRunInfo
 
 PLANS_PER_OP = 512

@@ -1,21 +1,11 @@
 """The user's line that made a call."""
 
-import os
 import sys
 from types import CodeType, FrameType
-from typing import NamedTuple
+
+from pynative.run_info import Location
 
 _OURS = ("pynative.", "ops.")
-
-
-class Location(NamedTuple):
-    """A line of source."""
-
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
 
 
 def caller(skip: int = 0, beyond: CodeType | None = None) -> Location:

@@ -8,9 +8,10 @@ from ops.dtype import HALVES
 from ops.op_def import AnyOp
 from ops.out_type import OutType
 from ops.spec import TensorSpec
-from pynative.backend import blocks, calling, loaders, relayout, results
-from pynative.backend.loaders import bare
-from pynative.plan import Loader, Plan
+from pynative.backend import blocks
+from pynative.plan import calling, loaders, relayout, results
+from pynative.plan.loaders import bare
+from pynative.plan.plan import Loader, Plan
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 

@@ -12,10 +12,10 @@ from ops.errors import DefinitionError, DispatchError, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
 from ops.spec import Shape, TensorSpec, interned_specs, shape_text, spec_of
-from pynative.backend.ownership import as_tensor
-from pynative.backend.relayout import is_padded, relayout
-from pynative.plan import Finish
-from pynative.reading import NATIVE, borrow, is_array
+from pynative.backend.reading import NATIVE, borrow, is_array
+from pynative.plan.ownership import as_tensor
+from pynative.plan.plan import Finish
+from pynative.plan.relayout import is_padded, relayout
 from pynative.tensor import Tensor, new_object, wrap
 
 

@@ -35,8 +35,8 @@ from ops.errors import (
     suggest,
 )
 from ops.spec import MAX_RANK, Shape, TensorSpec, spec_of
+from pynative.backend.reading import is_array, number_spec, read
 from pynative.mode import current_mode
-from pynative.reading import is_array, number_spec, read
 from pynative.tensor import Tensor, wrap
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")

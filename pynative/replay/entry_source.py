@@ -12,7 +12,7 @@ from typing import Any
 
 from ops.args import REQUIRED, Arg
 from ops.op_def import AnyOp
-from pynative.backend.calling import takes_all_by_position
+from pynative.plan.calling import takes_all_by_position
 
 _Kind = inspect._ParameterKind
 

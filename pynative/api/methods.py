@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
-from pynative import functions
-from pynative.inspection import API_VERSIONS
+from pynative.api import functions
+from pynative.api.inspection import API_VERSIONS
 from pynative.tensor import Tensor
 
 _AS_THEY_ARE = ("astype", "clip", "conj", "round", "exp", "log", "sqrt", "tanh", "abs")

@@ -12,14 +12,14 @@ from ops.casting import quiet, run_quietly
 from ops.errors import DispatchError
 from ops.op_def import AnyOp
 from pynative import pipeline
-from pynative.backend.calling import after_write, blame, run_users_kernel
-from pynative.entry_source import entry_source
-from pynative.location import Location, caller
+from pynative.backend.reading import PYTHON_KINDS
 from pynative.mode import Mode, current_mode
-from pynative.plan import attribute_key, keyed_index, keyed_members, keyed_operand
-from pynative.plan_cache import PlanCache
-from pynative.reading import PYTHON_KINDS
-from pynative.run_info import FrontendOpRunInfo
+from pynative.pipeline.location import caller
+from pynative.plan.calling import after_write, blame, run_users_kernel
+from pynative.plan.plan import attribute_key, keyed_index, keyed_members, keyed_operand
+from pynative.replay.entry_source import entry_source
+from pynative.replay.plan_cache import PlanCache
+from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.tensor import Parameter, Tensor, new_object
 
 ABSENT = type("Absent", (), {"__repr__": lambda self: "<not given>"})()

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Self
 from ops.dtype import Number
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec, spec_of
-from pynative.backend import BACKEND
 from pynative.backend.blocks import BLOCK, is_large
 from pynative.pipeline.execute import check_room
 from pynative.pipeline.predict import infer_specs
-from pynative.plan import Plan
+from pynative.plan import BACKEND
+from pynative.plan.plan import Plan
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ops.registry import get_op_def
-from pynative import functions
-from pynative.entry import Entry
-from pynative.reading import NESTING, is_array
+from pynative.api import functions
+from pynative.backend.reading import NESTING, is_array
+from pynative.replay.entry import Entry
 from pynative.tensor import Tensor
 
 _PLAIN = {

@@ -12,10 +12,10 @@ from ops.casting import Array, cast, check_holds, converter, quiet, widened
 from ops.dtype import HALVES, Kind, Number, float16, int64, int_range, uint64
 from ops.errors import DispatchValueError
 from ops.op_def import AnyOp
-from pynative.backend.relayout import then_relayout
-from pynative.kept_casts import Convert
+from pynative.backend.kept_casts import Convert
 from pynative.mode import current_mode
-from pynative.plan import Loader
+from pynative.plan.plan import Loader
+from pynative.plan.relayout import then_relayout
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 

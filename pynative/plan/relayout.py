@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ops.casting import Array
 from ops.layouts import Layout
 from ops.spec import TensorSpec, element_count
-from pynative.plan import Loader
+from pynative.plan.plan import Loader
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 

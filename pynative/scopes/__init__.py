@@ -9,11 +9,11 @@ from ops.dtype import HALVES, as_dtype, float16, float32
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from ops.promotion import get_rule_set
 from ops.registry import get_op_def
-from pynative.kept_casts import Keeper
+from pynative.backend.kept_casts import Keeper
 from pynative.mode import Layer, Mode, Policy
 from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scope_base import Scope
+from pynative.scopes.base import Scope
 
 _check_level = check_for(Literal["auto", "all"])
 _check_rules = check_for(Mapping)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.reading import NATIVE, PYTHON_KINDS
+from pynative.backend.reading import NATIVE, PYTHON_KINDS
 from pynative.tensor import Tensor, wrap
 
 Loader = Callable[[Any], Any]

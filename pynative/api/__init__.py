@@ -1,0 +1,1 @@
+"""What users call: functions, methods, operators, and exchange with other libraries."""

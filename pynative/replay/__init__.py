@@ -1,0 +1,1 @@
+"""A cache of plans, and nothing else: their keys, and the callable that users hold."""
