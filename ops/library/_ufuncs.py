@@ -1,14 +1,12 @@
 """Defining an op whose kernel is one NumPy function. With no wrapper, a call costs less."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, Unpack
+from typing import Any, Unpack
 
 from ops.args import Arg, In, read_args
 from ops.casting import Array
 from ops.op_def import OpDef
 from ops.registry import Rules, register
-
-P = ParamSpec("P")
 
 
 def _one(x: In, /) -> None: ...
@@ -30,15 +28,6 @@ def binary(
 ) -> OpDef[[Any, Any], Array]:
     """Register the built-in ``name(x1, x2, /)``."""
     return _define(name, _TWO, ufunc, doc, {**shared, **own})
-
-
-def served_by(
-    function: Callable[..., Any], shared: Rules | None = None, /, **own: Unpack[Rules]
-) -> Callable[[Callable[P, None]], OpDef[P, Array]]:
-    """Register a built-in with the name, signature and docstring of a function that has no body."""
-    # Past NumPy's search for overrides, which costs as much as a small call.
-    kernel, rules = getattr(function, "__wrapped__", function), {**(shared or {}), **own}
-    return lambda op: _define(op.__name__, read_args(op), kernel, op.__doc__ or "", rules)
 
 
 def _define(

@@ -96,7 +96,7 @@ def _taken(x: TensorSpec, indices: TensorSpec, axis: int | None) -> TensorSpec:
     return x.with_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@builtin(infer=_taken, moves=True, autocast="never", aliases=["Gather"])
+@builtin(infer=_taken, autocast="never", aliases=["Gather"])
 def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     """The elements at indices along an axis, which the axes of indices replace."""
     axis = (axis or 0) % x.ndim
@@ -137,7 +137,7 @@ def _embedded(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
     return weight.with_shape(None if indices.shape is None else (*indices.shape, width))
 
 
-@builtin(infer=_embedded, moves=True, autocast="never", aliases=["Embedding"])
+@builtin(infer=_embedded, autocast="never", aliases=["Embedding"])
 def embedding(indices: Indices, weight: In) -> Array:
     """The rows of weight at indices, which may not be negative."""
     check_bounds("indices", indices, 0, len(weight), negative=False)

@@ -16,11 +16,13 @@ from ops.infer import (
     with_size,
 )
 from ops.library._rules import Alone
-from ops.library._ufuncs import served_by
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
 _MOST_OUTPUTS = 1 << 20
+
+# This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
+_numpy_concatenate = np.concatenate.__wrapped__  # type: ignore[attr-defined]
 
 
 def _known_shapes(arrays: Sequence[TensorSpec]) -> list[Shape]:
@@ -53,9 +55,10 @@ def joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     return spec_of(with_size(_common_sizes(shapes, but=axis), axis, length), arrays[0].dtype)
 
 
-@served_by(np.concatenate, infer=joined, moves=True, aliases=["Concat"])
-def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> None:
+@builtin(infer=joined, aliases=["Concat"])
+def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
+    return _numpy_concatenate(arrays, axis)
 
 
 def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
@@ -67,7 +70,7 @@ def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
     return arrays[0].with_shape((*shape[:axis], len(arrays), *shape[axis:]))
 
 
-@builtin(infer=_stacked, moves=True, aliases=["Stack"])
+@builtin(infer=_stacked, aliases=["Stack"])
 def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     """Tensors of one shape, joined along a new axis."""
     return np.stack(arrays, axis)

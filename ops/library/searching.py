@@ -9,16 +9,19 @@ from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.infer import Axes, check_min_rank, ranked, same_size
 from ops.library._rules import EXACT, Indices, Mask, native
-from ops.library._ufuncs import served_by
 from ops.library.indexing import check_bounds
 from ops.library.reductions import chosen, reduced
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
+# This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
+_numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
-@served_by(np.where, EXACT, moves=True, aliases=["Select"])
-def where(condition: Mask, x1: In, x2: In, /) -> None:
+
+@builtin(EXACT, aliases=["Select"])
+def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
+    return _numpy_where(condition, x1, x2)
 
 
 def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
