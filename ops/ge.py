@@ -175,14 +175,14 @@ class Format(enum.IntEnum):
     FORMAT_FRACTAL_NZ_C0_8 = 54
 
 
-_IRREGULAR = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
-_OURS: dict[str, Number | TypeId] = {
-    **{f"DT_{_IRREGULAR.get(each.name, each.name.upper())}": each for each in DTYPES},
+_IRREGULAR_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
+_DTYPE_BY_GE_NAME: dict[str, Number | TypeId] = {
+    **{f"DT_{_IRREGULAR_NAMES.get(each.name, each.name.upper())}": each for each in DTYPES},
     "DT_STRING": TypeId.kObjectTypeString,
     "DT_UNDEFINED": TypeId.kTypeUnknown,
 }
-_NAMES = {ours: name for name, ours in _OURS.items()}
-_NAMES |= {family(): _NAMES[family(32)] for family in (Int, UInt, Float)}
+_GE_NAME_BY_DTYPE = {ours: name for name, ours in _DTYPE_BY_GE_NAME.items()}
+_GE_NAME_BY_DTYPE |= {family(): _GE_NAME_BY_DTYPE[family(32)] for family in (Int, UInt, Float)}
 
 # Every other serial string is the member's name without its prefix.
 _SERIAL_STRINGS = {
@@ -200,22 +200,22 @@ _Enum = TypeVar("_Enum", bound=enum.IntEnum)
 
 def data_type(dtype: object) -> DataType:
     """``ge::DataType`` for a dtype or a TypeId. The generic Int, UInt and Float are 32-bit."""
-    return DataType[_name_of(dtype)]
+    return DataType[_ge_name_of(dtype)]
 
 
 def proto_data_type(dtype: object) -> ProtoDataType:
     """Like ``data_type``, for ``ge::proto::DataType``."""
-    return ProtoDataType[_name_of(dtype)]
+    return ProtoDataType[_ge_name_of(dtype)]
 
 
 def from_data_type(value: DataType | int | str) -> Number | TypeId:
     """The dtype for a ``DataType``, its number or its name. String and undefined give a TypeId."""
-    return _ours(_member(DataType, value))
+    return _dtype_of(_as_member(DataType, value))
 
 
 def from_proto_data_type(value: ProtoDataType | int | str) -> Number | TypeId:
     """Like ``from_data_type``, for a ``ProtoDataType``."""
-    return _ours(_member(ProtoDataType, value))
+    return _dtype_of(_as_member(ProtoDataType, value))
 
 
 def format_of(format: formats.Format | str, rank: int | None) -> Format:
@@ -233,26 +233,26 @@ def format_of(format: formats.Format | str, rank: int | None) -> Format:
 
 def tiling_format(ge_format: Format | int | str) -> str:
     """The serial string of a GE ``Format``, given as a member, its number or its name."""
-    member = _member(Format, ge_format)
+    member = _as_member(Format, ge_format)
     if member in _RESERVED:
         raise DispatchValueError(f"{member.name} is reserved in GE, so it has no tiling format.")
     return _SERIAL_STRINGS.get(member, member.name.removeprefix("FORMAT_"))
 
 
-def _name_of(dtype: object) -> str:
-    ours = dtype if isinstance(dtype, TypeId) and dtype in _NAMES else as_generic(dtype)
-    if ours not in _NAMES:
+def _ge_name_of(dtype: object) -> str:
+    ours = dtype if isinstance(dtype, TypeId) and dtype in _GE_NAME_BY_DTYPE else as_generic(dtype)
+    if ours not in _GE_NAME_BY_DTYPE:
         raise DispatchTypeError(f"{ours!r} has no GE data type. Use a dtype with a width.")
-    return _NAMES[ours]
+    return _GE_NAME_BY_DTYPE[ours]
 
 
-def _ours(member: enum.IntEnum) -> Number | TypeId:
-    if member.name not in _OURS:
+def _dtype_of(member: enum.IntEnum) -> Number | TypeId:
+    if member.name not in _DTYPE_BY_GE_NAME:
         raise DispatchValueError(f"GE's {member.name} has no dtype here.")
-    return _OURS[member.name]
+    return _DTYPE_BY_GE_NAME[member.name]
 
 
-def _member(kind: type[_Enum], value: object) -> _Enum:
+def _as_member(kind: type[_Enum], value: object) -> _Enum:
     """A member of ``kind``. One of another enum is refused: its number means something else."""
     if isinstance(value, kind):
         return value

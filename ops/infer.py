@@ -30,17 +30,17 @@ def broadcast(*specs: Any, result_dtype: Number | None = None) -> TensorSpec:
     return first if dtype is first.dtype else first.with_dtype(dtype)
 
 
-def predicate(*specs: TensorSpec) -> TensorSpec:
+def infer_predicate(*specs: TensorSpec) -> TensorSpec:
     """The common shape, as bool."""
     return broadcast(*specs, result_dtype=bool_)
 
 
-def real_valued(x: TensorSpec) -> TensorSpec:
+def infer_real_valued(x: TensorSpec) -> TensorSpec:
     """The same shape, with a complex dtype taken to that of its parts."""
     return spec_of(x.shape, real_part(x.dtype))
 
 
-def along_axis(x: TensorSpec, axis: int) -> TensorSpec:
+def infer_along_axis(x: TensorSpec, axis: int) -> TensorSpec:
     """The same shape and dtype, for an op that works along an axis which must exist."""
     if x.shape is not None:
         checked_axis(axis, len(x.shape))
@@ -96,7 +96,7 @@ def same_size(what: str, *sizes: Size) -> Size:
     return known[0] if known else None
 
 
-def ranked(name: str, spec: TensorSpec, *ranks: int) -> Shape:
+def shape_of_rank(name: str, spec: TensorSpec, *ranks: int) -> Shape:
     """The shape of an input that must have one of ``ranks``. An unknown rank takes the first."""
     if spec.shape is None:
         return (None,) * ranks[0]

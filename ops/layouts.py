@@ -52,7 +52,7 @@ class _Recipe:
             self._embed(shape, lambda x: x[corner])
         return self
 
-    def gap(self, at: Any, width: Any) -> "_Recipe":
+    def insert_zeros(self, at: Any, width: Any) -> "_Recipe":
         """Put zeros inside the last axis."""
         self.shape = (*self.shape[:-1], self.shape[-1] + width)
         self.steps.append(
@@ -69,7 +69,7 @@ class _Recipe:
         def diagonal(x: Array) -> Array:
             *outer, row, column = x.strides
             return np.lib.stride_tricks.as_strided(
-                _bits(x), x.shape[:-1], (*outer, row + column)
+                _as_raw_bytes(x), x.shape[:-1], (*outer, row + column)
             ).view(x.dtype)
 
         return self._embed((*self.shape, self.shape[-1]), diagonal)
@@ -85,7 +85,7 @@ class _Recipe:
         return self
 
 
-def _bits(x: Array) -> Array:
+def _as_raw_bytes(x: Array) -> Array:
     """The same memory under a dtype that every NumPy function knows, unlike bfloat16."""
     return x.view(f"V{x.itemsize}")
 
@@ -98,12 +98,12 @@ def _transposed(x: Array, axes: tuple[int, ...]) -> Array:
     return rows.copy().view(x.dtype)
 
 
-def _up(size: Any, tile: Any) -> Any:
+def _tile_count(size: Any, tile: Any) -> Any:
     """How many tiles cover ``size``."""
     return -(-size // tile)
 
 
-def _lifted(shape: Sizes, rank: int) -> _Recipe:
+def _lift_to_rank(shape: Sizes, rank: int) -> _Recipe:
     """MindSpore's rule for a low rank: a 1 in front, and 1s behind."""
     if len(shape) > rank:
         axes = "NCHW" if rank == 4 else "NCDHW"
@@ -112,23 +112,23 @@ def _lifted(shape: Sizes, rank: int) -> _Recipe:
     return _Recipe(shape).reshape(*lifted)
 
 
-def _permuted(logical: str, device: str) -> Callable[..., _Recipe]:
-    return lambda shape, c0, groups: _lifted(shape, len(logical)).transpose(
+def _permutation_recipe(logical: str, device: str) -> Callable[..., _Recipe]:
+    return lambda shape, c0, groups: _lift_to_rank(shape, len(logical)).transpose(
         *map(logical.index, device)
     )
 
 
 def _channel_tiles(shape: Sizes, rank: int, c0: int) -> _Recipe:
     """(N, C, ...) as (N, C1, C0, ...)."""
-    recipe = _lifted(shape, rank)
+    recipe = _lift_to_rank(shape, rank)
     n, c, *space = recipe.shape
-    return recipe.pad(n, _up(c, c0) * c0, *space).reshape(n, _up(c, c0), c0, *space)
+    return recipe.pad(n, _tile_count(c, c0) * c0, *space).reshape(n, _tile_count(c, c0), c0, *space)
 
 
 def _matrix_tiles(recipe: _Recipe, c0: int) -> _Recipe:
     """(..., M, K) as (..., K1, M1, 16, C0): the heart of every fractal format."""
     *outer, m, k = recipe.shape
-    m1, k1 = _up(m, ROWS), _up(k, c0)
+    m1, k1 = _tile_count(m, ROWS), _tile_count(k, c0)
     recipe.pad(*outer, m1 * ROWS, k1 * c0).reshape(math.prod(outer), m1, ROWS, k1, c0)
     return recipe.transpose(0, 3, 1, 2, 4).reshape(*outer, k1, m1, ROWS, c0)
 
@@ -146,14 +146,14 @@ def _filter_tiles(recipe: _Recipe, c0: int) -> _Recipe:
 
 
 def _fractal_z(shape: Sizes, c0: int, groups: int) -> _Recipe:
-    recipe = _lifted(shape, 4)
+    recipe = _lift_to_rank(shape, 4)
     n, c, h, w = recipe.shape
     if n % groups > 0:
         raise DispatchValueError(f"needs groups that divide N, and {groups} does not divide {n}.")
     p, e = n // groups, 1 if groups == 1 else math.nan
     if groups > 1 and not math.isnan(p + c):  # E groups share a block, along its diagonal.
         e = min(groups, math.lcm(c0 // math.gcd(c, c0), ROWS // math.gcd(p, ROWS)))
-    blocks = _up(groups, e)
+    blocks = _tile_count(groups, e)
     recipe.reshape(groups, p, c, h * w).pad(blocks * e, p, c, h * w)
     recipe.reshape(blocks, e, p, c, h * w).transpose(0, 4, 2, 3, 1).diagonal()
     recipe.transpose(0, 1, 4, 2, 5, 3).reshape(blocks, h * w, e * p, e * c)
@@ -161,13 +161,13 @@ def _fractal_z(shape: Sizes, c0: int, groups: int) -> _Recipe:
 
 
 def _fractal_z_3d(shape: Sizes, c0: int, groups: int) -> _Recipe:
-    recipe = _lifted(shape, 5)
+    recipe = _lift_to_rank(shape, 5)
     n, c, d, h, w = recipe.shape
     return _filter_tiles(recipe.reshape(n, c, d, h * w).transpose(2, 3, 0, 1), c0)
 
 
 def _fractal_z_c04(shape: Sizes, c0: int, groups: int) -> _Recipe:
-    recipe = _lifted(shape, 4)
+    recipe = _lift_to_rank(shape, 4)
     n, c, h, w = recipe.shape
     if c > 4:
         raise DispatchValueError(f"takes a C of at most 4, not {c}.")
@@ -184,8 +184,8 @@ def _fractal_zn_lstm(shape: Sizes, c0: int, groups: int) -> _Recipe:
             f"takes a weight of shape (4 * hidden, input + hidden), and ({n}, {c}) is not one."
         )
     inputs = c - hidden
-    tiled_inputs, tiled_hidden = _up(inputs, ROWS) * ROWS, _up(hidden, ROWS) * ROWS
-    recipe = _Recipe(shape).reshape(4, hidden, c).gap(inputs, tiled_inputs - inputs)
+    tiled_inputs, tiled_hidden = _tile_count(inputs, ROWS) * ROWS, _tile_count(hidden, ROWS) * ROWS
+    recipe = _Recipe(shape).reshape(4, hidden, c).insert_zeros(inputs, tiled_inputs - inputs)
     recipe.pad(4, tiled_hidden, tiled_inputs + tiled_hidden)
     return _matrix_tiles(recipe.reshape(4 * tiled_hidden, tiled_inputs + tiled_hidden), ROWS)
 
@@ -197,8 +197,8 @@ def _identity(shape: Sizes, c0: int, groups: int) -> _Recipe:
 _F = Format
 _UNTILED: dict[Format, Callable[..., _Recipe]] = {
     **dict.fromkeys((_F.DEFAULT, _F.ND, _F.NCHW, _F.NCDHW), _identity),
-    **{each: _permuted("NCHW", each) for each in (_F.NHWC, _F.HWCN)},
-    **{each: _permuted("NCDHW", each) for each in (_F.NDHWC, _F.DHWCN, _F.DHWNC)},
+    **{each: _permutation_recipe("NCHW", each) for each in (_F.NHWC, _F.HWCN)},
+    **{each: _permutation_recipe("NCDHW", each) for each in (_F.NDHWC, _F.DHWCN, _F.DHWNC)},
 }
 _RECIPES: dict[Format, Callable[..., _Recipe]] = {
     **_UNTILED,

@@ -58,7 +58,7 @@ class RuleSet:
             (2 if spec.weak else int(self.zero_dim_yields and spec.shape == ()), spec.dtype)
             for spec in specs
         ]
-        outcome = _fold(self, frozenset(tiers))
+        outcome = _promote_members(self, frozenset(tiers))
         if isinstance(outcome, Number):
             return outcome
         so_far, member = outcome
@@ -84,7 +84,9 @@ _Member = tuple[int, Number]  # The tier (n-d, 0-d that yields, Python number) a
 
 
 @functools.lru_cache(maxsize=4096)
-def _fold(rules: RuleSet, members: frozenset[_Member]) -> Number | tuple[Number, _Member]:
+def _promote_members(
+    rules: RuleSet, members: frozenset[_Member]
+) -> Number | tuple[Number, _Member]:
     """The group's dtype, or the dtype so far and the member that it refuses.
 
     Pairwise tables are not associative: uint64 refuses int64, yet float32 takes both. Going from
@@ -131,7 +133,7 @@ def _lattice(a: Number, b: Number) -> Number | None:
 _WIDE_UINTS = (uint16, uint32, uint64)
 
 
-def _wide_uints_meet_only(kind: Kind) -> Pairwise:
+def _wide_uints_only_with(kind: Kind) -> Pairwise:
     """The lattice, for frameworks that know the wide uints beside one other kind alone."""
 
     def rule(a: Number, b: Number) -> Number | None:
@@ -141,15 +143,15 @@ def _wide_uints_meet_only(kind: Kind) -> Pairwise:
     return rule
 
 
-def _numpy_tensors(a: Number, b: Number) -> Number:
+def _promote_as_numpy(a: Number, b: Number) -> Number:
     """NumPy widens a float until it holds the other's digits. bfloat16 goes as float16 does."""
     if a.category is b.category is Kind.FLOAT or a is b:
         return _lattice(a, b) or a
-    joined = from_numpy(np.promote_types(*(_standin(each) for each in (a, b))))
+    joined = from_numpy(np.promote_types(*(_numpy_name(each) for each in (a, b))))
     return bfloat16 if joined is float16 and bfloat16 in (a, b) else joined
 
 
-def _standin(dtype: Number) -> str:
+def _numpy_name(dtype: Number) -> str:
     return (float16 if dtype is bfloat16 else dtype).name
 
 
@@ -160,21 +162,23 @@ RULE_SETS = {
         RuleSet("strict", lambda a, b: a if a is b else None),
         RuleSet(
             "mindspore",
-            _wide_uints_meet_only(Kind.BOOL),
+            _wide_uints_only_with(Kind.BOOL),
             refuses_scalar=lambda dtype, kind: (
                 kind is Kind.COMPLEX or (dtype in _WIDE_UINTS and kind is not Kind.BOOL)
             ),
         ),
         RuleSet(
             "torch",
-            _wide_uints_meet_only(Kind.FLOAT),
+            _wide_uints_only_with(Kind.FLOAT),
             can_write=lambda group, target: group.category <= target.category,
             zero_dim_yields=True,
         ),
         RuleSet(
             "numpy",
-            _numpy_tensors,
-            can_write=lambda group, to: np.can_cast(_standin(group), _standin(to), "same_kind"),
+            _promote_as_numpy,
+            can_write=lambda group, to: np.can_cast(
+                _numpy_name(group), _numpy_name(to), "same_kind"
+            ),
             default_float=float64,
             numpy_scalars_are_weak=False,
         ),

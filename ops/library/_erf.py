@@ -7,17 +7,17 @@ import numpy as np
 
 from ops.casting import Array
 
-_FARTHEST = 26.5  # Past this, erfc is below the least normal float64.
+_MAX_Z = 26.5  # Past this, erfc is below the least normal float64.
 
 
 @functools.cache
-def _series(terms: int) -> list[float]:
+def _chebyshev_coefficients(terms: int) -> list[float]:
     """Chebyshev coefficients of erfc(z) * exp(z * z) / t, where t = 2 / (2 + z).
 
     That ratio is smooth and near 1 from z = 0 to infinity, so a short series has a small relative
     error everywhere. The coefficients are fitted to ``math.erfc`` on first use.
     """
-    least = 2 / (2 + _FARTHEST)
+    least = 2 / (2 + _MAX_Z)
 
     def ratio(u: Array) -> Array:
         t = least + (u + 1) * (1 - least) / 2
@@ -27,20 +27,22 @@ def _series(terms: int) -> list[float]:
         )
 
     z, values = ratio(np.polynomial.chebyshev.chebpts1(4 * terms))
-    return np.polynomial.chebyshev.chebfit(_to_unit(2 / (2 + z)), values, terms - 1).tolist()
+    return np.polynomial.chebyshev.chebfit(
+        _to_chebyshev_domain(2 / (2 + z)), values, terms - 1
+    ).tolist()
 
 
-def _to_unit(t: Array) -> Array:
-    least = 2 / (2 + _FARTHEST)
+def _to_chebyshev_domain(t: Array) -> Array:
+    least = 2 / (2 + _MAX_Z)
     return (t - least) * (2 / (1 - least)) - 1
 
 
 def erfc(x: Array) -> Array:
     """1 - erf(x) for float32 or float64, with a small relative error in the tail too."""
     z = np.abs(x)
-    t = 2 / (2 + np.minimum(z, _FARTHEST))
-    u = _to_unit(t)
-    first, *rest = _series(24 if x.itemsize == 8 else 11)
+    t = 2 / (2 + np.minimum(z, _MAX_Z))
+    u = _to_chebyshev_domain(t)
+    first, *rest = _chebyshev_coefficients(24 if x.itemsize == 8 else 11)
     twice = 2 * u
     later, latest = np.zeros_like(u), np.zeros_like(u)
     for coefficient in reversed(rest):  # Clenshaw's recurrence.

@@ -15,16 +15,18 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
     arrays = [part for part in key if isinstance(part, TensorSpec)]
     if shape is None or any(each.shape is None for each in arrays):
         return None
-    spare = len(shape) - sum(map(_axes_taken, key))
-    if spare < 0:
-        raise DispatchIndexError(f"key indexes {len(shape) - spare} axes, but x has {len(shape)}.")
+    ellipsis_rank = len(shape) - sum(map(_axes_indexed, key))
+    if ellipsis_rank < 0:
+        raise DispatchIndexError(
+            f"key indexes {len(shape) - ellipsis_rank} axes, but x has {len(shape)}."
+        )
 
     sizes: list[Size] = []  # From the basic parts.
-    gathered: Shape | None = ()  # From the arrays, which broadcast together.
+    advanced_shape: Shape | None = ()  # From the arrays, which broadcast together.
     places = []  # For each array: its position in the key, and in `sizes`.
     axis = 0
     for position, part in enumerate(key):
-        taken = spare if part is ... else _axes_taken(part)
+        taken = ellipsis_rank if part is ... else _axes_indexed(part)
         covered = shape[axis : axis + taken]
         if part is None:
             sizes.append(1)
@@ -34,25 +36,27 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
             sizes.append(covered[0] and len(range(*part.indices(covered[0]))))
         else:
             places.append((position, len(sizes)))
-            gathered = _gather(gathered, _picked(part, covered, axis))
+            advanced_shape = _broadcast_indices(
+                advanced_shape, _advanced_index_shape(part, covered, axis)
+            )
         axis += taken
     sizes += shape[axis:]
     # Arrays that stand side by side leave their axes in place. Parted ones put them first.
     together = places and places[-1][0] - places[0][0] == len(places) - 1
     at = places[0][1] if together else 0
-    result = (*sizes[:at], *(gathered or ()), *sizes[at:])
+    result = (*sizes[:at], *(advanced_shape or ()), *sizes[at:])
     if len(result) > MAX_RANK:
         raise DispatchIndexError(f"key makes {len(result)} axes, and the limit is {MAX_RANK}.")
     return result
 
 
-def _axes_taken(part: Any) -> int:
+def _axes_indexed(part: Any) -> int:
     if isinstance(part, TensorSpec) and part.dtype is bool_:
         return part.ndim or 0
     return int(part is not None and part is not ...)
 
 
-def _picked(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:
+def _advanced_index_shape(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:
     """The shape that an int, an array of ints or a mask adds to the broadcast."""
     if isinstance(part, int):
         size = covered[0]
@@ -70,7 +74,7 @@ def _picked(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:
     return (None,)
 
 
-def _gather(a: Shape | None, b: Shape | None) -> Shape | None:
+def _broadcast_indices(a: Shape | None, b: Shape | None) -> Shape | None:
     try:
         return broadcast_shapes(a, b)
     except DispatchValueError as error:

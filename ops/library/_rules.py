@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from ops.args import Input
 from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool, Float
-from ops.infer import broadcast, predicate
+from ops.infer import broadcast, infer_predicate
 from ops.registry import Rules
 
 EXACT: Rules = {"infer": broadcast, "elementwise": True}
@@ -23,16 +23,16 @@ ON_REALS: Rules = {**FLOATING, "dtypes": Float()}
 IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "autocast": "float32"}
 """For ops on real floats whose exponentials or squares overflow 16 bits."""
 
-PREDICATE: Rules = {"infer": predicate, "elementwise": True, "autocast": "never"}
+PREDICATE: Rules = {"infer": infer_predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
 
 
-def native(x: Array) -> Array:
+def bfloat16_as_float32(x: Array) -> Array:
     """x in a dtype that all of NumPy knows: bfloat16 as float32, which is exact."""
     return x.astype("float32") if x.dtype.kind == "V" else x
 
 
-Alone = Annotated[Any, Input(group=None)]
+Unpromoted = Annotated[Any, Input(group=None)]
 """An input that keeps its own dtype."""
 
 Mask = Annotated[Any, Input(group=None, dtypes=Bool())]

@@ -12,7 +12,7 @@ from ops.infer import Axes
 _BLOCK = 64
 _SHORT = 2 * _BLOCK
 _SLAB = 1 << 18  # Elements whose terms stay in the processor's cache.
-_add: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
+_add_reduce: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
 
 
 def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -27,44 +27,44 @@ def count_along(x: Array, axis: Axes) -> int:
     return math.prod([x.shape[each] for each in axes_of(x, axis)])
 
 
-def total(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
+def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
     """The sum, accumulated in ``dtype``.
 
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
     if x.size <= _SHORT or (axis is None and x.flags.forc) or axis == ():
-        return _add(x, axis, dtype, None, keepdims)
+        return _add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
     if is_exact or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes)):
-        return _add(x, axis, dtype, None, keepdims)
+        return _add_reduce(x, axis, dtype, None, keepdims)
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
-        x = _in_blocks(x, each, dtype)
+        x = _sum_in_blocks(x, each, dtype)
     return x if keepdims else x.squeeze(axes)
 
 
-def _parted(x: Array, axis: int, at: int) -> tuple[Array, Array]:
+def _split_at(x: Array, axis: int, at: int) -> tuple[Array, Array]:
     before = (slice(None),) * axis
     return x[(*before, slice(at))], x[(*before, slice(at, None))]
 
 
-def _in_blocks(x: Array, axis: int, dtype: Any) -> Array:
+def _sum_in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
     if length <= _SHORT or (x.strides[axis] == x.itemsize and x.flags.forc):
-        return _add(x, axis, dtype, None, True)
-    head, tail = _parted(x, axis, length - length % _BLOCK)
+        return _add_reduce(x, axis, dtype, None, True)
+    head, tail = _split_at(x, axis, length - length % _BLOCK)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
-    sums = _in_blocks(_add(blocks, axis + 1, dtype), axis, dtype)
-    sums += _add(tail, axis, dtype, None, True)
+    sums = _sum_in_blocks(_add_reduce(blocks, axis + 1, dtype), axis, dtype)
+    sums += _add_reduce(tail, axis, dtype, None, True)
     return sums
 
 
-def fold_terms(
+def reduce_terms(
     terms: Callable[[Array, Array], Array],
     x: Array,
-    beside: Array,
+    operand: Array,
     axis: Axes,
     combine: np.ufunc = np.add,
     **initial: float,
@@ -74,10 +74,10 @@ def fold_terms(
     ``beside`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
     """
     if x.size <= _SLAB:
-        own = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, beside))
+        own = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, operand))
         reduce: Callable[..., Array] = combine.reduce
         folded = (
-            total(own, axis, True)
+            accurate_sum(own, axis, True)
             if combine is np.add
             else reduce(own, axis, keepdims=True, **initial)
         )
@@ -85,14 +85,16 @@ def fold_terms(
     cut = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
     is_reduced = cut in axes_of(x, axis)
     middle = x.shape[cut] // 2
-    others = (beside, beside) if is_reduced or not beside.ndim else _parted(beside, cut, middle)
+    others = (
+        (operand, operand) if is_reduced or not operand.ndim else _split_at(operand, cut, middle)
+    )
     first, second = (
-        fold_terms(terms, half, other, axis, combine, **initial)
-        for half, other in zip(_parted(x, cut, middle), others, strict=True)
+        reduce_terms(terms, half, other, axis, combine, **initial)
+        for half, other in zip(_split_at(x, cut, middle), others, strict=True)
     )
     return combine(first, second) if is_reduced else np.concatenate([first, second], cut)
 
 
-def dropped(result: Array, axis: Axes, keepdims: bool) -> Array:
+def drop_reduced_axes(result: Array, axis: Axes, keepdims: bool) -> Array:
     """A reduction's result without the axes that it kept, unless ``keepdims``."""
     return result if keepdims else np.squeeze(result, axis)

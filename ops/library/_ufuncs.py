@@ -9,25 +9,25 @@ from ops.op_def import OpDef
 from ops.registry import Rules, register
 
 
-def _one(x: In, /) -> None: ...
-def _two(x1: In, x2: In, /) -> None: ...
+def _unary_signature(x: In, /) -> None: ...
+def _binary_signature(x1: In, x2: In, /) -> None: ...
 
 
-_ONE, _TWO = read_args(_one), read_args(_two)
+_UNARY_ARGS, _BINARY_ARGS = read_args(_unary_signature), read_args(_binary_signature)
 
 
 def unary(
     name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
 ) -> OpDef[[Any], Array]:
     """Register the built-in ``name(x, /)``."""
-    return _define(name, _ONE, ufunc, doc, {**shared, **own})
+    return _define(name, _UNARY_ARGS, ufunc, doc, {**shared, **own})
 
 
 def binary(
     name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
 ) -> OpDef[[Any, Any], Array]:
     """Register the built-in ``name(x1, x2, /)``."""
-    return _define(name, _TWO, ufunc, doc, {**shared, **own})
+    return _define(name, _BINARY_ARGS, ufunc, doc, {**shared, **own})
 
 
 def _define(

@@ -8,11 +8,11 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import REAL
-from ops.infer import Axes, along_axis
+from ops.infer import Axes, infer_along_axis
 from ops.library._erf import erfc
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
-from ops.library._summation import dropped, fold_terms, total
-from ops.library.reductions import reduced, rounded, wide
+from ops.library._summation import accurate_sum, drop_reduced_axes, reduce_terms
+from ops.library.reductions import accumulator_dtype, infer_reduction, round_to_dtype_of
 from ops.registry import builtin
 
 
@@ -24,34 +24,34 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
-@builtin(IN_FLOAT32, infer=along_axis, aliases=["Softmax"])
+@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["Softmax"])
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
     powers = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
     np.exp(powers, out=powers)
-    powers /= total(powers, axis, keepdims=True)
+    powers /= accurate_sum(powers, axis, keepdims=True)
     return powers
 
 
-def _log_total(exponents: Array, axis: Axes) -> Array:
-    return np.log(total(np.asarray(np.exp(exponents)), axis, keepdims=True))
+def _log_sum_exp(exponents: Array, axis: Axes) -> Array:
+    return np.log(accurate_sum(np.asarray(np.exp(exponents)), axis, keepdims=True))
 
 
-@builtin(IN_FLOAT32, infer=along_axis, aliases=["LogSoftmax"])
+@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["LogSoftmax"])
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
     shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
-    shifted -= _log_total(shifted, axis)
+    shifted -= _log_sum_exp(shifted, axis)
     return shifted
 
 
-@builtin(IN_FLOAT32, infer=reduced, widen=False, autocast="follow", aliases=["LogSumExp"])
+@builtin(IN_FLOAT32, infer=infer_reduction, widen=False, autocast="follow", aliases=["LogSumExp"])
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
-    peak = np.maximum.reduce(x, axis, wide(x), keepdims=True, initial=-np.inf)
+    peak = np.maximum.reduce(x, axis, accumulator_dtype(x), keepdims=True, initial=-np.inf)
     peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would turn an infinite sum into NaN.
-    sums = fold_terms(lambda part, peak: np.exp(part - peak), x, peak, axis)
-    return rounded(dropped(np.asarray(peak + np.log(sums)), axis, keepdims), x)
+    sums = reduce_terms(lambda part, peak: np.exp(part - peak), x, peak, axis)
+    return round_to_dtype_of(drop_reduced_axes(np.asarray(peak + np.log(sums)), axis, keepdims), x)
 
 
 @builtin(EXACT, dtypes=REAL, aliases=["ReLU"])

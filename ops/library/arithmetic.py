@@ -8,7 +8,7 @@ from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import NUMERIC, ORDERED, REAL, bool_, int64
 from ops.errors import DispatchValueError
-from ops.infer import real_valued
+from ops.infer import infer_real_valued
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import builtin
@@ -17,15 +17,17 @@ from ops.spec import TensorSpec
 Bound = Annotated[Any, Input(reads="bound")]
 
 
-def _floor_divide(x1: Array, x2: Array, **where_to: Any) -> Array:
+def _floor_divide(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
     """As Python's, but with infinities the floor of the true quotient, as the standard prefers."""
     if x2.dtype.kind != "f" or np.isfinite(x1.sum(dtype=x2.dtype) + x2.sum()):  # A cheap test.
-        return np.floor_divide(x1, x2, **where_to)
+        return np.floor_divide(x1, x2, **ufunc_options)
     infinite = np.isinf(x1) | np.isinf(x2)
-    return np.positive(np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2)), **where_to)
+    return np.positive(
+        np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2)), **ufunc_options
+    )
 
 
-def _squared(x: TensorSpec) -> TensorSpec:
+def _infer_square(x: TensorSpec) -> TensorSpec:
     return x.with_dtype(int64) if x.dtype is bool_ else x
 
 
@@ -68,7 +70,7 @@ remainder = binary(
 )
 
 
-def _power(x1: Array, x2: Array, **where_to: Any) -> Array:
+def _power(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
     """``np.power``, refusing before it writes what NumPy refuses halfway."""
     if x2.dtype.kind == "i" and x1.size and (x2 < 0).any():
         raise DispatchValueError(
@@ -77,7 +79,7 @@ def _power(x1: Array, x2: Array, **where_to: Any) -> Array:
     if x2.dtype.kind == "f" and (x2.item() == 0.5 if x2.size == 1 else (x2 == 0.5).any()):
         # NumPy takes a square root for a repeated 0.5, which is wrong for -inf and -0.0.
         x1 = np.where((x2 == 0.5) & ((x1 == 0) | (x1 == -np.inf)), np.abs(x1), x1)
-    return np.power(x1, x2, **where_to)
+    return np.power(x1, x2, **ufunc_options)
 
 
 pow = binary(
@@ -90,7 +92,7 @@ abs = unary(
     np.absolute,
     "The absolute value. That of a complex number is real.",
     EXACT,
-    infer=real_valued,
+    infer=infer_real_valued,
     aliases=["Abs"],
 )
 maximum = binary(
@@ -122,7 +124,7 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     return np.clip(x, min, max).astype(x.dtype, copy=False)
 
 
-@builtin(EXACT, infer=_squared, aliases=["Square"])
+@builtin(EXACT, infer=_infer_square, aliases=["Square"])
 def square(x: In, /) -> Array:
     """x * x. Bools give int64."""
     return x.astype(np.int64) if x.dtype.kind == "b" else np.multiply(x, x)

@@ -9,35 +9,37 @@ from ops.casting import Array
 from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
 from ops.infer import broadcast_shapes, check_fits, same_size
-from ops.library._summation import total
-from ops.library.linalg import stack_of, stacked
+from ops.library._summation import accurate_sum
+from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
 from ops.spec import TensorSpec
 
 AttentionMask = Annotated[Any, Input(group=None, dtypes=(Bool(), Float()), autocast="never")]
 
 
-def _attended(
+def _infer_attention(
     query: TensorSpec,
     key: TensorSpec,
     value: TensorSpec,
     attn_mask: TensorSpec | None,
     is_causal: bool,
 ) -> TensorSpec:
-    queries, length, width = stack_of(query, name="query")
-    keys, count, key_width = stack_of(key, name="key")
-    values, value_count, value_width = stack_of(value, name="value")
+    query_batch, length, width = matrix_dims(query, name="query")
+    key_batch, count, key_width = matrix_dims(key, name="key")
+    value_batch, value_count, value_width = matrix_dims(value, name="value")
     same_size("the last sizes of query and key", width, key_width)
     count = same_size("the lengths of key and value", count, value_count)
-    scores = broadcast_shapes(queries, keys)
+    scores = broadcast_shapes(query_batch, key_batch)
     if attn_mask is not None:
         if is_causal:
             raise DispatchValueError("attn_mask and is_causal exclude each other. Give one.")
-        check_fits("attn_mask", attn_mask.shape, stacked(scores, query.dtype, length, count).shape)
-    return stacked(broadcast_shapes(scores, values), query.dtype, length, value_width)
+        check_fits(
+            "attn_mask", attn_mask.shape, batched_spec(scores, query.dtype, length, count).shape
+        )
+    return batched_spec(broadcast_shapes(scores, value_batch), query.dtype, length, value_width)
 
 
-@builtin(infer=_attended, promote="to_float", dtypes=Float(), autocast="low", widen=True)
+@builtin(infer=_infer_attention, promote="to_float", dtypes=Float(), autocast="low", widen=True)
 def scaled_dot_product_attention(
     query: In,
     key: In,
@@ -61,6 +63,6 @@ def scaled_dot_product_attention(
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     scores -= np.where(peak == -np.inf, 0, peak)
     np.exp(scores, out=scores)
-    sums = total(scores, -1, keepdims=True)
+    sums = accurate_sum(scores, -1, keepdims=True)
     scores /= np.where(sums == 0, 1, sums)
     return scores @ value

@@ -4,7 +4,7 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool
-from ops.library._rules import EXACT, PREDICATE, Alone
+from ops.library._rules import EXACT, PREDICATE, Unpromoted
 from ops.library._ufuncs import binary, unary
 from ops.registry import builtin
 
@@ -33,19 +33,19 @@ bitwise_right_shift = binary(
 
 
 @builtin(PREDICATE, aliases=["LogicalAnd"])
-def logical_and(x1: Alone, x2: Alone, /) -> Array:
+def logical_and(x1: Unpromoted, x2: Unpromoted, /) -> Array:
     """Whether both are nonzero."""
     return np.logical_and(x1, x2)
 
 
 @builtin(PREDICATE, aliases=["LogicalOr"])
-def logical_or(x1: Alone, x2: Alone, /) -> Array:
+def logical_or(x1: Unpromoted, x2: Unpromoted, /) -> Array:
     """Whether either is nonzero."""
     return np.logical_or(x1, x2)
 
 
 @builtin(PREDICATE, aliases=["LogicalXor"])
-def logical_xor(x1: Alone, x2: Alone, /) -> Array:
+def logical_xor(x1: Unpromoted, x2: Unpromoted, /) -> Array:
     """Whether exactly one is nonzero."""
     return np.logical_xor(x1, x2)
 

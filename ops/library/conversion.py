@@ -14,19 +14,19 @@ from ops.spec import TensorSpec
 Source = Annotated[Any, Input(group=None, reads="data", format=ANY_FORMAT)]
 
 
-def dtype_of_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
+def default_dtype_from_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
     """A tensor's own dtype, or the default for a Python number's kind."""
     return rules.default_dtype(data.dtype.category) if data.weak else data.dtype
 
 
-def _converted(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorSpec:
+def _infer_asarray(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorSpec:
     check_keeps_imaginary("obj", obj.dtype, dtype)
     if copy is False and obj.dtype is not dtype:
         raise DispatchValueError(f"copy is False, but {obj.dtype} to {dtype} needs a copy.")
     return obj.with_dtype(dtype)
 
 
-@builtin(infer=_converted, default_dtype=dtype_of_data, view=True)
+@builtin(infer=_infer_asarray, default_dtype=default_dtype_from_data, view=True)
 def asarray(
     obj: Source, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
 ) -> Array:
@@ -34,12 +34,12 @@ def asarray(
     return cast(obj, dtype) if copy or obj.dtype != dtype.dtype else obj
 
 
-def _cast(x: TensorSpec, dtype: Number) -> TensorSpec:
+def _infer_astype(x: TensorSpec, dtype: Number) -> TensorSpec:
     check_keeps_imaginary("x", x.dtype, dtype)
     return x.with_dtype(dtype)
 
 
-@builtin(infer=_cast, view=True, aliases=["Cast"])
+@builtin(infer=_infer_astype, view=True, aliases=["Cast"])
 def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
     """x in another dtype and its own format.
 

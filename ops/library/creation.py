@@ -11,9 +11,9 @@ from ops.attributes import Device, DType
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
 from ops.dtype import Kind, Number, complex128
 from ops.errors import DispatchTypeError, DispatchValueError, shown
-from ops.infer import checked_shape, ranked
+from ops.infer import checked_shape, shape_of_rank
 from ops.library._rules import Data
-from ops.library.conversion import dtype_of_data
+from ops.library.conversion import default_dtype_from_data
 from ops.promotion import RuleSet
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
@@ -21,16 +21,20 @@ from ops.spec import TensorSpec, spec_of
 Sizes = int | tuple[int, ...]
 
 
-def default_float(rules: RuleSet, *inputs: Any, **attributes: Any) -> Number:
+def default_dtype_float(rules: RuleSet, *inputs: Any, **attributes: Any) -> Number:
     """The rule set's default float."""
     return rules.default_float
 
 
-def _shaped(shape: Sizes, dtype: Number) -> TensorSpec:
+def _infer_from_shape(shape: Sizes, dtype: Number) -> TensorSpec:
     return spec_of(checked_shape(shape), dtype)
 
 
-FROM_SHAPE: Rules = {"infer": _shaped, "default_dtype": default_float, "autocast": "never"}
+FROM_SHAPE: Rules = {
+    "infer": _infer_from_shape,
+    "default_dtype": default_dtype_float,
+    "autocast": "never",
+}
 
 
 @builtin(FROM_SHAPE, aliases=["Zeros"])
@@ -45,13 +49,15 @@ def ones(shape: Sizes, *, dtype: DType = None, device: Device | None = None) -> 
     return np.ones(shape, dtype.dtype)
 
 
-def _filled(shape: Sizes, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
-    ranked("fill_value", fill_value, 0)
+def _infer_full(shape: Sizes, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
+    shape_of_rank("fill_value", fill_value, 0)
     check_keeps_imaginary("fill_value", fill_value.dtype, dtype)
-    return _shaped(shape, dtype)
+    return _infer_from_shape(shape, dtype)
 
 
-@builtin(infer=_filled, default_dtype=dtype_of_data, autocast="never", aliases=["FillV2"])
+@builtin(
+    infer=_infer_full, default_dtype=default_dtype_from_data, autocast="never", aliases=["FillV2"]
+)
 def full(
     shape: Sizes, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:
@@ -59,12 +65,12 @@ def full(
     return np.full(shape, cast(fill_value, dtype))
 
 
-def _range_dtype(rules: RuleSet, **bounds: Any) -> Number:
+def _default_dtype_arange(rules: RuleSet, **bounds: Any) -> Number:
     has_float = any(isinstance(each, float) for each in bounds.values())
     return rules.default_dtype(Kind.FLOAT if has_float else Kind.INT)
 
 
-def _range(start: float, stop: float | None, step: float) -> tuple[float, int]:
+def _start_and_length(start: float, stop: float | None, step: float) -> tuple[float, int]:
     """The first element and the length."""
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:
@@ -78,8 +84,8 @@ def _range(start: float, stop: float | None, step: float) -> tuple[float, int]:
         raise DispatchValueError(f"start, stop and step ({given}) give no finite length.") from None
 
 
-def _ranged(start: float, stop: float | None, step: float, dtype: Number) -> TensorSpec:
-    first, length = _range(start, stop, step)
+def _infer_arange(start: float, stop: float | None, step: float, dtype: Number) -> TensorSpec:
+    first, length = _start_and_length(start, stop, step)
     if dtype.category is Kind.BOOL:
         raise DispatchTypeError("dtype must be a number, not bool.")
     shape = checked_shape(length, "from start to stop, the length")
@@ -88,7 +94,12 @@ def _ranged(start: float, stop: float | None, step: float, dtype: Number) -> Ten
     return spec_of(shape, dtype)
 
 
-@builtin(infer=_ranged, default_dtype=_range_dtype, autocast="never", aliases=["Arange", "Range"])
+@builtin(
+    infer=_infer_arange,
+    default_dtype=_default_dtype_arange,
+    autocast="never",
+    aliases=["Arange", "Range"],
+)
 def arange(
     start: int | float,
     /,
@@ -99,7 +110,7 @@ def arange(
     device: Device | None = None,
 ) -> Array:
     """start, start + step and so on, up to but not including stop. With one argument, from 0."""
-    first, length = _range(start, stop, step)
+    first, length = _start_and_length(start, stop, step)
     exact = dtype.category is Kind.INT and isinstance(first, int) and isinstance(step, int)
     # Ints are counted modulo 2**64, which is right for every width and sign.
     values: Array = np.arange(length, dtype=np.uint64 if exact else np.float64)
@@ -116,15 +127,15 @@ def empty(shape: Sizes, *, dtype: DType = None, device: Device | None = None) ->
     return np.zeros(shape, dtype.dtype)
 
 
-def _dtype_of_first(rules: RuleSet, x: TensorSpec, *others: Any, **attributes: Any) -> Number:
+def _default_dtype_like(rules: RuleSet, x: TensorSpec, *others: Any, **attributes: Any) -> Number:
     return x.dtype
 
 
-def _like(x: TensorSpec, dtype: Number) -> TensorSpec:
+def _infer_like(x: TensorSpec, dtype: Number) -> TensorSpec:
     return spec_of(x.shape, dtype)
 
 
-LIKE: Rules = {"infer": _like, "default_dtype": _dtype_of_first, "autocast": "never"}
+LIKE: Rules = {"infer": _infer_like, "default_dtype": _default_dtype_like, "autocast": "never"}
 
 
 @builtin(LIKE, aliases=["ZerosLike"])
@@ -145,11 +156,11 @@ def empty_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -
     return np.zeros(x.shape, dtype.dtype)
 
 
-def _filled_like(x: TensorSpec, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
-    return _filled((), fill_value, dtype).with_shape(x.shape)
+def _infer_full_like(x: TensorSpec, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
+    return _infer_full((), fill_value, dtype).with_shape(x.shape)
 
 
-@builtin(LIKE, infer=_filled_like, aliases=["FullLike"])
+@builtin(LIKE, infer=_infer_full_like, aliases=["FullLike"])
 def full_like(
     x: In, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:
@@ -157,12 +168,12 @@ def full_like(
     return np.full(x.shape, cast(fill_value, dtype))
 
 
-def _matrix(n_rows: int, n_cols: int | None, dtype: Number) -> TensorSpec:
+def _infer_eye(n_rows: int, n_cols: int | None, dtype: Number) -> TensorSpec:
     shape = (n_rows, n_rows if n_cols is None else n_cols)
     return spec_of(checked_shape(shape, "(n_rows, n_cols)"), dtype)
 
 
-@builtin(FROM_SHAPE, infer=_matrix, aliases=["Eye"])
+@builtin(FROM_SHAPE, infer=_infer_eye, aliases=["Eye"])
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -176,12 +187,14 @@ def eye(
     return np.eye(n_rows, n_cols, max(k, -n_rows), dtype.dtype)
 
 
-def _spaced_dtype(rules: RuleSet, **ends: Any) -> Number:
+def _default_dtype_linspace(rules: RuleSet, **ends: Any) -> Number:
     has_complex = any(isinstance(each, complex) for each in ends.values())
     return rules.default_dtype(Kind.COMPLEX if has_complex else Kind.FLOAT)
 
 
-def _spaced(start: complex, stop: complex, num: int, dtype: Number, endpoint: bool) -> TensorSpec:
+def _infer_linspace(
+    start: complex, stop: complex, num: int, dtype: Number, endpoint: bool
+) -> TensorSpec:
     for name, end in (("start", start), ("stop", stop)):
         check_keeps_imaginary(name, complex128 if isinstance(end, complex) else dtype, dtype)
         if dtype.category is Kind.INT and math.isfinite(end.real) and (endpoint or name == "start"):
@@ -189,7 +202,12 @@ def _spaced(start: complex, stop: complex, num: int, dtype: Number, endpoint: bo
     return spec_of(checked_shape(num, "num"), dtype)
 
 
-@builtin(infer=_spaced, default_dtype=_spaced_dtype, autocast="never", aliases=["LinSpace"])
+@builtin(
+    infer=_infer_linspace,
+    default_dtype=_default_dtype_linspace,
+    autocast="never",
+    aliases=["LinSpace"],
+)
 def linspace(
     start: float | complex,
     stop: float | complex,

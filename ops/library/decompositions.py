@@ -10,12 +10,12 @@ from ops.dtype import complex_for, real_part
 from ops.errors import LinAlgError
 from ops.library.linalg import (
     LAPACK,
-    by_svd,
-    lapack,
+    batched_spec,
+    call_lapack,
+    call_svd_routine,
+    infer_square_matrices,
+    matrix_dims,
     singular_values,
-    square_matrices,
-    stack_of,
-    stacked,
 )
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec
@@ -45,87 +45,89 @@ class SVD(NamedTuple):
     Vh: Array
 
 
-def _lesser(m: Size, n: Size) -> Size:
+def _min_size(m: Size, n: Size) -> Size:
     return None if m is None or n is None else min(m, n)
 
 
-@builtin(LAPACK, name="linalg.cholesky", infer=square_matrices, aliases=["Cholesky"])
+@builtin(LAPACK, name="linalg.cholesky", infer=infer_square_matrices, aliases=["Cholesky"])
 def cholesky(x: In, /, *, upper: bool = False) -> Array:
     """The lower triangle L for which L @ conj(L).mT is x, or the upper one."""
-    return lapack("x is not positive definite.", np.linalg.cholesky, x, upper=upper)
+    return call_lapack("x is not positive definite.", np.linalg.cholesky, x, upper=upper)
 
 
-def _hermitian(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
-    stack, n, _ = stack_of(x, square=True)
-    return stacked(stack, real_part(x.dtype), n), stacked(stack, x.dtype, n, n)
+def _infer_eigh(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    batch, n, _ = matrix_dims(x, square=True)
+    return batched_spec(batch, real_part(x.dtype), n), batched_spec(batch, x.dtype, n, n)
 
 
-def _finite_triangle(x: Array) -> Array:
+def _checked_finite_triangle(x: Array) -> Array:
     """x, if the half that LAPACK reads is finite. From NaN it may make plausible eigenvalues."""
     if np.tril(~np.isfinite(x)).any():
         raise LinAlgError("x holds NaN or inf, so it has no eigenvalues.")
     return x
 
 
-@builtin(LAPACK, name="linalg.eigh", infer=_hermitian)
+@builtin(LAPACK, name="linalg.eigh", infer=_infer_eigh)
 def eigh(x: In, /) -> Eig:
     """The eigenvalues, ascending, and the eigenvectors of a symmetric or Hermitian matrix."""
-    return Eig(*lapack(_NO_EIGENVALUES, np.linalg.eigh, _finite_triangle(x)))
+    return Eig(*call_lapack(_NO_EIGENVALUES, np.linalg.eigh, _checked_finite_triangle(x)))
 
 
-@builtin(LAPACK, name="linalg.eigvalsh", infer=lambda x: _hermitian(x)[0])
+@builtin(LAPACK, name="linalg.eigvalsh", infer=lambda x: _infer_eigh(x)[0])
 def eigvalsh(x: In, /) -> Array:
     """The eigenvalues of a symmetric or Hermitian matrix, ascending."""
-    return lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, _finite_triangle(x))
+    return call_lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, _checked_finite_triangle(x))
 
 
-def _general(x: TensorSpec) -> list[TensorSpec]:
-    return [each.with_dtype(complex_for(x.dtype)) for each in _hermitian(x)]
+def _infer_eig(x: TensorSpec) -> list[TensorSpec]:
+    return [each.with_dtype(complex_for(x.dtype)) for each in _infer_eigh(x)]
 
 
-@builtin(LAPACK, name="linalg.eig", infer=_general, aliases=["Eig"])
+@builtin(LAPACK, name="linalg.eig", infer=_infer_eig, aliases=["Eig"])
 def eig(x: In, /) -> Eig:
     """The eigenvalues and eigenvectors of any square matrix, always complex."""
     dtype = np.promote_types(x.dtype, np.complex64)
-    return Eig(*(each.astype(dtype) for each in lapack(_NO_EIGENVALUES, np.linalg.eig, x)))
+    return Eig(*(each.astype(dtype) for each in call_lapack(_NO_EIGENVALUES, np.linalg.eig, x)))
 
 
-@builtin(LAPACK, name="linalg.eigvals", infer=lambda x: _general(x)[0])
+@builtin(LAPACK, name="linalg.eigvals", infer=lambda x: _infer_eig(x)[0])
 def eigvals(x: In, /) -> Array:
     """The eigenvalues of any square matrix, always complex."""
-    values = lapack(_NO_EIGENVALUES, np.linalg.eigvals, x)
+    values = call_lapack(_NO_EIGENVALUES, np.linalg.eigvals, x)
     return values.astype(np.promote_types(x.dtype, np.complex64))
 
 
-def _factors(x: TensorSpec, mode: str) -> tuple[TensorSpec, TensorSpec]:
-    stack, m, n = stack_of(x)
-    k = m if mode == "complete" else _lesser(m, n)
-    return stacked(stack, x.dtype, m, k), stacked(stack, x.dtype, k, n)
+def _infer_qr(x: TensorSpec, mode: str) -> tuple[TensorSpec, TensorSpec]:
+    batch, m, n = matrix_dims(x)
+    k = m if mode == "complete" else _min_size(m, n)
+    return batched_spec(batch, x.dtype, m, k), batched_spec(batch, x.dtype, k, n)
 
 
-@builtin(LAPACK, name="linalg.qr", infer=_factors, aliases=["Qr"])
+@builtin(LAPACK, name="linalg.qr", infer=_infer_qr, aliases=["Qr"])
 def qr(x: In, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangle R, for which Q @ R is x."""
-    return QR(*lapack("x has no QR decomposition: it may hold NaN or inf.", np.linalg.qr, x, mode))
-
-
-def _singular(x: TensorSpec, full_matrices: bool = False) -> tuple[TensorSpec, ...]:
-    stack, m, n = stack_of(x)
-    k = _lesser(m, n)
-    return (
-        stacked(stack, x.dtype, m, m if full_matrices else k),
-        stacked(stack, real_part(x.dtype), k),
-        stacked(stack, x.dtype, n if full_matrices else k, n),
+    return QR(
+        *call_lapack("x has no QR decomposition: it may hold NaN or inf.", np.linalg.qr, x, mode)
     )
 
 
-@builtin(LAPACK, name="linalg.svd", infer=_singular, aliases=["Svd"])
+def _infer_svd(x: TensorSpec, full_matrices: bool = False) -> tuple[TensorSpec, ...]:
+    batch, m, n = matrix_dims(x)
+    k = _min_size(m, n)
+    return (
+        batched_spec(batch, x.dtype, m, m if full_matrices else k),
+        batched_spec(batch, real_part(x.dtype), k),
+        batched_spec(batch, x.dtype, n if full_matrices else k, n),
+    )
+
+
+@builtin(LAPACK, name="linalg.svd", infer=_infer_svd, aliases=["Svd"])
 def svd(x: In, /, *, full_matrices: bool = True) -> SVD:
     """The singular value decomposition, with S descending."""
-    return SVD(*by_svd(np.linalg.svd, x, full_matrices))
+    return SVD(*call_svd_routine(np.linalg.svd, x, full_matrices))
 
 
-@builtin(LAPACK, name="linalg.svdvals", infer=lambda x: _singular(x)[1])
+@builtin(LAPACK, name="linalg.svdvals", infer=lambda x: _infer_svd(x)[1])
 def svdvals(x: In, /) -> Array:
     """The singular values, descending."""
     return singular_values(x)

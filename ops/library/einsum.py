@@ -11,7 +11,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import same_size
-from ops.library._summation import total
+from ops.library._summation import accurate_sum
 from ops.library.products import CONTRACTION
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
@@ -20,7 +20,7 @@ Labels = tuple[str, ...]  # A letter, or ".1", ".2" and so on for the ellipsis, 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
-def _terms(equation: str, count: int) -> tuple[list[str], str | None]:
+def _split_equation(equation: str, count: int) -> tuple[list[str], str | None]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if not all(map(_TERM.fullmatch, [*terms, right])):
@@ -34,7 +34,7 @@ def _terms(equation: str, count: int) -> tuple[list[str], str | None]:
     return terms, right if arrow else None
 
 
-def _spelled_out(term: str, width: int) -> Labels:
+def _expand_ellipsis(term: str, width: int) -> Labels:
     before, dots, after = term.partition("...")
     return (*before, *(f".{i}" for i in range(width if dots else 0, 0, -1)), *after)
 
@@ -42,7 +42,7 @@ def _spelled_out(term: str, width: int) -> Labels:
 @functools.lru_cache(maxsize=256)
 def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
     """A label for each axis of each operand, and of the result."""
-    terms, result = _terms(equation, len(ranks))
+    terms, result = _split_equation(equation, len(ranks))
     widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
     for i, (term, width) in enumerate(zip(terms, widths, strict=True)):
         if width < 0 or (width and "..." not in term):
@@ -57,10 +57,10 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]
             raise DispatchValueError(
                 f"in equation, the result's {each!r} is repeated, or in no term."
             )
-    return list(map(_spelled_out, terms, widths)), _spelled_out(result, max(widths))
+    return list(map(_expand_ellipsis, terms, widths)), _expand_ellipsis(result, max(widths))
 
 
-def _sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
+def _label_sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
     """The size of each label. Between operands, a size of 1 broadcasts."""
     found: dict[str, list[Size]] = {}
     for i, (labels, shape) in enumerate(zip(inputs, shapes, strict=True)):
@@ -78,20 +78,20 @@ def _sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict[str, 
     }
 
 
-def _summed(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
-    _terms(equation, len(operands))
+def _infer_einsum(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
+    _split_equation(equation, len(operands))
     shapes = [each.shape for each in operands if each.shape is not None]
     if len(shapes) < len(operands):
         return spec_of(None, operands[0].dtype)
     inputs, result = _parse(equation, tuple(map(len, shapes)))
-    sizes = _sizes(inputs, shapes)
+    sizes = _label_sizes(inputs, shapes)
     return operands[0].with_shape([sizes[label] for label in result])
 
 
 _Labelled = tuple[Array, Labels]
 
 
-def _only(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
+def _reduce_to_labels(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
     """x with the ``wanted`` axes in that order: diagonals are taken, and the rest is summed."""
     axes = list(labels)
     for label in dict.fromkeys(labels):
@@ -101,8 +101,8 @@ def _only(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
             x = x.diagonal(0, first, second)
             del axes[second], axes[first]
             axes.append(label)
-    if dropped := tuple(i for i, label in enumerate(axes) if label not in wanted):
-        x = np.asarray(total(x, dropped, dtype=x.dtype))
+    if summed_axes := tuple(i for i, label in enumerate(axes) if label not in wanted):
+        x = np.asarray(accurate_sum(x, summed_axes, dtype=x.dtype))
     kept = [label for label in axes if label in wanted]
     return x.transpose([kept.index(label) for label in wanted])
 
@@ -117,7 +117,7 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int
     )
 
     def as_matrices(operand: _Labelled, *groups: list[str]) -> Array:
-        x = _only(*operand, [label for group in groups for label in group])
+        x = _reduce_to_labels(*operand, [label for group in groups for label in group])
         return x.reshape([math.prod(sizes[label] for label in group) for group in groups])
 
     product = as_matrices(a, batch, rows, inner) @ as_matrices(b, batch, inner, columns)
@@ -125,25 +125,25 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int
     return product.reshape([sizes[label] for label in labels]), labels
 
 
-@builtin(CONTRACTION, infer=_summed, aliases=["Einsum"])
+@builtin(CONTRACTION, infer=_infer_einsum, aliases=["Einsum"])
 def einsum(equation: str, *operands: In) -> Array:
     """Products summed over the letters that an equation such as "ij,jk->ik" drops."""
     inputs, result = _parse(equation, tuple(each.ndim for each in operands))
-    sizes = {k: n or 0 for k, n in _sizes(inputs, [each.shape for each in operands]).items()}
-    waiting = []
+    sizes = {k: n or 0 for k, n in _label_sizes(inputs, [each.shape for each in operands]).items()}
+    pending = []
     for x, labels in zip(operands, inputs, strict=True):  # An axis that broadcasts is dropped.
         kept = [i for i, label in enumerate(labels) if x.shape[i] == sizes[label]]
-        waiting.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
+        pending.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
 
     def needed(i: int) -> set[str]:
-        return set(result).union(*(each[1] for j, each in enumerate(waiting) if j not in (0, i)))
+        return set(result).union(*(each[1] for j, each in enumerate(pending) if j not in (0, i)))
 
     def cost(i: int) -> int:
-        return math.prod(sizes[label] for label in needed(i) & {*waiting[0][1], *waiting[i][1]})
+        return math.prod(sizes[label] for label in needed(i) & {*pending[0][1], *pending[i][1]})
 
-    while len(waiting) > 1:  # Greedily, take in the operand that leaves the smallest product.
-        i = min(range(1, len(waiting)), key=cost)
-        waiting[0] = _contract(waiting[0], waiting[i], needed(i), sizes)
-        del waiting[i]
-    final = _only(*waiting[0], result)
+    while len(pending) > 1:  # Greedily, take in the operand that leaves the smallest product.
+        i = min(range(1, len(pending)), key=cost)
+        pending[0] = _contract(pending[0], pending[i], needed(i), sizes)
+        del pending[i]
+    final = _reduce_to_labels(*pending[0], result)
     return final.copy() if len(operands) == 1 else final

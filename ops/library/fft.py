@@ -11,18 +11,18 @@ from ops.casting import Array, cast
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, same_size
-from ops.library.creation import default_float
-from ops.library.views import along_axes
+from ops.library.creation import default_dtype_float
+from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
 Norm = Literal["backward", "ortho", "forward"]
-Several = tuple[int, ...] | None
+OptionalInts = tuple[int, ...] | None
 Sides = Literal["both", "to half", "from half"]
 """A real signal's spectrum is symmetric, so along the last axis one half of it is enough."""
 
 
-def _axes(s: Several, axes: Several, rank: int) -> tuple[int, ...]:
+def _transform_axes(s: OptionalInts, axes: OptionalInts, rank: int) -> tuple[int, ...]:
     """The axes to transform: with none given, the last that ``s`` covers, or all."""
     if axes is None and s is not None:
         axes = tuple(range(-len(s), 0))
@@ -34,11 +34,13 @@ def _axes(s: Several, axes: Several, rank: int) -> tuple[int, ...]:
     return found
 
 
-def _transformed(x: TensorSpec, s: Several, axes: Several, sides: Sides) -> TensorSpec:
+def _infer_transform(
+    x: TensorSpec, s: OptionalInts, axes: OptionalInts, sides: Sides
+) -> TensorSpec:
     dtype = real_part(complex_for(x.dtype)) if sides == "from half" else complex_for(x.dtype)
     if x.shape is None:
         return spec_of(None, dtype)
-    sizes, axes = list(x.shape), _axes(s, axes, len(x.shape))
+    sizes, axes = list(x.shape), _transform_axes(s, axes, len(x.shape))
     for axis, asked in zip(axes, s or [None] * len(axes), strict=True):
         n, is_last = sizes[axis] if asked in (None, -1) else asked, axis == axes[-1]
         if n is not None:
@@ -52,7 +54,7 @@ def _transformed(x: TensorSpec, s: Several, axes: Several, sides: Sides) -> Tens
     return spec_of(tuple(sizes), dtype)
 
 
-def _rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) -> Rules:
+def _transform_rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) -> Rules:
     dtypes = Float() if sides == "to half" else INEXACT
     return {
         "name": f"fft.{name}",
@@ -63,89 +65,101 @@ def _rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) -> Rules:
     }
 
 
-def _along_one(name: str, sides: Sides) -> Rules:
+def _one_axis_rules(name: str, sides: Sides) -> Rules:
     def infer(x: TensorSpec, n: int | None, axis: int) -> TensorSpec:
         if n is not None and n < 1:
             raise DispatchValueError(f"n must be 1 or more, not {shown(n)}.")
-        return _transformed(x, None if n is None else (n,), (axis,), sides)
+        return _infer_transform(x, None if n is None else (n,), (axis,), sides)
 
-    return _rules(name, sides, infer)
-
-
-def _along_many(name: str, sides: Sides) -> Rules:
-    return _rules(name, sides, lambda x, s, axes: _transformed(x, s, axes, sides))
+    return _transform_rules(name, sides, infer)
 
 
-def _not_empty(x: Array, axis: int) -> Array:
+def _many_axes_rules(name: str, sides: Sides) -> Rules:
+    return _transform_rules(name, sides, lambda x, s, axes: _infer_transform(x, s, axes, sides))
+
+
+def _pad_if_empty(x: Array, axis: int) -> Array:
     """x, or one zero where it is empty along an axis: there NumPy's irfft reads stray memory."""
     return x if x.shape[axis] else np.insert(x, 0, 0, axis)
 
 
-def _many(routine: Callable[..., Array], x: Array, s: Several, axes: Several, norm: Norm) -> Array:
-    return routine(x, s, _axes(s, axes, x.ndim), norm)
+def _transform_many_axes(
+    routine: Callable[..., Array], x: Array, s: OptionalInts, axes: OptionalInts, norm: Norm
+) -> Array:
+    return routine(x, s, _transform_axes(s, axes, x.ndim), norm)
 
 
-@builtin(_along_one("fft", "both"))
+@builtin(_one_axis_rules("fft", "both"))
 def fft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The discrete Fourier transform along an axis, cut or padded to n."""
     return np.fft.fft(x, n, axis, norm)
 
 
-@builtin(_along_one("ifft", "both"))
+@builtin(_one_axis_rules("ifft", "both"))
 def ifft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of fft."""
     return np.fft.ifft(x, n, axis, norm)
 
 
-@builtin(_along_one("rfft", "to half"))
+@builtin(_one_axis_rules("rfft", "to half"))
 def rfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The n // 2 + 1 frequencies of a real signal that are not negative."""
     return np.fft.rfft(x, n, axis, norm)
 
 
-@builtin(_along_one("irfft", "from half"))
+@builtin(_one_axis_rules("irfft", "from half"))
 def irfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of rfft: n real samples, by default an even number."""
-    return np.fft.irfft(_not_empty(x, axis), n, axis, norm)
+    return np.fft.irfft(_pad_if_empty(x, axis), n, axis, norm)
 
 
-@builtin(_along_one("hfft", "from half"))
+@builtin(_one_axis_rules("hfft", "from half"))
 def hfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The real spectrum of a Hermitian signal, given by its first half."""
-    return np.fft.hfft(_not_empty(x, axis), n, axis, norm)
+    return np.fft.hfft(_pad_if_empty(x, axis), n, axis, norm)
 
 
-@builtin(_along_one("ihfft", "to half"))
+@builtin(_one_axis_rules("ihfft", "to half"))
 def ihfft(x: In, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Array:
     """The inverse of hfft."""
     return np.fft.ihfft(x, n, axis, norm)
 
 
-@builtin(_along_many("fftn", "both"))
-def fftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+@builtin(_many_axes_rules("fftn", "both"))
+def fftn(
+    x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
+) -> Array:
     """fft along several axes, of lengths s. By default along all."""
-    return _many(np.fft.fftn, x, s, axes, norm)
+    return _transform_many_axes(np.fft.fftn, x, s, axes, norm)
 
 
-@builtin(_along_many("ifftn", "both"))
-def ifftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+@builtin(_many_axes_rules("ifftn", "both"))
+def ifftn(
+    x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
+) -> Array:
     """The inverse of fftn."""
-    return _many(np.fft.ifftn, x, s, axes, norm)
+    return _transform_many_axes(np.fft.ifftn, x, s, axes, norm)
 
 
-@builtin(_along_many("rfftn", "to half"))
-def rfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+@builtin(_many_axes_rules("rfftn", "to half"))
+def rfftn(
+    x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
+) -> Array:
     """rfft along the last of several axes, and fft along the others."""
-    return _many(np.fft.rfftn, x, s, axes, norm)
+    return _transform_many_axes(np.fft.rfftn, x, s, axes, norm)
 
 
-@builtin(_along_many("irfftn", "from half"))
-def irfftn(x: In, /, *, s: Several = None, axes: Several = None, norm: Norm = "backward") -> Array:
+@builtin(_many_axes_rules("irfftn", "from half"))
+def irfftn(
+    x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
+) -> Array:
     """The inverse of rfftn."""
-    return _many(np.fft.irfftn, _not_empty(x, _axes(s, axes, x.ndim)[-1]), s, axes, norm)
+    return _transform_many_axes(
+        np.fft.irfftn, _pad_if_empty(x, _transform_axes(s, axes, x.ndim)[-1]), s, axes, norm
+    )
 
 
-def _frequencies(name: str, count: Callable[[int], int]) -> Rules:
+def _frequency_rules(name: str, count: Callable[[int], int]) -> Rules:
     def infer(n: int, d: float, dtype: Number) -> TensorSpec:
         if not isinstance(dtype, Float):
             raise DispatchTypeError(f"dtype must be a real float, not {dtype}.")
@@ -156,12 +170,12 @@ def _frequencies(name: str, count: Callable[[int], int]) -> Rules:
     return {
         "name": f"fft.{name}",
         "infer": infer,
-        "default_dtype": default_float,
+        "default_dtype": default_dtype_float,
         "autocast": "never",
     }
 
 
-@builtin(_frequencies("fftfreq", lambda n: n))
+@builtin(_frequency_rules("fftfreq", lambda n: n))
 def fftfreq(
     n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
 ) -> Array:
@@ -169,7 +183,7 @@ def fftfreq(
     return cast(np.fft.fftfreq(n, d), dtype)
 
 
-@builtin(_frequencies("rfftfreq", lambda n: n // 2 + 1))
+@builtin(_frequency_rules("rfftfreq", lambda n: n // 2 + 1))
 def rfftfreq(
     n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
 ) -> Array:
@@ -177,7 +191,7 @@ def rfftfreq(
     return cast(np.fft.rfftfreq(n, d), dtype)
 
 
-SHIFT: Rules = {"infer": lambda x, axes: along_axes(x, axes), "autocast": "never"}
+SHIFT: Rules = {"infer": lambda x, axes: infer_along_axes(x, axes), "autocast": "never"}
 
 
 @builtin(SHIFT, name="fft.fftshift")

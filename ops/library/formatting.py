@@ -13,11 +13,11 @@ from ops.registry import builtin
 from ops.spec import TensorSpec, element_count, shape_text
 
 
-def _formatted(x: TensorSpec, format: Format, c0: int | None, groups: int) -> TensorSpec:
+def _infer_to_format(x: TensorSpec, format: Format, c0: int | None, groups: int) -> TensorSpec:
     return TensorSpec(x.shape, x.dtype, format, c0, groups)
 
 
-@builtin(infer=_formatted, view=True, aliases=["TransData"])
+@builtin(infer=_infer_to_format, view=True, aliases=["TransData"])
 def to_format(
     x: Annotated[Any, Input(format=ANY_FORMAT)],
     format: FormatLike,
@@ -31,7 +31,7 @@ def to_format(
     return x  # The backend lays every result out as inference says.
 
 
-def _wrapped(
+def _infer_from_format(
     buffer: TensorSpec, format: Format, shape: tuple[int, ...], c0: int | None, groups: int
 ) -> TensorSpec:
     spec = TensorSpec(checked_shape(shape), buffer.dtype, format, c0, groups)
@@ -49,7 +49,7 @@ def _wrapped(
     return spec
 
 
-@builtin(infer=_wrapped, view=True)
+@builtin(infer=_infer_from_format, view=True)
 def from_format(
     buffer: In,
     format: FormatLike,

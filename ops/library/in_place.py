@@ -15,25 +15,25 @@ from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, shape_text
 
 
-def _assigned(x: TensorSpec, value: TensorSpec) -> TensorSpec:
+def _infer_assign(x: TensorSpec, value: TensorSpec) -> TensorSpec:
     check_fits("value", value.shape, x.shape)
     return x
 
 
-@builtin(infer=_assigned, view=True, aliases=["Assign"])
+@builtin(infer=_infer_assign, view=True, aliases=["Assign"])
 def assign(x: Written, value: In, /) -> Array:
     """Write value into x, and return x."""
     x[...] = value
     return x
 
 
-def _updated(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+def _infer_in_place(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     check_fits("x2", x2.shape, x1.shape)
     return x1
 
 
-def _multiplied(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
-    shape = products.matrix_product(x1, x2).shape
+def _infer_assign_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    shape = products.infer_matmul(x1, x2).shape
     check_fits("the product", shape, x1.shape)
     if shape is not None and x1.shape is not None:
         check_fits("x1", x1.shape, shape)
@@ -46,7 +46,7 @@ def _in_place(
     op: AnyOp,
     *aliases: str,
     ufunc: Callable[..., Array] | None = None,
-    infer: Callable[..., TensorSpec] = _updated,
+    infer: Callable[..., TensorSpec] = _infer_in_place,
 ) -> AnyOp:
     """The op that computes ``op`` into its first input, under the same dtype rules."""
     compute = ufunc or op.kernel
@@ -74,4 +74,4 @@ assign_bitwise_or = _in_place(bitwise.bitwise_or)
 assign_bitwise_xor = _in_place(bitwise.bitwise_xor)
 assign_bitwise_left_shift = _in_place(bitwise.bitwise_left_shift)
 assign_bitwise_right_shift = _in_place(bitwise.bitwise_right_shift)
-assign_matmul = _in_place(products.matmul, ufunc=np.matmul, infer=_multiplied)
+assign_matmul = _in_place(products.matmul, ufunc=np.matmul, infer=_infer_assign_matmul)

@@ -14,8 +14,8 @@ from ops.infer import (
     check_fits,
     checked_axis,
     checked_shape,
-    ranked,
     same_size,
+    shape_of_rank,
     with_size,
 )
 from ops.library._index_shape import out_of_bounds, selected_shape
@@ -26,22 +26,22 @@ from ops.spec import MAX_RANK, TensorSpec, shape_text, spec_of
 Key = Annotated[Any, Input(group=None, reads="index")]
 
 
-def _selected(x: TensorSpec, key: tuple[Any, ...]) -> TensorSpec:
+def _infer_getitem(x: TensorSpec, key: tuple[Any, ...]) -> TensorSpec:
     return spec_of(selected_shape(x.shape, key), x.dtype)
 
 
-@builtin(infer=_selected, view=True)
+@builtin(infer=_infer_getitem, view=True)
 def getitem(x: In, key: Key, /) -> Array:
     """x[key], by NumPy's rules. Ints and slices give a view; arrays and masks give a copy."""
     try:
         result = x[key]
     except IndexError:
-        raise _bad_index(x, key) from None
+        raise _index_error(x, key) from None
     # For one element NumPy gives a scalar, unless the key ends in an ellipsis.
     return result if type(result) is ndarray else x[(*key, ...)]
 
 
-def _stored(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> None:
+def _infer_setitem(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> None:
     target, shape = selected_shape(x.shape, key), value.shape
     if target is not None and shape is not None:
         while len(shape) > len(target) and shape[0] in (1, None):
@@ -49,7 +49,7 @@ def _stored(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> None:
         check_fits("value", shape, target)
 
 
-@builtin(infer=_stored, narrows=True)
+@builtin(infer=_infer_setitem, narrows=True)
 def setitem(x: Written, key: Key, value: In, /) -> None:
     """x[key] = value. A wider float is rounded to the dtype of x."""
     while value.ndim and len(value) == 1:  # NumPy takes leading ones with some keys only.
@@ -57,7 +57,7 @@ def setitem(x: Written, key: Key, value: In, /) -> None:
     try:
         x[key] = value
     except IndexError:
-        raise _bad_index(x, key) from None
+        raise _index_error(x, key) from None
     except (TypeError, ValueError):  # How much a mask selects is known only now.
         raise DispatchValueError(
             f"value has shape {shape_text(value.shape)}, which does not broadcast to the "
@@ -65,7 +65,7 @@ def setitem(x: Written, key: Key, value: In, /) -> None:
         ) from None
 
 
-def _bad_index(x: Array, key: tuple[Any, ...]) -> DispatchError:
+def _index_error(x: Array, key: tuple[Any, ...]) -> DispatchError:
     """Why NumPy refused a key whose specs were right."""
     widths = [
         part.ndim if getattr(part, "dtype", None) == np.bool_ else part is not None for part in key
@@ -78,14 +78,16 @@ def _bad_index(x: Array, key: tuple[Any, ...]) -> DispatchError:
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")
 
 
-def check_bounds(name: str, indices: Array, axis: int, size: int, negative: bool = True) -> None:
+def check_bounds(
+    name: str, indices: Array, axis: int, size: int, allow_negative: bool = True
+) -> None:
     """Refuse indices that an axis does not have. ``negative`` ones count from its end."""
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not (-size if negative else 0) <= index < size:
+        if not (-size if allow_negative else 0) <= index < size:
             raise out_of_bounds(name, index, axis, size)
 
 
-def _taken(x: TensorSpec, indices: TensorSpec, axis: int | None) -> TensorSpec:
+def _infer_take(x: TensorSpec, indices: TensorSpec, axis: int | None) -> TensorSpec:
     if x.shape is None:
         return spec_of(None, x.dtype)
     if axis is None and len(x.shape) != 1:
@@ -96,7 +98,7 @@ def _taken(x: TensorSpec, indices: TensorSpec, axis: int | None) -> TensorSpec:
     return x.with_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@builtin(infer=_taken, autocast="never", aliases=["Gather"])
+@builtin(infer=_infer_take, autocast="never", aliases=["Gather"])
 def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     """The elements at indices along an axis, which the axes of indices replace."""
     axis = (axis or 0) % x.ndim
@@ -104,7 +106,7 @@ def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     return x.take(indices.astype(np.intp, copy=False), axis)
 
 
-def _taken_along(x: TensorSpec, indices: TensorSpec, axis: int) -> TensorSpec:
+def _infer_take_along_axis(x: TensorSpec, indices: TensorSpec, axis: int) -> TensorSpec:
     if x.shape is None or indices.shape is None:
         return spec_of(None, x.dtype)
     same_size("the ranks of x and indices", len(x.shape), len(indices.shape))
@@ -112,14 +114,14 @@ def _taken_along(x: TensorSpec, indices: TensorSpec, axis: int) -> TensorSpec:
     return spec_of(broadcast_shapes(with_size(x.shape, axis, 1), indices.shape), x.dtype)
 
 
-@builtin(infer=_taken_along, autocast="never", aliases=["GatherD"])
+@builtin(infer=_infer_take_along_axis, autocast="never", aliases=["GatherD"])
 def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
     """For each lane of x along an axis, the elements at that lane's indices."""
     check_bounds("indices", indices, axis % x.ndim, x.shape[axis])
-    return take_along(x, indices.astype(np.intp, copy=False), axis)
+    return take_along_any_rank(x, indices.astype(np.intp, copy=False), axis)
 
 
-def take_along(x: Array, indices: Array, axis: int) -> Array:
+def take_along_any_rank(x: Array, indices: Array, axis: int) -> Array:
     """np.take_along_axis, which takes an index array for each axis, and one too few of those."""
     if x.ndim < MAX_RANK:
         return np.take_along_axis(x, indices, axis)
@@ -132,38 +134,38 @@ def take_along(x: Array, indices: Array, axis: int) -> Array:
     return np.take_along_axis(x.squeeze(ones), indices.squeeze(ones), axis).reshape(shape)
 
 
-def _embedded(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
-    width = ranked("weight", weight, 2)[1]
+def _infer_embedding(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
+    width = shape_of_rank("weight", weight, 2)[1]
     return weight.with_shape(None if indices.shape is None else (*indices.shape, width))
 
 
-@builtin(infer=_embedded, autocast="never", aliases=["Embedding"])
+@builtin(infer=_infer_embedding, autocast="never", aliases=["Embedding"])
 def embedding(indices: Indices, weight: In) -> Array:
     """The rows of weight at indices, which may not be negative."""
-    check_bounds("indices", indices, 0, len(weight), negative=False)
+    check_bounds("indices", indices, 0, len(weight), allow_negative=False)
     return weight.take(indices.astype(np.intp, copy=False), 0)
 
 
-def _hot(x: TensorSpec, num_classes: int) -> TensorSpec:
+def _infer_one_hot(x: TensorSpec, num_classes: int) -> TensorSpec:
     if num_classes != -1:
         checked_shape(num_classes, "num_classes")
     return TensorSpec(None if x.shape is None else (*x.shape, num_classes), int64)
 
 
-@builtin(infer=_hot, autocast="never", aliases=["OneHot"])
+@builtin(infer=_infer_one_hot, autocast="never", aliases=["OneHot"])
 def one_hot(x: Indices, num_classes: int = -1) -> Array:
     """A new last axis with 1 at each class, as int64. By default the greatest class is the last."""
     if num_classes == -1:
         if not x.size:
             raise DispatchValueError("num_classes must be given, since x is empty.")
         num_classes = max(int(x.max()) + 1, 0)
-    check_bounds("x", x, x.ndim, num_classes, negative=False)
+    check_bounds("x", x, x.ndim, num_classes, allow_negative=False)
     hot = np.zeros(checked_shape((*x.shape, num_classes), "the result's shape"), np.int64)
     hot.reshape(x.size, num_classes)[np.arange(x.size), x.astype(np.intp).ravel()] = 1
     return hot
 
 
-def _scattered(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
+def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
     ranks = [each.ndim for each in (x, index, src)]
     if (rank := same_size("the ranks of x, index and src", *ranks)) is not None:
         axis = checked_axis(axis, rank)
@@ -174,10 +176,10 @@ def _scattered(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> 
     return x
 
 
-@builtin(infer=_scattered, widen=True, aliases=["ScatterAddExt"])
+@builtin(infer=_infer_scatter_add, widen=True, aliases=["ScatterAddExt"])
 def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
     """A copy of x, with each element of src added where index says along an axis."""
-    check_bounds("index", index, axis % x.ndim, x.shape[axis], negative=False)
+    check_bounds("index", index, axis % x.ndim, x.shape[axis], allow_negative=False)
     places = list(np.indices(index.shape, sparse=True))
     added, result = src[tuple(places)], x.copy()
     places[axis] = index.astype(np.intp, copy=False)

@@ -11,15 +11,15 @@ from ops.errors import DispatchValueError, shown
 from ops.infer import (
     broadcast_shapes,
     checked_axis,
-    ranked,
     same_size,
+    shape_of_rank,
     with_size,
 )
-from ops.library._rules import Alone
+from ops.library._rules import Unpromoted
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
-_MOST_OUTPUTS = 1 << 20
+_MAX_OUTPUTS = 1 << 20
 
 # This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
 _numpy_concatenate = np.concatenate.__wrapped__  # type: ignore[attr-defined]
@@ -33,35 +33,35 @@ def _known_shapes(arrays: Sequence[TensorSpec]) -> list[Shape]:
     return shapes
 
 
-def _common_sizes(shapes: list[Shape], but: int | None = None) -> Shape:
+def _common_sizes(shapes: list[Shape], skip_axis: int | None = None) -> Shape:
     return tuple(
-        None if axis == but else same_size(f"the sizes of arrays along axis {axis}", *sizes)
+        None if axis == skip_axis else same_size(f"the sizes of arrays along axis {axis}", *sizes)
         for axis, sizes in enumerate(zip(*shapes, strict=True))
     )
 
 
-def _added(sizes: list[Size]) -> Size:
+def _sum_sizes(sizes: list[Size]) -> Size:
     return None if None in sizes else sum(filter(None, sizes))
 
 
-def joined(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
+def infer_concat(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     if arrays and axis is None:
-        return spec_of((_added([each.size for each in arrays]),), arrays[0].dtype)
+        return spec_of((_sum_sizes([each.size for each in arrays]),), arrays[0].dtype)
     shapes = _known_shapes(arrays)
     if not shapes or axis is None:
         return spec_of(None, arrays[0].dtype)
     axis = checked_axis(axis, len(shapes[0]))
-    length = _added([each.shape[axis] if each.shape else None for each in arrays])
-    return spec_of(with_size(_common_sizes(shapes, but=axis), axis, length), arrays[0].dtype)
+    length = _sum_sizes([each.shape[axis] if each.shape else None for each in arrays])
+    return spec_of(with_size(_common_sizes(shapes, skip_axis=axis), axis, length), arrays[0].dtype)
 
 
-@builtin(infer=joined, aliases=["Concat"])
+@builtin(infer=infer_concat, aliases=["Concat"])
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
     return _numpy_concatenate(arrays, axis)
 
 
-def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
+def _infer_stack(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
     shapes = _known_shapes(arrays)
     if not shapes:
         return spec_of(None, arrays[0].dtype)
@@ -70,16 +70,16 @@ def _stacked(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
     return arrays[0].with_shape((*shape[:axis], len(arrays), *shape[axis:]))
 
 
-@builtin(infer=_stacked, aliases=["Stack"])
+@builtin(infer=_infer_stack, aliases=["Stack"])
 def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     """Tensors of one shape, joined along a new axis."""
     return np.stack(arrays, axis)
 
 
-def _parts(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
-    if not 1 <= output_num <= _MOST_OUTPUTS:
+def _infer_split(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
+    if not 1 <= output_num <= _MAX_OUTPUTS:
         raise DispatchValueError(
-            f"output_num must be from 1 to {_MOST_OUTPUTS}, not {shown(output_num)}."
+            f"output_num must be from 1 to {_MAX_OUTPUTS}, not {shown(output_num)}."
         )
     shape = x.shape
     if shape is not None:
@@ -93,7 +93,7 @@ def _parts(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
     return [spec_of(shape, x.dtype)] * output_num
 
 
-@builtin(infer=_parts, view=True, aliases=["Split"])
+@builtin(infer=_infer_split, view=True, aliases=["Split"])
 def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
     """A tuple of output_num equal views along an axis. With an output_num of 1, one Tensor."""
     step, before = x.shape[axis] // output_num, (slice(None),) * (axis % x.ndim)
@@ -101,34 +101,34 @@ def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
     return parts if output_num > 1 else parts[0]
 
 
-def _slices(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
+def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
     if x.shape is None:
         return None
     axis = checked_axis(axis, len(x.shape))
     count = x.shape[axis]
-    if (count or 0) > _MOST_OUTPUTS:
-        raise DispatchValueError(f"x would give {count} tensors, and the limit is {_MOST_OUTPUTS}.")
+    if (count or 0) > _MAX_OUTPUTS:
+        raise DispatchValueError(f"x would give {count} tensors, and the limit is {_MAX_OUTPUTS}.")
     return (
         None if count is None else [spec_of(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)] * count
     )
 
 
-@builtin(infer=_slices, view=True, aliases=["Unstack"])
+@builtin(infer=_infer_unstack, view=True, aliases=["Unstack"])
 def unstack(x: In, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view for each index along an axis."""
     front = np.moveaxis(x, axis, 0)
     return tuple(front[i, ...] for i in range(len(front)))
 
 
-def _all_broadcast(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
+def _infer_broadcast_arrays(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
     shape: Shape | None = ()
     for each in arrays:
         shape = broadcast_shapes(shape, each.shape)
     return [spec_of(shape, each.dtype) for each in arrays]
 
 
-@builtin(infer=_all_broadcast, autocast="never")
-def broadcast_arrays(*arrays: Alone) -> tuple[Array, ...]:
+@builtin(infer=_infer_broadcast_arrays, autocast="never")
+def broadcast_arrays(*arrays: Unpromoted) -> tuple[Array, ...]:
     """A copy of each tensor in their common shape, and in its own dtype."""
     shape: Any = ()
     for each in arrays:  # NumPy's own broadcast_shapes stops at rank 32.
@@ -136,14 +136,14 @@ def broadcast_arrays(*arrays: Alone) -> tuple[Array, ...]:
     return tuple(np.broadcast_to(each, shape).copy() for each in arrays)
 
 
-def _grids(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorSpec]:
-    sizes = [ranked(f"arrays[{i}]", each, 1)[0] for i, each in enumerate(arrays)]
+def _infer_meshgrid(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorSpec]:
+    sizes = [shape_of_rank(f"arrays[{i}]", each, 1)[0] for i, each in enumerate(arrays)]
     if indexing == "xy":
         sizes[:2] = sizes[1::-1]
     return [each.with_shape(sizes) for each in arrays]
 
 
-@builtin(infer=_grids, autocast="never", aliases=["Meshgrid"])
+@builtin(infer=_infer_meshgrid, autocast="never", aliases=["Meshgrid"])
 def meshgrid(*arrays: In, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
     """A grid of coordinates for each vector. "xy" swaps the first two axes, as plots do."""
     return tuple(np.meshgrid(*arrays, indexing=indexing))

@@ -16,14 +16,14 @@ from ops.infer import (
     broadcast_shapes,
     check_fits,
     check_min_rank,
-    ranked,
     reduced_shape,
     same_size,
+    shape_of_rank,
 )
 from ops.library import reductions
-from ops.library._summation import dropped, fold_terms
-from ops.library.products import CONTRACTION, from_the_end
-from ops.library.rearranging import diagonal_within
+from ops.library._summation import drop_reduced_axes, reduce_terms
+from ops.library.products import CONTRACTION, align_vectors
+from ops.library.rearranging import clamp_diagonal
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
@@ -32,7 +32,7 @@ LAPACK: Rules = {"promote": "to_float", "widen": True}
 Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 
 
-def stack_of(
+def matrix_dims(
     x: TensorSpec, square: bool = False, name: str = "x"
 ) -> tuple[Shape | None, Size, Size]:
     """The shape of the stack, the rows and the columns."""
@@ -45,18 +45,18 @@ def stack_of(
     return x.shape[:-2], rows, columns
 
 
-def stacked(stack: Shape | None, dtype: Number, *sizes: Size) -> TensorSpec:
+def batched_spec(batch: Shape | None, dtype: Number, *sizes: Size) -> TensorSpec:
     """The spec of a stack of results."""
-    return spec_of(None if stack is None else stack + sizes, dtype)
+    return spec_of(None if batch is None else batch + sizes, dtype)
 
 
-def square_matrices(x: TensorSpec) -> TensorSpec:
+def infer_square_matrices(x: TensorSpec) -> TensorSpec:
     """The same spec, for an op on square matrices."""
-    stack, n, _ = stack_of(x, square=True)
-    return stacked(stack, x.dtype, n, n)
+    batch, n, _ = matrix_dims(x, square=True)
+    return batched_spec(batch, x.dtype, n, n)
 
 
-def lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def call_lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Call NumPy's routine, and say ``problem`` if the matrix does not allow it."""
     if (rank := max(np.ndim(each) for each in args)) > _LAPACK_RANK:
         raise DispatchValueError(f"a stack of matrices may have rank {_LAPACK_RANK}, not {rank}.")
@@ -66,26 +66,26 @@ def lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any
         raise LinAlgError(problem) from None
 
 
-def by_svd(routine: Callable[..., Any], x: Array, *args: Any, **options: Any) -> Any:
+def call_svd_routine(routine: Callable[..., Any], x: Array, *args: Any, **options: Any) -> Any:
     """Call a routine that takes the SVD of x. Given an infinity, LAPACK's may never return."""
     if not np.isfinite(x).all():
         raise LinAlgError("x holds NaN or inf, so it has no singular values.")
-    return lapack("the singular values of x did not converge.", routine, x, *args, **options)
+    return call_lapack("the singular values of x did not converge.", routine, x, *args, **options)
 
 
 def singular_values(x: Array) -> Array:
     """In descending order."""
-    return by_svd(np.linalg.svd, x, compute_uv=False)
+    return call_svd_routine(np.linalg.svd, x, compute_uv=False)
 
 
-def _crossed(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
-    shape, _, length = from_the_end(x1, x2, axis)
+def _infer_cross(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
+    shape, _, length = align_vectors(x1, x2, axis)
     if length not in (3, None):
         raise DispatchValueError(f"x1 and x2 must have size 3 along axis {axis}, not {length}.")
     return spec_of(shape, x1.dtype)
 
 
-@builtin(name="linalg.cross", infer=_crossed, dtypes=NUMERIC, widen=True, aliases=["Cross"])
+@builtin(name="linalg.cross", infer=_infer_cross, dtypes=NUMERIC, widen=True, aliases=["Cross"])
 def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The cross products of the vectors of length 3 along an axis."""
     axis = axis if axis < 0 else axis - max(x1.ndim, x2.ndim)
@@ -94,46 +94,51 @@ def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     return forward - x1.take(behind, axis) * x2.take(ahead, axis)
 
 
-def _outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
-    return spec_of(ranked("x1", x1, 1) + ranked("x2", x2, 1), x1.dtype)
+def _infer_outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    return spec_of(shape_of_rank("x1", x1, 1) + shape_of_rank("x2", x2, 1), x1.dtype)
 
 
-@builtin(CONTRACTION, name="linalg.outer", infer=_outer, autocast="follow", aliases=["Outer"])
+@builtin(CONTRACTION, name="linalg.outer", infer=_infer_outer, autocast="follow", aliases=["Outer"])
 def outer(x1: In, x2: In, /) -> Array:
     """The matrix of the products of two vectors' elements."""
     return x1[:, None] * x2
 
 
-def _diagonal(x: TensorSpec, offset: int) -> TensorSpec:
-    stack, rows, columns = stack_of(x)
+def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
+    batch, rows, columns = matrix_dims(x)
     if rows is None or columns is None:
-        return stacked(stack, x.dtype, None)
-    return stacked(stack, x.dtype, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0))
+        return batched_spec(batch, x.dtype, None)
+    return batched_spec(
+        batch, x.dtype, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    )
 
 
-@builtin(name="linalg.diagonal", infer=_diagonal, autocast="never")
+@builtin(name="linalg.diagonal", infer=_infer_diagonal, autocast="never")
 def diagonal(x: In, /, *, offset: int = 0) -> Array:
     """A copy of a diagonal of each matrix. A positive offset is above the main one."""
-    return x.diagonal(diagonal_within(x, offset), -2, -1).copy()
+    return x.diagonal(clamp_diagonal(x, offset), -2, -1).copy()
 
 
-def _traced(x: TensorSpec, dtype: Number) -> TensorSpec:
-    return reductions.accumulated(_diagonal(x, 0), -1, dtype, False)
+def _infer_trace(x: TensorSpec, dtype: Number) -> TensorSpec:
+    return reductions.infer_accumulation(_infer_diagonal(x, 0), -1, dtype, False)
 
 
 @builtin(
-    name="linalg.trace", infer=_traced, default_dtype=reductions.accumulator, aliases=["Trace"]
+    name="linalg.trace",
+    infer=_infer_trace,
+    default_dtype=reductions.default_dtype_accumulation,
+    aliases=["Trace"],
 )
 def trace(x: In, /, *, offset: int = 0, dtype: DType = None) -> Array:
     """The sum of a diagonal of each matrix, in the dtype that sum would give."""
     return reductions.sum.kernel(diagonal.kernel(x, offset=offset), axis=-1, dtype=dtype)
 
 
-def _determinant(x: TensorSpec) -> TensorSpec:
-    return stacked(stack_of(x, square=True)[0], x.dtype)
+def _infer_det(x: TensorSpec) -> TensorSpec:
+    return batched_spec(matrix_dims(x, square=True)[0], x.dtype)
 
 
-@builtin(LAPACK, name="linalg.det", infer=_determinant, aliases=["MatrixDeterminant"])
+@builtin(LAPACK, name="linalg.det", infer=_infer_det, aliases=["MatrixDeterminant"])
 def det(x: In, /) -> Array:
     """The determinant."""
     return np.linalg.det(x)
@@ -146,125 +151,127 @@ class Slogdet(NamedTuple):
     logabsdet: Array
 
 
-def _signed_log(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
-    return _determinant(x), _determinant(x).with_dtype(real_part(x.dtype))
+def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return _infer_det(x), _infer_det(x).with_dtype(real_part(x.dtype))
 
 
-@builtin(LAPACK, name="linalg.slogdet", infer=_signed_log)
+@builtin(LAPACK, name="linalg.slogdet", infer=_infer_slogdet)
 def slogdet(x: In, /) -> Slogdet:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return Slogdet(*np.linalg.slogdet(x))
 
 
-@builtin(LAPACK, name="linalg.inv", infer=square_matrices, aliases=["MatrixInverse"])
+@builtin(LAPACK, name="linalg.inv", infer=infer_square_matrices, aliases=["MatrixInverse"])
 def inv(x: In, /) -> Array:
     """The inverse."""
-    return lapack("x is singular, and has no inverse.", np.linalg.inv, x)
+    return call_lapack("x is singular, and has no inverse.", np.linalg.inv, x)
 
 
-@builtin(LAPACK, name="linalg.matrix_power", infer=square_matrices)
+@builtin(LAPACK, name="linalg.matrix_power", infer=infer_square_matrices)
 def matrix_power(x: In, n: int, /) -> Array:
     """x multiplied by itself n times. A negative n inverts it first."""
     return np.array(
-        lapack("x is singular, and has no negative power.", np.linalg.matrix_power, x, n)
+        call_lapack("x is singular, and has no negative power.", np.linalg.matrix_power, x, n)
     )
 
 
-def _solved(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
-    stack, n, _ = stack_of(x1, square=True, name="x1")
+def _infer_solve(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+    batch, n, _ = matrix_dims(x1, square=True, name="x1")
     check_min_rank("x2", x2, 1)
     if x2.shape is None:
         return spec_of(None, x1.dtype)
     rows, *columns = x2.shape[-2:]
     n = same_size("the rows of x1 and of x2", n, rows)
-    return stacked(broadcast_shapes(stack, x2.shape[:-2]), x1.dtype, n, *columns)
+    return batched_spec(broadcast_shapes(batch, x2.shape[:-2]), x1.dtype, n, *columns)
 
 
-@builtin(LAPACK, name="linalg.solve", infer=_solved, aliases=["MatrixSolve"])
+@builtin(LAPACK, name="linalg.solve", infer=_infer_solve, aliases=["MatrixSolve"])
 def solve(x1: In, x2: In, /) -> Array:
     """The X for which x1 @ X is x2, which is one vector or a stack of matrices."""
-    return lapack("x1 is singular, so there is no single solution.", np.linalg.solve, x1, x2)
+    return call_lapack("x1 is singular, so there is no single solution.", np.linalg.solve, x1, x2)
 
 
-def _with_tolerance(x: TensorSpec, rtol: TensorSpec | None) -> tuple[Shape | None, Size, Size]:
-    stack, rows, columns = stack_of(x)
+def _matrix_dims_with_rtol(
+    x: TensorSpec, rtol: TensorSpec | None
+) -> tuple[Shape | None, Size, Size]:
+    batch, rows, columns = matrix_dims(x)
     if rtol is not None:
-        check_fits("rtol", rtol.shape, stack)
-    return stack, rows, columns
+        check_fits("rtol", rtol.shape, batch)
+    return batch, rows, columns
 
 
-def _tolerance(x: Array, rtol: Array | None) -> Array:
+def _rtol_or_default(x: Array, rtol: Array | None) -> Array:
     default = max(x.shape[-2:]) * np.finfo(x.dtype).eps
     return np.asarray(default if rtol is None else rtol, x.real.dtype)
 
 
-def _rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
-    return stacked(_with_tolerance(x, rtol)[0], int64)
+def _infer_matrix_rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
+    return batched_spec(_matrix_dims_with_rtol(x, rtol)[0], int64)
 
 
-@builtin(LAPACK, name="linalg.matrix_rank", infer=_rank)
+@builtin(LAPACK, name="linalg.matrix_rank", infer=_infer_matrix_rank)
 def matrix_rank(x: In, /, *, rtol: Tolerance = None) -> Array:
     """How many singular values are above rtol times the greatest. By default, max(M, N) * eps."""
     values = singular_values(x)
-    return (values > values[..., :1] * _tolerance(x, rtol)[..., None]).sum(-1, np.int64)
+    return (values > values[..., :1] * _rtol_or_default(x, rtol)[..., None]).sum(-1, np.int64)
 
 
-def _pseudo_inverse(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
-    stack, rows, columns = _with_tolerance(x, rtol)
-    return stacked(stack, x.dtype, columns, rows)
+def _infer_pinv(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
+    batch, rows, columns = _matrix_dims_with_rtol(x, rtol)
+    return batched_spec(batch, x.dtype, columns, rows)
 
 
-@builtin(LAPACK, name="linalg.pinv", infer=_pseudo_inverse)
+@builtin(LAPACK, name="linalg.pinv", infer=_infer_pinv)
 def pinv(x: In, /, *, rtol: Tolerance = None) -> Array:
     """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
-    return by_svd(np.linalg.pinv, x, _tolerance(x, rtol))
+    return call_svd_routine(np.linalg.pinv, x, _rtol_or_default(x, rtol))
 
 
 NORM: Rules = {"promote": "to_float", "autocast": "float32"}
 
 
-def _vector_norms(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+def _infer_vector_norm(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
     return spec_of(reduced_shape(x.shape, axis, keepdims), real_part(x.dtype))
 
 
-@builtin(NORM, name="linalg.vector_norm", infer=_vector_norms, aliases=["LinalgVectorNorm"])
+@builtin(NORM, name="linalg.vector_norm", infer=_infer_vector_norm, aliases=["LinalgVectorNorm"])
 def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     """sum(abs(x) ** ord) ** (1 / ord). inf gives the greatest size, and 0 counts the nonzeros."""
-    return reductions.rounded(_norm(x, axis, keepdims, ord), x)
+    return reductions.round_to_dtype_of(_norm(x, axis, keepdims, ord), x)
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
     one = np.ones((), np.float32)
     if math.isinf(ord):
-        return dropped(_dominant(x, axis, ord), axis, keepdims)
+        return drop_reduced_axes(_dominant_magnitude(x, axis, ord), axis, keepdims)
     if ord == 0:
-        counts = fold_terms(lambda part, _: (part != 0).astype(part.real.dtype), x, one, axis)
-        return dropped(counts, axis, keepdims)
-    sums = fold_terms(lambda part, _: np.abs(part) ** ord, x, one, axis)
-    limits, unit = np.finfo(sums.dtype), one
+        counts = reduce_terms(lambda part, _: (part != 0).astype(part.real.dtype), x, one, axis)
+        return drop_reduced_axes(counts, axis, keepdims)
+    sums = reduce_terms(lambda part, _: np.abs(part) ** ord, x, one, axis)
+    limits, scale = np.finfo(sums.dtype), one
     out_of_range = (sums < limits.tiny / limits.eps) | (sums > limits.max)
     if out_of_range.any():  # A power may overflow or vanish where the norm would not.
-        unit = _dominant(x, axis, ord)
-        unit = np.where(out_of_range & (unit > 0) & (unit < np.inf), unit, 1)
-        sums = fold_terms(lambda part, unit: (np.abs(part) / unit) ** ord, x, unit, axis)
-    return dropped(sums ** (1 / ord) * unit, axis, keepdims)
+        scale = _dominant_magnitude(x, axis, ord)
+        scale = np.where(out_of_range & (scale > 0) & (scale < np.inf), scale, 1)
+        sums = reduce_terms(lambda part, scale: (np.abs(part) / scale) ** ord, x, scale, axis)
+    return drop_reduced_axes(sums ** (1 / ord) * scale, axis, keepdims)
 
 
-def _dominant(x: Array, axis: Axes, ord: float) -> Array:
+def _dominant_magnitude(x: Array, axis: Axes, ord: float) -> Array:
     """The size that counts most in a norm: the greatest, or for a negative ord the least."""
     pick, initial = (np.maximum, 0) if ord > 0 else (np.minimum, np.inf)
-    return fold_terms(lambda part, _: np.abs(part), x, np.zeros(()), axis, pick, initial=initial)
+    return reduce_terms(lambda part, _: np.abs(part), x, np.zeros(()), axis, pick, initial=initial)
 
 
-def _matrix_norms(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:
+def _infer_matrix_norm(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:
     if ord not in ("fro", "nuc", 1, 2, math.inf, -1, -2, -math.inf):
         raise DispatchValueError(
             f"ord must be 'fro', 'nuc', 1, 2, inf or a negative of those, not {shown(ord)}."
         )
-    return stacked(stack_of(x)[0], real_part(x.dtype), *((1, 1) if keepdims else ()))
+    return batched_spec(matrix_dims(x)[0], real_part(x.dtype), *((1, 1) if keepdims else ()))
 
 
-@builtin(NORM, name="linalg.matrix_norm", infer=_matrix_norms, widen=True)
+@builtin(NORM, name="linalg.matrix_norm", infer=_infer_matrix_norm, widen=True)
 def matrix_norm(
     x: In, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
 ) -> Array:

@@ -8,9 +8,9 @@ from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
-from ops.infer import broadcast, check_min_rank, ranked, same_size
+from ops.infer import broadcast, check_min_rank, same_size, shape_of_rank
 from ops.library._rules import IN_FLOAT32
-from ops.library._summation import total
+from ops.library._summation import accurate_sum
 from ops.library.activations import log_softmax
 from ops.library.indexing import check_bounds
 from ops.registry import builtin
@@ -19,26 +19,26 @@ from ops.spec import TensorSpec, shape_text, spec_of
 Reduction = Literal["none", "mean", "sum"]
 
 
-def _reduce(losses: Array, reduction: Reduction, count: Any) -> Array:
+def _reduce_losses(losses: Array, reduction: Reduction, count: Any) -> Array:
     if reduction == "none":
         return losses
-    summed = total(np.asarray(losses), None)
+    summed = accurate_sum(np.asarray(losses), None)
     return summed if reduction == "sum" else summed / count
 
 
-def _squared_error(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
+def _infer_mse_loss(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
     each = broadcast(x, target)
     return each if reduction == "none" else spec_of((), x.dtype)
 
 
-@builtin(IN_FLOAT32, infer=_squared_error, aliases=["MSELoss"])
+@builtin(IN_FLOAT32, infer=_infer_mse_loss, aliases=["MSELoss"])
 def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     """(x - target) ** 2: for each element, or its mean or sum."""
     losses = np.square(x - target)
-    return _reduce(losses, reduction, losses.size)
+    return _reduce_losses(losses, reduction, losses.size)
 
 
-def _entropy(
+def _infer_cross_entropy(
     x: TensorSpec,
     target: TensorSpec,
     weight: TensorSpec | None,
@@ -65,12 +65,14 @@ def _entropy(
         )
     if weight is not None:
         same_size(
-            "the classes of x and the length of weight", x.shape[axis], *ranked("weight", weight, 1)
+            "the classes of x and the length of weight",
+            x.shape[axis],
+            *shape_of_rank("weight", weight, 1),
         )
     return spec_of(items if reduction == "none" else (), x.dtype)
 
 
-@builtin(IN_FLOAT32, infer=_entropy, aliases=["CrossEntropyLoss"])
+@builtin(IN_FLOAT32, infer=_infer_cross_entropy, aliases=["CrossEntropyLoss"])
 def cross_entropy(
     x: In,
     target: Annotated[Any, Input(group=None, dtypes=REAL)],
@@ -89,15 +91,15 @@ def cross_entropy(
     weight = np.ones(classes, x.dtype) if weight is None else weight
     costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
     if target.dtype.kind not in "iu":
-        shares = np.moveaxis(target, axis, -1).astype(x.dtype)
-        shares = (1 - label_smoothing) * shares + label_smoothing / max(classes, 1)
-        losses = total(costs * shares, -1)
-        return _reduce(losses, reduction, losses.size)
+        probabilities = np.moveaxis(target, axis, -1).astype(x.dtype)
+        probabilities = (1 - label_smoothing) * probabilities + label_smoothing / max(classes, 1)
+        losses = accurate_sum(costs * probabilities, -1)
+        return _reduce_losses(losses, reduction, losses.size)
     counted = target != ignore_index
-    check_bounds("target", target[counted], axis, classes, negative=False)
+    check_bounds("target", target[counted], axis, classes, allow_negative=False)
     losses, labels = np.zeros(target.shape, x.dtype), target[counted].astype(np.intp)
     losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
     if label_smoothing:
-        uniform = np.where(counted, total(costs, -1) / classes, 0)
+        uniform = np.where(counted, accurate_sum(costs, -1) / classes, 0)
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return _reduce(losses, reduction, weight[labels].sum())
+    return _reduce_losses(losses, reduction, weight[labels].sum())

@@ -7,14 +7,14 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
-from ops.infer import check_fits, check_min_rank, ranked, same_size
+from ops.infer import check_fits, check_min_rank, same_size, shape_of_rank
 from ops.library._rules import IN_FLOAT32
-from ops.library.reductions import average
+from ops.library.reductions import unrounded_mean
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 
 
-def _over_last_axis(
+def _infer_last_axis_norm(
     x: TensorSpec, weight: TensorSpec | None, bias: TensorSpec | None = None
 ) -> TensorSpec:
     check_min_rank("x", x, 1)
@@ -28,60 +28,66 @@ def _over_last_axis(
 
 def _standardised(x: Array, eps: float) -> Array:
     """A copy with mean 0 and variance 1 along the last axis."""
-    centred = x - average(x, -1, True)
-    centred /= np.sqrt(average(centred * centred, -1, True) + eps)
+    centred = x - unrounded_mean(x, -1, True)
+    centred /= np.sqrt(unrounded_mean(centred * centred, -1, True) + eps)
     return centred
 
 
-def _affine(own: Array, weight: Array | None, bias: Array | None, trailing: int = 0) -> Array:
+def _scale_and_shift(
+    x: Array, weight: Array | None, bias: Array | None, trailing: int = 0
+) -> Array:
     """Scale and shift an array of our own in place, along the axis before ``trailing`` others."""
     if weight is not None:
-        own *= weight.reshape(weight.shape + (1,) * trailing)
+        x *= weight.reshape(weight.shape + (1,) * trailing)
     if bias is not None:
-        own += bias.reshape(bias.shape + (1,) * trailing)
-    return own
+        x += bias.reshape(bias.shape + (1,) * trailing)
+    return x
 
 
-@builtin(IN_FLOAT32, infer=_over_last_axis, aliases=["LayerNorm"])
+@builtin(IN_FLOAT32, infer=_infer_last_axis_norm, aliases=["LayerNorm"])
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
-    return _affine(_standardised(x, eps), weight, bias)
+    return _scale_and_shift(_standardised(x, eps), weight, bias)
 
 
-@builtin(IN_FLOAT32, infer=_over_last_axis, aliases=["RmsNorm"])
+@builtin(IN_FLOAT32, infer=_infer_last_axis_norm, aliases=["RmsNorm"])
 def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     """x over its root mean square along the last axis, times weight.
 
     eps is by default the machine epsilon of float32, or of float64 for float64.
     """
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _affine(x / np.sqrt(average(x * x, -1, True) + eps), weight, None)
+    return _scale_and_shift(x / np.sqrt(unrounded_mean(x * x, -1, True) + eps), weight, None)
 
 
-def _per_channel(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
+def _checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
     """The size of axis 1, which each vector must have."""
     check_min_rank("x", x, 2)
     channels = x.shape[1] if x.shape else None
     for name, spec in vectors.items():
         if spec is not None:
             same_size(
-                f"the channels of x and the length of {name}", channels, *ranked(name, spec, 1)
+                f"the channels of x and the length of {name}",
+                channels,
+                *shape_of_rank(name, spec, 1),
             )
     return channels
 
 
-def _batch_normed(
+def _infer_batch_norm(
     x: TensorSpec,
     running_mean: TensorSpec,
     running_var: TensorSpec,
     weight: TensorSpec | None,
     bias: TensorSpec | None,
 ) -> TensorSpec:
-    _per_channel(x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
+    _checked_channels(
+        x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
     return x
 
 
-@builtin(IN_FLOAT32, infer=_batch_normed, aliases=["BatchNorm"])
+@builtin(IN_FLOAT32, infer=_infer_batch_norm, aliases=["BatchNorm"])
 def batch_norm(
     x: In,
     running_mean: In,
@@ -93,13 +99,15 @@ def batch_norm(
 ) -> Array:
     """x of shape (N, C, ...) normalised by each channel's running statistics, as in inference."""
     scale = (1 if weight is None else weight) / np.sqrt(running_var + eps)
-    return _affine(x - running_mean.reshape(-1, *[1] * (x.ndim - 2)), scale, bias, x.ndim - 2)
+    return _scale_and_shift(
+        x - running_mean.reshape(-1, *[1] * (x.ndim - 2)), scale, bias, x.ndim - 2
+    )
 
 
-def _group_normed(
+def _infer_group_norm(
     x: TensorSpec, num_groups: int, weight: TensorSpec | None, bias: TensorSpec | None
 ) -> TensorSpec:
-    channels = _per_channel(x, weight=weight, bias=bias)
+    channels = _checked_channels(x, weight=weight, bias=bias)
     if not 1 <= num_groups <= (channels or 2**31) or (channels or 0) % num_groups:
         raise DispatchValueError(
             f"num_groups must divide the channels of x, not be {shown(num_groups)}."
@@ -107,10 +115,10 @@ def _group_normed(
     return x
 
 
-@builtin(IN_FLOAT32, infer=_group_normed, aliases=["GroupNorm"])
+@builtin(IN_FLOAT32, infer=_infer_group_norm, aliases=["GroupNorm"])
 def group_norm(
     x: In, num_groups: int, weight: In = None, bias: In = None, eps: float = 1e-5
 ) -> Array:
     """x of shape (N, C, ...) normalised over each group of channels, times weight, plus bias."""
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    return _affine(_standardised(groups, eps).reshape(x.shape), weight, bias, x.ndim - 2)
+    return _scale_and_shift(_standardised(groups, eps).reshape(x.shape), weight, bias, x.ndim - 2)

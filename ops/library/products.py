@@ -15,9 +15,9 @@ from ops.infer import (
     check_min_rank,
     checked_axes,
     checked_axis,
-    ranked,
     reduced_shape,
     same_size,
+    shape_of_rank,
 )
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
@@ -28,7 +28,7 @@ _vecdot: Callable[..., Array] = np.vecdot  # NumPy's stubs leave out its axis.
 Pairs = int | tuple[int | tuple[int, ...], int | tuple[int, ...]]
 
 
-def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
+def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     """The spec of ``x1 @ x2``."""
     check_min_rank("x1", x1, 1)
     check_min_rank("x2", x2, 1)
@@ -40,7 +40,7 @@ def matrix_product(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *a[-2:-1], *b[1:][-1:]), x1.dtype)
 
 
-@builtin(CONTRACTION, infer=matrix_product, aliases=["MatMul", "BatchMatMul", "linalg.matmul"])
+@builtin(CONTRACTION, infer=infer_matmul, aliases=["MatMul", "BatchMatMul", "linalg.matmul"])
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
     # For two small matrices, dot reaches the same BLAS routine in half the time.
@@ -49,9 +49,9 @@ def matmul(x1: In, x2: In, /) -> Array:
     return np.matmul(x1, x2)
 
 
-def _affine(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> TensorSpec:
+def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> TensorSpec:
     check_min_rank("x", x, 1)
-    outputs, inputs = ranked("weight", weight, 2)
+    outputs, inputs = shape_of_rank("weight", weight, 2)
     if x.shape is None:
         return spec_of(None, x.dtype)
     same_size("the last sizes of x and of weight, which is (out, in),", x.shape[-1], inputs)
@@ -61,7 +61,7 @@ def _affine(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> Tenso
     return spec_of(shape, x.dtype)
 
 
-@builtin(CONTRACTION, infer=_affine, aliases=["Dense"])
+@builtin(CONTRACTION, infer=_infer_linear, aliases=["Dense"])
 def linear(x: In, weight: In, bias: In = None) -> Array:
     """x @ weight.T + bias, with weight as (out, in)."""
     if x.ndim > 2:  # One large product is faster than a stack of small ones.
@@ -86,7 +86,7 @@ def _paired_axes(axes: Pairs, rank1: int, rank2: int) -> tuple[tuple[int, ...], 
     return first, second
 
 
-def _contracted(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
+def _infer_tensordot(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
     a, b = x1.shape, x2.shape
     if a is None or b is None:
         return spec_of(None, x1.dtype)
@@ -97,13 +97,13 @@ def _contracted(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
     return x1.with_shape(kept + [n for i, n in enumerate(b) if i not in second])
 
 
-@builtin(CONTRACTION, infer=_contracted, aliases=["linalg.tensordot"])
+@builtin(CONTRACTION, infer=_infer_tensordot, aliases=["linalg.tensordot"])
 def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:
     """The sum of products over the last n axes of x1 and the first n of x2, or over two lists."""
     return np.tensordot(x1, x2, _paired_axes(axes, x1.ndim, x2.ndim))
 
 
-def from_the_end(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | None, int, Size]:
+def align_vectors(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | None, int, Size]:
     """For vectors along a shared axis: the broadcast shape, that axis in it, and their length."""
     a, b = x1.shape, x2.shape
     if a is None or b is None:
@@ -115,12 +115,12 @@ def from_the_end(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | Non
     return broadcast_shapes(a, b), rank + back, length
 
 
-def _dotted(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
-    shape, axis, _ = from_the_end(x1, x2, axis)
+def _infer_vecdot(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
+    shape, axis, _ = align_vectors(x1, x2, axis)
     return spec_of(reduced_shape(shape, axis, False), x1.dtype)
 
 
-@builtin(CONTRACTION, infer=_dotted, autocast="follow", aliases=["linalg.vecdot"])
+@builtin(CONTRACTION, infer=_infer_vecdot, autocast="follow", aliases=["linalg.vecdot"])
 def vecdot(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The dot products of the vectors along an axis, with x1 conjugated."""
     return _vecdot(x1, x2, axis=axis if axis < 0 else axis - max(x1.ndim, x2.ndim))

@@ -12,8 +12,8 @@ from ops.infer import (
     check_min_rank,
     checked_axis,
     checked_shape,
-    ranked,
     same_size,
+    shape_of_rank,
     with_size,
 )
 from ops.registry import builtin
@@ -22,12 +22,12 @@ from ops.spec import Size, TensorSpec, spec_of
 Counts = int | tuple[int, ...]
 
 
-def _sized(x: TensorSpec, sizes: list[Size] | tuple[Size, ...]) -> TensorSpec:
+def _with_checked_shape(x: TensorSpec, sizes: list[Size] | tuple[Size, ...]) -> TensorSpec:
     checked_shape([size or 0 for size in sizes], "the result's shape")
     return x.with_shape(sizes)
 
 
-def _repeated(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpec:
+def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpec:
     counts = (repeats,) if isinstance(repeats, int) else repeats
     if min(counts, default=0) < 0:
         raise DispatchValueError(f"repeats {shown(repeats)} has a negative count.")
@@ -38,33 +38,35 @@ def _repeated(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpec:
     axis = checked_axis(axis or 0, len(shape))
     size = shape[axis]
     if len(counts) == 1:
-        return _sized(x, with_size(shape, axis, None if size is None else size * counts[0]))
+        return _with_checked_shape(
+            x, with_size(shape, axis, None if size is None else size * counts[0])
+        )
     same_size("the length of repeats and the size of x along the axis", len(counts), size)
-    return _sized(x, with_size(shape, axis, sum(counts)))
+    return _with_checked_shape(x, with_size(shape, axis, sum(counts)))
 
 
-@builtin(infer=_repeated, autocast="never", aliases=["RepeatInterleave"])
+@builtin(infer=_infer_repeat, autocast="never", aliases=["RepeatInterleave"])
 def repeat(x: In, repeats: Counts, /, *, axis: int | None = None) -> Array:
     """Each element repeated, by one count or by its own. With no axis, x is flattened first."""
     return np.repeat(x, np.asarray(repeats, np.intp), axis)
 
 
-def _tiled(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
+def _infer_tile(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
     checked_shape(repetitions, "repetitions")
     if x.shape is None:
         return x
     extra = len(repetitions) - len(x.shape)
     pairs = zip((1,) * extra + x.shape, (1,) * -extra + repetitions, strict=True)
-    return _sized(x, [None if size is None else size * count for size, count in pairs])
+    return _with_checked_shape(x, [None if size is None else size * count for size, count in pairs])
 
 
-@builtin(infer=_tiled, autocast="never", aliases=["Tile"])
+@builtin(infer=_infer_tile, autocast="never", aliases=["Tile"])
 def tile(x: In, repetitions: tuple[int, ...], /) -> Array:
     """x repeated whole along each axis. The shorter of the two shapes gets 1s in front."""
     return np.tile(x, repetitions)
 
 
-def _rolled(x: TensorSpec, shift: Counts, axis: Axes) -> TensorSpec:
+def _infer_roll(x: TensorSpec, shift: Counts, axis: Axes) -> TensorSpec:
     axes = axis if isinstance(axis, tuple) else (axis,)
     if isinstance(shift, tuple):
         same_size("the lengths of shift and axis", len(shift), len(axes))
@@ -74,7 +76,7 @@ def _rolled(x: TensorSpec, shift: Counts, axis: Axes) -> TensorSpec:
     return x
 
 
-@builtin(infer=_rolled, autocast="never", aliases=["Roll"])
+@builtin(infer=_infer_roll, autocast="never", aliases=["Roll"])
 def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
     """The elements moved along axes, and round from the end. With no axis, in flat order."""
     if axis == () or not x.size:
@@ -83,34 +85,34 @@ def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
     return np.roll(x, shifts, axis)
 
 
-def matrices(x: TensorSpec) -> TensorSpec:
+def _infer_triangle(x: TensorSpec) -> TensorSpec:
     """The same spec, for an op on the last two axes."""
     check_min_rank("x", x, 2)
     return x
 
 
-def diagonal_within(x: Array, k: int) -> int:
+def clamp_diagonal(x: Array, k: int) -> int:
     """The same diagonal, or the nearest that is as empty: NumPy's index arithmetic overflows."""
     return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
 
 
-@builtin(infer=matrices, autocast="never", aliases=["Tril"])
+@builtin(infer=_infer_triangle, autocast="never", aliases=["Tril"])
 def tril(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros above its k-th diagonal."""
-    return np.tril(x, diagonal_within(x, k))
+    return np.tril(x, clamp_diagonal(x, k))
 
 
-@builtin(infer=matrices, autocast="never", aliases=["Triu"])
+@builtin(infer=_infer_triangle, autocast="never", aliases=["Triu"])
 def triu(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros below its k-th diagonal."""
-    return np.triu(x, diagonal_within(x, k))
+    return np.triu(x, clamp_diagonal(x, k))
 
 
 Mode = Literal["constant", "reflect", "replicate", "circular"]
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _widths(pad: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
+def _pad_widths(pad: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
     """(before, after) for each axis, first axis first."""
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise DispatchValueError(
@@ -120,17 +122,17 @@ def _widths(pad: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
     return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
 
 
-def _padded(
+def _infer_pad(
     x: TensorSpec, pad: tuple[int, ...], mode: Mode, value: TensorSpec | None
 ) -> TensorSpec:
     if value is not None:
-        ranked("value", value, 0)
+        shape_of_rank("value", value, 0)
         if mode != "constant":
             raise DispatchValueError(f"value is for the mode 'constant', not {mode!r}.")
     if x.shape is None:
         return x
     sizes: list[Size] = []
-    for axis, (size, ends) in enumerate(zip(x.shape, _widths(pad, len(x.shape)), strict=True)):
+    for axis, (size, ends) in enumerate(zip(x.shape, _pad_widths(pad, len(x.shape)), strict=True)):
         if size is not None:
             kept = size + sum(min(each, 0) for each in ends)
             most = {"reflect": size - 1, "circular": kept, "replicate": size and max(ends)}
@@ -139,16 +141,16 @@ def _padded(
                     f"pad {shown(ends)} is too wide for axis {axis} of x, of size {size}."
                 )
         sizes.append(None if size is None else size + sum(ends))
-    return _sized(spec_of(None, x.dtype), sizes)
+    return _with_checked_shape(spec_of(None, x.dtype), sizes)
 
 
-@builtin(infer=_padded, autocast="never", aliases=["PadV3"])
+@builtin(infer=_infer_pad, autocast="never", aliases=["PadV3"])
 def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) -> Array:
     """x with widths (before, after) added to its last axis, then to the one before, and so on.
 
     A negative width crops. value is for the mode "constant", and is by default 0.
     """
-    widths = _widths(pad, x.ndim)
+    widths = _pad_widths(pad, x.ndim)
     if mode == "circular":  # It wraps what is left after cropping. The others pad first.
         x, widths = _cropped(x, widths), [(max(a, 0), max(b, 0)) for a, b in widths]
     added = [(max(before, 0), max(after, 0)) for before, after in widths]

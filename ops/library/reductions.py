@@ -22,35 +22,35 @@ from ops.dtype import (
 )
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
-from ops.library._summation import count_along, dropped, fold_terms, total
+from ops.library._summation import accurate_sum, count_along, drop_reduced_axes, reduce_terms
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
 
-def reduced(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
     """The spec of a reduction that keeps the dtype."""
     return spec_of(reduced_shape(x.shape, axis, keepdims), x.dtype)
 
 
-def chosen(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+def infer_extremum(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
     """The spec of a reduction that picks one element, and so needs one."""
     if x.shape is not None:
         for each in checked_axes(axis, len(x.shape)):
             if x.shape[each] == 0:
                 raise DispatchValueError(f"x is empty along axis {each}: there is nothing to pick.")
-    return reduced(x, axis, keepdims)
+    return infer_reduction(x, axis, keepdims)
 
 
-def _truth(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
-    return reduced(x, axis, keepdims).with_dtype(bool_)
+def _infer_any_all(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+    return infer_reduction(x, axis, keepdims).with_dtype(bool_)
 
 
-def _spread(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
-    return reduced(x, axis, keepdims).with_dtype(real_part(x.dtype))
+def _infer_var_std(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+    return infer_reduction(x, axis, keepdims).with_dtype(real_part(x.dtype))
 
 
-def accumulated(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> TensorSpec:
+def infer_accumulation(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> TensorSpec:
     """The spec of a reduction that has a ``dtype``."""
     check_keeps_imaginary("x", x.dtype, dtype)
     if isinstance(dtype, Bool):
@@ -58,31 +58,31 @@ def accumulated(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Ten
     return spec_of(reduced_shape(x.shape, axis, keepdims), dtype)
 
 
-def accumulator(rules: RuleSet, x: TensorSpec, **attributes: Any) -> Number:
+def default_dtype_accumulation(rules: RuleSet, x: TensorSpec, **attributes: Any) -> Number:
     """The standard's default for sums and products: ints grow to 64 bits, floats stay."""
     if x.dtype.category >= Kind.FLOAT:
         return x.dtype
     return uint64 if isinstance(x.dtype, UInt) else int64
 
 
-def wide(x: Array) -> Any:
+def accumulator_dtype(x: Array) -> Any:
     """The dtype to accumulate a float array in."""
     return np.float32 if x.itemsize == 2 else None
 
 
-def held_in(x: Array, dtype: Number) -> Array:
+def cast_unless_safe(x: Array, dtype: Number) -> Array:
     """x with values that ``dtype`` holds. A safe cast is left to NumPy, which needs no copy."""
     return x if np.can_cast(x.dtype, dtype.dtype) else cast(x, dtype)
 
 
-def rounded(result: Array, like: Array) -> Array:
+def round_to_dtype_of(result: Array, like: Array) -> Array:
     """A result that was accumulated in ``wide(like)``, back in the dtype of ``like``."""
     return result.astype(like.dtype) if like.itemsize == 2 else result
 
 
 @builtin(
-    infer=accumulated,
-    default_dtype=accumulator,
+    infer=infer_accumulation,
+    default_dtype=default_dtype_accumulation,
     autocast="float32",
     aliases=["ReduceSum", "SumExt"],
 )
@@ -90,82 +90,89 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
     """The sum. x is first cast to dtype, which by default is 64 bits wide for ints."""
     target = dtype.dtype
     if x.dtype is not target:
-        x = held_in(x, dtype)
+        x = cast_unless_safe(x, dtype)
     if dtype is float16 or dtype is bfloat16:
-        return total(x, axis, keepdims, np.float32).astype(target)
-    return total(x, axis, keepdims, target)
+        return accurate_sum(x, axis, keepdims, np.float32).astype(target)
+    return accurate_sum(x, axis, keepdims, target)
 
 
-def average(x: Array, axis: Axes, keepdims: bool) -> Array:
+def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     """The mean of a float array, not yet rounded."""
-    return total(x, axis, keepdims, wide(x)) / count_along(x, axis)
+    return accurate_sum(x, axis, keepdims, accumulator_dtype(x)) / count_along(x, axis)
 
 
-@builtin(infer=reduced, promote="to_float", aliases=["ReduceMean"])
+@builtin(infer=infer_reduction, promote="to_float", aliases=["ReduceMean"])
 def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The arithmetic mean. That of no elements is NaN."""
-    return rounded(average(x, axis, keepdims), x)
+    return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
 
 
-def variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
+def unrounded_variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     """The variance of a float array, not yet rounded. Two passes keep a large mean harmless."""
-    squares = fold_terms(_squared_gap, x, np.asarray(average(x, axis, True)), axis)
-    freedom = count_along(x, axis) - correction
-    return dropped(squares, axis, keepdims) / (freedom if freedom > 0 else np.nan)
+    squares = reduce_terms(_squared_deviation, x, np.asarray(unrounded_mean(x, axis, True)), axis)
+    degrees_of_freedom = count_along(x, axis) - correction
+    return drop_reduced_axes(squares, axis, keepdims) / (
+        degrees_of_freedom if degrees_of_freedom > 0 else np.nan
+    )
 
 
-def _squared_gap(x: Array, centre: Array) -> Array:
-    gaps = x - centre
-    if gaps.dtype.kind == "c":
-        return gaps.real**2 + gaps.imag**2
-    gaps *= gaps
-    return gaps
+def _squared_deviation(x: Array, centre: Array) -> Array:
+    deviations = x - centre
+    if deviations.dtype.kind == "c":
+        return deviations.real**2 + deviations.imag**2
+    deviations *= deviations
+    return deviations
 
 
-@builtin(infer=_spread, promote="to_float", aliases=["Var"])
+@builtin(infer=_infer_var_std, promote="to_float", aliases=["Var"])
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
-    return rounded(variance(x, axis, correction, keepdims), x)
+    return round_to_dtype_of(unrounded_variance(x, axis, correction, keepdims), x)
 
 
-def _extreme(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
+def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     if x.dtype.kind in "iu":
         return ufunc.reduce(x, axis, None, None, keepdims)
-    return rounded(ufunc.reduce(x, axis, wide(x), None, keepdims), x)
+    return round_to_dtype_of(ufunc.reduce(x, axis, accumulator_dtype(x), None, keepdims), x)
 
 
-@builtin(infer=chosen, dtypes=ORDERED, aliases=["ReduceMax"])
+@builtin(infer=infer_extremum, dtypes=ORDERED, aliases=["ReduceMax"])
 def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The greatest element. NaN wins."""
-    return _extreme(np.maximum, x, axis, keepdims)
+    return _reduce_extremum(np.maximum, x, axis, keepdims)
 
 
-@builtin(infer=chosen, dtypes=ORDERED, aliases=["ReduceMin"])
+@builtin(infer=infer_extremum, dtypes=ORDERED, aliases=["ReduceMin"])
 def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The least element. NaN wins."""
-    return _extreme(np.minimum, x, axis, keepdims)
+    return _reduce_extremum(np.minimum, x, axis, keepdims)
 
 
-@builtin(infer=_truth, autocast="never", aliases=["ReduceAny"])
+@builtin(infer=_infer_any_all, autocast="never", aliases=["ReduceAny"])
 def any(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether any element is nonzero."""
     return x.any(axis, keepdims=keepdims)
 
 
-@builtin(infer=_truth, autocast="never", aliases=["ReduceAll"])
+@builtin(infer=_infer_any_all, autocast="never", aliases=["ReduceAll"])
 def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return x.all(axis, keepdims=keepdims)
 
 
-@builtin(infer=_spread, promote="to_float", aliases=["Std"])
+@builtin(infer=_infer_var_std, promote="to_float", aliases=["Std"])
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
-    return rounded(np.sqrt(variance(x, axis, correction, keepdims)), x)
+    return round_to_dtype_of(np.sqrt(unrounded_variance(x, axis, correction, keepdims)), x)
 
 
-@builtin(infer=accumulated, default_dtype=accumulator, autocast="float32", aliases=["ReduceProd"])
+@builtin(
+    infer=infer_accumulation,
+    default_dtype=default_dtype_accumulation,
+    autocast="float32",
+    aliases=["ReduceProd"],
+)
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
-    product = held_in(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
+    product = cast_unless_safe(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
     return product.astype(dtype.dtype, copy=False)

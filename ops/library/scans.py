@@ -10,14 +10,16 @@ from ops.casting import Array, widened
 from ops.dtype import NUMERIC, Number
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
-from ops.library.joining import joined
-from ops.library.reductions import accumulated, accumulator, held_in
+from ops.library.joining import infer_concat
+from ops.library.reductions import cast_unless_safe, default_dtype_accumulation, infer_accumulation
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
 
-def _running(x: TensorSpec, axis: int | None, dtype: Number, include_initial: bool) -> TensorSpec:
-    shape = accumulated(x, (), dtype, False).shape
+def _infer_cumulative(
+    x: TensorSpec, axis: int | None, dtype: Number, include_initial: bool
+) -> TensorSpec:
+    shape = infer_accumulation(x, (), dtype, False).shape
     if shape is None:
         return spec_of(None, dtype)
     if axis is None and len(shape) > 1:
@@ -28,18 +30,24 @@ def _running(x: TensorSpec, axis: int | None, dtype: Number, include_initial: bo
     return spec_of(with_size(shape, axis, None if size is None else size + include_initial), dtype)
 
 
-RUNNING: Rules = {"infer": _running, "default_dtype": accumulator, "autocast": "float32"}
+CUMULATIVE: Rules = {
+    "infer": _infer_cumulative,
+    "default_dtype": default_dtype_accumulation,
+    "autocast": "float32",
+}
 
 
 def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
     axis = axis or 0
-    result: Array = ufunc.accumulate(np.atleast_1d(held_in(x, dtype)), axis, widened(dtype).dtype)
+    result: Array = ufunc.accumulate(
+        np.atleast_1d(cast_unless_safe(x, dtype)), axis, widened(dtype).dtype
+    )
     if include_initial:
         result = np.insert(result, 0, ufunc.identity, axis)
     return result.astype(dtype.dtype, copy=False)
 
 
-@builtin(RUNNING, aliases=["CumSum"])
+@builtin(CUMULATIVE, aliases=["CumSum"])
 def cumulative_sum(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -47,7 +55,7 @@ def cumulative_sum(
     return _scan(np.add, x, axis, dtype, include_initial)
 
 
-@builtin(RUNNING, aliases=["CumProd"])
+@builtin(CUMULATIVE, aliases=["CumProd"])
 def cumulative_prod(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -55,7 +63,7 @@ def cumulative_prod(
     return _scan(np.multiply, x, axis, dtype, include_initial)
 
 
-def _differenced(
+def _infer_diff(
     x: TensorSpec, axis: int, n: int, prepend: TensorSpec | None, append: TensorSpec | None
 ) -> TensorSpec:
     if n < 0:
@@ -65,12 +73,12 @@ def _differenced(
     axis = checked_axis(axis, len(x.shape))
     edge = x.with_shape(with_size(x.shape, axis, 1))  # What a 0-d end is stretched to.
     parts = [edge if each.shape == () else each for each in (prepend, x, append) if each]
-    shape = joined(parts, axis).shape or ()
+    shape = infer_concat(parts, axis).shape or ()
     size = shape[axis]
     return spec_of(with_size(shape, axis, size and max(size - n, 0)), x.dtype)
 
 
-@builtin(infer=_differenced, dtypes=NUMERIC, widen=True)
+@builtin(infer=_infer_diff, dtypes=NUMERIC, widen=True)
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:
     """The n-th differences of neighbours along an axis, after prepend and append are joined on."""
     edge: Any = with_size(x.shape, axis % x.ndim, 1)

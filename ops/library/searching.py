@@ -7,10 +7,10 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
-from ops.infer import Axes, check_min_rank, ranked, same_size
-from ops.library._rules import EXACT, Indices, Mask, native
+from ops.infer import Axes, check_min_rank, same_size, shape_of_rank
+from ops.library._rules import EXACT, Indices, Mask, bfloat16_as_float32
 from ops.library.indexing import check_bounds
-from ops.library.reductions import chosen, reduced
+from ops.library.reductions import infer_extremum, infer_reduction
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -24,51 +24,51 @@ def where(condition: Mask, x1: In, x2: In, /) -> Array:
     return _numpy_where(condition, x1, x2)
 
 
-def _position(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
-    return chosen(x, axis, keepdims).with_dtype(int64)
+def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
+    return infer_extremum(x, axis, keepdims).with_dtype(int64)
 
 
-@builtin(infer=_position, dtypes=ORDERED, aliases=["Argmax"])
+@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmax"])
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
     return x.argmax(axis, keepdims=keepdims)
 
 
-@builtin(infer=_position, dtypes=ORDERED, aliases=["Argmin"])
+@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmin"])
 def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN. With no axis, a flat index."""
     return x.argmin(axis, keepdims=keepdims)
 
 
-def _counts(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
-    return reduced(x, axis, keepdims).with_dtype(int64)
+def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
+    return infer_reduction(x, axis, keepdims).with_dtype(int64)
 
 
-@builtin(infer=_counts, autocast="never", aliases=["CountNonZero"])
+@builtin(infer=_infer_count_nonzero, autocast="never", aliases=["CountNonZero"])
 def count_nonzero(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return x.astype(bool, copy=False).sum(axis, np.int64, keepdims=keepdims)
 
 
-def _coordinates(x: TensorSpec) -> list[TensorSpec] | None:
+def _infer_nonzero(x: TensorSpec) -> list[TensorSpec] | None:
     check_min_rank("x", x, 1)
     return None if x.shape is None else [spec_of((None,), int64)] * len(x.shape)
 
 
-@builtin(infer=_coordinates, autocast="never", aliases=["NonZero"])
+@builtin(infer=_infer_nonzero, autocast="never", aliases=["NonZero"])
 def nonzero(x: In, /) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are not zero, in row-major order."""
     return tuple(each.astype(np.int64) for each in x.astype(bool, copy=False).nonzero())
 
 
-def _places(x1: TensorSpec, x2: TensorSpec, sorter: TensorSpec | None) -> TensorSpec:
-    (length,) = ranked("x1", x1, 1)
+def _infer_searchsorted(x1: TensorSpec, x2: TensorSpec, sorter: TensorSpec | None) -> TensorSpec:
+    (length,) = shape_of_rank("x1", x1, 1)
     if sorter is not None:
-        same_size("the lengths of x1 and sorter", length, *ranked("sorter", sorter, 1))
+        same_size("the lengths of x1 and sorter", length, *shape_of_rank("sorter", sorter, 1))
     return spec_of(x2.shape, int64)
 
 
-@builtin(infer=_places, promote="compare", dtypes=ORDERED, aliases=["SearchSorted"])
+@builtin(infer=_infer_searchsorted, promote="compare", dtypes=ORDERED, aliases=["SearchSorted"])
 def searchsorted(
     x1: In, x2: In, /, *, side: Literal["left", "right"] = "left", sorter: Indices = None
 ) -> Array:
@@ -78,4 +78,4 @@ def searchsorted(
         x1 = x1[sorter]
     if isinstance(x2, int):  # One that the dtype of x1 cannot hold. NumPy would compare as floats.
         return np.asarray((x1 < x2).sum(dtype=np.int64))
-    return np.searchsorted(native(x1), native(x2), side)
+    return np.searchsorted(bfloat16_as_float32(x1), bfloat16_as_float32(x2), side)

@@ -7,7 +7,7 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import bool_, int64
-from ops.library._rules import native
+from ops.library._rules import bfloat16_as_float32
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -36,10 +36,10 @@ class UniqueInverse(NamedTuple):
 
 
 UNIQUE: Rules = {"widen": True, "autocast": "never"}
-_COUNTS = spec_of((None,), int64)
+_INT64_VECTOR = spec_of((None,), int64)
 
 
-def _values(x: TensorSpec) -> TensorSpec:
+def _infer_unique_values(x: TensorSpec) -> TensorSpec:
     return spec_of((None,), x.dtype)
 
 
@@ -47,7 +47,10 @@ def _unique(x: Array, **wanted: Any) -> Any:
     return np.unique(x.ravel(), equal_nan=False, **wanted)
 
 
-@builtin(UNIQUE, infer=lambda x: (_values(x), _COUNTS, x.with_dtype(int64), _COUNTS))
+@builtin(
+    UNIQUE,
+    infer=lambda x: (_infer_unique_values(x), _INT64_VECTOR, x.with_dtype(int64), _INT64_VECTOR),
+)
 def unique_all(x: In, /) -> UniqueAll:
     """The distinct elements, where each first occurs, which one each element is, and the counts."""
     values, first, inverse, counts = _unique(
@@ -56,20 +59,20 @@ def unique_all(x: In, /) -> UniqueAll:
     return UniqueAll(values, first, inverse.reshape(x.shape), counts)
 
 
-@builtin(UNIQUE, infer=lambda x: (_values(x), _COUNTS))
+@builtin(UNIQUE, infer=lambda x: (_infer_unique_values(x), _INT64_VECTOR))
 def unique_counts(x: In, /) -> UniqueCounts:
     """The distinct elements, and how often each occurs."""
     return UniqueCounts(*_unique(x, return_counts=True))
 
 
-@builtin(UNIQUE, infer=lambda x: (_values(x), x.with_dtype(int64)))
+@builtin(UNIQUE, infer=lambda x: (_infer_unique_values(x), x.with_dtype(int64)))
 def unique_inverse(x: In, /) -> UniqueInverse:
     """The distinct elements, and which of them each element of x is."""
     values, inverse = _unique(x, return_inverse=True)
     return UniqueInverse(values, inverse.reshape(x.shape))
 
 
-@builtin(UNIQUE, infer=_values, aliases=["Unique"])
+@builtin(UNIQUE, infer=_infer_unique_values, aliases=["Unique"])
 def unique_values(x: In, /) -> Array:
     """The distinct elements, in order."""
     return _unique(x)
@@ -82,4 +85,4 @@ def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
         return np.full(
             np.shape(x1), (isinstance(x1, int) and isinstance(x2, int) and x1 == x2) != invert
         )
-    return np.isin(native(x1), native(x2), invert=invert)
+    return np.isin(bfloat16_as_float32(x1), bfloat16_as_float32(x2), invert=invert)

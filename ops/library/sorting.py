@@ -10,8 +10,8 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
-from ops.infer import along_axis, checked_axis, with_size
-from ops.library.indexing import take_along
+from ops.infer import checked_axis, infer_along_axis, with_size
+from ops.library.indexing import take_along_any_rank
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -23,7 +23,7 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def _sorted_by(routine: Callable[..., Array], x: Array, axis: int, kind: str | None) -> Array:
+def _sort_any_rank(routine: Callable[..., Array], x: Array, axis: int, kind: str | None) -> Array:
     """np.sort or np.argsort, which themselves stop at rank 32."""
     if x.ndim <= 32:
         return routine(x, axis, kind)
@@ -32,15 +32,15 @@ def _sorted_by(routine: Callable[..., Array], x: Array, axis: int, kind: str | N
     return np.moveaxis(routine(rows, -1, kind).reshape(lanes.shape), -1, axis).copy()
 
 
-def stable_order(x: Array, axis: int, descending: bool) -> Array:
+def stable_argsort(x: Array, axis: int, descending: bool) -> Array:
     """The indices that sort x, with equal elements in their first order."""
     if not descending:
-        return _sorted_by(np.argsort, x, axis, "stable")
-    backwards = _sorted_by(np.argsort, np.flip(x, axis), axis, "stable")
+        return _sort_any_rank(np.argsort, x, axis, "stable")
+    backwards = _sort_any_rank(np.argsort, np.flip(x, axis), axis, "stable")
     return x.shape[axis] - 1 - np.flip(backwards, axis)
 
 
-def _top(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
+def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
     shape = x.shape
     if k < 0:
         raise DispatchValueError(f"k must be 0 or more, not {shown(k)}.")
@@ -52,27 +52,27 @@ def _top(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
     return spec_of(shape, x.dtype), spec_of(shape, int64)
 
 
-@builtin(infer=_top, dtypes=ORDERED, widen=True, aliases=["TopK"])
+@builtin(infer=_infer_top_k, dtypes=ORDERED, widen=True, aliases=["TopK"])
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
-    indices = stable_order(x, axis, largest).take(np.arange(k), axis)
-    return TopK(take_along(x, indices, axis), indices)
+    indices = stable_argsort(x, axis, largest).take(np.arange(k), axis)
+    return TopK(take_along_any_rank(x, indices, axis), indices)
 
 
-def _order(x: TensorSpec, axis: int) -> TensorSpec:
-    return along_axis(x, axis).with_dtype(int64)
+def _infer_argsort(x: TensorSpec, axis: int) -> TensorSpec:
+    return infer_along_axis(x, axis).with_dtype(int64)
 
 
-@builtin(infer=along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"])
+@builtin(infer=infer_along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"])
 def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis."""
     kind = "stable" if stable else None  # -0.0 equals 0.0, but differs.
     if descending:
-        return np.flip(_sorted_by(np.sort, np.flip(x, axis), axis, kind), axis).copy()
-    return _sorted_by(np.sort, x, axis, kind)
+        return np.flip(_sort_any_rank(np.sort, np.flip(x, axis), axis, kind), axis).copy()
+    return _sort_any_rank(np.sort, x, axis, kind)
 
 
-@builtin(infer=_order, dtypes=ORDERED, widen=True, aliases=["ArgSort"])
+@builtin(infer=_infer_argsort, dtypes=ORDERED, widen=True, aliases=["ArgSort"])
 def argsort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The indices that put x in order along an axis. Equal elements always keep their order."""
-    return stable_order(x, axis, descending)
+    return stable_argsort(x, axis, descending)

@@ -17,7 +17,7 @@ from ops.registry import builtin
 from ops.spec import TensorSpec, element_count, spec_of
 
 
-def _reshaped(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
+def _infer_reshape(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
     sizes = (shape,) if isinstance(shape, int) else shape
     if sizes.count(-1) > 1:
         raise DispatchValueError(f"shape {shown(shape)} may leave one size open as -1, not more.")
@@ -33,7 +33,7 @@ def _reshaped(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
     return spec_of(tuple([rest if size == -1 else size for size in sizes]), x.dtype)
 
 
-@builtin(infer=_reshaped, view=True, aliases=["Reshape"])
+@builtin(infer=_infer_reshape, view=True, aliases=["Reshape"])
 def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
     """The same elements in another shape, where one size may be -1. A view if one is possible."""
     if copy is None:
@@ -46,7 +46,7 @@ def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None)
     return result
 
 
-def _permuted(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
+def _infer_permute_dims(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
     shape = (None,) * len(axes) if x.shape is None else x.shape
     if len(axes) != len(shape):
         raise DispatchValueError(
@@ -55,27 +55,27 @@ def _permuted(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
     return spec_of(tuple([shape[i] for i in checked_axes(axes, len(shape), "axes")]), x.dtype)
 
 
-@builtin(infer=_permuted, view=True, aliases=["Transpose"])
+@builtin(infer=_infer_permute_dims, view=True, aliases=["Transpose"])
 def permute_dims(x: In, /, axes: tuple[int, ...]) -> Array:
     """A view with the axes in another order."""
     return x.transpose(axes)
 
 
-def _transposed(x: TensorSpec) -> TensorSpec:
+def _infer_matrix_transpose(x: TensorSpec) -> TensorSpec:
     check_min_rank("x", x, 2)
     return spec_of(x.shape and (*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
 
 
-@builtin(infer=_transposed, view=True, aliases=["linalg.matrix_transpose"])
+@builtin(infer=_infer_matrix_transpose, view=True, aliases=["linalg.matrix_transpose"])
 def matrix_transpose(x: In, /) -> Array:
     """A view with the last two axes swapped."""
     return x.swapaxes(-1, -2)
 
 
-Several = int | tuple[int, ...]
+IntOrInts = int | tuple[int, ...]
 
 
-def _moved(x: TensorSpec, source: Several, destination: Several) -> TensorSpec:
+def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) -> TensorSpec:
     if x.shape is None:
         return x
     rank = len(x.shape)
@@ -87,16 +87,16 @@ def _moved(x: TensorSpec, source: Several, destination: Several) -> TensorSpec:
     order = [axis for axis in range(rank) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    return _permuted(x, tuple(order))
+    return _infer_permute_dims(x, tuple(order))
 
 
-@builtin(infer=_moved, view=True)
-def moveaxis(x: In, source: Several, destination: Several, /) -> Array:
+@builtin(infer=_infer_moveaxis, view=True)
+def moveaxis(x: In, source: IntOrInts, destination: IntOrInts, /) -> Array:
     """A view with some axes moved, and the others in their order."""
     return np.moveaxis(x, source, destination)
 
 
-def _expanded(x: TensorSpec, axis: Several) -> TensorSpec:
+def _infer_expand_dims(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     if x.shape is None:
         return x
     rank = len(x.shape) + (1 if isinstance(axis, int) else len(axis))
@@ -104,13 +104,13 @@ def _expanded(x: TensorSpec, axis: Several) -> TensorSpec:
     return x.with_shape([1 if i in new else next(sizes) for i in range(rank)])
 
 
-@builtin(infer=_expanded, view=True, aliases=["ExpandDims"])
-def expand_dims(x: In, /, axis: Several = 0) -> Array:
+@builtin(infer=_infer_expand_dims, view=True, aliases=["ExpandDims"])
+def expand_dims(x: In, /, axis: IntOrInts = 0) -> Array:
     """A view with new axes of size 1, at these positions of the result."""
     return np.expand_dims(x, axis)
 
 
-def _squeezed(x: TensorSpec, axis: Several) -> TensorSpec:
+def _infer_squeeze(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     if x.shape is None:
         return x
     gone = checked_axes(axis, len(x.shape))
@@ -120,31 +120,31 @@ def _squeezed(x: TensorSpec, axis: Several) -> TensorSpec:
     return spec_of(tuple([size for i, size in enumerate(x.shape) if i not in gone]), x.dtype)
 
 
-@builtin(infer=_squeezed, view=True, aliases=["Squeeze"])
-def squeeze(x: In, /, axis: Several) -> Array:
+@builtin(infer=_infer_squeeze, view=True, aliases=["Squeeze"])
+def squeeze(x: In, /, axis: IntOrInts) -> Array:
     """A view without some axes of size 1."""
     return x.squeeze(axis)
 
 
-def along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
+def infer_along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
     """The same spec, for an op that works along axes which must exist."""
     if x.shape is not None:
         checked_axes(axis, len(x.shape))
     return x
 
 
-@builtin(infer=along_axes, view=True, aliases=["ReverseV2"])
+@builtin(infer=infer_along_axes, view=True, aliases=["ReverseV2"])
 def flip(x: In, /, *, axis: Axes = None) -> Array:
     """A view in reverse order along some axes, or along all."""
     return np.flip(x, axis) if x.ndim else x[...]
 
 
-def _stretched(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
+def _infer_broadcast_to(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     check_fits("x", x.shape, checked_shape(shape))
     return spec_of(shape, x.dtype)
 
 
-@builtin(infer=_stretched, view=True, aliases=["BroadcastTo"])
+@builtin(infer=_infer_broadcast_to, view=True, aliases=["BroadcastTo"])
 def broadcast_to(x: In, /, shape: tuple[int, ...]) -> Array:
     """A read-only view that repeats x to fill a shape."""
     return np.broadcast_to(x, shape)

@@ -11,7 +11,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import REAL
 from ops.errors import DispatchValueError, shown
-from ops.infer import ranked, same_size
+from ops.infer import same_size, shape_of_rank
 from ops.library._rules import ON_REALS
 from ops.library.products import CONTRACTION
 from ops.registry import builtin
@@ -78,7 +78,7 @@ def _windows(
     return [_Window(sizes[i], strides[i], dilations[i], *ends[i], ceil) for i in range(rank)]
 
 
-def _counts(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
+def _output_sizes(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
     pairs = list(zip(space, windows, strict=True))
     if math.prod(w.before + (n or 1) + w.after for n, w in pairs) >= 2**48:
         raise DispatchValueError("x with its padding is too large for any memory.")
@@ -108,7 +108,7 @@ def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
     return (x[key] for key in keys)
 
 
-def _convolved(rank: int) -> Any:
+def _infer_conv_of_rank(rank: int) -> Any:
     def infer(
         x: TensorSpec,
         weight: TensorSpec,
@@ -118,8 +118,8 @@ def _convolved(rank: int) -> Any:
         dilation: Steps,
         groups: int,
     ) -> TensorSpec:
-        shape = ranked("x", x, rank + 2, rank + 1)
-        outputs, per_group, *kernel = ranked("weight", weight, rank + 2)
+        shape = shape_of_rank("x", x, rank + 2, rank + 1)
+        outputs, per_group, *kernel = shape_of_rank("weight", weight, rank + 2)
         if groups < 1 or (outputs or 0) % groups:
             raise DispatchValueError(
                 f"groups must divide the outputs of weight, not be {shown(groups)}."
@@ -130,10 +130,12 @@ def _convolved(rank: int) -> Any:
         same_size("the channels of x, and axis 1 of weight times groups,", shape[-rank - 1], inputs)
         if bias is not None:
             same_size(
-                "the outputs of weight and the length of bias", outputs, *ranked("bias", bias, 1)
+                "the outputs of weight and the length of bias",
+                outputs,
+                *shape_of_rank("bias", bias, 1),
             )
         windows = _windows(tuple(size or 1 for size in kernel), stride, padding, dilation)
-        space = (None,) * rank if None in kernel else _counts(shape[-rank:], windows)
+        space = (None,) * rank if None in kernel else _output_sizes(shape[-rank:], windows)
         return spec_of(x.shape and (*shape[: -rank - 1], outputs, *space), x.dtype)
 
     return infer
@@ -144,7 +146,7 @@ def _convolve(
 ) -> Array:
     """Gather each window into a column, then multiply: one image at a time, to bound the memory."""
     rank, taps = len(windows), math.prod(weight.shape[2:])
-    space: Any = _counts(x.shape[-rank:], windows)
+    space: Any = _output_sizes(x.shape[-rank:], windows)
     images = x if x.ndim == rank + 2 else x[None]
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
     result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
@@ -158,7 +160,7 @@ def _convolve(
     return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
 
 
-@builtin(CONTRACTION, infer=_convolved(1), aliases=["Conv1D"])
+@builtin(CONTRACTION, infer=_infer_conv_of_rank(1), aliases=["Conv1D"])
 def conv1d(
     x: In,
     weight: In,
@@ -172,7 +174,7 @@ def conv1d(
     return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
 
 
-@builtin(CONTRACTION, infer=_convolved(2), aliases=["Conv2D"])
+@builtin(CONTRACTION, infer=_infer_conv_of_rank(2), aliases=["Conv2D"])
 def conv2d(
     x: In,
     weight: In,
@@ -186,7 +188,7 @@ def conv2d(
     return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
 
 
-def _pools(
+def _pool_windows(
     kernel_size: Steps, stride: Steps | None, padding: Steps, dilation: Steps, ceil_mode: bool
 ) -> list[_Window]:
     sizes = _per_axis("kernel_size", kernel_size, 2, 1)
@@ -198,7 +200,7 @@ def _pools(
     return windows
 
 
-def _pooled(
+def _infer_pool2d(
     x: TensorSpec,
     kernel_size: Steps,
     stride: Steps | None,
@@ -206,12 +208,14 @@ def _pooled(
     ceil_mode: bool,
     dilation: Steps = 1,
 ) -> TensorSpec:
-    shape = ranked("x", x, 4, 3)
-    space = _counts(shape[-2:], _pools(kernel_size, stride, padding, dilation, ceil_mode))
+    shape = shape_of_rank("x", x, 4, 3)
+    space = _output_sizes(
+        shape[-2:], _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
+    )
     return spec_of(x.shape and (*shape[:-2], *space), x.dtype)
 
 
-def _averaged(
+def _infer_avg_pool2d(
     x: TensorSpec,
     kernel_size: Steps,
     stride: Steps | None,
@@ -223,10 +227,10 @@ def _averaged(
         raise DispatchValueError(
             f"divisor_override must be an int64 other than 0, not {shown(divisor_override)}."
         )
-    return _pooled(x, kernel_size, stride, padding, ceil_mode)
+    return _infer_pool2d(x, kernel_size, stride, padding, ceil_mode)
 
 
-def _fold(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Array:
+def _reduce_windows(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Array:
     """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
     down, across = windows
     for one_way in ([down, _Window(1, 1, 1, 0, 0)], [across]):
@@ -237,7 +241,7 @@ def _fold(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Arr
     return x
 
 
-@builtin(infer=_pooled, dtypes=REAL, widen=True, aliases=["MaxPool"])
+@builtin(infer=_infer_pool2d, dtypes=REAL, widen=True, aliases=["MaxPool"])
 def max_pool2d(
     x: In,
     kernel_size: Steps,
@@ -248,10 +252,12 @@ def max_pool2d(
 ) -> Array:
     """The greatest element of each window. The stride is by default the window's size."""
     least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _fold(np.maximum, x, _pools(kernel_size, stride, padding, dilation, ceil_mode), least)
+    return _reduce_windows(
+        np.maximum, x, _pool_windows(kernel_size, stride, padding, dilation, ceil_mode), least
+    )
 
 
-@builtin(ON_REALS, infer=_averaged, elementwise=False, aliases=["AvgPool"])
+@builtin(ON_REALS, infer=_infer_avg_pool2d, elementwise=False, aliases=["AvgPool"])
 def avg_pool2d(
     x: In,
     kernel_size: Steps,
@@ -262,11 +268,11 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
-    windows, counts = _pools(kernel_size, stride, padding, 1, ceil_mode), []
+    windows, counts = _pool_windows(kernel_size, stride, padding, 1, ceil_mode), []
     for w, length in zip(windows, x.shape[-2:], strict=True):
         starts = np.arange(w.count(length)) * w.stride - w.before
         margin = w.before if count_include_pad else 0
         counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
-    sums = _fold(np.add, x, windows, 0)
+    sums = _reduce_windows(np.add, x, windows, 0)
     sums /= divisor_override or np.outer(*counts).astype(x.dtype)
     return sums
