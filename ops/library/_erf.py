@@ -8,6 +8,7 @@ import numpy as np
 from ops.casting import Array
 
 _MAX_Z = 26.5  # Past this, erfc is below the least normal float64.
+_MIN_T = 2 / (2 + _MAX_Z)
 
 
 @functools.cache
@@ -17,24 +18,17 @@ def _chebyshev_coefficients(terms: int) -> list[float]:
     That ratio is smooth and near 1 from z = 0 to infinity, so a short series has a small relative
     error everywhere. The coefficients are fitted to ``math.erfc`` on first use.
     """
-    least = 2 / (2 + _MAX_Z)
-
-    def ratio(u: Array) -> Array:
-        t = least + (u + 1) * (1 - least) / 2
-        z = np.round((2 / t - 2) * 2**20) / 2**20  # Few enough bits for z * z to be exact.
-        return np.array(
-            [z, [math.erfc(each) * math.exp(each * each) * (2 + each) / 2 for each in z]]
-        )
-
-    z, values = ratio(np.polynomial.chebyshev.chebpts1(4 * terms))
-    return np.polynomial.chebyshev.chebfit(
-        _to_chebyshev_domain(2 / (2 + z)), values, terms - 1
-    ).tolist()
+    nodes = np.polynomial.chebyshev.chebpts1(4 * terms)
+    t = _MIN_T + (nodes + 1) * (1 - _MIN_T) / 2
+    z = np.round((2 / t - 2) * 2**20) / 2**20  # Few enough bits for z * z to be exact.
+    ratios = [math.erfc(each) * math.exp(each * each) * (2 + each) / 2 for each in z]
+    u = _to_chebyshev_domain(2 / (2 + z))
+    return np.polynomial.chebyshev.chebfit(u, ratios, terms - 1).tolist()
 
 
 def _to_chebyshev_domain(t: Array) -> Array:
-    least = 2 / (2 + _MAX_Z)
-    return (t - least) * (2 / (1 - least)) - 1
+    """Map t from [_MIN_T, 1] to [-1, 1]."""
+    return (t - _MIN_T) * (2 / (1 - _MIN_T)) - 1
 
 
 def erfc(x: Array) -> Array:
@@ -43,11 +37,11 @@ def erfc(x: Array) -> Array:
     t = 2 / (2 + np.minimum(z, _MAX_Z))
     u = _to_chebyshev_domain(t)
     first, *rest = _chebyshev_coefficients(24 if x.itemsize == 8 else 11)
-    twice = 2 * u
-    later, latest = np.zeros_like(u), np.zeros_like(u)
+    two_u = 2 * u
+    b1, b2 = np.zeros_like(u), np.zeros_like(u)
     for coefficient in reversed(rest):  # Clenshaw's recurrence.
-        later, latest = twice * later - latest + coefficient, later
-    tail = (u * later - latest + first) * t * np.exp(-z * z)
+        b1, b2 = two_u * b1 - b2 + coefficient, b1
+    tail = (u * b1 - b2 + first) * t * np.exp(-z * z)
     return np.where(x < 0, 2 - tail, tail)
 
 

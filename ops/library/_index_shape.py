@@ -23,7 +23,8 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
 
     sizes: list[Size] = []  # From the basic parts.
     advanced_shape: Shape | None = ()  # From the arrays, which broadcast together.
-    places = []  # For each array: its position in the key, and in `sizes`.
+    key_positions = []  # Where each array or int stands in the key.
+    result_axes = []  # Where each stands among `sizes`.
     axis = 0
     for position, part in enumerate(key):
         taken = ellipsis_rank if part is ... else _axes_indexed(part)
@@ -33,17 +34,22 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
         elif part is ...:
             sizes += covered
         elif isinstance(part, slice):
-            sizes.append(covered[0] and len(range(*part.indices(covered[0]))))
+            size = covered[0]
+            if size:  # An unknown size stays unknown, and an empty axis stays empty.
+                size = len(range(*part.indices(size)))
+            sizes.append(size)
         else:
-            places.append((position, len(sizes)))
+            key_positions.append(position)
+            result_axes.append(len(sizes))
             advanced_shape = _broadcast_indices(
                 advanced_shape, _advanced_index_shape(part, covered, axis)
             )
         axis += taken
     sizes += shape[axis:]
-    # Arrays that stand side by side leave their axes in place. Parted ones put them first.
-    together = places and places[-1][0] - places[0][0] == len(places) - 1
-    at = places[0][1] if together else 0
+    # The axes of adjacent arrays stay in place. Those of separated arrays go first.
+    at = 0
+    if key_positions and key_positions[-1] - key_positions[0] == len(key_positions) - 1:
+        at = result_axes[0]
     result = (*sizes[:at], *(advanced_shape or ()), *sizes[at:])
     if len(result) > MAX_RANK:
         raise DispatchIndexError(f"key makes {len(result)} axes, and the limit is {MAX_RANK}.")
@@ -53,7 +59,7 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
 def _axes_indexed(part: Any) -> int:
     if isinstance(part, TensorSpec) and part.dtype is bool_:
         return part.ndim or 0
-    return int(part is not None and part is not ...)
+    return 0 if part is None or part is ... else 1
 
 
 def _advanced_index_shape(part: int | TensorSpec, covered: Shape, axis: int) -> Shape | None:

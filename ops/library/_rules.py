@@ -15,10 +15,10 @@ ROUNDED: Rules = {**EXACT, "widen": True}
 """Elementwise, with 16-bit floats computed in float32."""
 
 FLOATING: Rules = {**ROUNDED, "promote": "to_float"}
-"""Elementwise, on floats alone."""
+"""Elementwise, with ints and bools promoted to the default float."""
 
 ON_REALS: Rules = {**FLOATING, "dtypes": Float()}
-"""Elementwise, on real floats alone."""
+"""Like FLOATING, but complex inputs are refused."""
 
 IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "autocast": "float32"}
 """For ops on real floats whose exponentials or squares overflow 16 bits."""
@@ -28,7 +28,7 @@ PREDICATE: Rules = {"infer": infer_predicate, "elementwise": True, "autocast": "
 
 
 def bfloat16_as_float32(x: Array) -> Array:
-    """x in a dtype that all of NumPy knows: bfloat16 as float32, which is exact."""
+    """Convert bfloat16 to float32, exactly, for NumPy functions that lack it. Others stay."""
     return x.astype("float32") if x.dtype.kind == "V" else x
 
 

@@ -10,9 +10,10 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
-_SHORT = 2 * _BLOCK
+_SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
 _SLAB = 1 << 18  # Elements whose terms stay in the processor's cache.
-_add_reduce: Callable[..., Array] = np.add.reduce  # Positional arguments are the quickest.
+_add_reduce: Callable[..., Array] = np.add.reduce
+"""Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
 
 def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
@@ -37,6 +38,7 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
         return _add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
+    # NumPy is already accurate for ints, and along the trailing axes of a C-contiguous array.
     if is_exact or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes)):
         return _add_reduce(x, axis, dtype, None, keepdims)
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
@@ -69,32 +71,30 @@ def reduce_terms(
     combine: np.ufunc = np.add,
     **initial: float,
 ) -> Array:
-    """Reduce ``terms(x, beside)`` along axes, which are kept, without ever holding all the terms.
+    """Reduce ``terms(x, operand)`` along axes, which are kept, without holding all the terms.
 
-    ``beside`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
+    ``operand`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
     """
     if x.size <= _SLAB:
-        own = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, operand))
+        values = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, operand))
+        if combine is np.add:
+            return np.asarray(accurate_sum(values, axis, keepdims=True))
         reduce: Callable[..., Array] = combine.reduce
-        folded = (
-            accurate_sum(own, axis, True)
-            if combine is np.add
-            else reduce(own, axis, keepdims=True, **initial)
-        )
-        return np.asarray(folded)
-    cut = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
-    is_reduced = cut in axes_of(x, axis)
-    middle = x.shape[cut] // 2
-    others = (
-        (operand, operand) if is_reduced or not operand.ndim else _split_at(operand, cut, middle)
-    )
-    first, second = (
-        reduce_terms(terms, half, other, axis, combine, **initial)
-        for half, other in zip(_split_at(x, cut, middle), others, strict=True)
-    )
-    return combine(first, second) if is_reduced else np.concatenate([first, second], cut)
+        return np.asarray(reduce(values, axis, keepdims=True, **initial))
+    # Halve x along the axis with the largest stride, so that each half is compact in memory.
+    split_axis = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
+    is_reduced = split_axis in axes_of(x, axis)
+    middle = x.shape[split_axis] // 2
+    x1, x2 = _split_at(x, split_axis, middle)
+    if is_reduced or operand.ndim == 0:
+        operand1 = operand2 = operand
+    else:
+        operand1, operand2 = _split_at(operand, split_axis, middle)
+    first = reduce_terms(terms, x1, operand1, axis, combine, **initial)
+    second = reduce_terms(terms, x2, operand2, axis, combine, **initial)
+    return combine(first, second) if is_reduced else np.concatenate([first, second], split_axis)
 
 
 def drop_reduced_axes(result: Array, axis: Axes, keepdims: bool) -> Array:
-    """A reduction's result without the axes that it kept, unless ``keepdims``."""
+    """Remove the reduced axes, which have size 1 in ``result``, unless ``keepdims``."""
     return result if keepdims else np.squeeze(result, axis)

@@ -18,13 +18,13 @@ Bound = Annotated[Any, Input(reads="bound")]
 
 
 def _floor_divide(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
-    """As Python's, but with infinities the floor of the true quotient, as the standard prefers."""
-    if x2.dtype.kind != "f" or np.isfinite(x1.sum(dtype=x2.dtype) + x2.sum()):  # A cheap test.
+    """Python's ``//``, except that an infinite input gives floor(x1 / x2), as in the standard."""
+    # A finite sum is a cheap proof that no element is infinite.
+    if x2.dtype.kind != "f" or np.isfinite(x1.sum(dtype=x2.dtype) + x2.sum()):
         return np.floor_divide(x1, x2, **ufunc_options)
     infinite = np.isinf(x1) | np.isinf(x2)
-    return np.positive(
-        np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2)), **ufunc_options
-    )
+    quotient = np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2))
+    return np.positive(quotient, **ufunc_options)  # A copy that honours out=.
 
 
 def _infer_square(x: TensorSpec) -> TensorSpec:
@@ -71,7 +71,7 @@ remainder = binary(
 
 
 def _power(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
-    """``np.power``, refusing before it writes what NumPy refuses halfway."""
+    """``np.power``, with negative int exponents refused before any of ``out`` is written."""
     if x2.dtype.kind == "i" and x1.size and (x2 < 0).any():
         raise DispatchValueError(
             "x2 is negative, and an int to a negative power is no int. Make x1 or x2 a float."

@@ -29,14 +29,13 @@ def _infer_attention(
     value_batch, value_count, value_width = matrix_dims(value, name="value")
     same_size("the last sizes of query and key", width, key_width)
     count = same_size("the lengths of key and value", count, value_count)
-    scores = broadcast_shapes(query_batch, key_batch)
+    batch = broadcast_shapes(query_batch, key_batch)
     if attn_mask is not None:
         if is_causal:
             raise DispatchValueError("attn_mask and is_causal exclude each other. Give one.")
-        check_fits(
-            "attn_mask", attn_mask.shape, batched_spec(scores, query.dtype, length, count).shape
-        )
-    return batched_spec(broadcast_shapes(scores, value_batch), query.dtype, length, value_width)
+        scores = batched_spec(batch, query.dtype, length, count)
+        check_fits("attn_mask", attn_mask.shape, scores.shape)
+    return batched_spec(broadcast_shapes(batch, value_batch), query.dtype, length, value_width)
 
 
 @builtin(infer=_infer_attention, promote="to_float", dtypes=Float(), autocast="low", widen=True)

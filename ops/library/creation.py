@@ -71,8 +71,9 @@ def _default_dtype_arange(rules: RuleSet, **bounds: Any) -> Number:
 
 
 def _start_and_length(start: float, stop: float | None, step: float) -> tuple[float, int]:
-    """The first element and the length."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    """The first element of a range, and its length."""
+    if stop is None:
+        start, stop = 0, start
     if step == 0:
         raise DispatchValueError("step must not be 0.")
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
@@ -89,8 +90,9 @@ def _infer_arange(start: float, stop: float | None, step: float, dtype: Number) 
     if dtype.category is Kind.BOOL:
         raise DispatchTypeError("dtype must be a number, not bool.")
     shape = checked_shape(length, "from start to stop, the length")
-    for end in (first, first + (length - 1) * step) if length else ():
-        check_holds(dtype, int(end), "the range from start to stop")
+    if length:
+        for end in (first, first + (length - 1) * step):
+            check_holds(dtype, int(end), "the range from start to stop")
     return spec_of(shape, dtype)
 
 
@@ -196,8 +198,10 @@ def _infer_linspace(
     start: complex, stop: complex, num: int, dtype: Number, endpoint: bool
 ) -> TensorSpec:
     for name, end in (("start", start), ("stop", stop)):
-        check_keeps_imaginary(name, complex128 if isinstance(end, complex) else dtype, dtype)
-        if dtype.category is Kind.INT and math.isfinite(end.real) and (endpoint or name == "start"):
+        if isinstance(end, complex):
+            check_keeps_imaginary(name, complex128, dtype)
+        is_included = endpoint or name == "start"
+        if is_included and dtype.category is Kind.INT and math.isfinite(end.real):
             check_holds(dtype, int(end.real), name)
     return spec_of(checked_shape(num, "num"), dtype)
 

@@ -61,7 +61,7 @@ def _infer_eigh(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 
 def _checked_finite_triangle(x: Array) -> Array:
-    """x, if the half that LAPACK reads is finite. From NaN it may make plausible eigenvalues."""
+    """Refuse NaN or inf in the lower triangle: LAPACK may turn them into plausible eigenvalues."""
     if np.tril(~np.isfinite(x)).any():
         raise LinAlgError("x holds NaN or inf, so it has no eigenvalues.")
     return x
@@ -73,7 +73,11 @@ def eigh(x: In, /) -> Eig:
     return Eig(*call_lapack(_NO_EIGENVALUES, np.linalg.eigh, _checked_finite_triangle(x)))
 
 
-@builtin(LAPACK, name="linalg.eigvalsh", infer=lambda x: _infer_eigh(x)[0])
+def _infer_eigvalsh(x: TensorSpec) -> TensorSpec:
+    return _infer_eigh(x)[0]
+
+
+@builtin(LAPACK, name="linalg.eigvalsh", infer=_infer_eigvalsh)
 def eigvalsh(x: In, /) -> Array:
     """The eigenvalues of a symmetric or Hermitian matrix, ascending."""
     return call_lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, _checked_finite_triangle(x))
@@ -90,7 +94,11 @@ def eig(x: In, /) -> Eig:
     return Eig(*(each.astype(dtype) for each in call_lapack(_NO_EIGENVALUES, np.linalg.eig, x)))
 
 
-@builtin(LAPACK, name="linalg.eigvals", infer=lambda x: _infer_eig(x)[0])
+def _infer_eigvals(x: TensorSpec) -> TensorSpec:
+    return _infer_eig(x)[0]
+
+
+@builtin(LAPACK, name="linalg.eigvals", infer=_infer_eigvals)
 def eigvals(x: In, /) -> Array:
     """The eigenvalues of any square matrix, always complex."""
     values = call_lapack(_NO_EIGENVALUES, np.linalg.eigvals, x)
@@ -127,7 +135,11 @@ def svd(x: In, /, *, full_matrices: bool = True) -> SVD:
     return SVD(*call_svd_routine(np.linalg.svd, x, full_matrices))
 
 
-@builtin(LAPACK, name="linalg.svdvals", infer=lambda x: _infer_svd(x)[1])
+def _infer_svdvals(x: TensorSpec) -> TensorSpec:
+    return _infer_svd(x)[1]
+
+
+@builtin(LAPACK, name="linalg.svdvals", infer=_infer_svdvals)
 def svdvals(x: In, /) -> Array:
     """The singular values, descending."""
     return singular_values(x)

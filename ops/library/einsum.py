@@ -21,6 +21,7 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def _split_equation(equation: str, count: int) -> tuple[list[str], str | None]:
+    """The term of each operand, and the result's term if the equation gives one."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     if not all(map(_TERM.fullmatch, [*terms, right])):
@@ -35,8 +36,10 @@ def _split_equation(equation: str, count: int) -> tuple[list[str], str | None]:
 
 
 def _expand_ellipsis(term: str, width: int) -> Labels:
+    """The labels of a term whose ellipsis, if it has one, stands for ``width`` axes."""
     before, dots, after = term.partition("...")
-    return (*before, *(f".{i}" for i in range(width if dots else 0, 0, -1)), *after)
+    ellipsis = [f".{i}" for i in range(width, 0, -1)] if dots else []
+    return (*before, *ellipsis, *after)
 
 
 @functools.lru_cache(maxsize=256)
@@ -69,13 +72,12 @@ def _label_sizes(inputs: list[Labels], shapes: Sequence[Sequence[Size]]) -> dict
             found.setdefault(label, []).append(
                 same_size(f"the sizes of {label!r} in operands[{i}]", *own)
             )
-    return {
-        label: same_size(
-            f"the sizes of {label if label.isalpha() else '...'!r} in operands",
-            *([n for n in sizes if n != 1] or [1]),
-        )
-        for label, sizes in found.items()
-    }
+    common: dict[str, Size] = {}
+    for label, sizes in found.items():
+        name = label if label.isalpha() else "..."
+        not_one = [n for n in sizes if n != 1]
+        common[label] = same_size(f"the sizes of {name!r} in operands", *not_one) if not_one else 1
+    return common
 
 
 def _infer_einsum(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
@@ -108,13 +110,13 @@ def _reduce_to_labels(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
 
 
 def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int]) -> _Labelled:
-    shared = [label for label in dict.fromkeys(a[1]) if label in b[1]]
+    """Multiply two operands as batches of matrices, summing over the labels not ``needed``."""
+    a_labels, b_labels = dict.fromkeys(a[1]), dict.fromkeys(b[1])
+    shared = [label for label in a_labels if label in b_labels]
     batch = [label for label in shared if label in needed]
     inner = [label for label in shared if label not in needed]
-    rows, columns = (
-        [label for label in dict.fromkeys(labels) if label in needed and label not in shared]
-        for _, labels in (a, b)
-    )
+    rows = [label for label in a_labels if label in needed and label not in shared]
+    columns = [label for label in b_labels if label in needed and label not in shared]
 
     def as_matrices(operand: _Labelled, *groups: list[str]) -> Array:
         x = _reduce_to_labels(*operand, [label for group in groups for label in group])
@@ -136,6 +138,7 @@ def einsum(equation: str, *operands: In) -> Array:
         pending.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
 
     def needed(i: int) -> set[str]:
+        """The labels that must outlast the contraction of operands 0 and i."""
         return set(result).union(*(each[1] for j, each in enumerate(pending) if j not in (0, i)))
 
     def cost(i: int) -> int:

@@ -42,15 +42,19 @@ def _infer_transform(
         return spec_of(None, dtype)
     sizes, axes = list(x.shape), _transform_axes(s, axes, len(x.shape))
     for axis, asked in zip(axes, s or [None] * len(axes), strict=True):
-        n, is_last = sizes[axis] if asked in (None, -1) else asked, axis == axes[-1]
+        n = sizes[axis] if asked in (None, -1) else asked
+        is_last = axis == axes[-1]
         if n is not None:
-            n = 2 * (n - 1) if is_last and sides == "from half" and asked is None else n
+            if is_last and sides == "from half" and asked is None:
+                n = 2 * (n - 1)
             if n < 1:
                 raise DispatchValueError(
                     f"the length along axis {axis} must be 1 or more, not {shown(n)}."
                 )
             checked_shape(n, "the length")
-        sizes[axis] = n // 2 + 1 if n and is_last and sides == "to half" else n
+            if is_last and sides == "to half":
+                n = n // 2 + 1
+        sizes[axis] = n
     return spec_of(tuple(sizes), dtype)
 
 
@@ -66,20 +70,23 @@ def _transform_rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) 
 
 
 def _one_axis_rules(name: str, sides: Sides) -> Rules:
-    def infer(x: TensorSpec, n: int | None, axis: int) -> TensorSpec:
+    def infer_one_axis(x: TensorSpec, n: int | None, axis: int) -> TensorSpec:
         if n is not None and n < 1:
             raise DispatchValueError(f"n must be 1 or more, not {shown(n)}.")
         return _infer_transform(x, None if n is None else (n,), (axis,), sides)
 
-    return _transform_rules(name, sides, infer)
+    return _transform_rules(name, sides, infer_one_axis)
 
 
 def _many_axes_rules(name: str, sides: Sides) -> Rules:
-    return _transform_rules(name, sides, lambda x, s, axes: _infer_transform(x, s, axes, sides))
+    def infer_many_axes(x: TensorSpec, s: OptionalInts, axes: OptionalInts) -> TensorSpec:
+        return _infer_transform(x, s, axes, sides)
+
+    return _transform_rules(name, sides, infer_many_axes)
 
 
 def _pad_if_empty(x: Array, axis: int) -> Array:
-    """x, or one zero where it is empty along an axis: there NumPy's irfft reads stray memory."""
+    """Pad an empty axis with one zero. On an empty axis, NumPy's irfft reads stray memory."""
     return x if x.shape[axis] else np.insert(x, 0, 0, axis)
 
 
@@ -160,7 +167,7 @@ def irfftn(
 
 
 def _frequency_rules(name: str, count: Callable[[int], int]) -> Rules:
-    def infer(n: int, d: float, dtype: Number) -> TensorSpec:
+    def infer_frequencies(n: int, d: float, dtype: Number) -> TensorSpec:
         if not isinstance(dtype, Float):
             raise DispatchTypeError(f"dtype must be a real float, not {dtype}.")
         if n < 1 or d == 0:
@@ -169,7 +176,7 @@ def _frequency_rules(name: str, count: Callable[[int], int]) -> Rules:
 
     return {
         "name": f"fft.{name}",
-        "infer": infer,
+        "infer": infer_frequencies,
         "default_dtype": default_dtype_float,
         "autocast": "never",
     }
@@ -191,7 +198,11 @@ def rfftfreq(
     return cast(np.fft.rfftfreq(n, d), dtype)
 
 
-SHIFT: Rules = {"infer": lambda x, axes: infer_along_axes(x, axes), "autocast": "never"}
+def _infer_shift(x: TensorSpec, axes: Axes) -> TensorSpec:
+    return infer_along_axes(x, axes)
+
+
+SHIFT: Rules = {"infer": _infer_shift, "autocast": "never"}
 
 
 @builtin(SHIFT, name="fft.fftshift")

@@ -10,7 +10,7 @@ from ops.formats import Format
 from ops.infer import checked_shape
 from ops.layouts import Layout
 from ops.registry import builtin
-from ops.spec import TensorSpec, element_count, shape_text
+from ops.spec import Shape, TensorSpec, element_count, shape_text
 
 
 def _infer_to_format(x: TensorSpec, format: Format, c0: int | None, groups: int) -> TensorSpec:
@@ -31,17 +31,20 @@ def to_format(
     return x  # The backend lays every result out as inference says.
 
 
+def _may_equal(shape: Shape, expected: Shape) -> bool:
+    """Whether ``shape`` is ``expected``, as far as its sizes are known."""
+    if len(shape) != len(expected):
+        return False
+    return all(n in (m, None) for n, m in zip(shape, expected, strict=True))
+
+
 def _infer_from_format(
     buffer: TensorSpec, format: Format, shape: tuple[int, ...], c0: int | None, groups: int
 ) -> TensorSpec:
     spec = TensorSpec(checked_shape(shape), buffer.dtype, format, c0, groups)
     device, have = spec.device_shape or (), buffer.shape
     count = element_count(device)
-    fits = have is None or any(
-        len(have) == len(need) and all(n in (m, None) for n, m in zip(have, need, strict=True))
-        for need in (device, (count,))
-    )
-    if not fits:
+    if have is not None and not _may_equal(have, device) and not _may_equal(have, (count,)):
         raise DispatchValueError(
             f"buffer has shape {shape_text(have)}, but {spec.dtype}{shape_text(shape)} in {format} "
             f"needs {shape_text(device)}, or those {count} elements flat."

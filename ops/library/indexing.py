@@ -66,24 +66,31 @@ def setitem(x: Written, key: Key, value: In, /) -> None:
 
 
 def _index_error(x: Array, key: tuple[Any, ...]) -> DispatchError:
-    """Why NumPy refused a key whose specs were right."""
-    widths = [
-        part.ndim if getattr(part, "dtype", None) == np.bool_ else part is not None for part in key
-    ]
+    """Explain NumPy's IndexError for a key that passed inference: its values must be wrong."""
+    widths = [_axes_indexed(part) for part in key]
     axis = 0
     for part, width in zip(key, widths, strict=True):
         if isinstance(part, ndarray) and part.dtype != np.bool_ and axis < x.ndim:
             check_bounds("key", part, axis, x.shape[axis])
-        axis += x.ndim - sum(widths) + 1 if part is ... else width
+        axis += x.ndim - sum(widths) if part is ... else width
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")
+
+
+def _axes_indexed(part: Any) -> int:
+    if getattr(part, "dtype", None) == np.bool_:
+        return part.ndim
+    return 0 if part is None or part is ... else 1
 
 
 def check_bounds(
     name: str, indices: Array, axis: int, size: int, allow_negative: bool = True
 ) -> None:
-    """Refuse indices that an axis does not have. ``negative`` ones count from its end."""
-    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
-        if not (-size if allow_negative else 0) <= index < size:
+    """Refuse indices that are out of bounds for an axis. Negative ones count from its end."""
+    if not indices.size:
+        return
+    lowest = -size if allow_negative else 0
+    for index in (int(indices.min()), int(indices.max())):
+        if not lowest <= index < size:
             raise out_of_bounds(name, index, axis, size)
 
 
@@ -122,7 +129,7 @@ def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
 
 
 def take_along_any_rank(x: Array, indices: Array, axis: int) -> Array:
-    """np.take_along_axis, which takes an index array for each axis, and one too few of those."""
+    """``np.take_along_axis``, which fails at the maximum rank unless axes of size 1 are removed."""
     if x.ndim < MAX_RANK:
         return np.take_along_axis(x, indices, axis)
     axis %= x.ndim
@@ -171,7 +178,8 @@ def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorS
         axis = checked_axis(axis, rank)
     for name, spec in (("src", src), ("x", x)):
         for i, (n, limit) in enumerate(zip(index.shape or (), spec.shape or (), strict=False)):
-            if n and limit is not None and n > limit and (name, i) != ("x", axis):
+            is_scatter_axis = name == "x" and i == axis
+            if n is not None and limit is not None and n > limit and not is_scatter_axis:
                 raise DispatchValueError(f"index is longer than {name} along axis {i}.")
     return x
 

@@ -41,7 +41,8 @@ def _common_sizes(shapes: list[Shape], skip_axis: int | None = None) -> Shape:
 
 
 def _sum_sizes(sizes: list[Size]) -> Size:
-    return None if None in sizes else sum(filter(None, sizes))
+    known = [size for size in sizes if size is not None]
+    return sum(known) if len(known) == len(sizes) else None
 
 
 def infer_concat(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
@@ -89,14 +90,15 @@ def _infer_split(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
             raise DispatchValueError(
                 f"output_num {output_num} does not divide the size {size} of x along axis {axis}."
             )
-        shape = with_size(shape, axis, size and size // output_num)
+        shape = with_size(shape, axis, None if size is None else size // output_num)
     return [spec_of(shape, x.dtype)] * output_num
 
 
 @builtin(infer=_infer_split, view=True, aliases=["Split"])
 def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
     """A tuple of output_num equal views along an axis. With an output_num of 1, one Tensor."""
-    step, before = x.shape[axis] // output_num, (slice(None),) * (axis % x.ndim)
+    step = x.shape[axis] // output_num
+    before = (slice(None),) * (axis % x.ndim)
     parts = [x[(*before, slice(i * step, (i + 1) * step))] for i in range(output_num)]
     return parts if output_num > 1 else parts[0]
 
@@ -106,11 +108,11 @@ def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
         return None
     axis = checked_axis(axis, len(x.shape))
     count = x.shape[axis]
-    if (count or 0) > _MAX_OUTPUTS:
+    if count is None:
+        return None
+    if count > _MAX_OUTPUTS:
         raise DispatchValueError(f"x would give {count} tensors, and the limit is {_MAX_OUTPUTS}.")
-    return (
-        None if count is None else [spec_of(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)] * count
-    )
+    return [spec_of(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)] * count
 
 
 @builtin(infer=_infer_unstack, view=True, aliases=["Unstack"])
@@ -138,8 +140,8 @@ def broadcast_arrays(*arrays: Unpromoted) -> tuple[Array, ...]:
 
 def _infer_meshgrid(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorSpec]:
     sizes = [shape_of_rank(f"arrays[{i}]", each, 1)[0] for i, each in enumerate(arrays)]
-    if indexing == "xy":
-        sizes[:2] = sizes[1::-1]
+    if indexing == "xy" and len(sizes) >= 2:
+        sizes[0], sizes[1] = sizes[1], sizes[0]
     return [each.with_shape(sizes) for each in arrays]
 
 

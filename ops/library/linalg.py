@@ -35,7 +35,7 @@ Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 def matrix_dims(
     x: TensorSpec, square: bool = False, name: str = "x"
 ) -> tuple[Shape | None, Size, Size]:
-    """The shape of the stack, the rows and the columns."""
+    """The batch shape, the rows and the columns of a stack of matrices."""
     check_min_rank(name, x, 2)
     if x.shape is None:
         return None, None, None
@@ -46,7 +46,7 @@ def matrix_dims(
 
 
 def batched_spec(batch: Shape | None, dtype: Number, *sizes: Size) -> TensorSpec:
-    """The spec of a stack of results."""
+    """The spec of shape ``(*batch, *sizes)``. Its rank is unknown if that of ``batch`` is."""
     return spec_of(None if batch is None else batch + sizes, dtype)
 
 
@@ -57,7 +57,7 @@ def infer_square_matrices(x: TensorSpec) -> TensorSpec:
 
 
 def call_lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Call NumPy's routine, and say ``problem`` if the matrix does not allow it."""
+    """Call a ``np.linalg`` routine. If it fails, raise LinAlgError with the message ``problem``."""
     if (rank := max(np.ndim(each) for each in args)) > _LAPACK_RANK:
         raise DispatchValueError(f"a stack of matrices may have rank {_LAPACK_RANK}, not {rank}.")
     try:
@@ -74,7 +74,7 @@ def call_svd_routine(routine: Callable[..., Any], x: Array, *args: Any, **option
 
 
 def singular_values(x: Array) -> Array:
-    """In descending order."""
+    """The singular values of each matrix, in descending order."""
     return call_svd_routine(np.linalg.svd, x, compute_uv=False)
 
 
@@ -108,9 +108,8 @@ def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
     batch, rows, columns = matrix_dims(x)
     if rows is None or columns is None:
         return batched_spec(batch, x.dtype, None)
-    return batched_spec(
-        batch, x.dtype, max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    )
+    length = min(rows + min(offset, 0), columns - max(offset, 0))
+    return batched_spec(batch, x.dtype, max(length, 0))
 
 
 @builtin(name="linalg.diagonal", infer=_infer_diagonal, autocast="never")
@@ -120,7 +119,9 @@ def diagonal(x: In, /, *, offset: int = 0) -> Array:
 
 
 def _infer_trace(x: TensorSpec, dtype: Number) -> TensorSpec:
-    return reductions.infer_accumulation(_infer_diagonal(x, 0), -1, dtype, False)
+    return reductions.infer_accumulation(
+        _infer_diagonal(x, 0), axis=-1, dtype=dtype, keepdims=False
+    )
 
 
 @builtin(
@@ -248,7 +249,8 @@ def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
         counts = reduce_terms(lambda part, _: (part != 0).astype(part.real.dtype), x, one, axis)
         return drop_reduced_axes(counts, axis, keepdims)
     sums = reduce_terms(lambda part, _: np.abs(part) ** ord, x, one, axis)
-    limits, scale = np.finfo(sums.dtype), one
+    limits = np.finfo(sums.dtype)
+    scale = one
     out_of_range = (sums < limits.tiny / limits.eps) | (sums > limits.max)
     if out_of_range.any():  # A power may overflow or vanish where the norm would not.
         scale = _dominant_magnitude(x, axis, ord)
@@ -258,7 +260,7 @@ def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
 
 
 def _dominant_magnitude(x: Array, axis: Axes, ord: float) -> Array:
-    """The size that counts most in a norm: the greatest, or for a negative ord the least."""
+    """The greatest absolute value along the axes, or the least for a negative ord."""
     pick, initial = (np.maximum, 0) if ord > 0 else (np.minimum, np.inf)
     return reduce_terms(lambda part, _: np.abs(part), x, np.zeros(()), axis, pick, initial=initial)
 
@@ -276,11 +278,15 @@ def matrix_norm(
     x: In, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
 ) -> Array:
     """A norm of each matrix: Frobenius, nuclear, or by its columns (1), SVD (2) or rows (inf)."""
-    if isinstance(ord, str):
-        norms = _norm(x, (-2, -1), False, 2) if ord == "fro" else singular_values(x).sum(-1)
+    if ord == "fro":
+        norms = _norm(x, axis=(-2, -1), keepdims=False, ord=2)
+    elif ord == "nuc":
+        norms = singular_values(x).sum(-1)
     else:
-        lanes = (
-            singular_values(x) if abs(ord) == 2 else _norm(x, -2 if abs(ord) == 1 else -1, False, 1)
-        )
-        norms = _norm(lanes, -1, False, math.copysign(math.inf, ord))
+        if abs(ord) == 2:
+            candidates = singular_values(x)
+        else:
+            candidates = _norm(x, axis=-2 if abs(ord) == 1 else -1, keepdims=False, ord=1)
+        # The greatest candidate, or the least for a negative ord.
+        norms = _norm(candidates, axis=-1, keepdims=False, ord=math.copysign(math.inf, ord))
     return norms[..., None, None] if keepdims else norms

@@ -27,8 +27,8 @@ def _reduce_losses(losses: Array, reduction: Reduction, count: Any) -> Array:
 
 
 def _infer_mse_loss(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
-    each = broadcast(x, target)
-    return each if reduction == "none" else spec_of((), x.dtype)
+    unreduced = broadcast(x, target)
+    return unreduced if reduction == "none" else spec_of((), x.dtype)
 
 
 @builtin(IN_FLOAT32, infer=_infer_mse_loss, aliases=["MSELoss"])
@@ -97,7 +97,8 @@ def cross_entropy(
         return _reduce_losses(losses, reduction, losses.size)
     counted = target != ignore_index
     check_bounds("target", target[counted], axis, classes, allow_negative=False)
-    losses, labels = np.zeros(target.shape, x.dtype), target[counted].astype(np.intp)
+    labels = target[counted].astype(np.intp)
+    losses = np.zeros(target.shape, x.dtype)
     losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
     if label_smoothing:
         uniform = np.where(counted, accurate_sum(costs, -1) / classes, 0)

@@ -28,15 +28,15 @@ def _infer_last_axis_norm(
 
 def _standardised(x: Array, eps: float) -> Array:
     """A copy with mean 0 and variance 1 along the last axis."""
-    centred = x - unrounded_mean(x, -1, True)
-    centred /= np.sqrt(unrounded_mean(centred * centred, -1, True) + eps)
+    centred = x - unrounded_mean(x, -1, keepdims=True)
+    centred /= np.sqrt(unrounded_mean(centred * centred, -1, keepdims=True) + eps)
     return centred
 
 
 def _scale_and_shift(
     x: Array, weight: Array | None, bias: Array | None, trailing: int = 0
 ) -> Array:
-    """Scale and shift an array of our own in place, along the axis before ``trailing`` others."""
+    """Overwrite x with x * weight + bias, along the axis that ``trailing`` axes follow."""
     if weight is not None:
         x *= weight.reshape(weight.shape + (1,) * trailing)
     if bias is not None:
@@ -57,7 +57,8 @@ def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     eps is by default the machine epsilon of float32, or of float64 for float64.
     """
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _scale_and_shift(x / np.sqrt(unrounded_mean(x * x, -1, True) + eps), weight, None)
+    mean_square = unrounded_mean(x * x, -1, keepdims=True)
+    return _scale_and_shift(x / np.sqrt(mean_square + eps), weight, bias=None)
 
 
 def _checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
@@ -98,17 +99,18 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Array:
     """x of shape (N, C, ...) normalised by each channel's running statistics, as in inference."""
+    trailing = x.ndim - 2
     scale = (1 if weight is None else weight) / np.sqrt(running_var + eps)
-    return _scale_and_shift(
-        x - running_mean.reshape(-1, *[1] * (x.ndim - 2)), scale, bias, x.ndim - 2
-    )
+    centred = x - running_mean.reshape(-1, *[1] * trailing)
+    return _scale_and_shift(centred, scale, bias, trailing)
 
 
 def _infer_group_norm(
     x: TensorSpec, num_groups: int, weight: TensorSpec | None, bias: TensorSpec | None
 ) -> TensorSpec:
     channels = _checked_channels(x, weight=weight, bias=bias)
-    if not 1 <= num_groups <= (channels or 2**31) or (channels or 0) % num_groups:
+    in_range = 1 <= num_groups <= (channels or 2**31)
+    if not in_range or (channels is not None and channels % num_groups != 0):
         raise DispatchValueError(
             f"num_groups must divide the channels of x, not be {shown(num_groups)}."
         )

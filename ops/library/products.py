@@ -35,16 +35,20 @@ def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     a, b = x1.shape, x2.shape
     if a is None or b is None:
         return spec_of(None, x1.dtype)
-    same_size("the columns of x1 and the rows of x2", a[-1], b[-2:][0])
+    same_size("the columns of x1 and the rows of x2", a[-1], b[-2] if len(b) > 1 else b[0])
     batch = broadcast_shapes(a[:-2], b[:-2]) or ()
-    return spec_of((*batch, *a[-2:-1], *b[1:][-1:]), x1.dtype)
+    rows = (a[-2],) if len(a) > 1 else ()  # A vector adds no axis to the result.
+    columns = (b[-1],) if len(b) > 1 else ()
+    return spec_of((*batch, *rows, *columns), x1.dtype)
 
 
 @builtin(CONTRACTION, infer=infer_matmul, aliases=["MatMul", "BatchMatMul", "linalg.matmul"])
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
     # For two small matrices, dot reaches the same BLAS routine in half the time.
-    if x1.ndim == 2 == x2.ndim and 1 < x1.size <= _SMALL >= x2.size > 1:
+    x1_is_small_matrix = x1.ndim == 2 and 1 < x1.size <= _SMALL
+    x2_is_small_matrix = x2.ndim == 2 and 1 < x2.size <= _SMALL
+    if x1_is_small_matrix and x2_is_small_matrix:
         return x1.dot(x2)
     return np.matmul(x1, x2)
 
@@ -81,7 +85,8 @@ def _paired_axes(axes: Pairs, rank1: int, rank2: int) -> tuple[tuple[int, ...], 
                 f"axes must be from 0 to {min(rank1, rank2)}, not {shown(axes)}."
             )
         return tuple(range(rank1 - axes, rank1)), tuple(range(axes))
-    first, second = checked_axes(axes[0], rank1, "axes[0]"), checked_axes(axes[1], rank2, "axes[1]")
+    first = checked_axes(axes[0], rank1, "axes[0]")
+    second = checked_axes(axes[1], rank2, "axes[1]")
     same_size("the lengths of axes[0] and axes[1]", len(first), len(second))
     return first, second
 
@@ -117,7 +122,7 @@ def align_vectors(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | No
 
 def _infer_vecdot(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
     shape, axis, _ = align_vectors(x1, x2, axis)
-    return spec_of(reduced_shape(shape, axis, False), x1.dtype)
+    return spec_of(reduced_shape(shape, axis, keepdims=False), x1.dtype)
 
 
 @builtin(CONTRACTION, infer=_infer_vecdot, autocast="follow", aliases=["linalg.vecdot"])

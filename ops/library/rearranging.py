@@ -1,5 +1,6 @@
 """Ops that copy elements to other places: repeats, rolls, triangles and padding."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -92,7 +93,7 @@ def _infer_triangle(x: TensorSpec) -> TensorSpec:
 
 
 def clamp_diagonal(x: Array, k: int) -> int:
-    """The same diagonal, or the nearest that is as empty: NumPy's index arithmetic overflows."""
+    """Limit a diagonal's offset to just outside the matrix. A huge one overflows in NumPy."""
     return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
 
 
@@ -134,9 +135,14 @@ def _infer_pad(
     sizes: list[Size] = []
     for axis, (size, ends) in enumerate(zip(x.shape, _pad_widths(pad, len(x.shape)), strict=True)):
         if size is not None:
-            kept = size + sum(min(each, 0) for each in ends)
-            most = {"reflect": size - 1, "circular": kept, "replicate": size and max(ends)}
-            if kept < 0 or max(ends) > max(most.get(mode, max(ends)), 0):
+            kept = size + sum(min(each, 0) for each in ends)  # What cropping leaves.
+            max_width = {
+                "constant": math.inf,
+                "reflect": max(size - 1, 0),
+                "replicate": math.inf if size else 0,
+                "circular": kept,
+            }[mode]
+            if kept < 0 or max(ends) > max_width:
                 raise DispatchValueError(
                     f"pad {shown(ends)} is too wide for axis {axis} of x, of size {size}."
                 )
@@ -151,9 +157,10 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) 
     A negative width crops. value is for the mode "constant", and is by default 0.
     """
     widths = _pad_widths(pad, x.ndim)
-    if mode == "circular":  # It wraps what is left after cropping. The others pad first.
-        x, widths = _cropped(x, widths), [(max(a, 0), max(b, 0)) for a, b in widths]
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if mode == "circular":  # It wraps what is left after cropping. The others pad first.
+        x = _cropped(x, widths)
+        widths = added
     if mode == "constant" or not x.size:
         shape = [size + sum(ends) for size, ends in zip(x.shape, added, strict=True)]
         whole = np.full(shape, 0 if value is None else value, x.dtype)
@@ -164,6 +171,7 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) 
 
 
 def _cropped(x: Array, widths: list[tuple[int, int]]) -> Array:
+    """A view of x without the elements that negative widths remove."""
     ends = zip(x.shape, widths, strict=True)
     kept: Any = (*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in ends), ...)
     return x[kept]

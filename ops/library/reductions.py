@@ -66,17 +66,17 @@ def default_dtype_accumulation(rules: RuleSet, x: TensorSpec, **attributes: Any)
 
 
 def accumulator_dtype(x: Array) -> Any:
-    """The dtype to accumulate a float array in."""
+    """The dtype to accumulate a float array in: float32 for 16 bits, else None for its own."""
     return np.float32 if x.itemsize == 2 else None
 
 
 def cast_unless_safe(x: Array, dtype: Number) -> Array:
-    """x with values that ``dtype`` holds. A safe cast is left to NumPy, which needs no copy."""
+    """Cast x to ``dtype``, unless the cast is safe: NumPy does that as it reads, with no copy."""
     return x if np.can_cast(x.dtype, dtype.dtype) else cast(x, dtype)
 
 
 def round_to_dtype_of(result: Array, like: Array) -> Array:
-    """A result that was accumulated in ``wide(like)``, back in the dtype of ``like``."""
+    """Round a result from ``accumulator_dtype(like)`` back to the dtype of ``like``."""
     return result.astype(like.dtype) if like.itemsize == 2 else result
 
 
@@ -109,7 +109,8 @@ def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 
 def unrounded_variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
     """The variance of a float array, not yet rounded. Two passes keep a large mean harmless."""
-    squares = reduce_terms(_squared_deviation, x, np.asarray(unrounded_mean(x, axis, True)), axis)
+    centre = np.asarray(unrounded_mean(x, axis, keepdims=True))
+    squares = reduce_terms(_squared_deviation, x, centre, axis)
     degrees_of_freedom = count_along(x, axis) - correction
     return drop_reduced_axes(squares, axis, keepdims) / (
         degrees_of_freedom if degrees_of_freedom > 0 else np.nan
@@ -131,6 +132,7 @@ def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool 
 
 
 def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
+    # The arguments are (x, axis, dtype, out, keepdims): by position is the quickest.
     if x.dtype.kind in "iu":
         return ufunc.reduce(x, axis, None, None, keepdims)
     return round_to_dtype_of(ufunc.reduce(x, axis, accumulator_dtype(x), None, keepdims), x)

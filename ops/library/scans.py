@@ -19,7 +19,7 @@ from ops.spec import TensorSpec, spec_of
 def _infer_cumulative(
     x: TensorSpec, axis: int | None, dtype: Number, include_initial: bool
 ) -> TensorSpec:
-    shape = infer_accumulation(x, (), dtype, False).shape
+    shape = infer_accumulation(x, axis=(), dtype=dtype, keepdims=False).shape
     if shape is None:
         return spec_of(None, dtype)
     if axis is None and len(shape) > 1:
@@ -72,18 +72,18 @@ def _infer_diff(
         return x
     axis = checked_axis(axis, len(x.shape))
     edge = x.with_shape(with_size(x.shape, axis, 1))  # What a 0-d end is stretched to.
-    parts = [edge if each.shape == () else each for each in (prepend, x, append) if each]
+    given = [each for each in (prepend, x, append) if each is not None]
+    parts = [edge if each.shape == () else each for each in given]
     shape = infer_concat(parts, axis).shape or ()
     size = shape[axis]
-    return spec_of(with_size(shape, axis, size and max(size - n, 0)), x.dtype)
+    return spec_of(with_size(shape, axis, None if size is None else max(size - n, 0)), x.dtype)
 
 
 @builtin(infer=_infer_diff, dtypes=NUMERIC, widen=True)
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:
     """The n-th differences of neighbours along an axis, after prepend and append are joined on."""
     edge: Any = with_size(x.shape, axis % x.ndim, 1)
-    ends = [each for each in (prepend, x, append) if each is not None]
-    whole = np.concatenate(
-        [each if each.ndim else np.broadcast_to(each, edge) for each in ends], axis
-    )
+    given = [each for each in (prepend, x, append) if each is not None]
+    parts = [each if each.ndim else np.broadcast_to(each, edge) for each in given]
+    whole = np.concatenate(parts, axis)
     return np.diff(whole, min(n, whole.shape[axis]), axis)

@@ -47,10 +47,11 @@ def _unique(x: Array, **wanted: Any) -> Any:
     return np.unique(x.ravel(), equal_nan=False, **wanted)
 
 
-@builtin(
-    UNIQUE,
-    infer=lambda x: (_infer_unique_values(x), _INT64_VECTOR, x.with_dtype(int64), _INT64_VECTOR),
-)
+def _infer_unique_all(x: TensorSpec) -> tuple[TensorSpec, ...]:
+    return _infer_unique_values(x), _INT64_VECTOR, x.with_dtype(int64), _INT64_VECTOR
+
+
+@builtin(UNIQUE, infer=_infer_unique_all)
 def unique_all(x: In, /) -> UniqueAll:
     """The distinct elements, where each first occurs, which one each element is, and the counts."""
     values, first, inverse, counts = _unique(
@@ -59,13 +60,21 @@ def unique_all(x: In, /) -> UniqueAll:
     return UniqueAll(values, first, inverse.reshape(x.shape), counts)
 
 
-@builtin(UNIQUE, infer=lambda x: (_infer_unique_values(x), _INT64_VECTOR))
+def _infer_unique_counts(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return _infer_unique_values(x), _INT64_VECTOR
+
+
+@builtin(UNIQUE, infer=_infer_unique_counts)
 def unique_counts(x: In, /) -> UniqueCounts:
     """The distinct elements, and how often each occurs."""
     return UniqueCounts(*_unique(x, return_counts=True))
 
 
-@builtin(UNIQUE, infer=lambda x: (_infer_unique_values(x), x.with_dtype(int64)))
+def _infer_unique_inverse(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    return _infer_unique_values(x), x.with_dtype(int64)
+
+
+@builtin(UNIQUE, infer=_infer_unique_inverse)
 def unique_inverse(x: In, /) -> UniqueInverse:
     """The distinct elements, and which of them each element of x is."""
     values, inverse = _unique(x, return_inverse=True)
@@ -78,11 +87,14 @@ def unique_values(x: In, /) -> Array:
     return _unique(x)
 
 
-@builtin(infer=lambda x1: x1.with_dtype(bool_), promote="compare")
+def _infer_isin(x1: TensorSpec) -> TensorSpec:
+    return x1.with_dtype(bool_)
+
+
+@builtin(infer=_infer_isin, promote="compare")
 def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
     """Whether each element of x1 is among those of x2."""
     if isinstance(x1, int) or isinstance(x2, int):  # An int that the other's dtype cannot hold.
-        return np.full(
-            np.shape(x1), (isinstance(x1, int) and isinstance(x2, int) and x1 == x2) != invert
-        )
+        found = isinstance(x1, int) and isinstance(x2, int) and x1 == x2
+        return np.full(np.shape(x1), not found if invert else found)
     return np.isin(bfloat16_as_float32(x1), bfloat16_as_float32(x2), invert=invert)

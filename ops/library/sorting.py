@@ -24,7 +24,7 @@ class TopK(NamedTuple):
 
 
 def _sort_any_rank(routine: Callable[..., Array], x: Array, axis: int, kind: str | None) -> Array:
-    """np.sort or np.argsort, which themselves stop at rank 32."""
+    """Call ``np.sort`` or ``np.argsort``, working around their limit of rank 32."""
     if x.ndim <= 32:
         return routine(x, axis, kind)
     lanes = np.moveaxis(x, axis, -1)
@@ -33,7 +33,7 @@ def _sort_any_rank(routine: Callable[..., Array], x: Array, axis: int, kind: str
 
 
 def stable_argsort(x: Array, axis: int, descending: bool) -> Array:
-    """The indices that sort x, with equal elements in their first order."""
+    """The indices that sort x, with equal elements in their original order."""
     if not descending:
         return _sort_any_rank(np.argsort, x, axis, "stable")
     backwards = _sort_any_rank(np.argsort, np.flip(x, axis), axis, "stable")

@@ -25,7 +25,10 @@ def _infer_reshape(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
         raise DispatchValueError(f"shape {shown(shape)} has a negative size other than -1.")
     given = element_count(checked_shape([1 if size == -1 else size for size in sizes])) or 0
     count = x.size
-    fits = count in (None, given) if -1 not in sizes else given and (count or 0) % given == 0
+    if -1 in sizes:
+        fits = given != 0 and (count is None or count % given == 0)
+    else:
+        fits = count is None or count == given
     if not fits:
         elements = "an unknown number of" if count is None else count
         raise DispatchValueError(f"shape {shown(shape)} does not fit the {elements} elements of x.")
@@ -63,7 +66,9 @@ def permute_dims(x: In, /, axes: tuple[int, ...]) -> Array:
 
 def _infer_matrix_transpose(x: TensorSpec) -> TensorSpec:
     check_min_rank("x", x, 2)
-    return spec_of(x.shape and (*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
+    if x.shape is None:
+        return spec_of(None, x.dtype)
+    return spec_of((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
 
 
 @builtin(infer=_infer_matrix_transpose, view=True, aliases=["linalg.matrix_transpose"])
@@ -79,10 +84,8 @@ def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) ->
     if x.shape is None:
         return x
     rank = len(x.shape)
-    moved, places = (
-        checked_axes(source, rank, "source"),
-        checked_axes(destination, rank, "destination"),
-    )
+    moved = checked_axes(source, rank, "source")
+    places = checked_axes(destination, rank, "destination")
     same_size("the lengths of source and destination", len(moved), len(places))
     order = [axis for axis in range(rank) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):

@@ -36,9 +36,11 @@ class _Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def count(self, length: int) -> int:
-        """How many places it takes. With ``ceil`` the last may overhang, but must start inside."""
+        """The number of positions. With ``ceil`` the last may overhang, but must start inside."""
         room = length + self.before + self.after - self.span
-        count = (room + (self.stride - 1) * self.ceil) // self.stride + 1
+        if self.ceil:
+            room += self.stride - 1
+        count = room // self.stride + 1
         if self.ceil and (count - 1) * self.stride >= length + self.before:
             count -= 1
         if count < 1 or not length:
@@ -61,21 +63,20 @@ def _windows(
     sizes: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps, ceil: bool = False
 ) -> list[_Window]:
     rank = len(sizes)
-    strides, dilations = (
-        _per_axis("stride", stride, rank, 1),
-        _per_axis("dilation", dilation, rank, 1),
-    )
+    strides = _per_axis("stride", stride, rank, least=1)
+    dilations = _per_axis("dilation", dilation, rank, least=1)
     if padding == "same":
         if max(strides) > 1:
             raise DispatchValueError(f"padding 'same' needs a stride of 1, not {stride}.")
         gaps = [(size - 1) * step for size, step in zip(sizes, dilations, strict=True)]
         ends = [(gap // 2, gap - gap // 2) for gap in gaps]
     else:
-        ends = [
-            (n, n)
-            for n in _per_axis("padding", 0 if isinstance(padding, str) else padding, rank, 0)
-        ]
-    return [_Window(sizes[i], strides[i], dilations[i], *ends[i], ceil) for i in range(rank)]
+        widths = 0 if padding == "valid" else padding
+        ends = [(n, n) for n in _per_axis("padding", widths, rank, least=0)]
+    return [
+        _Window(sizes[i], strides[i], dilations[i], before=before, after=after, ceil=ceil)
+        for i, (before, after) in enumerate(ends)
+    ]
 
 
 def _output_sizes(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
@@ -86,7 +87,7 @@ def _output_sizes(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size
 
 
 def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
-    """For each element of the window, a view of what it meets at each place."""
+    """For each element of the window, a view of the inputs under it at every window position."""
     space = x.shape[-len(windows) :]
     reach = [(w.count(n) - 1) * w.stride + 1 for n, w in zip(space, windows, strict=True)]
     sizes = [
@@ -109,7 +110,7 @@ def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
 
 
 def _infer_conv_of_rank(rank: int) -> Any:
-    def infer(
+    def infer_conv(
         x: TensorSpec,
         weight: TensorSpec,
         bias: TensorSpec | None,
@@ -126,7 +127,7 @@ def _infer_conv_of_rank(rank: int) -> Any:
             )
         if 0 in (outputs, *kernel):
             raise DispatchValueError("weight must have an output, and a window that is not empty.")
-        inputs = per_group and per_group * groups
+        inputs = None if per_group is None else per_group * groups
         same_size("the channels of x, and axis 1 of weight times groups,", shape[-rank - 1], inputs)
         if bias is not None:
             same_size(
@@ -136,9 +137,11 @@ def _infer_conv_of_rank(rank: int) -> Any:
             )
         windows = _windows(tuple(size or 1 for size in kernel), stride, padding, dilation)
         space = (None,) * rank if None in kernel else _output_sizes(shape[-rank:], windows)
-        return spec_of(x.shape and (*shape[: -rank - 1], outputs, *space), x.dtype)
+        if x.shape is None:
+            return spec_of(None, x.dtype)
+        return spec_of((*shape[: -rank - 1], outputs, *space), x.dtype)
 
-    return infer
+    return infer_conv
 
 
 def _convolve(
@@ -152,7 +155,7 @@ def _convolve(
     result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
     columns = np.empty((images.shape[1], taps, *space), x.dtype)
     for image, out in zip(images, result, strict=True):
-        for i, tap in enumerate(_taps(image, windows, 0)):
+        for i, tap in enumerate(_taps(image, windows, fill=0)):
             columns[:, i] = tap
         np.matmul(filters, columns.reshape(groups, filters.shape[2], out.shape[2]), out=out)
     if bias is not None:
@@ -191,10 +194,10 @@ def conv2d(
 def _pool_windows(
     kernel_size: Steps, stride: Steps | None, padding: Steps, dilation: Steps, ceil_mode: bool
 ) -> list[_Window]:
-    sizes = _per_axis("kernel_size", kernel_size, 2, 1)
-    windows = _windows(
-        sizes, sizes if stride in (None, ()) else stride or 0, padding, dilation, ceil_mode
-    )
+    sizes = _per_axis("kernel_size", kernel_size, rank=2, least=1)
+    if stride is None or stride == ():
+        stride = sizes
+    windows = _windows(sizes, stride, padding, dilation, ceil_mode)
     if any(each.before > each.span // 2 for each in windows):
         raise DispatchValueError(f"padding {shown(padding)} must be at most half the window.")
     return windows
@@ -212,7 +215,7 @@ def _infer_pool2d(
     space = _output_sizes(
         shape[-2:], _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
     )
-    return spec_of(x.shape and (*shape[:-2], *space), x.dtype)
+    return spec_of(None if x.shape is None else (*shape[:-2], *space), x.dtype)
 
 
 def _infer_avg_pool2d(
@@ -233,7 +236,8 @@ def _infer_avg_pool2d(
 def _reduce_windows(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Array:
     """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
     down, across = windows
-    for one_way in ([down, _Window(1, 1, 1, 0, 0)], [across]):
+    identity = _Window(size=1, stride=1, dilation=1, before=0, after=0)
+    for one_way in ([down, identity], [across]):
         taps = _taps(x, one_way, fill)
         x = next(taps).copy()
         for tap in taps:
@@ -251,10 +255,9 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Array:
     """The greatest element of each window. The stride is by default the window's size."""
+    windows = _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
     least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _reduce_windows(
-        np.maximum, x, _pool_windows(kernel_size, stride, padding, dilation, ceil_mode), least
-    )
+    return _reduce_windows(np.maximum, x, windows, fill=least)
 
 
 @builtin(ON_REALS, infer=_infer_avg_pool2d, elementwise=False, aliases=["AvgPool"])
@@ -268,11 +271,12 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
-    windows, counts = _pool_windows(kernel_size, stride, padding, 1, ceil_mode), []
+    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
+    counts = []
     for w, length in zip(windows, x.shape[-2:], strict=True):
         starts = np.arange(w.count(length)) * w.stride - w.before
         margin = w.before if count_include_pad else 0
         counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
-    sums = _reduce_windows(np.add, x, windows, 0)
+    sums = _reduce_windows(np.add, x, windows, fill=0)
     sums /= divisor_override or np.outer(*counts).astype(x.dtype)
     return sums
