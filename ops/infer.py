@@ -1,11 +1,12 @@
-"""Inference rules that ops share. Each checks what it can, and leaves None where it cannot know."""
+"""Inference rules and checks that ops share. None stands for an unknown size or rank."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ops.dtype import Number, bool_, real_part
 from ops.errors import AxisError, DispatchValueError, listed, shown
-from ops.spec import MAX_RANK, Shape, Size, TensorSpec, element_count, shape_text, spec_of
+from ops.spec import MAX_RANK, Shape, Size, TensorSpec, shape_text, spec_of
 
 Axes = int | tuple[int, ...] | None
 
@@ -14,15 +15,17 @@ def broadcast(*specs: Any, result_dtype: Number | None = None) -> TensorSpec:
     """The inputs' common shape, with the dtype that promotion gives. Absent inputs are skipped."""
     first = specs[0] if specs else None
     if type(first) is not TensorSpec:
-        first = next(iter(tensors_in(specs)), None)
-        if first is None:
+        tensors = tensors_in(specs)
+        if not tensors:
             raise DispatchValueError(
                 "its inputs must hold at least one tensor, to take a shape from."
             )
+        first = tensors[0]
     shape, dtype = first.shape, result_dtype or first.dtype
     for spec in specs:
         if spec is not first:
-            for each in (spec,) if type(spec) is TensorSpec else tensors_in([spec]):
+            members = (spec,) if type(spec) is TensorSpec else tensors_in([spec])
+            for each in members:
                 if each.shape != shape and each.shape != ():
                     shape = broadcast_shapes(shape, each.shape)
     if shape != first.shape:
@@ -59,7 +62,7 @@ def tensors_in(inputs: Iterable[Any]) -> list[TensorSpec]:
 
 
 def broadcast_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
-    """NumPy's broadcast. An unknown size beside a size above 1 can only be that size, or 1."""
+    """NumPy's broadcast. An unknown size with a known size other than 1 gives the known size."""
     if a is None or b is None:
         return None
     longer, shorter = (a, b) if len(a) >= len(b) else (b, a)
@@ -114,19 +117,20 @@ def check_min_rank(name: str, spec: TensorSpec, least: int) -> None:
 
 
 def checked_shape(shape: int | Sequence[int], name: str = "shape") -> tuple[int, ...]:
-    """A shape given as an attribute: no size is negative, and memory could be addressed."""
+    """Check a shape given as an attribute: no negative size, and not too large to address."""
     sizes = (shape,) if isinstance(shape, int) else tuple(shape)
     if min(sizes, default=0) < 0:
         raise DispatchValueError(f"{name} {shown(shape)} has a negative size.")
     if len(sizes) > MAX_RANK:
         raise DispatchValueError(f"{name} has {len(sizes)} axes, and the limit is {MAX_RANK}.")
-    if (element_count(tuple(filter(None, sizes))) or 0) >= 2**59:  # 2**63 bytes of complex128.
+    # 2**59 elements of complex128 are 2**63 bytes. Sizes of 0 do not count.
+    if math.prod(filter(None, sizes)) >= 2**59:
         raise DispatchValueError(f"{name} {shown(shape)} is too large for any memory.")
     return sizes
 
 
 def checked_axis(axis: int, rank: int, name: str = "axis") -> int:
-    """An axis counted from the front."""
+    """Check that an axis is in range, and return it counted from the front."""
     if not -rank <= axis < rank:
         valid = f"It must be from {-rank} to {rank - 1}." if rank else "A 0-d tensor has no axes."
         raise AxisError(f"{name} {shown(axis)} is out of range for rank {rank}. {valid}")
@@ -134,7 +138,7 @@ def checked_axis(axis: int, rank: int, name: str = "axis") -> int:
 
 
 def checked_axes(axes: Axes, rank: int, name: str = "axis") -> tuple[int, ...]:
-    """Distinct axes counted from the front. None means all of them."""
+    """Like ``checked_axis``, for several axes, which must be distinct. None means all of them."""
     if axes is None:
         return tuple(range(rank))
     if isinstance(axes, int):

@@ -11,7 +11,7 @@ from ops.errors import DefinitionError
 RESULT_DTYPE = "result_dtype"
 """An ``infer`` that names this gets the dtype that promotion gives the result."""
 
-_Kind = inspect._ParameterKind
+_ParameterKind = inspect._ParameterKind
 
 
 class InferCall(NamedTuple):
@@ -30,49 +30,52 @@ class InferCall(NamedTuple):
 
     @classmethod
     def between(cls, function: Callable[..., Any], args: Sequence[Arg]) -> Self:
-        """Match ``function`` to an op's arguments, or say why it cannot be."""
+        """Match ``function`` to an op's arguments. Raise DefinitionError if they do not fit."""
         parameters = inspect.signature(function).parameters.values()
         inputs = [arg for arg in args if arg.input]
         position = {arg.name: i for i, arg in enumerate(inputs)}
         attributes = [arg.name for arg in args if not arg.input]
         named = {*attributes, RESULT_DTYPE}
         by_name = all(
-            p.name in named or p.name in position or p.kind >= _Kind.KEYWORD_ONLY
-            for p in parameters
+            parameter.name in named
+            or parameter.name in position
+            or parameter.kind >= _ParameterKind.KEYWORD_ONLY
+            for parameter in parameters
         )
-        waiting = list(range(len(inputs)))
+        unmatched_inputs = list(range(len(inputs)))
         positional: list[tuple[int | str, bool]] = []
         keywords: dict[str, int | str] = {}
-        skipped = False  # Once a parameter keeps its default, the later ones go by keyword.
-        for p in parameters:
+        skipped_a_default = False  # After that, the later parameters must go by keyword.
+        for parameter in parameters:
             source: int | str
-            if p.kind is _Kind.VAR_POSITIONAL:
-                positional += [(i, inputs[i].variadic) for i in waiting]
-                waiting = []
+            is_keyword_only = parameter.kind is _ParameterKind.KEYWORD_ONLY
+            if parameter.kind is _ParameterKind.VAR_POSITIONAL:
+                positional += [(i, inputs[i].variadic) for i in unmatched_inputs]
+                unmatched_inputs = []
                 continue
-            if p.kind is _Kind.VAR_KEYWORD:
+            if parameter.kind is _ParameterKind.VAR_KEYWORD:
                 used = {each for each, _ in positional}
                 keywords |= {name: name for name in attributes if name not in used}
                 continue
-            if p.name in named:
-                source = p.name
-            elif p.name in position and (by_name or p.kind is _Kind.KEYWORD_ONLY):
-                source = position[p.name]
-                waiting = [i for i in waiting if i != source]
-            elif waiting and not by_name and p.kind is not _Kind.KEYWORD_ONLY:
-                source = waiting.pop(0)
-            elif p.default is not REQUIRED:
-                skipped = True
+            if parameter.name in named:
+                source = parameter.name
+            elif parameter.name in position and (by_name or is_keyword_only):
+                source = position[parameter.name]
+                unmatched_inputs = [i for i in unmatched_inputs if i != source]
+            elif unmatched_inputs and not by_name and not is_keyword_only:
+                source = unmatched_inputs.pop(0)
+            elif parameter.default is not REQUIRED:
+                skipped_a_default = True
                 continue
             else:
-                raise DefinitionError(f"infer takes {p.name}, which the op does not have.")
-            if skipped or p.kind is _Kind.KEYWORD_ONLY:
-                keywords[p.name] = source
+                raise DefinitionError(f"infer takes {parameter.name}, which the op does not have.")
+            if skipped_a_default or is_keyword_only:
+                keywords[parameter.name] = source
             else:
                 positional.append((source, False))
-        if waiting and not by_name:
+        if unmatched_inputs and not by_name:
             raise DefinitionError(
-                f"infer has no parameter for the input {inputs[waiting[0]].name}."
+                f"infer has no parameter for the input {inputs[unmatched_inputs[0]].name}."
             )
         sources = {*keywords.values(), *(each for each, _ in positional)}
         needed = frozenset(name for name in attributes if name in sources)
@@ -82,6 +85,7 @@ class InferCall(NamedTuple):
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], result_dtype: Number | None
     ) -> Any:
         """Call the function for one call of the op."""
+        # The only name that is not among the attributes is RESULT_DTYPE.
         args, kwargs = [], {}
         for source, spread in self.positional:
             if type(source) is str:
@@ -91,7 +95,8 @@ class InferCall(NamedTuple):
             else:
                 args.append(inputs[source])
         for name, source in self.keywords:
-            kwargs[name] = (
-                inputs[source] if type(source) is int else attributes.get(name, result_dtype)
-            )
+            if type(source) is int:
+                kwargs[name] = inputs[source]
+            else:
+                kwargs[name] = attributes.get(name, result_dtype)
         return self.function(*args, **kwargs)

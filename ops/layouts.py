@@ -104,7 +104,7 @@ def _tile_count(size: Any, tile: Any) -> Any:
 
 
 def _lift_to_rank(shape: Sizes, rank: int) -> _Recipe:
-    """MindSpore's rule for a low rank: a 1 in front, and 1s behind."""
+    """Extend a shape of lower rank as MindSpore does: one 1 in front, and the other 1s behind."""
     if len(shape) > rank:
         axes = "NCHW" if rank == 4 else "NCDHW"
         raise DispatchValueError(f"takes rank {rank} ({axes}) or lower, not {len(shape)}.")
@@ -113,20 +113,21 @@ def _lift_to_rank(shape: Sizes, rank: int) -> _Recipe:
 
 
 def _permutation_recipe(logical: str, device: str) -> Callable[..., _Recipe]:
-    return lambda shape, c0, groups: _lift_to_rank(shape, len(logical)).transpose(
-        *map(logical.index, device)
-    )
+    """The recipe of a format that only reorders axes, such as NCHW to NHWC."""
+    axes = [logical.index(letter) for letter in device]
+    return lambda shape, c0, groups: _lift_to_rank(shape, len(logical)).transpose(*axes)
 
 
 def _channel_tiles(shape: Sizes, rank: int, c0: int) -> _Recipe:
     """(N, C, ...) as (N, C1, C0, ...)."""
     recipe = _lift_to_rank(shape, rank)
     n, c, *space = recipe.shape
-    return recipe.pad(n, _tile_count(c, c0) * c0, *space).reshape(n, _tile_count(c, c0), c0, *space)
+    c1 = _tile_count(c, c0)
+    return recipe.pad(n, c1 * c0, *space).reshape(n, c1, c0, *space)
 
 
 def _matrix_tiles(recipe: _Recipe, c0: int) -> _Recipe:
-    """(..., M, K) as (..., K1, M1, 16, C0): the heart of every fractal format."""
+    """(..., M, K) as (..., K1, M1, 16, C0). Every fractal format uses this tiling."""
     *outer, m, k = recipe.shape
     m1, k1 = _tile_count(m, ROWS), _tile_count(k, c0)
     recipe.pad(*outer, m1 * ROWS, k1 * c0).reshape(math.prod(outer), m1, ROWS, k1, c0)
@@ -136,7 +137,8 @@ def _matrix_tiles(recipe: _Recipe, c0: int) -> _Recipe:
 def _fractal_nz(shape: Sizes, c0: int, groups: int) -> _Recipe:
     if not 1 <= len(shape) <= 62:
         raise DispatchValueError(f"takes a rank from 1 to 62, not {len(shape)}.")
-    return _matrix_tiles(_Recipe(shape).reshape(*((1, *shape) if len(shape) == 1 else shape)), c0)
+    matrix_shape = (1, *shape) if len(shape) == 1 else shape
+    return _matrix_tiles(_Recipe(shape).reshape(*matrix_shape), c0)
 
 
 def _filter_tiles(recipe: _Recipe, c0: int) -> _Recipe:
@@ -150,8 +152,13 @@ def _fractal_z(shape: Sizes, c0: int, groups: int) -> _Recipe:
     n, c, h, w = recipe.shape
     if n % groups > 0:
         raise DispatchValueError(f"needs groups that divide N, and {groups} does not divide {n}.")
-    p, e = n // groups, 1 if groups == 1 else math.nan
-    if groups > 1 and not math.isnan(p + c):  # E groups share a block, along its diagonal.
+    p = n // groups  # The outputs of one group.
+    e: float  # How many groups share a block, along its diagonal.
+    if groups == 1:
+        e = 1
+    elif math.isnan(p + c):
+        e = math.nan
+    else:
         e = min(groups, math.lcm(c0 // math.gcd(c, c0), ROWS // math.gcd(p, ROWS)))
     blocks = _tile_count(groups, e)
     recipe.reshape(groups, p, c, h * w).pad(blocks * e, p, c, h * w)
@@ -194,27 +201,29 @@ def _identity(shape: Sizes, c0: int, groups: int) -> _Recipe:
     return _Recipe(shape)
 
 
-_F = Format
 _UNTILED: dict[Format, Callable[..., _Recipe]] = {
-    **dict.fromkeys((_F.DEFAULT, _F.ND, _F.NCHW, _F.NCDHW), _identity),
-    **{each: _permutation_recipe("NCHW", each) for each in (_F.NHWC, _F.HWCN)},
-    **{each: _permutation_recipe("NCDHW", each) for each in (_F.NDHWC, _F.DHWCN, _F.DHWNC)},
+    **dict.fromkeys((Format.DEFAULT, Format.ND, Format.NCHW, Format.NCDHW), _identity),
+    **{each: _permutation_recipe("NCHW", each) for each in (Format.NHWC, Format.HWCN)},
+    **{
+        each: _permutation_recipe("NCDHW", each)
+        for each in (Format.NDHWC, Format.DHWCN, Format.DHWNC)
+    },
 }
 _RECIPES: dict[Format, Callable[..., _Recipe]] = {
     **_UNTILED,
-    _F.NC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
-    _F.NC1HWC0_C04: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
-    _F.NDC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 5, c0).transpose(0, 3, 1, 4, 5, 2),
-    _F.C1HWNCoC0: lambda shape, c0, _: (
+    Format.NC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
+    Format.NC1HWC0_C04: lambda shape, c0, _: _channel_tiles(shape, 4, c0).transpose(0, 1, 3, 4, 2),
+    Format.NDC1HWC0: lambda shape, c0, _: _channel_tiles(shape, 5, c0).transpose(0, 3, 1, 4, 5, 2),
+    Format.C1HWNCoC0: lambda shape, c0, _: (
         _channel_tiles(shape, 4, c0).transpose(1, 3, 4, 0, 2).diagonal()
     ),
-    _F.FRACTAL_NZ: _fractal_nz,
-    _F.FRACTAL_Z: _fractal_z,
-    _F.FRACTAL_Z_3D: _fractal_z_3d,
-    _F.FRACTAL_Z_C04: _fractal_z_c04,
-    _F.FRACTAL_ZN_LSTM: _fractal_zn_lstm,
+    Format.FRACTAL_NZ: _fractal_nz,
+    Format.FRACTAL_Z: _fractal_z,
+    Format.FRACTAL_Z_3D: _fractal_z_3d,
+    Format.FRACTAL_Z_C04: _fractal_z_c04,
+    Format.FRACTAL_ZN_LSTM: _fractal_zn_lstm,
 }
-_FIXED_C0 = {_F.NC1HWC0_C04: 4, _F.FRACTAL_ZN_LSTM: ROWS}
+_FIXED_C0 = {Format.NC1HWC0_C04: 4, Format.FRACTAL_ZN_LSTM: ROWS}
 
 
 @attrs.frozen
@@ -234,11 +243,13 @@ class Layout:
             )
         if c0 is not None and format in _UNTILED:
             raise DispatchValueError(f"c0 must be None, since {format} has no tiles.")
-        if c0 is not None and (not 1 <= c0 <= 2**14 or c0 != _FIXED_C0.get(format, c0)):
-            expected = _FIXED_C0.get(format, f"from 1 to {2**14}")
-            raise DispatchValueError(f"c0 must be {expected} for {format}, not {shown(c0)}.")
-        if not 1 <= groups < 2**16 or (groups > 1 and format is not _F.FRACTAL_Z):
-            expected = f"from 1 to {2**16 - 1}" if format is _F.FRACTAL_Z else "1"
+        if c0 is not None:
+            is_valid = c0 == _FIXED_C0[format] if format in _FIXED_C0 else 1 <= c0 <= 2**14
+            if not is_valid:
+                expected = _FIXED_C0.get(format, f"from 1 to {2**14}")
+                raise DispatchValueError(f"c0 must be {expected} for {format}, not {shown(c0)}.")
+        if not 1 <= groups < 2**16 or (groups > 1 and format is not Format.FRACTAL_Z):
+            expected = f"from 1 to {2**16 - 1}" if format is Format.FRACTAL_Z else "1"
             raise DispatchValueError(
                 f"groups must be {expected} for {format}, not {shown(groups)}."
             )
@@ -267,7 +278,8 @@ class Layout:
 
         They are a copy, unless the format leaves every element in place.
         """
-        steps, values = self._recipe(shape, itemsize).steps, buffer
+        steps = self._recipe(shape, itemsize).steps
+        values = buffer
         for step in reversed(steps):
             values = step.backwards(values)
         return values.copy() if steps and np.may_share_memory(values, buffer) else values

@@ -28,6 +28,13 @@ from ops.spec import TensorSpec
 
 Pairwise = Callable[[Number, Number], Number | None]
 
+# A group's members fall into tiers. A later tier changes the dtype only if its kind is higher.
+_TENSOR_TIER = 0
+_ZERO_DIM_TIER = 1  # Only where ``zero_dim_yields``.
+_SCALAR_TIER = 2
+
+_Member = tuple[int, Number]  # The tier and the dtype.
+
 
 @attrs.frozen(eq=False, repr=False)
 class RuleSet:
@@ -37,7 +44,7 @@ class RuleSet:
     tensors: Pairwise
     """A tensor with a tensor."""
     refuses_scalar: Callable[[Number, Kind], bool] = lambda dtype, kind: False
-    """Whether a tensor refuses a Python number. One that it takes raises the kind alone."""
+    """Whether a tensor refuses a Python number. An accepted number can only raise the kind."""
     can_write: Callable[[Number, Number], bool] = lambda group, target: group is target
     """Whether a result of the group's dtype may be written into the target's."""
     default_float: Number = float32
@@ -53,34 +60,42 @@ class RuleSet:
         return (bool_, int64, self.default_float, complex_for(self.default_float))[kind]
 
     def promote(self, specs: Sequence[TensorSpec], names: Sequence[str] = ()) -> Number:
-        """The dtype of a group, whatever its order. ``names`` serve the error."""
-        tiers = [
-            (2 if spec.weak else int(self.zero_dim_yields and spec.shape == ()), spec.dtype)
-            for spec in specs
-        ]
-        outcome = _promote_members(self, frozenset(tiers))
+        """The dtype of a group, whatever its order. ``names`` are used in the error message."""
+        members = [(self._tier(spec), spec.dtype) for spec in specs]
+        outcome = _promote_members(self, frozenset(members))
         if isinstance(outcome, Number):
             return outcome
-        so_far, member = outcome
-        labels = [
-            f"{spec if spec.weak else spec.dtype}{f' ({names[i]})' if names else ''}"
-            for i, spec in enumerate(specs)
-        ]
-        culprits = [tiers.index(member)]
-        culprits += [i for i, each in enumerate(tiers) if each[1] is so_far and each != member][:1]
-        pair = [labels[i] for i in sorted(culprits)] if len(culprits) == 2 else labels
-        raise self._refusal(pair, so_far, member[1], names[min(culprits)] if names else "x")
+        so_far, refused = outcome
+        labels = [str(spec if spec.weak else spec.dtype) for spec in specs]
+        if names:
+            labels = [f"{label} ({names[i]})" for i, label in enumerate(labels)]
+        # Name the refused member and one that has the dtype so far. If none has, name all.
+        culprits = [members.index(refused)]
+        for i, (tier, dtype) in enumerate(members):
+            if dtype is so_far and (tier, dtype) != refused:
+                culprits.append(i)
+                labels = [labels[each] for each in sorted(culprits)]
+                break
+        raise self._refusal(labels, so_far, refused[1], names[min(culprits)] if names else "x")
 
-    def _refusal(self, pair: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
+    def _tier(self, spec: TensorSpec) -> int:
+        if spec.weak:
+            return _SCALAR_TIER
+        return _ZERO_DIM_TIER if self.zero_dim_yields and spec.shape == () else _TENSOR_TIER
+
+    def _refusal(self, labels: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
         common = _lattice(a, b)
         why = "no integer type holds both" if common is None else f"the {self.name} rules refuse it"
         return DispatchTypeError(
-            f"cannot promote {listed(pair, 'with')}: {why}.\n"
+            f"cannot promote {listed(labels, 'with')}: {why}.\n"
             f"Cast one of them first, as in pn.astype({name}, pn.{common or int64})."
         )
 
 
-_Member = tuple[int, Number]  # The tier (n-d, 0-d that yields, Python number) and the dtype.
+def _promotion_order(member: _Member) -> tuple[int, int, int, str]:
+    """By tier, then from the highest kind and the greatest width down."""
+    tier, dtype = member
+    return tier, -dtype.category, -dtype.nbits, dtype.name
 
 
 @functools.lru_cache(maxsize=4096)
@@ -93,20 +108,21 @@ def _promote_members(
     the highest kind down gives one answer, and it is the one that refuses least.
     """
     by_tier: dict[int, Number] = {}
-    for member in sorted(members, key=lambda m: (m[0], -m[1].category, -m[1].nbits, m[1].name)):
+    for member in sorted(members, key=_promotion_order):
         tier, dtype = member
-        if tier == 2:
+        if tier == _SCALAR_TIER:
             by_tier.setdefault(tier, rules.default_dtype(dtype.category))
             so_far = next(iter(by_tier.values()))
             if rules.refuses_scalar(so_far, dtype.category):
                 return so_far, member
             continue
-        if by_tier.get(0) is bool_:  # Nothing yields to bool, so the table decides.
-            tier = 0
-        if joined := rules.tensors(by_tier.setdefault(tier, dtype), dtype):
-            by_tier[tier] = joined
-        else:
-            return by_tier[tier], member
+        if by_tier.get(_TENSOR_TIER) is bool_:  # Nothing yields to bool, so the table decides.
+            tier = _TENSOR_TIER
+        so_far = by_tier.get(tier, dtype)
+        promoted = rules.tensors(so_far, dtype)
+        if promoted is None:
+            return so_far, member
+        by_tier[tier] = promoted
     return functools.reduce(_raise_kind, by_tier.values())
 
 
@@ -134,24 +150,28 @@ _WIDE_UINTS = (uint16, uint32, uint64)
 
 
 def _wide_uints_only_with(kind: Kind) -> Pairwise:
-    """The lattice, for frameworks that know the wide uints beside one other kind alone."""
+    """The lattice, except that uint16, uint32 and uint64 promote only with dtypes of ``kind``."""
 
     def rule(a: Number, b: Number) -> Number | None:
-        lonely = a is not b and (a in _WIDE_UINTS or b in _WIDE_UINTS)
-        return None if lonely and kind not in (a.category, b.category) else _lattice(a, b)
+        has_wide_uint = a in _WIDE_UINTS or b in _WIDE_UINTS
+        if has_wide_uint and a is not b and kind not in (a.category, b.category):
+            return None
+        return _lattice(a, b)
 
     return rule
 
 
 def _promote_as_numpy(a: Number, b: Number) -> Number:
-    """NumPy widens a float until it holds the other's digits. bfloat16 goes as float16 does."""
-    if a.category is b.category is Kind.FLOAT or a is b:
+    """NumPy widens a float until it holds the other's digits. bfloat16 is treated as float16."""
+    both_floats = a.category is Kind.FLOAT and b.category is Kind.FLOAT
+    if both_floats or a is b:
         return _lattice(a, b) or a
-    joined = from_numpy(np.promote_types(*(_numpy_name(each) for each in (a, b))))
-    return bfloat16 if joined is float16 and bfloat16 in (a, b) else joined
+    promoted = from_numpy(np.promote_types(_numpy_name(a), _numpy_name(b)))
+    return bfloat16 if promoted is float16 and bfloat16 in (a, b) else promoted
 
 
 def _numpy_name(dtype: Number) -> str:
+    """The dtype's name in NumPy, where float16 stands in for bfloat16."""
     return (float16 if dtype is bfloat16 else dtype).name
 
 
