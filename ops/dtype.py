@@ -45,7 +45,7 @@ class TypeId(enum.Enum):
 
 
 class Kind(enum.IntEnum):
-    """What promotion climbs, lowest first. Signed and unsigned ints are one kind."""
+    """The categories of dtype, in promotion order. Signed and unsigned ints are one kind."""
 
     BOOL = 0
     INT = 1
@@ -56,17 +56,23 @@ class Kind(enum.IntEnum):
 class Number:
     """A dtype. With no width it is a generic: ``Int()`` is any signed int, ``Number()`` anything.
 
-    There is one object for each dtype, so ``Int(32) is int32``.
+    It is MindSpore's ``Number``. There is one object for each dtype, so ``Int(32) is int32``.
     """
 
     category: ClassVar[Kind]
     """Not named ``kind``: libraries take an attribute of that name for NumPy's letter."""
     nbits: int
+    """The width in bits, or 0 for a generic."""
     name: str
+    """MindSpore's ``ToReprString``, as in "int32". Also the ``repr`` of a concrete dtype."""
     label: str
+    """MindSpore's ``ToString``, as in "Int32"."""
     dump_text: str
+    """MindSpore's ``DumpText``, as in "I32". Complex dtypes differ: "C64", not "Complex64"."""
     type_id: TypeId
+    """MindSpore's ``number_type``, which its ``type_id`` also returns."""
     generic_type_id: TypeId
+    """MindSpore's ``generic_type_id``, the family's TypeId. Unlike there, bfloat16 is a Float."""
 
     def __new__(cls, nbits: int = 0) -> Self:
         family = [each for each in _BY_NAME.values() if type(each) is cls]
@@ -222,7 +228,7 @@ def as_generic(value: object) -> Number:
 
 
 def as_dtype(value: object) -> Number:
-    """Like ``as_generic``, where data needs a width."""
+    """Like ``as_generic``, but a generic is refused, since data needs a width."""
     dtype = as_generic(value)
     if not dtype.nbits:
         members = listed(each for each in DTYPES if each in dtype)
@@ -232,7 +238,7 @@ def as_dtype(value: object) -> Number:
 
 @functools.lru_cache(maxsize=1024)
 def accepts(accepted: tuple[Number, ...], dtype: Number) -> bool:
-    """Whether one of ``accepted`` stands for ``dtype``. None at all means any."""
+    """Whether ``dtype`` is in one of ``accepted``. An empty tuple accepts every dtype."""
     return not accepted or any(dtype in each for each in accepted)
 
 
@@ -249,5 +255,5 @@ def complex_for(dtype: Number) -> Number:
 @functools.cache
 def int_range(dtype: Number) -> tuple[int, int]:
     """The least and the greatest value of an integer dtype."""
-    low = -(1 << dtype.nbits - 1) if isinstance(dtype, Int) else 0
+    low = -(1 << (dtype.nbits - 1)) if isinstance(dtype, Int) else 0
     return low, low + (1 << dtype.nbits) - 1

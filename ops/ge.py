@@ -1,4 +1,7 @@
-"""Graph Engine's names and numbers for dtypes and formats, and the maps to and from ours."""
+"""Graph Engine's names and numbers for dtypes and formats, and the maps to and from ours.
+
+The maps from ours are the counterpart of MindSpore's ``GeTypesConvert``.
+"""
 
 import enum
 import numbers
@@ -199,12 +202,18 @@ _Enum = TypeVar("_Enum", bound=enum.IntEnum)
 
 
 def data_type(dtype: object) -> DataType:
-    """``ge::DataType`` for a dtype or a TypeId. The generic Int, UInt and Float are 32-bit."""
+    """``ge::DataType`` for a dtype or a TypeId. The generic Int, UInt and Float are 32-bit.
+
+    MindSpore's ``GeTypesConvert::TransTypeIdToGeDataType``.
+    """
     return DataType[_ge_name_of(dtype)]
 
 
 def proto_data_type(dtype: object) -> ProtoDataType:
-    """Like ``data_type``, for ``ge::proto::DataType``."""
+    """Like ``data_type``, for ``ge::proto::DataType``.
+
+    MindSpore's ``GeTypesConvert::GetGeDataType``.
+    """
     return ProtoDataType[_ge_name_of(dtype)]
 
 
@@ -219,7 +228,10 @@ def from_proto_data_type(value: ProtoDataType | int | str) -> Number | TypeId:
 
 
 def format_of(format: formats.Format | str, rank: int | None) -> Format:
-    """GE's format for ours. The default is NCHW at rank 4, and ND at any other or unknown rank."""
+    """GE's format for ours. The default is NCHW at rank 4, and ND at any other or unknown rank.
+
+    MindSpore's ``GeTypesConvert::GetGeFormat``.
+    """
     ours = formats.as_format(format)
     if rank is not None:
         if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
@@ -232,7 +244,10 @@ def format_of(format: formats.Format | str, rank: int | None) -> Format:
 
 
 def tiling_format(ge_format: Format | int | str) -> str:
-    """The serial string of a GE ``Format``, given as a member, its number or its name."""
+    """The serial string of a GE ``Format``, given as a member, its number or its name.
+
+    MindSpore's ``GeTypesConvert::GetGeTilingFormat``.
+    """
     member = _as_member(Format, ge_format)
     if member in _RESERVED:
         raise DispatchValueError(f"{member.name} is reserved in GE, so it has no tiling format.")
@@ -257,9 +272,12 @@ def _as_member(kind: type[_Enum], value: object) -> _Enum:
     if isinstance(value, kind):
         return value
     if isinstance(value, bool | enum.Enum) or not isinstance(value, numbers.Integral | str):
-        came = f"{type(value).__name__}.{value.name}" if isinstance(value, enum.Enum) else None
+        if isinstance(value, enum.Enum):
+            given = f"{type(value).__name__}.{value.name}"
+        else:
+            given = shown(value)
         raise DispatchTypeError(
-            f"expected a ge.{kind.__name__}, its number or its name, not {came or shown(value)}."
+            f"expected a ge.{kind.__name__}, its number or its name, not {given}."
         )
     try:
         return kind[value] if isinstance(value, str) else kind(int(value))
