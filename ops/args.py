@@ -18,7 +18,7 @@ from ops.formats import Format, as_format
 from ops.layouts import Layout
 
 AutocastRule = Literal["low", "float32", "follow", "never"]
-Reading = Literal["operand", "bound", "data", "index"]
+Reading = Literal["operand", "bound", "data", "index", "shape"]
 MAIN_GROUP = "T"
 ANY_FORMAT = "any"
 REQUIRED: Any = inspect.Parameter.empty
@@ -64,7 +64,8 @@ class Input:
     as it lies, and its result is taken to lie the same way."""
     reads: Reading = attrs.field(default="operand", validator=_checked(Reading))
     """How Python values are read. An int "bound" stops at the dtype's limits. "data" goes straight
-    to the op's ``dtype`` attribute. An "index" is what may stand between square brackets."""
+    to the op's ``dtype`` attribute. An "index" is what may stand between square brackets. Of a
+    "shape" the kernel reads no values, so none are moved between devices."""
 
 
 In = Annotated[Any, Input()]
@@ -129,7 +130,7 @@ class _Text(str):
 
 
 def _is_parameter_name(name: object) -> bool:
-    # Names are written into generated code, so they must be identifiers as Python reads them.
+    # Callers write the name as a keyword, so it must be an identifier as Python reads it.
     return (
         isinstance(name, str)
         and name.isidentifier()

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
+from ops.device import Device as Device  # Stored pickles name it here.
 from ops.dtype import Number, as_dtype
 from ops.errors import (
     DispatchError,
@@ -18,17 +19,12 @@ from ops.errors import (
     DispatchValueError,
     a_or_an,
     listed,
+    reraise_if_from_signal,
     shown,
 )
 from ops.formats import Format, as_format
 
 _MOST_ITEMS = 2**26
-
-
-class Device(enum.StrEnum):
-    """Where a tensor's data lives."""
-
-    CPU = "cpu"
 
 
 class Check(NamedTuple):
@@ -46,11 +42,11 @@ class Check(NamedTuple):
             return self.convert(value)
         except DispatchError as error:
             raise type(error)(f"for {name}, {error}") from None
-        except OverflowError:
-            raise DispatchOverflowError(
-                f"{name} has {shown(value)}, which no float can hold."
-            ) from None
-        except (TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
+            reraise_if_from_signal(error)
+            if isinstance(error, OverflowError):
+                problem = f"{name} has {shown(value)}, which no float can hold."
+                raise DispatchOverflowError(problem) from None
             kind = DispatchTypeError if isinstance(error, TypeError) else DispatchValueError
             raise kind(f"{name} must be {self.expected}, not {shown(value)}.") from None
 
@@ -93,6 +89,7 @@ _BY_TYPE: dict[object, Check] = {
     complex: Check("a number", _number(complex, float, int), frozenset({complex})),
     Number: Check("a dtype", as_dtype),
     np.dtype: Check("a dtype", lambda value: as_dtype(value).dtype),
+    Device: Check("a device", Device, frozenset({Device})),
     Format: Check("a format", as_format, frozenset({Format})),
 }
 
@@ -106,10 +103,8 @@ FormatLike = Annotated[Any, _BY_TYPE[Format]]
 def _one_of(options: tuple[object, ...]) -> Check:
     def convert(value: object) -> object:
         for option in options:
-            same_kind = isinstance(value, type(option)) and isinstance(value, bool) == (
-                isinstance(option, bool)
-            )
-            if same_kind and value == option:
+            confuses_bool = isinstance(value, bool) != isinstance(option, bool)  # True == 1.
+            if isinstance(value, type(option)) and not confuses_bool and value == option:
                 return option
         raise ValueError
 
@@ -139,6 +134,7 @@ def _any_of(checks: list[Check]) -> Check:
             try:
                 return check.convert(value)
             except (TypeError, ValueError) as error:
+                reraise_if_from_signal(error)
                 errors.append(error)
         # The most telling failure: one with a message of ours, then a right kind of wrong value.
         raise max(errors, key=lambda e: (isinstance(e, DispatchError), isinstance(e, ValueError)))

@@ -1,38 +1,38 @@
 """Matching a call's arguments to an op's parameters."""
 
-import inspect
 from typing import Any
 
 from ops.args import REQUIRED
 from ops.errors import DispatchError, DispatchTypeError, suggest
 from ops.op_def import AnyOp
 
-_POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
-
 
 def bind(op: AnyOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """One value for each of the op's parameters."""
-    given, surplus = list(args[: op.positional]), args[op.positional :]
+    """One value for each of the op's parameters. That of ``*args`` is a tuple."""
+    count = len(args)
+    if count > op.positional:
+        if not op.is_variadic:
+            most = op.positional
+            raise _misfit(op, f"it takes at most {most} positional arguments, and {count} came.")
+        args, count = (*args[: op.positional], args[op.positional :]), op.positional + 1
+    values = [*args, *op.defaults[count:]]
     for name in kwargs:
-        if name not in op.by_name:
-            raise _misfit(op, f"there is no argument named {name}.{suggest(name, op.by_name)}")
-        if op.by_name[name].kind is _POSITIONAL_ONLY or op.by_name[name].variadic:
-            raise _misfit(op, f"{name} must be given by position.")
-        if any(arg.name == name for arg in op.args[: len(given)]):
-            raise _misfit(op, f"{name} is given twice.")
-    for arg in op.args[len(given) :]:
-        if arg.variadic:
-            given.append(surplus)
-            surplus = ()
-        else:
-            given.append(kwargs.get(arg.name, arg.default))
-    if surplus:
-        most = op.positional
-        raise _misfit(op, f"it takes at most {most} positional arguments, and {len(args)} came.")
-    for i, value in enumerate(given):
-        if value is REQUIRED:
-            raise _misfit(op, f"the argument {op.args[i].name} is missing.")
-    return given
+        position = op.keyword_positions.get(name, -1)
+        if position < count:
+            raise _misfit(op, _why_not_a_keyword(op, name))
+        values[position] = kwargs[name]
+    for position in op.required_positions:
+        if values[position] is REQUIRED:
+            raise _misfit(op, f"the argument {op.args[position].name} is missing.")
+    return values
+
+
+def _why_not_a_keyword(op: AnyOp, name: str) -> str:
+    if name in op.keyword_positions:
+        return f"{name} is given twice."
+    if name in op.by_name:
+        return f"{name} must be given by position."
+    return f"there is no argument named {name}.{suggest(name, op.by_name)}"
 
 
 def _misfit(op: AnyOp, problem: str) -> DispatchError:

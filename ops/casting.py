@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,26 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ops.dtype import HALVES, Kind, Number, float16, float32, from_numpy, int_range
+from ops.dtype import HALVES, Kind, Number, float16, float32, float64, from_numpy, int_range
 from ops.errors import DispatchOverflowError, DispatchTypeError, shown
 
 Array = NDArray[Any]
 
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
+QUIET_CONTEXT = contextvars.Context()
+QUIET_CONTEXT.run(np.seterr, all="ignore")
 
-quiet = _QUIET.copy
+quiet = QUIET_CONTEXT.copy
 """``quiet().run(f, ...)`` calls ``f`` with NumPy's floating-point warnings off.
 
 NumPy keeps that state in a context variable, so a preset context does what ``np.errstate`` does
 at a tenth of the cost. It is copied because a context can be entered by one thread at a time.
 """
-
-
-run_quietly: Callable[..., Any] = quiet().run
-"""``quiet().run`` with no copy. If another thread is inside, it raises RuntimeError at once."""
-if not getattr(sys, "_is_gil_enabled", lambda: True)():  # Only the GIL makes that test safe.
-    run_quietly = lambda *call, **options: quiet().run(*call, **options)  # noqa: E731
 
 
 def cast(array: Array, dtype: Number) -> Array:
@@ -45,9 +38,17 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
         return lambda array: quiet().run(_saturate, array.real, target)
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: quiet().run(array.real.astype, numpy_dtype)
-    if target is float32 and (source.category < Kind.FLOAT or _widens_silently(source)):
-        return operator.methodcaller("astype", numpy_dtype)  # It can never warn.
+    if is_silent_cast(source, target):
+        return lambda array: array.astype(numpy_dtype)
     return lambda array: quiet().run(array.astype, numpy_dtype)
+
+
+@functools.cache
+def is_silent_cast(source: Number, target: Number) -> bool:
+    """Whether the cast is NumPy's own ``astype``, and can never warn."""
+    if target is not float32 and target is not float64:
+        return False
+    return source.category < Kind.FLOAT or (target is float32 and _widens_silently(source))
 
 
 def _widens_silently(source: Number) -> bool:

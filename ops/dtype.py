@@ -12,6 +12,7 @@ from ops.errors import (
     DispatchValueError,
     MissingExtraError,
     listed,
+    reraise_if_from_signal,
     shown,
     suggest,
 )
@@ -221,8 +222,8 @@ def as_generic(value: object) -> Number:
     if isinstance(value, type) and issubclass(value, np.generic | int | float | complex):
         try:
             return from_numpy(np.dtype(value))
-        except TypeError:  # An abstract type, such as np.floating.
-            pass
+        except TypeError as error:  # An abstract type, such as np.floating.
+            reraise_if_from_signal(error)
     hint = suggest(value, [each.name for each in DTYPES]) if isinstance(value, str) else ""
     raise DispatchTypeError(f"{shown(value)} is not a dtype.{hint}")
 

@@ -1,8 +1,10 @@
 """The errors of a refused call. Each is also the built-in error that Python code expects."""
 
 import contextlib
+import inspect
 import reprlib
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -67,6 +69,25 @@ _COUNTERPARTS: dict[type[Exception], type[DispatchError]] = {
 }
 
 
+def reraise_if_from_signal(error: BaseException) -> None:
+    """Let a signal handler's exception through an ``except`` that was meant for another.
+
+    A handler can raise anything on any line. Python passes it the frame that it interrupts, so in
+    a traceback it is the function that has its own caller's frame among its arguments.
+    """
+    outer = error.__traceback__
+    while outer and outer.tb_next:
+        if any(each is outer.tb_frame for each in _arguments(outer.tb_next.tb_frame)):
+            raise error
+        outer = outer.tb_next
+
+
+def _arguments(frame: FrameType) -> list[object]:
+    names, star_name, _, values = inspect.getargvalues(frame)
+    starred = values.get(star_name or "")
+    return [*map(values.get, names), *(starred if isinstance(starred, tuple) else ())]
+
+
 def as_refusal(error: BaseException) -> DispatchError | None:
     """The DispatchError that stands for ``error``, or None if it is not about the arguments."""
     if isinstance(error, DispatchError):
@@ -122,5 +143,6 @@ def shown(value: object) -> str:
         return f"{a_or_an(type(value).__name__)} of shape {getattr(value, 'shape', None)}"
     try:
         return " ".join(reprlib.repr(value).split())
-    except ValueError:  # Python refuses to print an int of thousands of digits.
+    except ValueError as error:  # Python refuses to print an int of thousands of digits.
+        reraise_if_from_signal(error)
         return f"a {type(value).__name__}"

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, ClassVar, Generic, Literal, ParamSpec, Self, TypeVar
 
 import attrs
 
@@ -19,6 +19,7 @@ from ops.args import (
     read_args,
 )
 from ops.attributes import check_for
+from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DefinitionError, DispatchError, listed, shown
 from ops.infer_call import InferCall
@@ -30,6 +31,7 @@ R_co = TypeVar("R_co", covariant=True)
 Promote = Literal["same", "to_float", "compare"]
 Widen = bool | Literal["scalars"]
 
+_Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
 _CHECKS = {
     "name": check_for(str),
@@ -84,23 +86,39 @@ class OpDef(Generic[P, R_co]):
     elementwise: bool = attrs.field(default=False, kw_only=True)
     """Each element of the result depends on that element of the inputs alone."""
     moves: bool = attrs.field(default=False, kw_only=True)
-    """The kernel only copies elements, so it has no floating-point warnings to silence."""
+    """Accepted, and has no effect."""
     narrows: bool = attrs.field(default=False, kw_only=True)
     """The written input takes a wider float, rounded, as every write does inside autocast."""
     default_dtype: Callable[..., Number] | None = attrs.field(default=None, kw_only=True)
-    """What ``dtype=None`` means, by the rule set, the inputs' dtypes and the attributes' types.
-    It is called as ``default_dtype(rules, *input_specs, **attributes)``."""
+    """What ``dtype=None`` means, called as ``default_dtype(rules, *input_specs, **attributes)``.
+    A built-in's may depend on the inputs' dtypes and the attributes' types alone."""
     doc: str = attrs.field(default="", kw_only=True)
     builtin: bool = attrs.field(default=False, kw_only=True)
-    """The library's kernels are trusted: they run with no warnings, and replay with no checks.
-    Its definitions are checked by the tests, and not at every import."""
+    """It is registered under its bare name, and not under its module's."""
+
+    trusted: ClassVar[bool] = False
+    """True only for what ``of_library`` makes. Such a kernel runs with no warnings and no guards
+    on its inputs, and its definition is checked by the tests, not at every import."""
+
+    variant: ClassVar[Callable[..., Any] | None] = None
+    """For a built-in, ``variant(*input_specs, **attributes)`` may give a quicker kernel for those
+    specs and attributes. That takes no keyword-only arguments, and gives the bits of ``kernel``."""
+
+    @classmethod
+    def of_library(cls, name: str, args: Sequence[Arg] | None, kernel: Any, **rules: Any) -> Self:
+        """A trusted built-in. Trust is no field, so ``attrs.evolve`` does not pass it on."""
+        op = object.__new__(cls)
+        object.__setattr__(op, "trusted", True)
+        object.__setattr__(op, "variant", rules.pop("variant", None))
+        cls.__init__(op, name, args, kernel, builtin=True, **rules)
+        return op
 
     def __attrs_post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
         try:
             put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
             put("dtypes", as_generics(self.dtypes))
-            if not self.builtin:
+            if not self.trusted:
                 for name, check in _CHECKS.items():
                     put(name, check(name.lstrip("_"), getattr(self, name)))
                 self._check()
@@ -124,7 +142,7 @@ class OpDef(Generic[P, R_co]):
         return tuple(arg for arg in self.args if arg.input)
 
     @cached_property
-    def marks(self) -> tuple[Input, ...]:
+    def input_rules(self) -> tuple[Input, ...]:
         """The ``Input`` of each of ``inputs``."""
         return tuple(arg.input for arg in self.args if arg.input)
 
@@ -141,28 +159,83 @@ class OpDef(Generic[P, R_co]):
     @cached_property
     def positional(self) -> int:
         """How many parameters come before ``*args`` and the keyword-only ones."""
-        return sum(arg.kind < inspect.Parameter.VAR_POSITIONAL for arg in self.args)
+        return sum(arg.kind < _Kind.VAR_POSITIONAL for arg in self.args)
+
+    @cached_property
+    def is_variadic(self) -> bool:
+        """Whether it has ``*args``."""
+        return any(arg.variadic for arg in self.args)
+
+    @cached_property
+    def keyword_only(self) -> tuple[str, ...]:
+        """The names of the parameters that must be given by keyword."""
+        return tuple(arg.name for arg in self.args if arg.kind is _Kind.KEYWORD_ONLY)
+
+    @cached_property
+    def keyword_positions(self) -> dict[str, int]:
+        """For each parameter that may be given by keyword, its position in ``args``."""
+        kinds = (_Kind.POSITIONAL_OR_KEYWORD, _Kind.KEYWORD_ONLY)
+        return {arg.name: i for i, arg in enumerate(self.args) if arg.kind in kinds}
+
+    @cached_property
+    def input_positions(self) -> tuple[int, ...]:
+        """For each of ``inputs``, its position in ``args``."""
+        return tuple(i for i, arg in enumerate(self.args) if arg.input)
+
+    @cached_property
+    def written_positions(self) -> tuple[int, ...]:
+        """The positions in ``args`` of the inputs that it writes."""
+        return tuple(i for i, arg in enumerate(self.args) if arg.input and arg.input.write)
+
+    @cached_property
+    def required_positions(self) -> tuple[int, ...]:
+        """The positions in ``args`` of the parameters that have no default."""
+        return tuple(i for i, default in enumerate(self.defaults) if default is REQUIRED)
+
+    @cached_property
+    def defaults(self) -> tuple[Any, ...]:
+        """For each parameter, its value when it is not given: ``REQUIRED`` if it must be."""
+        return tuple(() if arg.variadic else arg.default for arg in self.args)
 
     @cached_property
     def planned(self) -> tuple[str, ...]:
         """The attributes that the stages decide by. The others may change without a new plan."""
-        deciding = {*_READ_BY_STAGES, *(self.infer_call.attributes if self.infer_call else ())}
+        deciding = set(_READ_BY_STAGES)
+        if self.takes_device:
+            deciding.add("device")
+        if self.infer_call:
+            deciding |= self.infer_call.attributes
+        if self.default_dtype and not self.trusted:
+            parameters = inspect.signature(self.default_dtype).parameters
+            takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            by_keyword = list(parameters)[1 + len(self.inputs) :]  # After the rules and the specs.
+            deciding.update(self.by_name if takes_all else by_keyword)
         return tuple(arg.name for arg in self.attributes if arg.name in deciding)
+
+    @cached_property
+    def planned_positions(self) -> tuple[int, ...]:
+        """For each of ``planned``, its position in ``args``."""
+        return tuple(i for i, arg in enumerate(self.args) if arg.name in self.planned)
+
+    @cached_property
+    def takes_device(self) -> bool:
+        """Whether an attribute named ``device`` says where the op runs."""
+        return "device" in self.by_name and Device in self.by_name["device"].check.exact
 
     @cached_property
     def writes(self) -> bool:
         """Whether it writes an input."""
-        return any(mark.write for mark in self.marks)
+        return bool(self.written_positions)
 
     @cached_property
     def indexes(self) -> bool:
         """Whether an input is an index."""
-        return any(mark.reads == "index" for mark in self.marks)
+        return any(rule.reads == "index" for rule in self.input_rules)
 
     @cached_property
     def any_format(self) -> bool:
-        """Whether its input comes in any format, and so the result lies as that does."""
-        return any(mark.format == ANY_FORMAT for mark in self.marks)
+        """Whether its input comes in any format, and so the result has that format too."""
+        return any(rule.format == ANY_FORMAT for rule in self.input_rules)
 
     @cached_property
     def autocast(self) -> AutocastRule:
@@ -191,33 +264,35 @@ class OpDef(Generic[P, R_co]):
     __signature__ = _InstanceAlias("signature")
     __wrapped__ = _InstanceAlias("kernel")
 
+    def _contradiction(self) -> str | None:
+        """The first way in which the options do not fit the signature, or each other."""
+        attribute_names = [
+            name for name in self.signature.parameters if not self.by_name[name].input
+        ]
+        has_main_group = any(rule.group == MAIN_GROUP for rule in self.input_rules)
+        if not self.name:
+            return "an op needs a name."
+        if not self.infer_call and self.widen:
+            return "widen needs infer, which gives the dtype to round to."
+        if self.view and (not self.inputs or self.inputs[0].many):
+            return "view=True needs one tensor as the first input."
+        if self.view and self.widen and not self.input_rules[0].write:
+            return "a view cannot be of a widened copy: drop view or widen."
+        if self.infer and self.out_type is None and not self.writes:
+            return "infer has no outputs to describe: the op returns no tensor."
+        if self.promote != "same" and not has_main_group:
+            return f"promote={self.promote!r} needs an input in the main group."
+        if self.any_format and (len(self.inputs) > 1 or self.inputs[0].many):
+            return 'format="any" is for the one tensor input of an op.'
+        if self.default_dtype and "dtype" not in attribute_names:
+            return "default_dtype needs an attribute named dtype."
+        return None
+
     def _check(self) -> None:
-        names = [name for name in self.signature.parameters if not self.by_name[name].input]
-        has_main = any(mark.group == MAIN_GROUP for mark in self.marks)
-        contradictions = {
-            "an op needs a name.": not self.name,
-            "widen needs infer, which gives the dtype to round to.": not self.infer_call
-            and self.widen,
-            "view=True needs one tensor as the first input.": self.view
-            and (not self.inputs or self.inputs[0].many),
-            "a view cannot be of a widened copy: drop view or widen.": self.view
-            and self.widen
-            and not self.marks[0].write,
-            "infer has no outputs to describe: the op returns no tensor.": self.infer
-            and self.out_type is None
-            and not self.writes,
-            f"promote={self.promote!r} needs an input in the main group.": self.promote != "same"
-            and not has_main,
-            'format="any" is for the one tensor input of an op.': self.any_format
-            and (len(self.inputs) > 1 or self.inputs[0].many),
-            "default_dtype needs an attribute named dtype.": self.default_dtype
-            and "dtype" not in names,
-        }
-        for message, found in contradictions.items():
-            if found:
-                raise DefinitionError(message)
-        for arg, mark in zip(self.inputs, self.marks, strict=True):
-            if mark.write and mark.autocast not in (None, "never"):
+        if contradiction := self._contradiction():
+            raise DefinitionError(contradiction)
+        for arg, rule in zip(self.inputs, self.input_rules, strict=True):
+            if rule.write and rule.autocast not in (None, "never"):
                 raise DefinitionError(f"{arg.name} is written, so autocast cannot cast it.")
         for arg in self.attributes:
             if arg.default is not REQUIRED:

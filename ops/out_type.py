@@ -35,7 +35,10 @@ ANY = OutType("Any")
 
 
 def declared_out_type(returns: Any) -> OutType | None:
-    """What a return annotation says. None is for an op that returns no tensor."""
+    """What a return annotation says. None is for an op that returns no tensor.
+
+    MindSpore's ``PredictOutTypeByOpDef``.
+    """
     if returns is inspect.Signature.empty or _is_tensor(returns):
         return TENSOR
     origin, members = typing.get_origin(returns) or returns, typing.get_args(returns)
@@ -61,14 +64,21 @@ def declared_out_type(returns: Any) -> OutType | None:
     return None
 
 
-def settle(declared: OutType | None, attributes: Mapping[str, Any]) -> OutType | None:
-    """The prediction for one call: ``Any`` is decided by the attribute ``output_num``."""
+def out_type_for_output_num(
+    declared: OutType | None, attributes: Mapping[str, Any]
+) -> OutType | None:
+    """The prediction for one call: ``Any`` is decided by the attribute ``output_num``.
+
+    MindSpore's ``PredictOutTypeByOutputNum``.
+    """
     count = attributes.get("output_num")
     if declared is not ANY or count is None:
         return declared
     if isinstance(count, bool) or not isinstance(count, int | np.integer):
         raise DispatchTypeError(f"output_num must be an int, not {shown(count)}.")
-    return OPEN_TUPLE if count < 1 else TENSOR if count == 1 else OutType("Tuple", int(count))
+    if count < 1:
+        return OPEN_TUPLE
+    return TENSOR if count == 1 else OutType("Tuple", int(count))
 
 
 def _is_tensor(annotation: Any) -> bool:

@@ -19,7 +19,7 @@ from ops.errors import (
     suggest,
 )
 from ops.op_def import AnyOp, OpDef, Promote, Widen
-from ops.out_type import OutType, settle
+from ops.out_type import OutType, out_type_for_output_num
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -73,17 +73,20 @@ def read_op(kernel: Callable[P, R], **rules: Unpack[Rules]) -> OpDef[P, R]:
 
 
 def builtin(
-    shared: Rules | None = None, /, **own: Unpack[Rules]
+    shared: Rules | None = None,
+    /,
+    *,
+    variant: Callable[..., Any] | None = None,
+    **own: Unpack[Rules],
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
 
     def define(kernel: Callable[P, R]) -> OpDef[P, R]:
-        doc, returns = (
-            (kernel.__doc__ or "").replace("\n    ", "\n"),
-            kernel.__annotations__["return"],
-        )
+        doc = (kernel.__doc__ or "").replace("\n    ", "\n")
+        returns = kernel.__annotations__["return"]
         options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
-        return register(OpDef(args=None, kernel=kernel, returns=returns, builtin=True, **options))
+        options |= {"returns": returns, "variant": variant}
+        return register(OpDef.of_library(args=None, kernel=kernel, **options))
 
     return define
 
@@ -185,13 +188,16 @@ def list_ops() -> list[str]:
 
 
 def predict_out_type(name: object, /, **attributes: Any) -> OutType | None:
-    """The structure of an op's result. None if it returns no tensor, or the name is unknown."""
+    """The structure of an op's result. None if it returns no tensor, or the name is unknown.
+
+    MindSpore's ``PredictOutTypeByName``.
+    """
     try:
         op_def = get_op_def(name)
     except UnknownOpError:
         return None
     defaults = {arg.name: arg.default for arg in op_def.attributes if isinstance(arg.default, int)}
     try:
-        return settle(op_def.out_type, defaults | attributes)
+        return out_type_for_output_num(op_def.out_type, defaults | attributes)
     except DispatchError as error:
         raise type(error)(f"{op_def.name}: {error}") from None

@@ -1,14 +1,15 @@
-"""What the pipeline knows of a tensor without its data: shape, dtype and format."""
+"""What the pipeline knows of a tensor without its data: shape, dtype, format and device."""
 
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from ops.attributes import check_for
+from ops.device import CPU, Device
 from ops.dtype import DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
-from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.formats import Format, as_format
 from ops.layouts import Layout
 
@@ -21,21 +22,24 @@ _check_c0, _check_groups = check_for(int | None), check_for(int)
 
 
 class TensorSpec:
-    """A shape, a dtype and a format. Immutable, and equal by value.
+    """A shape, a dtype, a format and a device. Immutable, and equal by value.
 
     A size of ``None`` or -1 is unknown, and so is the rank when ``shape`` is ``None``.
     """
 
     # Written by hand, not with attrs, because every new shape makes one on the way to a plan.
-    __slots__ = ("dtype", "key", "layout", "shape", "size")
+    __slots__ = ("shape", "ndim", "size", "dtype", "layout", "device", "key")
     __match_args__ = ("shape", "dtype", "format")
 
     shape: Shape | None
+    ndim: int | None
+    """The rank, if it is known."""
     size: int | None
     """The number of elements, if it is known."""
     dtype: Number
     layout: Layout | None
     """None for a plain tensor, whose format is the default."""
+    device: Device
     key: str
     """The whole spec as a string, since a string remembers its hash. Plans are filed under it."""
 
@@ -48,16 +52,16 @@ class TensorSpec:
         format: Format | str = Format.DEFAULT,
         c0: int | None = None,
         groups: int = 1,
+        device: Device | str = CPU,
     ) -> "TensorSpec":
         sizes, number = _checked_shape(shape), as_dtype(dtype)
         if format is Format.DEFAULT and c0 is None and groups == 1:
-            return spec_of(sizes, number)
+            return spec_of(sizes, number).with_device(Device(device))
         layout = Layout(as_format(format), _check_c0("c0", c0), _check_groups("groups", groups))
         if sizes is not None:
             layout.device_shape(sizes, number.nbits // 8)  # It refuses what does not fit.
-        return _build(
-            TensorSpec, sizes, number, None if layout.format is Format.DEFAULT else layout
-        )
+        is_plain = layout.format is Format.DEFAULT
+        return _build(TensorSpec, sizes, number, None if is_plain else layout, Device(device))
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"cannot set {name}: a TensorSpec is immutable")
@@ -69,13 +73,8 @@ class TensorSpec:
         return hash(self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorSpec, (
-            self.shape,
-            self.dtype,
-            self.format.value,
-            self.layout and self.layout.c0,
-            self.groups,
-        )
+        c0 = self.layout.c0 if self.layout else None
+        return TensorSpec, (self.shape, self.dtype, self.format.value, c0, self.groups, self.device)
 
     def __repr__(self) -> str:
         return self.describe(self.dtype.name, self.format if self.layout else None)
@@ -87,7 +86,9 @@ class TensorSpec:
             text += f" {format}{shape_text(self.device_shape) if self.layout else ''}"
         if self.layout and self.layout.c0:
             text += f" with c0={self.c0}"
-        return text if self.groups == 1 else f"{text} in {self.groups} groups"
+        if self.groups != 1:
+            text += f" in {self.groups} groups"
+        return text if self.device is CPU else f"{text} on {self.device}"
 
     @property
     def format(self) -> Format:
@@ -111,20 +112,21 @@ class TensorSpec:
             return self.shape
         return self.layout.device_shape(self.shape, self.dtype.nbits // 8)
 
-    def lies_as(self, other: "TensorSpec") -> bool:
+    def same_layout(self, other: "TensorSpec") -> bool:
         """Whether the two put each element in the same place."""
         return (self.format, self.c0, self.groups) == (other.format, other.c0, other.groups)
 
-    @property
-    def ndim(self) -> int | None:
-        """The rank, if it is known."""
-        return None if self.shape is None else len(self.shape)
-
     def with_dtype(self, dtype: Number) -> "TensorSpec":
-        """This spec after a cast, which keeps the format."""
-        if self.layout is None:
+        """This spec after a cast, which keeps the format and the device."""
+        if self.layout is None and self.device is CPU:
             return spec_of(self.shape, dtype)
-        return _build(TensorSpec, self.shape, dtype, self.layout)
+        return _build(TensorSpec, self.shape, dtype, self.layout, self.device)
+
+    def with_device(self, device: Device) -> "TensorSpec":
+        """This spec on another device."""
+        if device is self.device:
+            return self
+        return _build(TensorSpec, self.shape, self.dtype, self.layout, device)
 
     def with_shape(self, shape: Iterable[Size] | None) -> "TensorSpec":
         """A plain spec of this dtype and another shape."""
@@ -153,43 +155,42 @@ def element_count(shape: Shape | None) -> int | None:
     return math.prod(shape)  # type: ignore[arg-type]
 
 
-_set_shape, _set_size, _set_dtype, _set_layout, _set_key = (
-    vars(TensorSpec)[name].__set__ for name in ("shape", "size", "dtype", "layout", "key")
+# The slots' own setters, since `__setattr__` refuses.
+_set_shape, _set_ndim, _set_size, _set_dtype, _set_layout, _set_device, _set_key = (
+    vars(TensorSpec)[name].__set__ for name in TensorSpec.__slots__
 )
 
 
 def _build(
-    cls: type[TensorSpec], shape: Shape | None, dtype: Number, layout: Layout | None
+    cls: type[TensorSpec], shape: Shape | None, dtype: Number, layout: Layout | None, device: Device
 ) -> TensorSpec:
     spec = object.__new__(cls)
     _set_shape(spec, shape)
+    _set_ndim(spec, None if shape is None else len(shape))
     _set_size(spec, element_count(shape))
     _set_dtype(spec, dtype)
     _set_layout(spec, layout)
-    _set_key(spec, f"{dtype.name}{'weak' if cls.weak else shape}{layout or ''}")
+    _set_device(spec, device)
+    key = f"{dtype.name}{'weak' if cls.weak else shape}{layout or ''}"
+    _set_key(spec, key if device is CPU else f"{key} on {device}")
     return spec
 
 
 _INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in DTYPES}
 
 
-def interned_specs(dtype: Number) -> Mapping[Shape | None, TensorSpec]:
-    """The table behind ``spec_of``, for a caller that cannot afford the call."""
-    return _INTERNED[dtype]
-
-
 def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
-    """The interned plain spec. Unlike ``TensorSpec``, it trusts its arguments."""
+    """The interned plain spec on the CPU. Unlike ``TensorSpec``, it trusts its arguments."""
     specs = _INTERNED[dtype]
     spec = specs.get(shape)
     if spec is None:
         if len(specs) >= _SPECS_PER_DTYPE:
             specs.clear()  # One step, so it is safe under threads.
-        spec = specs[shape] = _build(TensorSpec, shape, dtype, None)
+        spec = specs[shape] = _build(TensorSpec, shape, dtype, None, CPU)
     return spec
 
 
-_WEAK = [_build(WeakSpec, (), each, None) for each in (bool_, int64, float64, complex128)]
+_WEAK = [_build(WeakSpec, (), each, None, CPU) for each in (bool_, int64, float64, complex128)]
 
 
 def weak_spec(kind: Kind) -> TensorSpec:
@@ -210,7 +211,8 @@ def _checked_shape(shape: Iterable[Size] | None) -> Shape | None:
     try:
         first = itertools.islice(shape, MAX_RANK + 1)  # It may have no end.
         sizes = [None if size is None else operator.index(size) for size in first]
-    except TypeError:
+    except TypeError as error:
+        reraise_if_from_signal(error)
         raise DispatchTypeError(
             f"a shape is a sequence of ints and Nones, not {shown(shape)}."
         ) from None

@@ -47,9 +47,10 @@ from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
 from pynative.defining import op
 from pynative.dispatch import explain, run_op
-from pynative.plan.calling import current_run_info
+from pynative.plan import current_run_info
+from pynative.replay import accelerated
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import autocast, observe, promotion, scope
+from pynative.scopes import autocast, device, observe, promotion, scope
 from pynative.tensor import Parameter, Tensor
 
 __version__ = "0.1.0"
@@ -72,6 +73,7 @@ __all__ = [
     "TensorSpec",
     "TypeId",
     "UInt",
+    "accelerated",
     "audit",
     "autocast",
     "bfloat16",
@@ -84,6 +86,7 @@ __all__ = [
     "complex128",
     "complex64",
     "current_run_info",
+    "device",
     "e",
     "explain",
     "fft",

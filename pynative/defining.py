@@ -1,6 +1,5 @@
 """From a definition to its function: ``@pn.op``, and ``function`` for the built-ins."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
@@ -9,24 +8,13 @@ from ops.casting import Array
 from ops.errors import DefinitionError, listed
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules
-from pynative.replay.entry import Entry
+from pynative.replay import following_function
 from pynative.tensor import Tensor
 
 P = ParamSpec("P")
 V = TypeVar("V", bound=complex | str | None)  # A result that is no tensor.
 
-_entries: dict[tuple[bool, str], Entry] = {}
-_lock = threading.Lock()
-
-
-def _follow(new: AnyOp) -> None:
-    """Old references to an op's function, and its plans, follow a new definition."""
-    with _lock:
-        if entry := _entries.get((new.builtin, new.name)):
-            entry.define(new)
-
-
-registry.on_replace.append(_follow)
+_functions: dict[tuple[bool, str], Callable[..., Any]] = {}
 
 
 class _Named(Protocol):
@@ -47,12 +35,12 @@ def function(op_def: OpDef[P, V]) -> Callable[P, V]: ...
 def function(op_def: AnyOp) -> Callable[..., Any]:
     """The function that calls a registered op. There is one for each name."""
     key = (op_def.builtin, op_def.name)
-    if key not in _entries:
-        with _lock:
-            entry = _entries.setdefault(key, Entry(registry.in_force(op_def) or op_def))
+    if key not in _functions:
+        made = following_function(op_def)
         if op_def.builtin:
-            entry.function.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
-    return _entries[key].function
+            made.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
+        _functions.setdefault(key, made)
+    return _functions[key]
 
 
 class _Decorator(Protocol):

@@ -10,7 +10,7 @@ from ops.registry import get_op_def
 from pynative import pipeline
 from pynative.defining import function
 from pynative.mode import current_mode
-from pynative.plan.loaders import overflow_rule
+from pynative.plan.loading import overflow_rule
 from pynative.run_info import FrontendOpRunInfo
 
 
@@ -32,9 +32,11 @@ def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
     pipeline.run(info, mode, pipeline.WITHOUT_DATA)
     for each in info.operands:
         is_int = each.given.weak and each.given.dtype.category is Kind.INT
-        if is_int and each.value is not each.given and overflow_rule(info.op_def, each) == "refuse":
+        has_value = each.value is not each.given
+        overflow = overflow_rule(info.op_def, each.input_rule, each.spec.dtype)
+        if is_int and has_value and overflow == "refuse":
             try:
                 check_holds(each.spec.dtype, int(each.value), each.name)
             except DispatchError as error:
-                raise pipeline.sign(error, info) from None
+                raise pipeline.attach_run_info(error, info) from None
     return info

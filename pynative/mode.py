@@ -6,20 +6,30 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
 
 import attrs
 
 from ops.args import AutocastRule
+from ops.device import Device
 from ops.dtype import Number
 from ops.promotion import RULE_SETS, RuleSet
 from pynative.backend.kept_casts import Keeper
 
-DEBUG = os.environ.get("PYNATIVE_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+T = TypeVar("T")
 
 
-class Policy(NamedTuple):
+def is_set(variable: str) -> bool:
+    """Whether an environment variable turns its option on."""
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+DEBUG = is_set("PYNATIVE_DEBUG")
+
+
+@attrs.define(eq=False, weakref_slot=False)
+class Policy:
     """What one ``autocast`` asks for."""
 
     dtype: Number
@@ -30,7 +40,8 @@ class Policy(NamedTuple):
     """What plans depend on of all this."""
 
 
-class Layer(NamedTuple):
+@attrs.define(eq=False, weakref_slot=False)
+class Layer:
     """One entry into a scope."""
 
     owner: object
@@ -39,16 +50,23 @@ class Layer(NamedTuple):
     close: Callable[[], None] | None = None
     value: Any = None
     """What ``with ... as`` gives."""
+    generator: int | None = None
+    """The ``id`` of the frame that entered it, if that is a generator's or a coroutine's."""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, weakref_slot=False)
 class Mode:
-    """A snapshot that never changes once it is current. A scope makes a new one over the old."""
+    """A snapshot of the open scopes. A scope makes a new one over the old.
+
+    Once current, it changes only if a scope that it holds is left out of turn: see ``pop``.
+    """
 
     rules: RuleSet = RULE_SETS["default"]
     policy: Policy | None = None
     keeper: Keeper | None = None
     scope: str = ""
+    device: Device | None = None
+    """The default for creation, if ``pn.device`` has set one."""
     observers: tuple[tuple[Callable[[Any], object], frozenset[str]], ...] = ()
     """Each with the names of the stages that it is called after."""
     observed_stages: frozenset[str] = frozenset()
@@ -64,23 +82,21 @@ class Mode:
 
     def under(self, layer: Layer) -> "Mode":
         """This mode with a layer on top."""
-        mode = Mode(
-            self.rules,
-            self.policy,
-            self.keeper,
-            self.scope,
-            self.observers,
-            self.observed_stages,
-            self.on_read,
-            layer,
-            self,
-        )
+        mode = object.__new__(Mode)
+        mode.layer, mode.outer, mode._unobserved = layer, self, None
+        mode.rules, mode.policy, mode.keeper = self.rules, self.policy, self.keeper
+        mode.scope, mode.device, mode.on_read = self.scope, self.device, self.on_read
+        mode.observers, mode.observed_stages = self.observers, self.observed_stages
         layer.apply(mode)
+
         key, policy = mode.rules.name, mode.policy
+        mode.kept_by = None
         if policy is not None:
             if policy.keep_float32 and mode.scope:
                 mode.kept_by = covering(policy.keep_float32, mode.scope)
-            key = f"{key} {policy.key} {mode.kept_by is None}"
+            key = f"{key} {policy.key}" if mode.kept_by is None else f"{key} {policy.key} kept"
+        if mode.device is not None:
+            key = f"{key} on {mode.device}"
         mode.key = None if DEBUG or mode.observers else key
         return mode
 
@@ -124,25 +140,89 @@ MODE = contextvars.ContextVar("pynative.mode", default=Mode())  # noqa: B039
 current_mode = MODE.get
 
 
+def run_unobserved(function: Callable[..., T], *args: Any) -> T:
+    """Call a function whose ops no observer sees."""
+    mode = MODE.get()
+    try:
+        MODE.set(mode.unobserved())
+        return function(*args)
+    finally:
+        MODE.set(mode)
+
+
+_open: dict[Mode, None] = {}
+"""The mode of every open scope, in any thread or task, outermost first."""
+
+_ENDED = Layer(None, lambda mode: None)
+
+
+def _innermost_open() -> Mode:
+    mode = MODE.get()
+    while mode.layer is _ENDED and mode.outer:
+        mode = mode.outer
+    return mode
+
+
 def push(layer: Layer) -> None:
     """Put a layer on the current mode."""
-    MODE.set(MODE.get().under(layer))
+    mode = _innermost_open().under(layer)
+    _open[mode] = None
+    MODE.set(mode)
 
 
-def pop(owner: object) -> None:
-    """Take off the innermost layer that ``owner`` opened, and close it.
+def pop(owner: object, generator: int | None, is_abandoned: bool) -> None:
+    """Take off the layer that ``owner`` opened, and close it.
 
-    That is the top layer, unless a suspended generator leaves its scope late.
+    That is the top layer, unless a generator was suspended inside a scope. It may leave the scope
+    at any time and in any context, as when it ``is_abandoned`` and the garbage collector closes it.
     """
-    above: list[Layer] = []
-    mode = MODE.get()
-    while mode.layer and mode.outer:
-        if mode.layer.owner is owner:
-            MODE.set(mode.outer)
-            for layer in reversed(above):
-                push(layer)
-            if mode.layer.close:
-                mode.layer.close()
-            return
-        above.append(mode.layer)
+    mode = _innermost_open()
+    layer = mode.layer
+    is_on_top = layer is not None and layer.owner is owner and layer.generator == generator
+    if is_on_top and mode.outer and mode in _open and not is_abandoned:
+        MODE.set(mode.outer)
+        del _open[mode]
+    else:
+        layer = _end_everywhere(owner, generator)
+    if layer and layer.close:
+        layer.close()
+
+
+def _end_everywhere(owner: object, generator: int | None) -> Layer | None:
+    """Take a layer out of the modes that hold it. No context can be set from outside it."""
+    ours = {each.layer for each in _outwards(MODE.get())}
+    entries = [each for each in list(_open) if each.layer and each.layer.owner is owner]
+    if not entries:
+        return None
+
+    def likelihood(mode: Mode) -> tuple[bool, bool]:
+        return bool(mode.layer and mode.layer.generator == generator), mode.layer in ours
+
+    ended = max(reversed(entries), key=likelihood)
+    layer, ended.layer = ended.layer, _ENDED
+    _open.pop(ended, None)
+    for mode in [ended, *list(_open)]:
+        if mode.outer and mode.layer and ended in _outwards(mode):
+            fresh = mode.outer.under(mode.layer)
+            mode.key = None  # No plan is kept under the old key meanwhile.
+            for name in attrs.fields_dict(Mode):
+                setattr(mode, name, getattr(fresh, name))
+    return layer
+
+
+def _outwards(mode: Mode | None) -> Iterator[Mode]:
+    while mode is not None:
+        yield mode
         mode = mode.outer
+
+
+def lift_to(base: Mode) -> list[Layer]:
+    """Make ``base`` current again, and give the layers that were over it, which stay unclosed."""
+    below = set(_outwards(base))
+    layers = []
+    for mode in _outwards(MODE.get()):
+        if mode.layer and mode in _open and mode not in below:
+            layers.append(mode.layer)
+            del _open[mode]
+    MODE.set(base)
+    return layers[::-1]

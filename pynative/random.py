@@ -7,10 +7,11 @@ import numpy as np
 
 from ops.attributes import check_for
 from ops.casting import Array, cast, check_holds
+from ops.device import META
 from ops.dtype import Kind, Number, as_dtype
 from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, errors_of, shown
 from ops.infer import checked_shape
-from pynative.api.functions import asarray
+from pynative.api.functions import asarray, empty
 from pynative.mode import current_mode
 from pynative.tensor import Tensor
 
@@ -43,8 +44,8 @@ class Generator:
             )
             if not scale >= 0:
                 raise DispatchValueError(f"scale must be 0 or more, not {scale}.")
-            values = _draw(self._source.normal, loc, scale, size, dtype)
-        return asarray(values)
+            shape = _shape(size)
+        return _draw("normal", lambda: self._source.normal(loc, scale, shape), shape, dtype)
 
     def uniform(
         self, low: float = 0.0, high: float = 1.0, size: _Size = None, *, dtype: Any = None
@@ -60,11 +61,16 @@ class Generator:
                 raise DispatchValueError(
                     f"low to high must be a finite range, not {low} to {high}."
                 )
-            values = _draw(self._source.uniform, low, high, size, dtype)
-        if low < high:  # Rounding to a narrow dtype can reach high.
-            reached = values.astype(np.float64) >= high
-            values[reached] = np.nextafter(values[reached], cast(np.array(-np.inf), dtype))
-        return asarray(values)
+            shape = _shape(size)
+
+        def below_high() -> Array:
+            values = cast(np.asarray(self._source.uniform(low, high, shape)), dtype)
+            if low < high:  # Rounding to a narrow dtype can reach high.
+                reached = values.astype(np.float64) >= high
+                values[reached] = np.nextafter(values[reached], cast(np.array(-np.inf), dtype))
+            return values
+
+        return _draw("uniform", below_high, shape, dtype)
 
     def integers(
         self, low: int, high: int | None = None, size: _Size = None, *, dtype: Any = None
@@ -79,14 +85,11 @@ class Generator:
                 )
             check_holds(dtype, low, "low")
             check_holds(dtype, high - 1, "the range below high")
-            values = _draw(
-                lambda *args: self._source.integers(*args, dtype=dtype.dtype),
-                low,
-                high,
-                size,
-                dtype,
-            )
-        return asarray(values)
+            shape = _shape(size)
+        source = self._source
+        return _draw(
+            "integers", lambda: source.integers(low, high, shape, dtype.dtype), shape, dtype
+        )
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -101,11 +104,17 @@ def _dtype(dtype: Any, kind: Kind) -> Number:
     return found
 
 
-def _draw(
-    method: Callable[..., Any], first: float, second: float, size: _Size, dtype: Number
-) -> Array:
-    shape = checked_shape(_check_size("size", () if size is None else size), "size")
-    try:
-        return cast(np.asarray(method(first, second, shape)), dtype)
-    except MemoryError as error:
-        raise as_refusal(error) or error from None
+def _shape(size: _Size) -> tuple[int, ...]:
+    return checked_shape(_check_size("size", () if size is None else size), "size")
+
+
+def _draw(name: str, values: Callable[[], Any], shape: tuple[int, ...], dtype: Number) -> Tensor:
+    """``values()`` on the default device. On meta, nothing is drawn."""
+    if current_mode().device is META:
+        return empty(shape, dtype=dtype)
+    with errors_of(name):
+        try:
+            array = cast(np.asarray(values()), dtype)
+        except MemoryError as error:
+            raise as_refusal(error) or error from None
+    return asarray(array)

@@ -10,6 +10,7 @@ import attrs
 from attrs import field
 
 from ops.args import Input
+from ops.device import CPU, Device
 from ops.dtype import Number
 from ops.errors import shown
 from ops.formats import Format
@@ -33,9 +34,9 @@ class Cast(NamedTuple):
 
     stage: str
     arg: str
-    source: Number | Format
-    """A dtype, or a format where it is the layout that changes."""
-    target: Number | Format
+    source: Number | Format | Device
+    """A dtype, a format or a device: whichever it is that changes."""
+    target: Number | Format | Device
     reason: str
 
 
@@ -48,7 +49,7 @@ class Operand:
 
     name: str
     """As in ``x1``, or ``arrays[0]`` for a member of a sequence."""
-    mark: Input = field(repr=False)
+    input_rule: Input = field(repr=False)
     value: Any = field(repr=False)
     """A Tensor or a Python number. A spec where there is no data."""
     given: TensorSpec
@@ -85,6 +86,8 @@ class FrontendOpRunInfo:
     casts: list[Cast] = field(factory=list)
     result_dtype: Number | None = None
     """What promotion gives the result: the main group's dtype, or bool for a comparison."""
+    device: Device = CPU
+    """Where the call runs."""
 
     # predict
     out_type: OutType | None = None
@@ -132,9 +135,16 @@ class FrontendOpRunInfo:
         return self.op_def.arrange([next(inputs) if a.input else attributes[a.name] for a in args])
 
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
-        """Decide a cast. The backend applies it."""
+        """Decide a cast, which ``execute`` applies. MindSpore's ``DoNormalCast``."""
         self.casts.append(_shared_cast(stage, operand.name, operand.spec.dtype, dtype, reason))
         operand.spec = operand.spec.with_dtype(dtype)
+
+    def casts_by_operand(self) -> dict[str, list[Cast]]:
+        """The casts in order, under the name of each operand that has any."""
+        grouped: dict[str, list[Cast]] = {}
+        for cast in self.casts:
+            grouped.setdefault(cast.arg, []).append(cast)
+        return grouped
 
     def render(self, *, ge: bool = False) -> str:
         """The call as a small table. With ``ge``, dtypes and formats have Graph Engine's names."""
@@ -154,22 +164,23 @@ _spec_of, _value_of = operator.attrgetter("spec"), operator.attrgetter("value")
 
 def map_operands(members: tuple[Any, ...], part: Callable[[Operand], Any]) -> tuple[Any, ...]:
     """``bound``, with ``part(operand)`` in place of each operand."""
-    return tuple(
-        part(each)
-        if type(each) is Operand
-        else map_operands(each, part)
-        if type(each) is tuple
-        else each
-        for each in members
-    )
+    mapped = []
+    for each in members:
+        if type(each) is Operand:
+            mapped.append(part(each))
+        else:
+            mapped.append(map_operands(each, part) if type(each) is tuple else each)
+    return tuple(mapped)
 
 
 Spell = Callable[[Any, int | None], str]  # Writes a spec, a dtype or a format, at a rank.
 
 
-def _in_ge_terms(thing: TensorSpec | Number | Format, rank: int | None) -> str:
+def _in_ge_terms(thing: TensorSpec | Number | Format | Device, rank: int | None) -> str:
     from ops import ge
 
+    if isinstance(thing, Device):
+        return str(thing)
     if isinstance(thing, Number):
         return ge.data_type(thing).name
     if isinstance(thing, Format):
@@ -178,7 +189,10 @@ def _in_ge_terms(thing: TensorSpec | Number | Format, rank: int | None) -> str:
 
 
 def _render(info: FrontendOpRunInfo, spell: Spell) -> str:
-    rows = [row for operand in info.operands for row in _operand_rows(info, operand, spell)]
+    casts = info.casts_by_operand()
+    rows = []
+    for operand in info.operands:
+        rows += _operand_rows(operand, casts.get(operand.name, []), spell)
     defaults = {arg.name: arg.default for arg in info.op_def.attributes}
     rows += [
         (name, spell(value, None) if isinstance(value, Number | Format) else shown(value), "", "")
@@ -202,7 +216,7 @@ def _render(info: FrontendOpRunInfo, spell: Spell) -> str:
 
 
 def _operand_rows(
-    info: FrontendOpRunInfo, operand: Operand, spell: Spell
+    operand: Operand, casts: list[Cast], spell: Spell
 ) -> list[tuple[str, str, str, str]]:
     rank, tiles = operand.given.ndim, ""
     if operand.spec.layout is not None:
@@ -212,13 +226,12 @@ def _operand_rows(
             f"-> {spell(cast.target, rank)}{tiles if isinstance(cast.target, Format) else ''}",
             f"{cast.stage}: {cast.reason}",
         )
-        for cast in info.casts
-        if cast.arg == operand.name
+        for cast in casts
     ]
     if operand.given.weak and not operand.spec.weak:
         steps = [
             (f"-> {spell(operand.spec.dtype, rank)}", "a Python number has no width of its own")
         ]
-    first, *rest = steps or [("", "written" if operand.mark.write else "")]
+    first, *rest = steps or [("", "written" if operand.input_rule.write else "")]
     given = str(operand.given) if operand.given.weak else spell(operand.given, rank)
     return [(operand.name, given, *first), *(("", "", *step) for step in rest)]

@@ -1,28 +1,30 @@
 """``Tensor`` and ``Parameter``: data with a spec. Other modules give them their ops."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, SupportsIndex, cast
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, cast
 
 import numpy as np
 
 from ops import casting
-from ops.attributes import Device
 from ops.casting import Array
+from ops.device import CPU, META, Device
 from ops.dtype import Kind, Number, as_dtype, bfloat16, float32, from_numpy
 from ops.errors import (
     DispatchError,
     DispatchTypeError,
     DispatchValueError,
     as_refusal,
+    reraise_if_from_signal,
     reworded,
     shown,
 )
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
-from pynative.backend import pickling
+from pynative.backend import BACKENDS, pickling
 from pynative.backend.kept_casts import Master
 from pynative.backend.reading import read
-from pynative.mode import current_mode
+from pynative.mode import current_mode, run_unobserved
 
 new_object = object.__new__
 
@@ -39,7 +41,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_data", "_master", "_origin", "_spec")
 
-    _data: Array
+    _data: Any  # An array of its device's backend: on the CPU, an ndarray.
     _spec: TensorSpec
     _master: Master | None  # Set if the data is a Parameter's.
     _origin: int | None  # The serial of the call that made it. Only a recording sets it.
@@ -47,79 +49,73 @@ class Tensor:
     def __init__(self, data: Any, dtype: Any = None) -> None:
         try:
             dtype = None if dtype is None else as_dtype(dtype)
-            array = read("data", data, dtype, current_mode().rules)
-            source = from_numpy(array.dtype)
-            casting.check_keeps_imaginary("data", source, dtype or source)
-            array = array.copy() if dtype in (None, source) else casting.cast(array, dtype)
+            copy = _copy_of(data, dtype)
         except (DispatchError, MemoryError) as error:
+            reraise_if_from_signal(error)
             refusal = cast(DispatchError, as_refusal(error))
             raise reworded(refusal, before=f"{type(self).__name__}: ") from None
-        self._data = array if array.flags.c_contiguous else array.copy()
-        self._spec = spec_of(array.shape, dtype or source)
-        self._master = None
+        self._data, self._spec, self._master = copy._data, copy._spec, None
         if isinstance(data, Tensor) and data.dtype is self.dtype:
             self._origin = getattr(data, "_origin", None)
-        if isinstance(data, Tensor) and (layout := data._spec.layout):
-            self._data, self._spec = layout.pack(self._data), data._spec.with_dtype(self.dtype)
 
-    @property
-    def spec(self) -> TensorSpec:
-        """The shape, the dtype and the format."""
-        return self._spec
+    if TYPE_CHECKING:  # The same properties as below, with their types.
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The size along each axis."""
-        return cast("tuple[int, ...]", self._spec.shape)
+        @property
+        def spec(self) -> TensorSpec: ...
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def size(self) -> int: ...
+        @property
+        def dtype(self) -> Number: ...
+        @property
+        def format(self) -> Format: ...
+        @property
+        def device(self) -> Device: ...
 
-    @property
-    def dtype(self) -> Number:
-        """The type of the elements."""
-        return self._spec.dtype
-
-    @property
-    def format(self) -> Format:
-        """How the elements lie in memory."""
-        return self._spec.format
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return cast(int, self._spec.size)
-
-    @property
-    def device(self) -> Device:
-        """Where the data lives: always the CPU."""
-        return Device.CPU
+    else:
+        spec = property(attrgetter("_spec"), doc="The shape, dtype, format and device.")
+        shape = property(attrgetter("_spec.shape"), doc="The size along each axis.")
+        ndim = property(attrgetter("_spec.ndim"), doc="The number of axes.")
+        size = property(attrgetter("_spec.size"), doc="The number of elements.")
+        dtype = property(attrgetter("_spec.dtype"), doc="The type of the elements.")
+        format = property(attrgetter("_spec.format"), doc="How the elements lie in memory.")
+        device = property(attrgetter("_spec.device"), doc="Where the data lives.")
 
     def numpy(self) -> Array:
-        """The values as an ndarray over the same memory. A Parameter's is read-only.
+        """The values as an ndarray. On the CPU it shares their memory. A Parameter's is read-only.
 
         A format that moves the elements gives a copy.
         """
-        layout, buffer = self._spec.layout, self.device_array()
+        layout, buffer = self._spec.layout, self._on_host()
         return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
 
-    def device_array(self) -> Array:
-        """The buffer as it lies in memory, padding included. A Parameter's is read-only."""
+    def device_array(self) -> Any:
+        """The buffer as it lies in memory, padding included, as an array of its device.
+
+        On the CPU that is an ndarray, and a Parameter's is read-only.
+        """
+        return self._on_host() if self._spec.device is CPU else self._data
+
+    def _on_host(self) -> Array:
         if (on_read := current_mode().on_read) is not None:
             on_read(self)
-        view = self._data.view()
+        view = BACKENDS[self._spec.device].to_numpy(self._data).view()
         if self._master is not None:
             view.setflags(write=False)
         return view
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        if self.size != 1:
+        spec = self._spec
+        if spec.size != 1:
             raise DispatchValueError(
                 f"item: only a tensor of one element is a number, and this one is {self._spec}."
             )
+        if spec.device is CPU and spec.layout is None and current_mode().on_read is None:
+            return self._data.item()  # With no view made, which is most of the cost.
         return self.numpy().item()
 
     def tolist(self) -> Any:
@@ -128,6 +124,8 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         values = self.numpy()
+        if copy is False and self.device is not CPU:
+            raise DispatchValueError(f"copy is False, but this tensor is on {self.device}.")
         if copy is False and self.size and not np.may_share_memory(values, self._data):
             raise DispatchValueError(f"copy is False, but {self.format} needs a copy to be read.")
         return np.array(values, dtype, copy=copy)
@@ -162,7 +160,10 @@ class Tensor:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        opening, values = f"{type(self).__name__}(", self.numpy()
+        opening = f"{type(self).__name__}("
+        if self.device is not CPU:  # Its values may be costly to get, or not exist.
+            return f"{opening}{', '.join(['...', *self._details()])})"
+        values = self.numpy()
         if self.dtype is bfloat16:  # NumPy does not print it as a float.
             values = casting.cast(values, float32)
         text = np.array2string(values, separator=", ", prefix=opening)
@@ -178,16 +179,17 @@ class Tensor:
 
     def _details(self) -> list[str]:
         hidden = self.size > np.get_printoptions()["threshold"] or (self.ndim > 1 and not self.size)
-        details = {
-            "shape": hidden and self.shape,
-            "dtype": self.dtype,
-            "format": self._spec.layout and self.format,
-        }
-        return [f"{name}={value}" for name, value in details.items() if value]
+        details = [f"shape={self.shape}"] if hidden or self.device is not CPU else []
+        details.append(f"dtype={self.dtype}")
+        if self._spec.layout:
+            details.append(f"format={self.format}")
+        if self.device is not CPU:
+            details.append(f"device={self.device!r}")
+        return details
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         name = self.name if isinstance(self, Parameter) else None
-        state = pickling.pack(self.device_array(), self._spec, name)
+        state = pickling.pack(None if self.device is META else self._on_host(), self._spec, name)
         return _restore, (type(self), state), getattr(self, "__dict__", None) or None
 
     __hash__: ClassVar[Any] = None  # As for any type whose == is elementwise.
@@ -310,13 +312,34 @@ class Parameter(Tensor):
         return super()._details() + ([] if self.name is None else [f"name={self.name!r}"])
 
 
-def wrap(data: Array, spec: TensorSpec | None = None, master: Master | None = None) -> Tensor:
-    """A Tensor around a native array, with no copy and no check."""
+def wrap(data: Any, spec: TensorSpec | None = None, master: Master | None = None) -> Tensor:
+    """A Tensor around an array, with no copy and no check. Only an ndarray needs no ``spec``."""
     tensor = new_object(Tensor)
     tensor._data = data
-    tensor._spec = spec or spec_of(data.shape, from_numpy(data.dtype))
+    tensor._spec = spec_of(data.shape, from_numpy(data.dtype)) if spec is None else spec
     tensor._master = master
     return tensor
+
+
+def _copy_of(data: Any, dtype: Number | None) -> Tensor:
+    """A tensor keeps its device and its format. Other data goes to the default device."""
+    is_tensor, mode = isinstance(data, Tensor), current_mode()
+    if is_tensor and data.device is not CPU:  # Only its backend can copy it.
+        return run_unobserved(data.astype, dtype or data.dtype)  # type: ignore[no-any-return]
+    array = read("data", data, dtype, mode.rules)
+    source = from_numpy(array.dtype)
+    dtype = dtype or source
+    casting.check_keeps_imaginary("data", source, dtype)
+    if dtype is not source:
+        array = casting.cast(array, dtype)
+    if dtype is source or not array.flags.c_contiguous:
+        array = array.copy()
+    if is_tensor and data._spec.layout:
+        return wrap(data._spec.layout.pack(array), data._spec.with_dtype(dtype))
+    spec = spec_of(array.shape, dtype)
+    if is_tensor or mode.device is None:
+        return wrap(array, spec)
+    return wrap(BACKENDS[mode.device].from_numpy(array), spec.with_device(mode.device))
 
 
 def _restore(cls: type[Tensor], state: dict[str, Any]) -> Tensor:

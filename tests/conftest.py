@@ -2,7 +2,7 @@
 
 import pytest
 
-from pynative.replay.entry import forget_plans
+from pynative.replay import forget_plans
 
 pytest.register_assert_rewrite("helpers")
 

@@ -21,7 +21,7 @@ MODULES |= {"ops": ops, "ops.ge": ops.ge}
 # Of these classes, only the members that the docs name are public.
 DOCUMENTED = {
     pn.Number: "name label dump_text nbits type_id generic_type_id",
-    pn.TensorSpec: "shape dtype format c0 groups device_shape ndim size",
+    pn.TensorSpec: "shape dtype format c0 groups device device_shape ndim size",
     pn.FrontendOpRunInfo: (
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
         "location render"
@@ -42,7 +42,8 @@ NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo,)
 def described(name, value):
     """A name with its parameters, their kinds and their defaults. Annotations may improve."""
     is_ours = getattr(value, "__module__", "").startswith(("ops", "pynative"))
-    if not (inspect.isfunction(value) or (inspect.isclass(value) and is_ours)):
+    is_function = inspect.isfunction(value) or hasattr(value, "python_replay")
+    if not (is_function or (inspect.isclass(value) and is_ours)):
         return name
     if inspect.isclass(value) and (
         issubclass(value, Exception | enum.Enum) or value in NOT_CALLED_BY_USERS

@@ -13,7 +13,7 @@ from helpers import DTYPES, check, full_pipeline, numpy_dtype, ones
 from samples import SAMPLES, split_sample
 
 import pynative as pn
-from pynative.replay.entry import forget_plans
+from pynative.replay import forget_plans
 
 SCALARS = [True, False, 0, 1, -1, 300, 2**70, 0.0, -0.0, 1.0, 0.1, 1e10, np.nan, 1j, np.float64(2)]
 VALUES = [0, 1, 2, 3, -1, 0.1, -2.5, 100, np.inf, np.nan]

@@ -17,13 +17,13 @@ from subprocesses import ROOT, run_python
 import pynative as pn
 from ops import In, Input, broadcast
 from pynative.mode import current_mode
-from pynative.replay.entry import forget_plans
+from pynative.replay import forget_plans
 
 SOAK = """
-import functools, gc, re, sys, ops.spec, pynative.replay.plan_cache, soak
+import functools, gc, re, sys, ops.spec, pynative.replay.cache, soak
 
 # Caches that have a bound would take thousands of steps to fill, so they are small or emptied.
-ops.spec._SPECS_PER_DTYPE = pynative.replay.plan_cache.PLANS_PER_OP = 4
+ops.spec._SPECS_PER_DTYPE = pynative.replay.cache.PLANS_PER_OP = 4
 caches = [each for each in gc.get_objects() if type(each) is type(functools.cache(len))]
 for _ in soak.soak(getattr(soak, sys.argv[1]), 400):
     for cache in caches:
@@ -47,7 +47,7 @@ def test_memory_stays_flat(step, tmp_path):
 @pytest.fixture
 def turmoil(monkeypatch):
     """Caches that evict all the time, and threads that switch often."""
-    monkeypatch.setattr("pynative.replay.plan_cache.PLANS_PER_OP", 8)
+    monkeypatch.setattr("pynative.replay.cache.PLANS_PER_OP", 8)
     monkeypatch.setattr("ops.spec._SPECS_PER_DTYPE", 8)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

@@ -10,9 +10,9 @@ from ops.casting import Array
 from ops.infer import Axes
 
 _BLOCK = 64
-_SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
+SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
 _SLAB = 1 << 18  # Elements whose terms stay in the processor's cache.
-_add_reduce: Callable[..., Array] = np.add.reduce
+add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
 
@@ -34,13 +34,13 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
-    if x.size <= _SHORT or (axis is None and x.flags.forc) or axis == ():
-        return _add_reduce(x, axis, dtype, None, keepdims)
+    if x.size <= SHORT or (axis is None and x.flags.forc) or axis == ():
+        return add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
     # NumPy is already accurate for ints, and along the trailing axes of a C-contiguous array.
     if is_exact or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes)):
-        return _add_reduce(x, axis, dtype, None, keepdims)
+        return add_reduce(x, axis, dtype, None, keepdims)
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
         x = _sum_in_blocks(x, each, dtype)
     return x if keepdims else x.squeeze(axes)
@@ -54,12 +54,12 @@ def _split_at(x: Array, axis: int, at: int) -> tuple[Array, Array]:
 def _sum_in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
-    if length <= _SHORT or (x.strides[axis] == x.itemsize and x.flags.forc):
-        return _add_reduce(x, axis, dtype, None, True)
+    if length <= SHORT or (x.strides[axis] == x.itemsize and x.flags.forc):
+        return add_reduce(x, axis, dtype, None, True)
     head, tail = _split_at(x, axis, length - length % _BLOCK)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
-    sums = _sum_in_blocks(_add_reduce(blocks, axis + 1, dtype), axis, dtype)
-    sums += _add_reduce(tail, axis, dtype, None, True)
+    sums = _sum_in_blocks(add_reduce(blocks, axis + 1, dtype), axis, dtype)
+    sums += add_reduce(tail, axis, dtype, None, True)
     return sums
 
 

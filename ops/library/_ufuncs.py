@@ -33,4 +33,4 @@ def binary(
 def _define(
     name: str, args: tuple[Arg, ...], ufunc: Callable[..., Any], doc: str, rules: Any
 ) -> Any:
-    return register(OpDef(name, args, ufunc, returns=Array, doc=doc, builtin=True, **rules))
+    return register(OpDef.of_library(name, args, ufunc, returns=Array, doc=doc, **rules))

@@ -3,8 +3,9 @@
 from typing import Annotated, Any
 
 from ops.args import ANY_FORMAT, Input
-from ops.attributes import Device, DType
+from ops.attributes import DType
 from ops.casting import Array, cast, check_keeps_imaginary
+from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DispatchValueError
 from ops.promotion import RuleSet

@@ -2,15 +2,16 @@
 
 import cmath
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
-from ops.args import In
-from ops.attributes import Device, DType
+from ops.args import Input
+from ops.attributes import DType
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
+from ops.device import Device
 from ops.dtype import Kind, Number, complex128
-from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.infer import checked_shape, shape_of_rank
 from ops.library._rules import Data
 from ops.library.conversion import default_dtype_from_data
@@ -18,6 +19,7 @@ from ops.promotion import RuleSet
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
+Template = Annotated[Any, Input(reads="shape")]
 Sizes = int | tuple[int, ...]
 
 
@@ -80,7 +82,8 @@ def _start_and_length(start: float, stop: float | None, step: float) -> tuple[fl
         return start, max(0, -((start - stop) // step))
     try:
         return start, math.ceil(max((stop - start) / step, 0))
-    except (OverflowError, ValueError):
+    except (OverflowError, ValueError) as error:
+        reraise_if_from_signal(error)
         given = ", ".join(map(shown, (start, stop, step)))
         raise DispatchValueError(f"start, stop and step ({given}) give no finite length.") from None
 
@@ -141,19 +144,19 @@ LIKE: Rules = {"infer": _infer_like, "default_dtype": _default_dtype_like, "auto
 
 
 @builtin(LIKE, aliases=["ZerosLike"])
-def zeros_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+def zeros_like(x: Template, /, *, dtype: DType = None, device: Device | None = None) -> Array:
     """Zeros in the shape of x, and by default in its dtype."""
     return np.zeros(x.shape, dtype.dtype)
 
 
 @builtin(LIKE, aliases=["OnesLike"])
-def ones_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+def ones_like(x: Template, /, *, dtype: DType = None, device: Device | None = None) -> Array:
     """Ones in the shape of x, and by default in its dtype."""
     return np.ones(x.shape, dtype.dtype)
 
 
 @builtin(LIKE, aliases=["EmptyLike"])
-def empty_like(x: In, /, *, dtype: DType = None, device: Device | None = None) -> Array:
+def empty_like(x: Template, /, *, dtype: DType = None, device: Device | None = None) -> Array:
     """A tensor to be filled in, in the shape of x. It holds zeros."""
     return np.zeros(x.shape, dtype.dtype)
 
@@ -164,7 +167,7 @@ def _infer_full_like(x: TensorSpec, fill_value: TensorSpec, dtype: Number) -> Te
 
 @builtin(LIKE, infer=_infer_full_like, aliases=["FullLike"])
 def full_like(
-    x: In, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
+    x: Template, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:
     """One value in the shape of x, and by default in its dtype."""
     return np.full(x.shape, cast(fill_value, dtype))

@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 
 from ops.args import In
-from ops.attributes import Device, DType
+from ops.attributes import DType
 from ops.casting import Array, cast
+from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, same_size

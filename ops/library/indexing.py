@@ -1,5 +1,7 @@
 """Reading and writing elements by index: ``x[key]``, ``x[key] = value``, gathers and scatters."""
 
+import operator
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy import ndarray
 from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import int64
-from ops.errors import DispatchError, DispatchIndexError, DispatchValueError
+from ops.errors import DispatchError, DispatchIndexError, DispatchValueError, reraise_if_from_signal
 from ops.infer import (
     broadcast_shapes,
     check_fits,
@@ -30,12 +32,20 @@ def _infer_getitem(x: TensorSpec, key: tuple[Any, ...]) -> TensorSpec:
     return spec_of(selected_shape(x.shape, key), x.dtype)
 
 
-@builtin(infer=_infer_getitem, view=True)
+def _variant_getitem(x: TensorSpec, key: tuple[Any, ...]) -> Callable[..., Array] | None:
+    """With no array in the key, ``infer`` explains any error. NumPy's scalar needs the kernel."""
+    kinds = list(map(type, key))
+    may_be_scalar = kinds.count(int) == x.ndim
+    return None if may_be_scalar or TensorSpec in kinds else operator.getitem
+
+
+@builtin(infer=_infer_getitem, variant=_variant_getitem, view=True)
 def getitem(x: In, key: Key, /) -> Array:
     """x[key], by NumPy's rules. Ints and slices give a view; arrays and masks give a copy."""
     try:
         result = x[key]
-    except IndexError:
+    except IndexError as error:
+        reraise_if_from_signal(error)
         raise _index_error(x, key) from None
     # For one element NumPy gives a scalar, unless the key ends in an ellipsis.
     return result if type(result) is ndarray else x[(*key, ...)]
@@ -56,9 +66,11 @@ def setitem(x: Written, key: Key, value: In, /) -> None:
         value = value[0, ...]
     try:
         x[key] = value
-    except IndexError:
+    except IndexError as error:
+        reraise_if_from_signal(error)
         raise _index_error(x, key) from None
-    except (TypeError, ValueError):  # How much a mask selects is known only now.
+    except (TypeError, ValueError) as error:  # How much a mask selects is known only now.
+        reraise_if_from_signal(error)
         raise DispatchValueError(
             f"value has shape {shape_text(value.shape)}, which does not broadcast to the "
             f"{shape_text(x[key].shape)} that key selects."

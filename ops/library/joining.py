@@ -1,6 +1,6 @@
 """Ops that join tensors, or take one apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -56,7 +56,11 @@ def infer_concat(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
     return spec_of(with_size(_common_sizes(shapes, skip_axis=axis), axis, length), arrays[0].dtype)
 
 
-@builtin(infer=infer_concat, aliases=["Concat"])
+def _variant_concat(arrays: Sequence[TensorSpec], axis: int | None) -> Callable[..., Array] | None:
+    return _numpy_concatenate if axis == 0 else None
+
+
+@builtin(infer=infer_concat, variant=_variant_concat, aliases=["Concat"])
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
     return _numpy_concatenate(arrays, axis)

@@ -42,14 +42,23 @@ def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *rows, *columns), x1.dtype)
 
 
-@builtin(CONTRACTION, infer=infer_matmul, aliases=["MatMul", "BatchMatMul", "linalg.matmul"])
+def _is_small_matrix(x: TensorSpec) -> bool:
+    return x.ndim == 2 and 1 < (x.size or 0) <= _SMALL
+
+
+def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array] | None:
+    """For two small matrices, dot reaches the same BLAS routine in half the time."""
+    return np.ndarray.dot if _is_small_matrix(x1) and _is_small_matrix(x2) else None
+
+
+@builtin(
+    CONTRACTION,
+    infer=infer_matmul,
+    variant=_variant_matmul,
+    aliases=["MatMul", "BatchMatMul", "linalg.matmul"],
+)
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
-    # For two small matrices, dot reaches the same BLAS routine in half the time.
-    x1_is_small_matrix = x1.ndim == 2 and 1 < x1.size <= _SMALL
-    x2_is_small_matrix = x2.ndim == 2 and 1 < x2.size <= _SMALL
-    if x1_is_small_matrix and x2_is_small_matrix:
-        return x1.dot(x2)
     return np.matmul(x1, x2)
 
 

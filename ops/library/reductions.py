@@ -1,5 +1,7 @@
 """Reductions. They accumulate 16-bit floats in float32 as they read, with no widened copy."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from ops.args import In
 from ops.attributes import DType
 from ops.casting import Array, cast, check_keeps_imaginary, widened
 from ops.dtype import (
+    HALVES,
     ORDERED,
     Bool,
     Kind,
@@ -22,10 +25,19 @@ from ops.dtype import (
 )
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
-from ops.library._summation import accurate_sum, count_along, drop_reduced_axes, reduce_terms
+from ops.library._summation import (
+    SHORT,
+    accurate_sum,
+    add_reduce,
+    count_along,
+    drop_reduced_axes,
+    reduce_terms,
+)
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
+
+Kernel = Callable[..., Array]
 
 
 def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -80,10 +92,27 @@ def round_to_dtype_of(result: Array, like: Array) -> Array:
     return result.astype(like.dtype) if like.itemsize == 2 else result
 
 
+def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
+    """A ufunc's own reduction, for the dtypes that need no wider accumulator."""
+    if x.dtype in HALVES:
+        return None
+    if keepdims or axis is not None:
+        return lambda array: reduce(array, axis, None, None, keepdims)
+    return lambda array: reduce(array, None, out=...)  # A 0-d array, in place of a scalar.
+
+
+def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
+    """A short sum that needs no cast is NumPy's own."""
+    is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
+    is_short = (x.size or 0) <= SHORT
+    return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
+
+
 @builtin(
     infer=infer_accumulation,
     default_dtype=default_dtype_accumulation,
     autocast="float32",
+    variant=_variant_sum,
     aliases=["ReduceSum", "SumExt"],
 )
 def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
@@ -138,13 +167,23 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     return round_to_dtype_of(ufunc.reduce(x, axis, accumulator_dtype(x), None, keepdims), x)
 
 
-@builtin(infer=infer_extremum, dtypes=ORDERED, aliases=["ReduceMax"])
+@builtin(
+    infer=infer_extremum,
+    dtypes=ORDERED,
+    variant=partial(_variant_reduce, np.maximum.reduce),
+    aliases=["ReduceMax"],
+)
 def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The greatest element. NaN wins."""
     return _reduce_extremum(np.maximum, x, axis, keepdims)
 
 
-@builtin(infer=infer_extremum, dtypes=ORDERED, aliases=["ReduceMin"])
+@builtin(
+    infer=infer_extremum,
+    dtypes=ORDERED,
+    variant=partial(_variant_reduce, np.minimum.reduce),
+    aliases=["ReduceMin"],
+)
 def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The least element. NaN wins."""
     return _reduce_extremum(np.minimum, x, axis, keepdims)

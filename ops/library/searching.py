@@ -18,7 +18,7 @@ from ops.spec import TensorSpec, spec_of
 _numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
 
-@builtin(EXACT, aliases=["Select"])
+@builtin(EXACT, variant=lambda *specs: _numpy_where, aliases=["Select"])
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
     return _numpy_where(condition, x1, x2)

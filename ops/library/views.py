@@ -1,5 +1,8 @@
 """Ops that show the same memory in another shape or order."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from ops.args import In
@@ -36,7 +39,11 @@ def _infer_reshape(x: TensorSpec, shape: int | tuple[int, ...]) -> TensorSpec:
     return spec_of(tuple([rest if size == -1 else size for size in sizes]), x.dtype)
 
 
-@builtin(infer=_infer_reshape, view=True, aliases=["Reshape"])
+def _variant_reshape(x: TensorSpec, shape: Any, copy: bool | None) -> Callable[..., Array] | None:
+    return np.ndarray.reshape if copy is None else None
+
+
+@builtin(infer=_infer_reshape, variant=_variant_reshape, view=True, aliases=["Reshape"])
 def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
     """The same elements in another shape, where one size may be -1. A view if one is possible."""
     if copy is None:

@@ -5,8 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from ops.device import CPU
 from ops.dtype import bfloat16
-from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, shown
+from ops.errors import (
+    DispatchError,
+    DispatchTypeError,
+    DispatchValueError,
+    reraise_if_from_signal,
+    shown,
+)
 from pynative.api import functions
 from pynative.backend.reading import NESTING
 from pynative.tensor import Tensor
@@ -97,6 +104,7 @@ def __dlpack__(
 
     PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.
     """
+    __dlpack_device__(self)
     if self.dtype is bfloat16:
         raise ExchangeError(_WAY_ROUND)
     if stream is not None or dl_device not in (None, _CPU):
@@ -117,7 +125,9 @@ def __dlpack__(
 
 
 def __dlpack_device__(self: Tensor, /) -> tuple[int, int]:
-    """The CPU, in DLPack's terms."""
+    """The CPU, in DLPack's terms. A tensor on another device is refused."""
+    if self.device is not CPU:
+        raise ExchangeError(f"only a tensor on the CPU can be lent, not one on {self.device}.")
     return _CPU
 
 
@@ -127,7 +137,8 @@ def _borrowed(x: Any, device: Any, copy: bool | None) -> Any:
         return np.from_dlpack(
             x, device=None if device is None else "cpu", copy=False if copy is False else None
         )
-    except TypeError:  # A lender from before DLPack 1.0 takes neither argument.
+    except TypeError as error:  # A lender from before DLPack 1.0 takes neither argument.
+        reraise_if_from_signal(error)
         return np.from_dlpack(x)
 
 
@@ -135,16 +146,20 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     """A tensor over the memory of any array that speaks DLPack, or with ``copy`` over a copy."""
     if not hasattr(x, "__dlpack__"):
         raise DispatchTypeError(f"from_dlpack: x must have __dlpack__, and {shown(x)} does not.")
-    if isinstance(x, Tensor | np.ndarray):
+    if isinstance(x, Tensor):
         return functions.asarray(x, device=device, copy=copy)
+    target = CPU if device is None else device  # Not the default device: the data stays put.
+    if isinstance(x, np.ndarray):
+        return functions.asarray(x, device=target, copy=copy)
     try:
         array = _borrowed(x, device, copy)
     except DispatchError:
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        reraise_if_from_signal(error)
         why = _WAY_ROUND if "bfloat16" in str(getattr(x, "dtype", "")) else error
         raise ExchangeError(f"from_dlpack: cannot read x: {why}") from error
-    return functions.asarray(array, device=device, copy=copy)
+    return functions.asarray(array, device=target, copy=copy)
 
 
 def install() -> None:

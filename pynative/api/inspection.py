@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops import infer
-from ops.attributes import Device, check_for
+from ops.attributes import check_for
+from ops.device import CPU, META, Device
 from ops.dtype import (
     DTYPES,
     INTEGRAL,
@@ -35,6 +36,7 @@ from ops.errors import (
     suggest,
 )
 from ops.spec import MAX_RANK, Shape, TensorSpec, spec_of
+from pynative.backend import BACKENDS
 from pynative.backend.reading import is_array, number_spec, read
 from pynative.mode import current_mode
 from pynative.tensor import Tensor, wrap
@@ -160,12 +162,12 @@ class NamespaceInfo:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> Device:
-        """The CPU."""
-        return Device.CPU
+        """The one that ``pn.device`` has set, or the CPU."""
+        return current_mode().device or CPU
 
     def devices(self) -> tuple[Device, ...]:
-        """The CPU alone."""
-        return tuple(Device)
+        """Those that compute values, which leaves out meta unless it is the default."""
+        return tuple(each for each in BACKENDS if each is not META or each is self.default_device())
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, Number]:
         """What Python numbers become, by the rule set in force."""

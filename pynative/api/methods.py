@@ -6,16 +6,20 @@ from types import ModuleType
 from typing import Any
 
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+from ops.spec import MAX_RANK
 from pynative.api import functions
 from pynative.api.inspection import API_VERSIONS
 from pynative.tensor import Tensor
 
 _AS_THEY_ARE = ("astype", "clip", "conj", "round", "exp", "log", "sqrt", "tanh", "abs")
+_REVERSED = [tuple(reversed(range(rank))) for rank in range(MAX_RANK + 1)]
 _REDUCTIONS = ("sum", "prod", "mean", "var", "std", "max", "min", "argmax", "argmin", "any", "all")
 
 
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def method(self: Tensor, axis: Any = None, **options: Any) -> Tensor:
+        if axis is None and not options:  # Passing keywords costs a tenth of a small reduction.
+            return function(self)
         return function(self, axis=axis, **options)
 
     method.__name__, method.__doc__ = function.__name__, function.__doc__
@@ -34,7 +38,12 @@ def reshape(self: Tensor, *shape: Any, copy: bool | None = None) -> Tensor:
 
 def transpose(self: Tensor, *axes: Any) -> Tensor:
     """A view with the axes in this order, as in NumPy. With none given, reversed."""
-    return functions.permute_dims(self, _sequence(axes) or tuple(range(self.ndim - 1, -1, -1)))
+    order = _sequence(axes)
+    return functions.permute_dims(self, order) if order else _reversed_axes(self)
+
+
+def _reversed_axes(self: Tensor) -> Tensor:
+    return functions.permute_dims(self, _REVERSED[self.ndim])
 
 
 def squeeze(self: Tensor, axis: Any = None) -> Tensor:
@@ -54,9 +63,9 @@ def copy(self: Tensor) -> Tensor:
 
 
 def to_device(self: Tensor, device: Any, /, *, stream: Any = None) -> Tensor:
-    """The tensor itself, since the CPU is the only device."""
+    """The tensor itself if it is on that device, and else a copy there."""
     if stream is not None:
-        raise DispatchTypeError(f"to_device: stream must be None on the CPU, not {shown(stream)}.")
+        raise DispatchTypeError(f"to_device: stream must be None, not {shown(stream)}.")
     return functions.asarray(self, device=device)
 
 
@@ -76,7 +85,7 @@ def install() -> None:
         **{method.__name__: method for method in own},
         **{name: getattr(functions, name) for name in _AS_THEY_ARE},
         **{name: _reduction(getattr(functions, name)) for name in _REDUCTIONS},
-        "T": property(transpose, doc="A view with the axes reversed."),
+        "T": property(_reversed_axes, doc="A view with the axes reversed."),
         "mT": property(functions.matrix_transpose),
         "real": property(functions.real),
         "imag": property(functions.imag),

@@ -1,4 +1,4 @@
-"""Gives ``Tensor`` its operators. Each is the entry of an op, so it costs no extra call."""
+"""Gives ``Tensor`` its operators. Each is a function of its op, so it costs no extra call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from ops.registry import get_op_def
 from pynative.api import functions
 from pynative.backend.reading import NESTING, is_array
-from pynative.replay.entry import Entry
+from pynative.replay import following_function
 from pynative.tensor import Tensor
 
 _PLAIN = {
@@ -44,7 +44,7 @@ _ARITHMETIC = {
 }
 
 
-def _leaves_to(method: str | None) -> Callable[..., bool]:
+def _leaves_to(method: str) -> Callable[..., bool]:
     """Decline an operand that is not data and may know what to do with a Tensor.
 
     So ``x == None`` is False, and ``x + "a"`` gets our error, which says what would do.
@@ -52,7 +52,7 @@ def _leaves_to(method: str | None) -> Callable[..., bool]:
 
     def declines(*operands: Any) -> bool:
         other = operands[-1]
-        if method is None or is_array(other) or isinstance(other, (*NESTING, int, float, complex)):
+        if is_array(other) or isinstance(other, (*NESTING, int, float, complex)):
             return False
         foreign = type(other).__module__ != "builtins" and hasattr(other, f"__{method}__")
         return foreign or method in ("eq", "ne")
@@ -61,9 +61,9 @@ def _leaves_to(method: str | None) -> Callable[..., bool]:
 
 
 def _bind(method: str, op: str, mirror: str | None = None) -> Callable[..., Any]:
-    entry = Entry(get_op_def(op), _leaves_to(mirror)).function
-    setattr(Tensor, f"__{method}__", entry)
-    return entry
+    function = following_function(get_op_def(op), _leaves_to(mirror) if mirror else None)
+    setattr(Tensor, f"__{method}__", function)
+    return function
 
 
 def _reflected(forward: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -1,7 +1,7 @@
 """Running an elementwise kernel block by block, so that no input is cast or widened whole."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,25 +9,16 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import Number
 from ops.infer import broadcast_shapes
-from ops.spec import TensorSpec
-from pynative.backend.kept_casts import Convert
 
 BLOCK = 1 << 16
 """Elements. A few blocks of float32 stay in the processor's cache."""
 
 
-def is_large(specs: tuple[TensorSpec, ...] | None) -> bool:
-    """Whether a call's result is more than one block."""
-    return specs is not None and len(specs) == 1 and (specs[0].size or 0) > BLOCK
+def in_blocks(call: Callable[..., Array], input_count: int, dtype: Number) -> Callable[..., Array]:
+    """``call``, made on one block of its inputs at a time. They are its first arguments."""
 
-
-def in_blocks(
-    kernel: Callable[..., Array], converters: Sequence[Convert | None], dtype: Number
-) -> Callable[..., Array]:
-    """``kernel`` on the converted inputs, which come first. Its result is rounded to ``dtype``."""
-
-    def run(*args: Any) -> Array:
-        inputs, rest = args[: len(converters)], args[len(converters) :]
+    def run(*args: Any, **kwargs: Any) -> Array:
+        inputs, attributes = args[:input_count], args[input_count:]
         shape: Any = ()
         for each in inputs:  # NumPy's own broadcast_shapes stops at rank 32.
             shape = broadcast_shapes(shape, np.shape(each))
@@ -35,8 +26,7 @@ def in_blocks(
         whole = [np.broadcast_to(each, shape) if np.ndim(each) else each for each in inputs]
         for key in _blocks(shape):
             parts = [each[key] if np.ndim(each) else each for each in whole]
-            parts = [x if to is None else to(x) for x, to in zip(parts, converters, strict=True)]
-            result[key] = kernel(*parts, *rest)
+            result[key] = call(*parts, *attributes, **kwargs)
         return result
 
     return run

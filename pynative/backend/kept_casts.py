@@ -1,65 +1,92 @@
 """A Parameter's casts: made once inside ``autocast``, and shared by its views."""
 
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from ops.casting import Array
+from ops.errors import reraise_if_from_signal
+from pynative.backend.converting import Convert
 
-Convert = Callable[[Array], Array]
+_OVERHEAD = 128  # What keeping one more cast costs, counted in elements.
 
 
 class Master:
-    """The memory of one Parameter, and the casts made from it. Each view of it points here."""
+    """The memory of one Parameter, and the casts made from it. Each view of it points here.
 
-    __slots__ = ("__weakref__", "casts", "data", "name")
+    Keeping the master copy and reusing its cast is MindSpore's ``DoParamMixPrecisionCast``.
+    """
 
-    def __init__(self, data: Array, name: str | None) -> None:
+    __slots__ = ("__weakref__", "casts", "data", "name", "_size_of_parts")
+
+    def __init__(self, data: Any, name: str | None) -> None:
         self.data = data
         self.name = name
-        self.casts: dict[Convert, Array] = {}
+        self.casts: dict[object, Array] = {}
+        """The whole Parameter's under its converter, and a small view's under its place too."""
+        self._size_of_parts = 0
 
     def drop_casts(self) -> None:
-        """Forget the casts, after a write."""
+        """Forget the casts, at a write."""
         # A new dict, so a thread that is still casting the old values files them in the old one.
         self.casts = {}
+        self._size_of_parts = 0
 
     def if_viewed_by(self, array: Array) -> "Master | None":
         """This master, if ``array`` is in its memory."""
         return self if array.base is self.data or np.may_share_memory(array, self.data) else None
 
     def cast(self, view: Array, convert: Convert, keeper: "Keeper") -> Array:
-        """``convert(view)``, read-only, as the same view of the whole Parameter's kept cast."""
+        """``convert(view)``, read-only and kept.
+
+        A view of half of the Parameter or more is the same view of the whole one's cast. A smaller
+        view is cast alone, so that using a row and then writing it costs a row.
+        """
         if view.dtype != self.data.dtype or not view.size:
             return convert(view)
-        casts = self.casts
-        whole = casts.get(convert)
-        if whole is None:
-            whole = convert(self.data)
-            whole.setflags(write=False)
-            casts[convert] = whole
-            keeper.masters.add(self)
         if view is self.data:
-            return whole
+            return self._keep(convert, view, convert, keeper)
+        offset = view.ctypes.data - self.data.ctypes.data
+        if 2 * view.size < self.data.size:
+            return self._keep((convert, offset, view.shape, view.strides), view, convert, keeper)
+        whole = self._keep(convert, self.data, convert, keeper)
         old, new = view.itemsize, whole.itemsize
-        offset = (view.ctypes.data - self.data.ctypes.data) // old * new
         strides = [stride // old * new for stride in view.strides]
-        return np.ndarray(view.shape, whole.dtype, whole, offset, strides)
+        return np.ndarray(view.shape, whole.dtype, whole, offset // old * new, strides)
+
+    def _keep(self, key: object, array: Array, convert: Convert, keeper: "Keeper") -> Array:
+        casts = self.casts
+        kept = casts.get(key)
+        if kept is None:
+            kept = convert(array)
+            kept.setflags(write=False)
+            if array is not self.data:
+                self._size_of_parts += array.size + _OVERHEAD
+                if self._size_of_parts > 2 * self.data.size + 8 * _OVERHEAD:
+                    self.drop_casts()  # Views that overlap have no bound of their own.
+            casts[key] = kept
+            keeper.add(self)
+        return kept
 
 
 class Keeper:
     """The Parameters that were cast inside one outermost ``autocast``."""
 
-    def __init__(self) -> None:
-        self.masters: weakref.WeakSet[Master] = weakref.WeakSet()
+    _masters: weakref.WeakSet[Master] | None = None  # Made on first need: it is slow to make.
+
+    def add(self, master: Master) -> None:
+        """Note that a Parameter has a kept cast."""
+        if self._masters is None:
+            self._masters = weakref.WeakSet()
+        self._masters.add(master)
 
     def release(self) -> None:
-        """Drop their casts."""
-        try:
-            while True:  # Not a for loop: a thread that inherited the scope may still be adding.
-                self.masters.pop().drop_casts()
-        except KeyError:
-            pass
+        """Drop their casts. MindSpore's ``CastOperation::ClearRes``."""
+        while self._masters:  # Not a for loop: a thread that inherited the scope may be adding.
+            try:
+                self._masters.pop().drop_casts()
+            except KeyError as error:  # The last one died just now.
+                reraise_if_from_signal(error)
 
     __del__ = release  # For a task that outlives the scope which it inherited.

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, cast, check_holds, check_keeps_imaginary
-from ops.dtype import DTYPES, Kind, Number, bfloat16, from_numpy
+from ops.casting import Array, cast, check_holds, check_keeps_imaginary, quiet
+from ops.dtype import DTYPES, Kind, Number, bfloat16, float32, float64, from_numpy, int64
 from ops.errors import (
     DispatchError,
     DispatchMemoryError,
     DispatchTypeError,
     DispatchValueError,
+    reraise_if_from_signal,
     reworded,
     shown,
 )
@@ -25,6 +26,10 @@ PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind
 NESTING = (list, tuple, range)
 NATIVE = frozenset(each.dtype for each in DTYPES if each is not bfloat16)
 """The NumPy dtypes that need no closer look."""
+NUMPY_SCALARS = (np.number, np.bool_)
+BOOLS = (bool, np.bool_)
+INTS = (int, np.integer)
+_SHORT = 64
 _SURELY_FITS = 2**26
 _PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "typecode")
 
@@ -48,12 +53,24 @@ def is_array(value: object) -> bool:
     return not isinstance(value, type) and any(hasattr(value, each) for each in _PROTOCOLS)
 
 
+def is_native_array(value: object) -> bool:
+    """Whether ``value`` is a plain ndarray that a tensor can hold as it is."""
+    return type(value) is np.ndarray and value.dtype in NATIVE
+
+
+def can_share(value: object) -> bool:
+    """Whether a tensor can be made over the memory of ``value``."""
+    is_native = getattr(getattr(value, "dtype", None), "isnative", True)
+    return is_array(value) and is_native and not isinstance(value, np.generic)
+
+
 def has_room(nbytes: int) -> bool:
     """Whether the system would grant this much memory. Asking touches none of it."""
     try:
         if nbytes > _SURELY_FITS:
             np.empty(min(nbytes, sys.maxsize), np.uint8)
-    except MemoryError:
+    except MemoryError as error:
+        reraise_if_from_signal(error)
         return False
     return True
 
@@ -70,6 +87,7 @@ def borrow(value: Any) -> Array:
             only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
             value = np.from_dlpack(value) if only_dlpack else np.asarray(value)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            reraise_if_from_signal(error)
             kind = type(value).__name__
             raise DispatchTypeError(f"this {kind} does not lend its data: {error}") from error
     dtype = from_numpy(value.dtype).dtype
@@ -79,6 +97,8 @@ def borrow(value: Any) -> Array:
 
 def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Array:
     """Any data as an array. Python numbers go straight to ``dtype``; an array keeps its own."""
+    if type(value) is list and (array := _read_short_list(value, dtype, rules)) is not None:
+        return array
     try:
         if isinstance(value, NESTING) or number_spec(value, numpy_is_weak=True):
             return _read_nested(value, dtype, rules)
@@ -86,11 +106,38 @@ def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Arra
             return borrow(value)
     except DispatchError as error:
         raise reworded(error, before=f"cannot read {name}: ") from None
-    except (MemoryError, OverflowError):  # The second is Python's, for a range too long.
+    except (MemoryError, OverflowError) as error:  # The second is Python's, for a long range.
+        reraise_if_from_signal(error)
         raise DispatchMemoryError(f"{name} is too large for the memory that is free.") from None
     raise DispatchTypeError(
         f"{name} must be a tensor, an array, a number or a list of numbers, not {shown(value)}."
     )
+
+
+def _read_short_list(value: list[Any], dtype: Number | None, rules: RuleSet) -> Array | None:
+    """A short list, or a list of them, of numbers that NumPy reads just as we do. Else None."""
+    numbers = value
+    if 0 < len(value) <= _SHORT and type(value[0]) is list and len(value[0]) <= _SHORT:
+        numbers, length = [], len(value[0])
+        for row in value:
+            if type(row) is not list or len(row) != length:
+                return None
+            numbers += row
+    if not 0 < len(numbers) <= _SHORT:
+        return None
+    kind = type(numbers[0])
+    if kind is float:
+        dtype = dtype or rules.default_float
+        is_direct = dtype is float32 or dtype is float64
+    else:
+        dtype = dtype or int64
+        is_direct = kind is int and dtype is int64
+    if not is_direct:
+        return None
+    for number in numbers:
+        if type(number) is not kind or not -1e18 < number < 1e18:
+            return None
+    return quiet().run(np.array, value, dtype.dtype)
 
 
 def _read_nested(value: Any, dtype: Number | None, rules: RuleSet) -> Array:
@@ -153,13 +200,13 @@ def _from_numbers(numbers: list[Any], kind: Kind, dtype: Number) -> Array:
         return np.array(numbers, dtype.dtype)
     try:
         wide = np.array(numbers, weak_spec(kind).dtype.dtype)
-    except OverflowError:
+    except OverflowError as error:
+        reraise_if_from_signal(error)
         check_holds(weak_spec(Kind.FLOAT).dtype, max(numbers, key=abs), "it")
         wide = np.array(numbers, np.float64)
     array = cast(wide, dtype)
-    if (
-        kind is Kind.FLOAT and dtype.category is Kind.INT
-    ):  # Ints among floats stay exact, or refuse.
+    if kind is Kind.FLOAT and dtype.category is Kind.INT:
+        # Ints among floats stay exact, or are refused.
         for i, number in enumerate(numbers):
             if isinstance(number, int):
                 check_holds(dtype, number, "it")

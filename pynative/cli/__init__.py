@@ -73,7 +73,9 @@ def _top_parser() -> Parser:
         epilog="Each command has its own --help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"pynative {pynative.__version__}")
+    replay = "compiled replay" if pynative.accelerated else "pure Python"
+    version = f"pynative {pynative.__version__} ({replay})"
+    parser.add_argument("--version", action="version", version=version)
     return parser
 
 

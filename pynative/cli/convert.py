@@ -20,11 +20,11 @@ from ops.errors import DispatchError
 from ops.formats import Format
 from ops.layouts import Layout
 from ops.spec import TensorSpec, shape_text
+from pynative.backend.relayout import relayout
 from pynative.cli.names import dtype_named
 from pynative.cli.syntax import parse_layout, parse_shape
 from pynative.cli.usage import Parser, UsageError, output_path
 from pynative.debug.files import write_whole
-from pynative.plan.relayout import relayout
 
 _IN_PLACE = (Format.DEFAULT, Format.ND, Format.NCHW, Format.NCDHW)
 _NPY_BFLOAT16 = np.dtype("V2")  # .npy has no bfloat16, and this is what np.save makes of one.

@@ -100,7 +100,7 @@ def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
 
 
 def _spec(spec: TensorSpec) -> dict[str, Any]:
-    fields = ("dtype", "shape", "weak", "format", "device_shape", "c0", "groups")
+    fields = ("dtype", "shape", "weak", "format", "device_shape", "c0", "groups", "device")
     return {name: _plain(getattr(spec, name)) for name in fields}
 
 

@@ -23,8 +23,8 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
 
     ``break_on(when=pn.nonfinite)`` stops after the kernel of such a call.
     """
-    written = [each.value for each in info.operands if each.mark.write]
-    read = [each.value for each in info.operands if not each.mark.write]
+    written = [each.value for each in info.operands if each.input_rule.write]
+    read = [each.value for each in info.operands if not each.input_rule.write]
     if info.args and isinstance(info.args[0], list) and info.op_name == "asarray":
         read = [np.asarray(info.args[0])]  # The list may have overflowed as it was read.
     made, had = _specials([*info.outputs, *written]), _specials(read)

@@ -47,46 +47,38 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
     for each in info.operands:
         value, origin = each.value, None
         if isinstance(value, Tensor):
-            try:
-                # A second recording finds a converted input marked already.
-                origin = None if value._origin == info.serial else value._origin
-            except AttributeError:  # It is older than any recording. Asking is slow, so only once.
-                value._origin = None
-        copies.append(Operand(each.name, each.mark, origin, each.given, each.spec))
+            origin = value._origin = getattr(value, "_origin", None)  # Unset, it is slow to ask.
+            if origin == info.serial:  # A second recording finds a converted input marked already.
+                origin = None
+        copies.append(Operand(each.name, each.input_rule, origin, each.given, each.spec))
     bound = operands = tuple(copies)
     if info.bound is not info.operands:
         bound = map_operands(info.bound, dict(zip(info.operands, copies, strict=True)).__getitem__)
     for tensor in info.outputs:
-        if not (
-            info.op_def.view and tensor is info.operands[0].value and _was_decided(info, tensor)
-        ):
+        is_given_back = info.op_def.view and tensor is info.operands[0].value
+        if not (is_given_back and _was_decided(info, tensor)):
             tensor._origin = info.serial
-    args = []
-    for value in info.args:
-        args.append(value._spec if type(value) is Tensor else _light(value))
-    specs = info.out_specs
     return RecordedCall(
-        info.op_def,
-        tuple(args),
-        info.kwargs and _light_values(info.kwargs),
-        info.scope,
-        info.rules,
-        info.location,
-        info.serial,
-        info.started,
-        info.stage,
-        operands,
-        bound,
-        info.attrs and _light_values(info.attrs),
-        info.casts,
-        info.result_dtype,
-        info.out_type,
-        specs,
-        specs or (),
-        None,
-        None,
-        duration,
-        get_ident(),
+        op_def=info.op_def,
+        args=tuple(map(_light, info.args)),
+        kwargs=_light_values(info.kwargs),
+        scope=info.scope,
+        rules=info.rules,
+        location=info.location,
+        serial=info.serial,
+        started=info.started,
+        stage=info.stage,
+        operands=operands,
+        bound=bound,
+        attrs=_light_values(info.attrs),
+        casts=info.casts,
+        result_dtype=info.result_dtype,
+        device=info.device,
+        out_type=info.out_type,
+        out_specs=info.out_specs,
+        outputs=info.out_specs or (),
+        duration=duration,
+        thread=get_ident(),
     )
 
 

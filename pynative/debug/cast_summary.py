@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from ops.device import Device
 from ops.dtype import Int, Kind, Number, bfloat16, float16, float32, float64, int_range, real_part
 from ops.formats import Format
 from ops.spec import element_count
@@ -22,8 +23,8 @@ class CastRow:
     location: Location
     op_name: str
     arg: str
-    source: Number | Format
-    target: Number | Format
+    source: Number | Format | Device
+    target: Number | Format | Device
     count: int
     bytes: int
     """The size of all that it made. A Parameter counts each time, though its cast is kept."""
@@ -34,8 +35,9 @@ class CastRow:
         source, target = self.source, self.target
         if not isinstance(source, Number) or not isinstance(target, Number):
             return ""
+        was_double, is_double = real_part(source) is float64, real_part(target) is float64
         notes = {
-            "upcast to float64": real_part(target) is float64 is not real_part(source),
+            "upcast to float64": is_double and not was_double,
             "can lose values": not holds_every(target, source),
         }
         return ", ".join(note for note, applies in notes.items() if applies)
@@ -57,7 +59,9 @@ class CastSummary(tuple[CastRow, ...]):
 
 def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
     """Count the casts of calls, and the bytes that they made."""
-    counts: Counter[tuple[Location, str, str, Number | Format, Number | Format]] = Counter()
+    counts: Counter[
+        tuple[Location, str, str, Number | Format | Device, Number | Format | Device]
+    ] = Counter()
     made = counts.copy()
     for call in calls:
         specs = {each.name: each.spec for each in call.operands} if call.casts else {}

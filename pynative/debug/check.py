@@ -15,7 +15,7 @@ from pynative import pipeline
 from pynative.dispatch import explain
 from pynative.mode import current_mode
 from pynative.pipeline.predict import predict
-from pynative.replay.entry import Entry
+from pynative.replay import function_of
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
@@ -73,7 +73,7 @@ def _has_bfloat16() -> bool:
 
 def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
     """Change the dtype of the main group, or of the first input where there is no such group."""
-    main = [each for each in given.operands if each.mark.group == "T"] or given.operands[:1]
+    main = [each for each in given.operands if each.input_rule.group == "T"] or given.operands[:1]
     return lambda operand, array: cast(array, dtype) if operand in main else array
 
 
@@ -105,7 +105,7 @@ class _Trial(NamedTuple):
         except Exception as error:
             yield f"infer raised {error!r}"
             return
-        call = Entry(op).function
+        call = function_of(op)
         first, replay = self._run(call), self._run(call)
         if isinstance(first, Exception):
             # A built-in may refuse a value, such as an index, that no spec tells of.
@@ -145,7 +145,7 @@ class _Trial(NamedTuple):
     def _misuse(self, result: Any, made: list[Any]) -> Iterator[str]:
         op = self.given.op_def
         for operand, tensor, before in made:
-            if not operand.mark.write and tensor.numpy().tobytes() != before:
+            if not operand.input_rule.write and tensor.numpy().tobytes() != before:
                 yield f"it wrote {operand.name}, which is not marked write"
             shares = any(np.may_share_memory(out._data, tensor._data) for out in _tensors(result))
             if shares and not op.view:
@@ -154,7 +154,7 @@ class _Trial(NamedTuple):
     def _vague_inference(self, exact: FrontendOpRunInfo) -> Iterator[str]:
         """A built-in's inference must agree with itself when sizes, or ranks, are unknown."""
         op, mode = exact.op_def, current_mode().unobserved()
-        for known_rank in (True, False) if op.builtin and op.infer else ():
+        for known_rank in (True, False) if op.trusted and op.infer else ():
             info = pipeline.begin(op, exact.args, exact.kwargs, mode)
             pipeline.run(info, mode, _CASTS)
             for each in info.operands:

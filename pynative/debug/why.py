@@ -100,7 +100,9 @@ def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, Record
 def _step(dtype: Number, call: RecordedCall) -> Step:
     """What one call did towards an output of ``dtype``."""
     operands = call.operands
-    main = [each for each in operands if each.mark.group or each.mark.reads == "data"] or operands
+    main = [
+        each for each in operands if each.input_rule.group or each.input_rule.reads == "data"
+    ] or operands
     carriers = tuple(
         each
         for each in main

@@ -1,33 +1,81 @@
-"""Stage 5: the backend applies the casts and runs the kernel, whose result must be as predicted."""
+"""Stage 5: make a plan of the decisions so far, and run it."""
 
-from ops.errors import DispatchError, DispatchMemoryError, DispatchTypeError, as_refusal
+from typing import Any, NoReturn
+
+from ops.device import CPU
+from ops.errors import (
+    DefinitionError,
+    DispatchError,
+    DispatchMemoryError,
+    DispatchTypeError,
+    as_refusal,
+    listed,
+    reraise_if_from_signal,
+)
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
 from pynative.backend.reading import has_room
 from pynative.mode import Mode
-from pynative.plan import BACKEND
-from pynative.plan.plan import Plan
+from pynative.plan import Plan, plan_of, run_plan
 from pynative.run_info import FrontendOpRunInfo
+from pynative.tensor import Tensor
 
 
-def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
-    """Carry out the decisions so far, and give them as a plan unless replay is off."""
+def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
+    """Apply the casts, run the kernel and hold its result to the prediction.
+
+    Applying one cast is MindSpore's ``DoAutoCast``.
+    """
+    op = info.op_def
     for operand in info.operands:
         if isinstance(operand.value, TensorSpec):
             raise DispatchTypeError(
                 f"{operand.name} is a spec, which has no data. pn.explain takes specs."
             )
-    check_room(info.op_def, info.out_specs)
+    check_room(op, info.out_specs)
+    plan = plan_of(info)
+    inputs = iter(info.values)
+    values = [next(inputs) if arg.input else info.attrs[arg.name] for arg in op.args]
     try:
-        return BACKEND.run(info, mode.key is not None)
-    except MemoryError as error:  # Around the kernel: for a change of format, or for rounding.
-        if isinstance(error, DispatchError) or not info.op_def.builtin:
-            raise
-        raise as_refusal(error) or error from error
+        info.result = run_plan(plan, values, lambda: info)
+    except Exception as error:
+        reraise_if_from_signal(error)
+        raise_for_call(error, info)
+    info.outputs = () if plan.out_type is None else _tensors_in(info.result)
+    found = tuple([each._spec for each in info.outputs])
+    if found != info.out_specs:  # The prediction left sizes unknown, or there was none.
+        info.out_specs = found
+    return plan
+
+
+def _tensors_in(result: Any) -> tuple[Tensor, ...]:
+    if isinstance(result, Tensor):
+        return (result,)
+    is_several = isinstance(result, list | tuple)
+    return tuple(result) if is_several and all(isinstance(x, Tensor) for x in result) else ()
 
 
 def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
     """Refuse a result that cannot be allocated, before a kernel spends hours on its way there."""
+    if op.view:
+        return
     for spec in specs or ():
-        if not op.view and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
+        if spec.device is CPU and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
             raise DispatchMemoryError(f"there is not enough memory for the result, a {spec}.")
+
+
+def raise_for_call(error: Exception, info: FrontendOpRunInfo) -> NoReturn:
+    """Raise the refusal that a kernel's exception stands for, or a user's own with a note."""
+    guarded = [each.name for each in info.operands if not each.input_rule.write]
+    if info.op_def.trusted:
+        refusal = as_refusal(error)
+        if refusal and refusal is not error:
+            raise refusal from error
+    elif type(error) is ValueError and "read-only" in str(error) and guarded:
+        raise DefinitionError(
+            f"the kernel wrote to a read-only array. If that is {listed(guarded)}, work on a copy, "
+            "or mark it as Annotated[Any, Input(write=True)]."
+        ) from error
+    elif not isinstance(error, DispatchError) or error.run_info is not None:
+        error.add_note(f"Raised by the kernel of {info}")
+    raise error

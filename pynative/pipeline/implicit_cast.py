@@ -1,13 +1,13 @@
 """Stage 1: bind the arguments to the op's definition, and read each as an operand or attribute."""
 
+import functools
 import operator
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
-
-from ops.args import Input
+from ops.args import Arg, Input
 from ops.binding import bind
 from ops.casting import Array
+from ops.device import CPU
 from ops.dtype import (
     Kind,
     Number,
@@ -24,155 +24,176 @@ from ops.errors import (
     DispatchIndexError,
     DispatchTypeError,
     DispatchValueError,
+    reraise_if_from_signal,
     reworded,
     shown,
 )
 from ops.spec import TensorSpec
-from pynative.backend.reading import NATIVE, NESTING, is_array, number_spec, read
+from pynative.backend import BACKENDS
+from pynative.backend.reading import (
+    BOOLS,
+    INTS,
+    NESTING,
+    can_share,
+    is_array,
+    is_native_array,
+    number_spec,
+    read,
+)
 from pynative.mode import Mode
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
 
 def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
-    """Arrays and lists become tensors, numbers become weak scalars, attributes are checked."""
+    """Arrays and lists become tensors, numbers become weak scalars, attributes are checked.
+
+    Despite the name, MindSpore's ``SetImplicitCast`` is not this stage but ``signature_cast``.
+    """
     op = info.op_def
-    is_plain = not info.kwargs and len(info.args) == op.positional == len(op.args)
-    given = info.args if is_plain else bind(op, info.args, info.kwargs)
-    for i, arg in enumerate(op.args if op.attributes else ()):
+    given = bind(op, info.args, info.kwargs)
+    for i, arg in enumerate(op.args):
         if arg.input is None:
             is_exact = type(given[i]) in arg.check.exact
             info.attrs[arg.name] = given[i] if is_exact else arg.check(arg.name, given[i])
+    if mode.device is not None and op.takes_device and info.attrs["device"] is None:
+        is_creation = not any(isinstance(each, Tensor | TensorSpec) for each in given)
+        info.attrs["device"] = mode.device if is_creation else None
 
-    bound: list[Any] = []
-    operands: list[Operand] = []
-    for i, arg in enumerate(op.args):
-        if (mark := arg.input) is None:
-            continue
-        value = given[i]
-        if mark.reads == "index":
-            members = _index(info, mode, arg.name, mark, value)
-        elif value is None and arg.optional:
-            members = None
-        elif arg.many:
-            members = _sequence(info, mode, arg.name, mark, value)
+    reader = _Reader(info, mode, given)
+    bound = tuple([reader.read(arg, given[i]) for i, arg in enumerate(op.args) if arg.input])
+    info.operands = tuple(reader.operands)
+    info.bound = info.operands if bound == info.operands else bound
+
+
+class _Reader:
+    """Reads the inputs of one call, and collects their operands."""
+
+    def __init__(self, info: FrontendOpRunInfo, mode: Mode, given: list[Any]) -> None:
+        self.op, self.attrs, self.rules, self.given = info.op_def, info.attrs, mode.rules, given
+        self.operands: list[Operand] = []
+
+    def read(self, arg: Arg, value: Any) -> Operand | tuple[Any, ...] | None:
+        """What one parameter is bound to."""
+        name, rule = arg.name, cast(Input, arg.input)
+        if rule.reads == "index":
+            if not isinstance(value, tuple):
+                return (self._index_part(name, rule, value),)
+            return tuple([self._index_part(f"{name}[{i}]", rule, x) for i, x in enumerate(value)])
+        if value is None and arg.optional:
+            return None
+        if not arg.many:
+            return self._operand(name, rule, value)
+        if not isinstance(value, list | tuple):
+            raise DispatchTypeError(
+                f"{name} must be a list or tuple of tensors, not {shown(value)}."
+            )
+        return tuple([self._operand(f"{name}[{i}]", rule, each) for i, each in enumerate(value)])
+
+    def _operand(self, name: str, rule: Input, value: Any) -> Operand:
+        if isinstance(value, Tensor):
+            spec = value._spec
+        elif isinstance(value, TensorSpec):
+            spec = value
         else:
-            operands.append(_operand(info, mode, arg.name, mark, value))
-            bound.append(operands[-1])
-            continue
-        bound.append(members)
-        operands += [each for each in members or () if isinstance(each, Operand)]
-    info.operands = tuple(operands)
-    info.bound = info.operands if bound == operands else tuple(bound)
+            value, spec = self._other_data(name, rule, value)
+        operand = Operand(name, rule, value, spec, spec)
+        self.operands.append(operand)
+        return operand
 
+    def _other_data(self, name: str, rule: Input, value: Any) -> tuple[Any, TensorSpec]:
+        """A number as it is, or an array or a list as a tensor, with its spec."""
+        if rule.write and not can_share(value):
+            raise DispatchTypeError(
+                f"{name} is written, so it must be a tensor or an array of native byte order, "
+                f"not {shown(value)}."
+            )
+        is_data = rule.reads == "data"
+        device = self.attrs["device"] if is_data and self.op.takes_device else None
+        if device not in (None, CPU) and (spec := BACKENDS[device].describe(value)):
+            spec = spec.with_device(device)
+            return wrap(value, spec), spec
+        if is_data and self.attrs.get("copy") is False and not can_share(value):
+            raise DispatchValueError(f"copy is False, but {name} has no memory that can be shared.")
+        try:
+            spec = number_spec(
+                value, numpy_is_weak=self.rules.numpy_scalars_are_weak and not is_data
+            )
+        except DispatchError as error:
+            raise reworded(error, before=f"cannot read {name}: ") from None
+        if spec is not None:
+            return value, spec
+        array = read(name, value, self.attrs.get("dtype") if is_data else None, self.rules)
+        if isinstance(value, NESTING) and (dtype := self._dtype_for_list(rule, array)):
+            array = read(name, value, dtype, self.rules)
+        tensor = wrap(array)
+        return tensor, tensor._spec
 
-def _operand(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, value: Any) -> Operand:
-    if isinstance(value, Tensor):
-        return Operand(name, mark, value, value._spec, value._spec)
-    if isinstance(value, TensorSpec):
-        return Operand(name, mark, value, value, value)
-    if mark.write and not _can_share(value):
-        raise DispatchTypeError(
-            f"{name} is written, so it must be a tensor or an array of native byte order, "
-            f"not {shown(value)}."
+    def _dtype_for_list(self, rule: Input, as_read: Array) -> Number | None:
+        """The dtype to read a list at, where the default for its kind would do harm.
+
+        Beside float64 it would lose digits, and beside a written tensor it would not fit.
+        """
+        kind = from_numpy(as_read.dtype).category
+        if not as_read.size and not accepts(rule.dtypes, float32):
+            return int64
+        for group, is_written, dtype in self._given_dtypes:
+            if group != rule.group:
+                continue
+            if is_written and kind is Kind.INT and dtype.category is Kind.INT:
+                return dtype
+            if real_part(dtype) is float64 and kind >= Kind.FLOAT:
+                return float64 if kind is Kind.FLOAT else complex128
+        return None
+
+    @functools.cached_property
+    def _given_dtypes(self) -> list[tuple[str, bool, Number]]:
+        """Of the inputs that came with a dtype: the group, whether it is written, and the dtype."""
+        found = []
+        for arg, value in zip(self.op.args, self.given, strict=True):
+            if arg.input and arg.input.group:
+                members = value if arg.many and isinstance(value, list | tuple) else [value]
+                dtypes = filter(None, map(_dtype_of, members))
+                found += [(arg.input.group, arg.input.write, dtype) for dtype in dtypes]
+        return list(dict.fromkeys(found))
+
+    def _index_part(self, name: str, rule: Input, part: Any) -> Any:
+        """An index's array becomes an operand, and the rest stays as it is."""
+        if isinstance(part, slice):
+            return checked_slice(name, part)
+        if isinstance(part, INTS) and not isinstance(part, bool):
+            return int(part)
+        if part is None or part is ...:
+            return part
+        if isinstance(part, (*BOOLS, *NESTING)):
+            array = read(name, part, None, self.rules)
+            part = array if array.size else array.astype(int64.dtype)
+        if is_array(part) or isinstance(part, TensorSpec):
+            operand = self._operand(name, rule, part)
+            if operand.spec.dtype.category <= Kind.INT:
+                return operand
+            part = operand.spec
+        raise DispatchIndexError(
+            f"{name} must be an int, a slice, None, ..., or a tensor of ints or bools, "
+            f"not {part if isinstance(part, TensorSpec) else shown(part)}."
         )
-    is_data = mark.reads == "data"
-    if is_data and info.attrs.get("copy") is False and not _can_share(value):
-        raise DispatchValueError(f"copy is False, but {name} has no memory that can be shared.")
-    try:
-        spec = number_spec(value, numpy_is_weak=mode.rules.numpy_scalars_are_weak and not is_data)
-    except DispatchError as error:
-        raise reworded(error, before=f"cannot read {name}: ") from None
-    if spec is None:
-        array = read(name, value, info.attrs.get("dtype") if is_data else None, mode.rules)
-        if isinstance(value, NESTING) and (dtype := _dtype_for_list(info, mark, array)):
-            array = read(name, value, dtype, mode.rules)
-        value = wrap(array)
-        spec = value._spec
-    return Operand(name, mark, value, spec, spec)
-
-
-def _dtype_for_list(info: FrontendOpRunInfo, mark: Input, as_read: Array) -> Number | None:
-    """The dtype to read a list at, where the default for its kind would do harm.
-
-    Beside float64 it would lose digits, and beside a written tensor it would not fit.
-    """
-    kind = from_numpy(as_read.dtype).category
-    if not as_read.size and not accepts(mark.dtypes, float32):
-        return int64
-    op = info.op_def
-    for arg, value in zip(op.args, bind(op, info.args, info.kwargs), strict=True):
-        if mark.group and arg.input and arg.input.group == mark.group:
-            for each in value if arg.many and isinstance(value, list | tuple) else [value]:
-                dtype = _dtype_of(each)
-                if dtype and arg.input.write and dtype.category is kind is Kind.INT:
-                    return dtype
-                if dtype and real_part(dtype) is float64 and kind >= Kind.FLOAT:
-                    return float64 if kind is Kind.FLOAT else complex128
-    return None
 
 
 def _dtype_of(value: Any) -> Number | None:
-    if isinstance(value, np.ndarray) and value.dtype in NATIVE:
+    if is_native_array(value):
         return from_numpy(value.dtype)
     return value.dtype if isinstance(value, Tensor | TensorSpec) else None
 
 
-def _can_share(value: Any) -> bool:
-    native = getattr(getattr(value, "dtype", None), "isnative", True)
-    return is_array(value) and native and not isinstance(value, np.generic)
-
-
-def _sequence(
-    info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, values: Any
-) -> tuple[Any, ...]:
-    if not isinstance(values, list | tuple):
-        raise DispatchTypeError(f"{name} must be a list or tuple of tensors, not {shown(values)}.")
-    return tuple(
-        [_operand(info, mode, f"{name}[{i}]", mark, each) for i, each in enumerate(values)]
-    )
-
-
-def _index(
-    info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, key: Any
-) -> tuple[Any, ...]:
-    """The parts of an index. Its arrays become operands, and the rest stays as it is."""
-    parts = []
-    for i, part in enumerate(key if isinstance(key, tuple) else (key,)):
-        label = f"{name}[{i}]" if isinstance(key, tuple) else name
-        if isinstance(part, slice):
-            part = _slice(label, part)
-        elif isinstance(part, int | np.integer) and not isinstance(part, bool):
-            part = int(part)
-        elif part is not None and part is not ...:
-            part = _index_array(info, mode, label, mark, part)
-        parts.append(part)
-    return tuple(parts)
-
-
-def _slice(name: str, part: slice) -> slice:
+def checked_slice(name: str, part: slice) -> slice:
     given = (part.start, part.stop, part.step)
     try:
         ends = [each if each is None else operator.index(each) for each in given]
-    except TypeError:
+    except TypeError as error:
+        reraise_if_from_signal(error)
         raise DispatchTypeError(
             f"{name} is {shown(part)}, but slices take ints and None."
         ) from None
     if ends[2] == 0:
         raise DispatchValueError(f"{name} is a slice whose step is 0.")
     return slice(*ends)
-
-
-def _index_array(info: FrontendOpRunInfo, mode: Mode, name: str, mark: Input, part: Any) -> Operand:
-    if isinstance(part, (bool, np.bool_, *NESTING)):
-        array = read(name, part, None, mode.rules)
-        part = array if array.size else array.astype(int64.dtype)
-    if is_array(part) or isinstance(part, TensorSpec):
-        operand = _operand(info, mode, name, mark, part)
-        if operand.spec.dtype.category <= Kind.INT:
-            return operand
-        part = operand.spec
-    raise DispatchIndexError(
-        f"{name} must be an int, a slice, None, ..., or a tensor of ints or bools, "
-        f"not {part if isinstance(part, TensorSpec) else shown(part)}."
-    )

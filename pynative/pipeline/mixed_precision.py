@@ -9,19 +9,24 @@ from pynative.tensor import Parameter
 
 
 def mixed_precision(info: FrontendOpRunInfo, mode: Mode) -> None:
-    """Cast every real floating tensor by the op's rule. Ints, complex and weak scalars stay."""
+    """Cast every real floating tensor by the op's rule. Ints, complex and weak scalars stay.
+
+    MindSpore's ``SetTensorMixPrecisionCast``. Its body for one operand is
+    ``DoParamMixPrecisionCast``, and a sequence's members are operands like any other, which
+    ``DoParamMixPrecisionCastTuple`` is needed for there.
+    """
     op, policy = info.op_def, mode.policy
     if policy is None or info.attrs.get("dtype") is not None:
         return
     for operand in info.operands:
-        spec, mark = operand.spec, operand.mark
-        shares_memory = mark.write or (op.view and operand is info.bound[0])
+        spec, rule = operand.spec, operand.input_rule
+        shares_memory = rule.write or (op.view and operand is info.bound[0])
         if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
             continue
-        dtype, reason = _decide(op, mark.autocast, policy, mode.kept_by)
-        if dtype is None or dtype is spec.dtype or not accepts(mark.dtypes, dtype):
+        dtype, reason = _decide(op, rule.autocast, policy, mode.kept_by)
+        if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):
             continue
-        if mark.group != MAIN_GROUP or accepts(op.dtypes, dtype):
+        if rule.group != MAIN_GROUP or accepts(op.dtypes, dtype):
             info.cast(operand, "mixed_precision", dtype, _whose(operand) + reason)
 
 
@@ -40,7 +45,9 @@ def _decide(
     by = "by the rules given to autocast" if asked else "under autocast"
     if rule == "low":
         return policy.dtype, f"{op.name} runs low {by}"
-    return float32 if rule == "float32" else None, f"{op.name} runs in float32 {by}"
+    if rule == "float32":
+        return float32, f"{op.name} runs in float32 {by}"
+    return None, ""
 
 
 def _whose(operand: Operand) -> str:

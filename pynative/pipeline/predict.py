@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ops.device import Device
 from ops.dtype import Number
-from ops.errors import DefinitionError, as_refusal, reworded, shown
+from ops.errors import DefinitionError, as_refusal, reraise_if_from_signal, reworded, shown
 from ops.op_def import AnyOp
-from ops.out_type import ANY, TENSOR, OutType, settle
+from ops.out_type import ANY, TENSOR, OutType, out_type_for_output_num
 from ops.spec import TensorSpec
 from pynative.mode import Mode
 from pynative.run_info import FrontendOpRunInfo
@@ -15,11 +16,17 @@ _SHOWN_INPUTS = 6
 
 
 def predict(info: FrontendOpRunInfo, mode: Mode) -> None:
-    """Ask the definition. With no ``infer``, the specs wait for the kernel's result."""
+    """Ask the definition. With no ``infer``, the specs wait for the kernel's result.
+
+    MindSpore's ``PredictOutType``, followed by its inference.
+    """
     op = info.op_def
     try:
-        info.out_type, info.out_specs = infer_specs(op, info.inputs, info.attrs, info.result_dtype)
+        info.out_type, info.out_specs = infer_specs(
+            op, info.inputs, info.attrs, info.result_dtype, info.device
+        )
     except Exception as error:
+        reraise_if_from_signal(error)
         refusal = as_refusal(error)
         if refusal is None:
             error.add_note(f"Raised by the infer function of {op.name}.{_inputs(info)}")
@@ -31,16 +38,20 @@ def predict(info: FrontendOpRunInfo, mode: Mode) -> None:
 
 
 def infer_specs(
-    op: AnyOp, inputs: Sequence[Any], attributes: dict[str, Any], result_dtype: Number | None
+    op: AnyOp,
+    inputs: Sequence[Any],
+    attributes: dict[str, Any],
+    result_dtype: Number | None,
+    device: Device,
 ) -> tuple[OutType | None, tuple[TensorSpec, ...] | None]:
-    """The structure of the result, and its specs, which must agree."""
-    out_type = settle(ANY, attributes) if op.out_type is ANY else op.out_type
+    """The structure of the result, and its specs on ``device``. The two must agree."""
+    out_type = out_type_for_output_num(ANY, attributes) if op.out_type is ANY else op.out_type
     if op.infer_call is None:
         return out_type, None
     specs = op.infer_call(inputs, attributes, result_dtype)
     if isinstance(specs, TensorSpec):
         if out_type is TENSOR:
-            return out_type, (specs,)
+            return out_type, (specs.with_device(device),)
         specs = [specs]
     elif specs is None and (out_type is None or out_type.count is None):
         return out_type, None if out_type else ()  # How many there are depends on an unknown size.
@@ -48,7 +59,7 @@ def infer_specs(
         raise DefinitionError(f"infer must give a TensorSpec or several, not {shown(specs)}.")
     if (out_type.count if out_type else 0) not in (None, len(specs)):
         raise DefinitionError(f"infer gives {len(specs)} specs, but the op returns {out_type}.")
-    return out_type, tuple(specs)
+    return out_type, tuple([each.with_device(device) for each in specs])
 
 
 def _inputs(info: FrontendOpRunInfo) -> str:

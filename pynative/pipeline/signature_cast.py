@@ -1,4 +1,4 @@
-"""Stage 3: bring each dtype group to one dtype, and each input to its format."""
+"""Stage 3: bring each dtype group to one dtype, and each input to its format and device."""
 
 from ops.args import ANY_FORMAT, MAIN_GROUP
 from ops.casting import check_keeps_imaginary
@@ -7,6 +7,7 @@ from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, lis
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
 from pynative.mode import Mode
+from pynative.pipeline.placement import place
 from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 
 _PLAIN = Format.DEFAULT
@@ -19,21 +20,24 @@ _WORDS = {
 
 
 def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
-    """Promote each group, check that the op accepts the outcome, and settle ``dtype=None``."""
+    """Promote each group, check that the op accepts the outcome, and settle ``dtype=None``.
+
+    MindSpore's ``SetImplicitCast``.
+    """
     op = info.op_def
     groups: dict[object, list[Operand]] = {}
     data = []
     misplaced = []
     for operand in info.operands:
-        if operand.spec.layout is not None or operand.mark.format is not _PLAIN:
+        if operand.spec.layout is not None or operand.input_rule.format is not _PLAIN:
             misplaced.append(operand)
-        if operand.mark.reads == "data":
+        if operand.input_rule.reads == "data":
             data.append(operand)
         else:
-            groups.setdefault(operand.mark.group or operand, []).append(operand)
+            groups.setdefault(operand.input_rule.group or operand, []).append(operand)
 
     for name, members in groups.items():
-        dtype = _settle(info, mode, members, name == MAIN_GROUP)
+        dtype = _cast_group(info, mode, members, name == MAIN_GROUP)
         if name == MAIN_GROUP:
             info.result_dtype = bool_ if op.promote == "compare" else dtype
 
@@ -47,18 +51,19 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
             operand.spec = spec_of((), dtype)
     for operand in misplaced:
         _convert_format(info, operand)
+    place(info)
 
 
 def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
     """Give an input the format that the kernel asks for. A written one is converted back after."""
-    have, wanted = operand.spec, operand.mark.format
+    have, wanted = operand.spec, operand.input_rule.format
     if wanted == ANY_FORMAT:
         return
     try:
-        spec = TensorSpec(have.shape, have.dtype, wanted)
+        spec = TensorSpec(have.shape, have.dtype, wanted, device=have.device)
     except DispatchError as error:
         raise reworded(error, before=f"{operand.name} is {have}, but ") from None
-    if have.lies_as(spec):
+    if have.same_layout(spec):
         return
     if info.op_def.view and info.attrs.get("copy") is False:
         raise DispatchValueError(
@@ -67,13 +72,16 @@ def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
     reason = f"{info.op_name} takes {'plain tensors' if spec.layout is None else spec.format}"
     if have.format is spec.format:
         reason += f" in one group, with tiles {spec.c0} wide"
-    if operand.mark.write:
+    if operand.input_rule.write:
         reason += ", and the write goes back to the buffer"
     info.casts.append(Cast("signature_cast", operand.name, have.format, spec.format, reason))
     operand.spec = spec
 
 
-def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool) -> Number:
+def _cast_group(
+    info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool
+) -> Number:
+    """Cast the members of a group to their one dtype. MindSpore's ``DoSignatureCast``."""
     op = info.op_def
     promoted = dtype = _promote(mode, members)
     if is_main and op.promote == "to_float" and dtype.category < Kind.FLOAT:
@@ -82,17 +90,21 @@ def _settle(info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main
     if is_main and op.dtypes and not accepts(op.dtypes, dtype):
         raise _not_accepted(members, dtype, op.dtypes)
     casts = []
+    reasons: dict[Number, str] = {}  # By a member's dtype: there may be thousands of members.
     for member in members:
-        if member.mark.dtypes and not accepts(member.mark.dtypes, dtype):
-            raise _not_accepted(members, dtype, member.mark.dtypes)
+        if member.input_rule.dtypes and not accepts(member.input_rule.dtypes, dtype):
+            raise _not_accepted(members, dtype, member.input_rule.dtypes)
         if member.spec.dtype is dtype and not member.spec.weak:
             continue
-        if member.mark.write:
+        if member.input_rule.write:
             _check_write(info, mode, member, members, dtype)
         elif member.spec.weak:
             casts.append((member, ""))
         elif dtype is promoted:
-            casts.append((member, f"shares a dtype group with {_forcing(members, member, dtype)}"))
+            own = member.spec.dtype
+            if own not in reasons:
+                reasons[own] = _why_promoted(members, own, dtype)
+            casts.append((member, reasons[own]))
         else:
             casts.append((member, f"{op.name} takes ints and bools to the default float"))
     for member, reason in casts:
@@ -111,15 +123,16 @@ def _promote(mode: Mode, members: list[Operand]) -> Number:
     return dtype
 
 
-def forcing(members: list[Operand], dtype: Number) -> list[Operand]:
+def _deciding_members(members: list[Operand], dtype: Number) -> list[Operand]:
     """The members that make a group ``dtype``: one that has it, else all of its kind."""
     having = [each for each in members if each.spec.dtype is dtype and not each.spec.weak]
     return having[:1] or [each for each in members if each.spec.dtype.category is dtype.category]
 
 
-def _forcing(members: list[Operand], member: Operand, dtype: Number) -> str:
-    others = [each for each in members if each is not member and each.spec != member.spec]
-    return listed((each.name for each in (forcing(others, dtype) or others)[:3]), "and")
+def _why_promoted(members: list[Operand], own: Number, dtype: Number) -> str:
+    others = [each for each in members if each.spec.dtype is not own or each.spec.weak]
+    names = [each.name for each in (_deciding_members(others, dtype) or others)[:3]]
+    return f"shares a dtype group with {listed(names, 'and')}"
 
 
 def _describe(operand: Operand) -> str:
@@ -127,7 +140,7 @@ def _describe(operand: Operand) -> str:
 
 
 def _not_accepted(members: list[Operand], dtype: Number, accepted: tuple[Number, ...]) -> Exception:
-    culprits = forcing(members, dtype) or members
+    culprits = _deciding_members(members, dtype) or members
     came = listed(map(_describe, culprits[:3]), "and")
     if culprits[0].spec.dtype is not dtype and not culprits[0].spec.weak:
         came += f", which gives {dtype}"
@@ -141,11 +154,10 @@ def _check_write(
     """A written input is never cast, so its group must fit it."""
     own = target.spec.dtype
     may_round = info.op_def.narrows or mode.policy is not None
-    if mode.rules.can_write(dtype, own) or (
-        may_round and own.category is dtype.category >= Kind.FLOAT
-    ):
+    are_floats = own.category is dtype.category and own.category >= Kind.FLOAT
+    if mode.rules.can_write(dtype, own) or (may_round and are_floats):
         return
-    others = forcing([each for each in members if each is not target], dtype)
+    others = _deciding_members([each for each in members if each is not target], dtype)
     because = f": {_describe(others[0])}" if others else ""
     advice = f"Cast the other side first, as in pn.astype(value, pn.{own}), or make a new tensor."
     if not others:

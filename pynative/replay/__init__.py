@@ -1,1 +1,8 @@
 """A cache of plans, and nothing else: their keys, and the callable that users hold."""
+
+from pynative.replay.entry import compiled, following_function, forget_plans, function_of
+
+accelerated = compiled is not None
+"""Whether the compiled replay is in use."""
+
+__all__ = ["accelerated", "following_function", "forget_plans", "function_of"]

@@ -1,12 +1,21 @@
-"""The scopes that users open: ``autocast``, ``promotion``, ``scope`` and ``observe``."""
+"""Users' scopes: ``autocast``, ``promotion``, ``device``, ``scope`` and ``observe``."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from ops.args import AutocastRule
 from ops.attributes import check_for
-from ops.dtype import HALVES, as_dtype, float16, float32
-from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
+from ops.device import Device
+from ops.dtype import HALVES, Number, as_dtype, bfloat16, float16, float32
+from ops.errors import (
+    DispatchError,
+    DispatchTypeError,
+    DispatchValueError,
+    errors_of,
+    reworded,
+    shown,
+)
 from ops.promotion import get_rule_set
 from ops.registry import get_op_def
 from pynative.backend.kept_casts import Keeper
@@ -15,10 +24,23 @@ from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes.base import Scope
 
+_LOW_DTYPES = (*HALVES, float32)
 _check_level = check_for(Literal["auto", "all"])
 _check_rules = check_for(Mapping)
 _check_rule = check_for(AutocastRule)
 _check_patterns = check_for(tuple[str, ...])
+
+
+def _low_dtype(value: Any) -> Number:
+    dtype = as_dtype(value)
+    if dtype not in _LOW_DTYPES:
+        raise DispatchValueError(f"dtype must be float16, bfloat16, float32 or None, not {dtype}.")
+    return dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _policy(dtype: Number, level: Any, rules: tuple[Any, ...], keep: tuple[str, ...]) -> Policy:
+    return Policy(dtype, level, dict(rules), keep, key=f"{dtype} {level} {rules}")
 
 
 class autocast(Scope[None]):
@@ -37,19 +59,27 @@ class autocast(Scope[None]):
         rules: Mapping[Any, AutocastRule] | None = None,
         keep_float32: Sequence[str] = (),
     ) -> None:
-        with errors_of("autocast"):
-            self.dtype = None if dtype is None else as_dtype(dtype)
-            if self.dtype not in (None, *HALVES, float32):
-                raise DispatchValueError(
-                    f"dtype must be float16, bfloat16, float32 or None, not {self.dtype}."
-                )
-            self.level: Literal["auto", "all"] = _check_level("level", level)
-            self.rules: dict[str, AutocastRule] = {
-                get_op_def(op).name: _check_rule(f"the rule for {get_op_def(op).name}", rule)
-                for op, rule in _check_rules("rules", {} if rules is None else rules).items()
-            }
-            patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
-            self.keep_float32: tuple[str, ...] = _check_patterns("keep_float32", patterns)
+        # Some programs enter this for each op, so the usual arguments skip their checks.
+        self.dtype: Number | None = None
+        self.level = level
+        self.rules: dict[str, AutocastRule] = {}
+        self.keep_float32: tuple[str, ...] = ()
+        try:
+            if dtype is float16 or dtype is bfloat16:
+                self.dtype = dtype
+            elif dtype is not None:
+                self.dtype = _low_dtype(dtype)
+            if type(level) is not str or level != "auto":
+                self.level = _check_level("level", level)
+            if rules is not None:
+                for op, rule in _check_rules("rules", rules).items():
+                    name = get_op_def(op).name
+                    self.rules[name] = _check_rule(f"the rule for {name}", rule)
+            if type(keep_float32) is not tuple or keep_float32:
+                patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
+                self.keep_float32 = _check_patterns("keep_float32", patterns)
+        except DispatchError as error:
+            raise reworded(error, before="autocast: ") from None
 
     def __repr__(self) -> str:
         keep = list(self.keep_float32)
@@ -62,9 +92,10 @@ class autocast(Scope[None]):
         return f"pn.autocast({f'pn.{self.dtype}' if self.dtype else None}{given})"
 
     def _open(self) -> Layer:
-        key = f"{self.dtype} {self.level} {self.rules}"
-        settings = (self.level, dict(self.rules), self.keep_float32, key)
-        policy = None if self.dtype is None else Policy(self.dtype, *settings)
+        policy = None
+        if self.dtype is not None:
+            rules = tuple(self.rules.items()) if self.rules else ()
+            policy = _policy(self.dtype, self.level, rules, tuple(self.keep_float32))
         keeper = Keeper()  # Used only if this is the outermost autocast.
 
         def apply(mode: Mode) -> None:
@@ -87,6 +118,20 @@ class promotion(Scope[None]):
 
     def _apply(self, mode: Mode) -> None:
         mode.rules = self._rules
+
+
+class device(Scope[None]):
+    """Make new tensors on a device, such as "meta", unless a call names another."""
+
+    def __init__(self, name: str) -> None:
+        with errors_of("device"):
+            self._device = Device(name)
+
+    def _open(self) -> Layer:
+        return Layer(self, self._apply)
+
+    def _apply(self, mode: Mode) -> None:
+        mode.device = None if self._device is Device.CPU else self._device
 
 
 class scope(Scope[None]):

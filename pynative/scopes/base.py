@@ -3,14 +3,18 @@
 import abc
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from types import FrameType
 from typing import Any, Generic, TypeVar, cast
 
 from ops.errors import DispatchTypeError, shown
-from pynative.mode import MODE, Layer, pop, push
+from pynative.mode import MODE, Layer, lift_to, pop, push
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Scope(abc.ABC, Generic[T]):
@@ -22,64 +26,102 @@ class Scope(abc.ABC, Generic[T]):
 
     def __enter__(self) -> T:
         layer = self._open()
+        layer.generator = _generator_id(sys._getframe(1))
         push(layer)
-        return cast(T, layer.value)
+        return layer.value  # type: ignore[no-any-return]
 
-    def __exit__(self, *exception: object) -> None:
-        pop(self)
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        pop(self, _generator_id(sys._getframe().f_back), kind is GeneratorExit)
 
     def __call__(self, function: F) -> F:
         """Cover the body of a function, a coroutine or a generator."""
         if not callable(function) or isinstance(function, type):
             raise DispatchTypeError(f"a scope decorates a function, not {shown(function)}.")
+        for is_of_kind, cover in _KINDS_OF_FUNCTION.items():
+            if is_of_kind(function):
+                return cast(F, functools.wraps(function)(cover(self, function)))
 
+        @functools.wraps(function)
         def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            # A callable object, or another decorator, hides that the body is still to run.
+            for is_waiting, cover in _KINDS_OF_RESULT.items():
+                if is_waiting(result):
+                    return cover(self, lambda: result)()
+            return result
 
-        async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)
+        return cast(F, plain)
 
-        def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            steps, body = function(*args, **kwargs), _Body(self._open())
-            resume, argument = steps.send, None
-            try:
-                while True:
-                    with body:
-                        item = resume(argument)
-                    try:
-                        resume, argument = steps.send, (yield item)
-                    except BaseException as thrown:  # GeneratorExit too: cleanup runs inside.
-                        resume, argument = steps.throw, thrown
-            except StopIteration as stop:
-                return stop.value
-            finally:
-                body.close()
 
-        async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-            steps, body = function(*args, **kwargs), _Body(self._open())
-            resume, argument = steps.asend, None
-            try:
-                while True:
-                    with body:
-                        item = await resume(argument)
-                    try:
-                        resume, argument = steps.asend, (yield item)
-                    except BaseException as thrown:
-                        resume, argument = steps.athrow, thrown
-            except StopAsyncIteration:
-                return
-            finally:
-                body.close()
+def _generator_id(frame: FrameType | None) -> int | None:
+    """What tells a generator's entry into a scope from other entries into the same object."""
+    return id(frame) if frame and frame.f_code.co_flags & _SUSPENDS else None
 
-        wrappers: dict[Callable[[object], bool], Callable[..., Any]] = {
-            inspect.iscoroutinefunction: coroutine,
-            inspect.isgeneratorfunction: generator,
-            inspect.isasyncgenfunction: async_generator,
-        }
-        wrapper = next((each for test, each in wrappers.items() if test(function)), plain)
-        return cast(F, functools.wraps(function)(wrapper))
+
+def _covered_coroutine(scope: Scope[Any], function: Callable[..., Awaitable[Any]]) -> Any:
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with scope:
+            return await function(*args, **kwargs)
+
+    return coroutine
+
+
+def _covered_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
+    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        steps, body = function(*args, **kwargs), _Body(scope._open())
+        resume, argument = steps.send, None
+        try:
+            while True:
+                with body:
+                    item = resume(argument)
+                try:
+                    resume, argument = steps.send, (yield item)
+                except BaseException as thrown:  # GeneratorExit too: cleanup runs inside.
+                    resume, argument = steps.throw, thrown
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            body.close()
+
+    return generator
+
+
+def _covered_async_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        steps, body = function(*args, **kwargs), _Body(scope._open())
+        resume, argument = steps.asend, None
+        try:
+            while True:
+                with body:
+                    item = await resume(argument)
+                try:
+                    resume, argument = steps.asend, (yield item)
+                except BaseException as thrown:
+                    resume, argument = steps.athrow, thrown
+        except StopAsyncIteration:
+            return
+        finally:
+            body.close()
+
+    return async_generator
+
+
+def _is_fresh_generator(value: object) -> bool:
+    return inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CREATED
+
+
+_Cover = Callable[[Scope[Any], Callable[..., Any]], Any]
+_KINDS_OF_FUNCTION: dict[Callable[[object], bool], _Cover] = {
+    inspect.iscoroutinefunction: _covered_coroutine,
+    inspect.isgeneratorfunction: _covered_generator,
+    inspect.isasyncgenfunction: _covered_async_generator,
+}
+_KINDS_OF_RESULT: dict[Callable[[object], bool], _Cover] = {
+    inspect.iscoroutine: _covered_coroutine,
+    _is_fresh_generator: _covered_generator,
+    inspect.isasyncgen: _covered_async_generator,
+}
 
 
 class _Body:
@@ -95,8 +137,4 @@ class _Body:
             push(layer)
 
     def __exit__(self, *exception: object) -> None:
-        mode, self.layers = MODE.get(), []
-        while mode is not self.callers_mode and mode.layer and mode.outer:
-            self.layers.insert(0, mode.layer)
-            mode = mode.outer
-        MODE.set(self.callers_mode)
+        self.layers = lift_to(self.callers_mode)

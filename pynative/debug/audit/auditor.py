@@ -21,11 +21,11 @@ from pynative.debug.audit.findings import (
     spot,
     spots_in_cast,
 )
-from pynative.debug.audit.measures import values_of
+from pynative.debug.audit.measures import check_on_cpu, values_of
 from pynative.debug.audit.shadows import Fault, Shadow, Shadows, rerun, results_of, widen
 from pynative.debug.audit.verdict import harmful_in
 from pynative.mode import Layer, Mode, Policy, current_mode
-from pynative.plan.calling import current_run_info
+from pynative.plan import current_run_info
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.scopes import autocast, observing
 from pynative.scopes.base import Scope
@@ -97,6 +97,7 @@ class Auditor(Scope[None]):
     def _watch(self, info: FrontendOpRunInfo) -> None:
         if current_run_info() is not self._outer_call:
             return  # An op inside a user's kernel. That kernel is audited as a whole.
+        check_on_cpu("audit", info)
         self.policy = self.policy or current_mode().policy
         if info.stage == "execute" or info.op_def.writes:
             with _WIDE, np.errstate(all="ignore"):
@@ -164,9 +165,9 @@ class Auditor(Scope[None]):
 
     def _rerun_a_write(self, info: FrontendOpRunInfo) -> _Reruns:
         """Before the real write, give each run a target of its own, and write that."""
-        local = rerun(info, lambda each: widen(each.value, copy=each.mark.write))
+        local = rerun(info, lambda each: widen(each.value, copy=each.input_rule.write))
         for operand in info.operands:
-            if operand.mark.write:
+            if operand.input_rule.write:
                 shadow = self._shadow_of(operand.value, is_outside=True)
                 if (root := shadow.root or shadow).is_outside:
                     self._written.add(root)
@@ -176,8 +177,9 @@ class Auditor(Scope[None]):
     def _examine_casts(self, info: FrontendOpRunInfo) -> list[Finding]:
         """The findings in what was cast down. A weight is looked at once."""
         found = []
+        casts = info.casts_by_operand()
         for operand in info.operands:
-            dtypes = [each.target for each in info.casts if each.arg == operand.name]
+            dtypes = [each.target for each in casts.get(operand.name, ())]
             if operand.given.weak and not info.op_def.widen:
                 dtypes = [operand.spec.dtype]
             for dtype in (each for each in HALVES if each in dtypes):
@@ -281,7 +283,7 @@ def _only_moves_data(info: FrontendOpRunInfo) -> bool:
     """Whether it is a built-in view or gather, which rounds nothing."""
     op = info.op_def
     return (
-        op.builtin
+        op.trusted
         and op.autocast == "never"
         and not (op.writes or info.casts or "dtype" in info.attrs)
     )

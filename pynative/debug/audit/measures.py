@@ -5,10 +5,23 @@ import math
 import numpy as np
 
 from ops.casting import Array
+from ops.device import CPU
 from ops.dtype import HALVES
+from ops.errors import DispatchValueError
+from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
 _MASKED = -1e4  # At or below this, a value is taken for an attention mask, not for a magnitude.
+
+
+def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
+    """Refuse a call whose values cannot be followed."""
+    for device in (info.device, *(each.given.device for each in info.operands)):
+        if device is not CPU:
+            raise DispatchValueError(
+                f"{tool}: it follows values on the CPU, but {info.op_name} at {info.location} "
+                f"works on {device}."
+            )
 
 
 def values_of(tensor: Tensor) -> Array:

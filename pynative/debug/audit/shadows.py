@@ -90,7 +90,7 @@ def results_of(
 ) -> list[Tensor]:
     """The tensors that a call made or wrote, each once."""
     made = outputs if isinstance(outputs, list | tuple) else [outputs]
-    written = [given(each) for each in info.operands if each.mark.write]
+    written = [given(each) for each in info.operands if each.input_rule.write]
     return list({id(each): each for each in (*made, *written) if isinstance(each, Tensor)}.values())
 
 

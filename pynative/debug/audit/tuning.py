@@ -12,7 +12,7 @@ from ops.casting import Array, widened
 from ops.dtype import HALVES, Number, as_dtype, float32
 from ops.errors import DispatchValueError, errors_of
 from pynative.backend.reading import is_array
-from pynative.debug.audit.measures import magnitudes, relative_error, values_of
+from pynative.debug.audit.measures import check_on_cpu, magnitudes, relative_error, values_of
 from pynative.debug.audit.running import call_through, leaves
 from pynative.mode import Layer, covering, literal_pattern
 from pynative.run_info import FrontendOpRunInfo
@@ -39,11 +39,12 @@ class _Watch(Scope[None]):
         return Layer(self, observing(self._watch, "predict", "execute"), self._undo)
 
     def _watch(self, info: FrontendOpRunInfo) -> None:
+        check_on_cpu("tune_autocast", info)
         if info.stage == "execute":
             self._seen(info)
         for each in info.operands if info.stage == "predict" else ():
             if (
-                each.mark.write
+                each.input_rule.write
                 and id(each.value) not in self.saved
                 and each.value._data.flags.writeable
             ):

@@ -1,0 +1,118 @@
+"""Functions that turn an array or a number into the ndarray that a kernel gets."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from ops.casting import Array, cast, check_holds, converter, quiet
+from ops.dtype import Kind, Number, float16, int64, int_range
+from ops.spec import TensorSpec
+
+Convert = Callable[[Array], Array]
+Overflow = Literal["refuse", "saturate", "exact"]
+"""What becomes of a Python int that an integer dtype cannot hold."""
+
+_CONSTANTS_KEPT = 32
+_SMALL_INT = 60000  # Every float dtype reaches this.
+
+
+def unchanged(value: Any) -> Any:
+    """The value itself."""
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def cast_through(*dtypes: Number) -> Convert:
+    """A cast through each dtype in turn. Kept casts are filed under the function itself."""
+    if len(dtypes) == 1:
+        return unchanged
+    if len(dtypes) == 2:
+        return converter(*dtypes)
+    before, last = cast_through(*dtypes[:-1]), converter(*dtypes[-2:])
+    return lambda array: last(before(array))
+
+
+def rounding_to(dtype: Number, kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """``kernel``, with its float32 result rounded to 16 bits. The caller silences warnings."""
+    numpy_dtype = dtype.dtype
+    return lambda *args, **kwargs: kernel(*args, **kwargs).astype(numpy_dtype)
+
+
+def numpy_scalar_converter(*dtypes: Number) -> Callable[[Any], Array]:
+    """From a NumPy scalar to a 0-d array, cast through ``dtypes``."""
+    convert = cast_through(*dtypes)
+    return lambda scalar: convert(np.array(scalar))
+
+
+@functools.lru_cache(maxsize=1024)
+def number_converter(
+    name: str, kind: Kind, dtype: Number, overflow: Overflow, may_share: bool
+) -> Callable[[Any], Any]:
+    """From a Python number to a 0-d array, rounded once. An int's range is checked each time.
+
+    With ``may_share``, for a kernel that neither writes nor returns it, a constant's array is kept.
+    """
+    numpy_dtype = dtype.dtype
+    kept: dict[float, Array] = {}
+
+    def convert_in_range(value: float) -> Array:
+        array = np.array(value, numpy_dtype)
+        if may_share:
+            if len(kept) >= _CONSTANTS_KEPT:
+                kept.clear()
+            kept[value] = array
+        return array
+
+    most = 6e4 if dtype is float16 else 3e38
+
+    def convert_float(value: Any) -> Any:
+        if type(value) is float:
+            if value in kept:
+                return kept[value]
+            if 1e-4 < abs(value) < most:  # No warning to silence, and no zero whose sign counts.
+                return convert_in_range(value)
+        return quiet().run(np.array, float(value), numpy_dtype)
+
+    low, high = int_range(dtype) if dtype.category is Kind.INT else (-_SMALL_INT, _SMALL_INT)
+
+    def convert_int(value: Any) -> Any:
+        if type(value) is int and value in kept:
+            return kept[value]
+        value = int(value)
+        if low <= value <= high:
+            return convert_in_range(value)
+        if overflow == "exact":  # NumPy compares an array with any Python int exactly.
+            return value
+        if overflow == "saturate":
+            return np.array(min(max(value, low), high), numpy_dtype)
+        check_holds(dtype, value, name)
+        return cast(np.array(value if abs(value) < 2**63 else float(value)), dtype)
+
+    if kind is Kind.FLOAT and dtype.category is Kind.INT:
+        return lambda value: cast(np.array(float(value)), dtype)
+    if kind is Kind.FLOAT:
+        return convert_float
+    if kind is Kind.INT and dtype.category is not Kind.BOOL:
+        return convert_int
+    as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
+    return lambda value: quiet().run(np.array, as_python(value), numpy_dtype)
+
+
+def as_signed_index(indices: Array) -> Array:
+    """uint64 as int64. NumPy would wrap a huge unsigned index round to a valid negative one."""
+    return cast(np.asarray(np.minimum(indices, int_range(int64)[1])), int64)
+
+
+def read_only(value: Any) -> Array:
+    """A view that a user's kernel cannot write."""
+    array: Any = value.view() if type(value) is np.ndarray else np.array(value)
+    array.setflags(write=False)
+    return array  # type: ignore[no-any-return]
+
+
+def placeholder(spec: TensorSpec) -> Array:
+    """Zeros in the shape of a tensor's buffer, which take no memory."""
+    shape: Any = spec.device_shape
+    return np.broadcast_to(np.zeros((), spec.dtype.dtype), shape)

@@ -1,0 +1,109 @@
+"""Cache keys. A call's key is the mode's, and then one part for each of the op's parameters.
+
+Wherever it stands, None is its own part. No attribute's part equals a tensor's.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ops.args import Arg
+from ops.dtype import Number
+from ops.op_def import AnyOp
+from pynative.backend.reading import NUMPY_SCALARS, PYTHON_KINDS
+from pynative.tensor import Tensor
+
+KeyFunction = Callable[[Any], object]
+
+NO_KEY = object()
+"""The part for a value that no plan can be filed under, such as a list of numbers."""
+
+BASIC_INDEX_TYPES = frozenset({int, slice, type(None), type(...)})
+_KEYED_BY_VALUE = (Number, str, int, bytes, type, enum.Enum, np.dtype, np.integer, np.bool_)
+_DEEPEST = 4  # A few nested lists can stand for any number of items.
+
+
+def key_functions(op: AnyOp) -> tuple[KeyFunction, ...]:
+    """For each of an op's parameters, the function from its value to its part of the key."""
+    return tuple(_key_function(op, arg) for arg in op.args)
+
+
+def _key_function(op: AnyOp, arg: Arg) -> KeyFunction:
+    if arg.input is None:
+        return attribute_key if arg.name in op.planned else unplanned_key
+    if arg.input.reads == "index":
+        return index_key
+    return sequence_key if arg.many else operand_key
+
+
+def operand_key(value: Any) -> object:
+    """A tensor's spec, or a number's type, so that a new value makes no new plan."""
+    if isinstance(value, Tensor):
+        return value._spec.key
+    if type(value) in PYTHON_KINDS or isinstance(value, NUMPY_SCALARS):
+        return type(value)
+    return None if value is None else NO_KEY
+
+
+def sequence_key(values: Any) -> object:
+    """``operand_key`` for each member."""
+    if type(values) is not list and type(values) is not tuple:
+        return None if values is None else NO_KEY
+    parts = []
+    for value in values:
+        part = value._spec.key if type(value) is Tensor else operand_key(value)
+        if part is NO_KEY:
+            return NO_KEY
+        parts.append(part)
+    return tuple(parts)
+
+
+def index_key(index: Any) -> object:
+    """The types of its ints and slices, whose values the kernel checks, and its tensors' specs."""
+    kind = type(index)
+    if kind in BASIC_INDEX_TYPES:
+        return None if index is None else kind
+    if kind is not tuple:
+        return index._spec.key if isinstance(index, Tensor) else NO_KEY
+    kinds = tuple(map(type, index))
+    if BASIC_INDEX_TYPES.issuperset(kinds):
+        return kinds
+    if tuple in kinds:  # Inside an index, a tuple is a list of numbers.
+        return NO_KEY
+    parts = tuple(map(index_key, index))
+    return NO_KEY if NO_KEY in parts else parts
+
+
+def unplanned_key(value: Any) -> object:
+    """An attribute that no stage decides by may change from call to call."""
+    return None
+
+
+def attribute_key(value: Any, depth: int = 0) -> object:
+    """A planned attribute's value. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    kind = type(value)
+    if value is None or kind is int:
+        return value
+    if kind is bool:
+        return "True" if value else "False"
+    if kind is tuple:
+        for member in value:
+            if type(member) is not int:
+                return _nested_key(value, depth)
+        return value
+    if kind is list:
+        return _nested_key(value, depth)
+    if isinstance(value, _KEYED_BY_VALUE) and kind is not np.timedelta64:  # That may have no hash.
+        return kind, value
+    if isinstance(value, float | complex | np.inexact):
+        return kind, repr(value)
+    return NO_KEY
+
+
+def _nested_key(values: Any, depth: int) -> object:
+    if depth == _DEEPEST:
+        return NO_KEY
+    parts = [attribute_key(each, depth + 1) for each in values]
+    return NO_KEY if NO_KEY in parts else (type(values), *parts)
