@@ -1,0 +1,12 @@
+"""The optional C extension. pyproject.toml cannot ask NumPy where its headers are."""
+
+import numpy as np
+from setuptools import Extension, setup
+
+replay = Extension(
+    "pynative.replay._compiled",
+    ["pynative/replay/_compiled.c"],
+    include_dirs=[np.get_include()],
+    optional=True,  # With no compiler, the Python replay serves.
+)
+setup(ext_modules=[replay])
