@@ -40,7 +40,8 @@ def main() -> None:
         ]
         for label, row in times.items()
     ]
-    print(machine("numpy", "torch"), table(header, rows), sep="\n\n")
+    replay = "The compiled replay" if pn.accelerated else "The Python replay"
+    print(f"{replay}. {machine('numpy', 'torch')}", table(header, rows), sep="\n\n")
 
 
 if __name__ == "__main__":

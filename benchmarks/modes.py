@@ -1,4 +1,4 @@
-"""Calls whose arguments change, users' ops, autocast and new shapes, beside PyTorch eager.
+"""Calls whose arguments change, users' ops, autocast, new shapes and methods, beside PyTorch.
 
 Run as `python benchmarks/modes.py`, with the `bench` extra installed.
 """
@@ -40,6 +40,13 @@ WORK = {
     "A user's op, its float attribute changing": ("axpy(a, a, alpha=floats[i])", None),
     "An 8 by 8 matmul under bfloat16 autocast": ("with low():\n for i in steps: s @ w", None),
     "A new shape, against a warm add": ("x = next(fresh); x + x", "x = next(fresh); a + a"),
+    "`asarray` of a short list": ("asarray([1.0, 2.0, 3.0])", None),
+    "Entering `autocast`": ("for i in steps:\n with low(): pass", None),
+    "`a.ndim`": ("a.ndim", None),
+    "`a.max()`": ("a.max()", None),
+    "`a.sum()`": ("a.sum()", None),
+    "`item()`": ("one.item()", None),
+    "`s.T`": ("s.T", None),
 }
 
 
@@ -53,6 +60,8 @@ def namespace(library) -> dict[str, object]:
         "s": s,
         "w": pn.Parameter(s) if ours else torch.nn.Parameter(s),
         "zero": library.zeros(16),
+        "one": library.ones(()),
+        "asarray": library.asarray,
         "steps": range(STEPS),
         "floats": rng.random(STEPS).tolist(),
         "axpy": axpy if ours else torch_axpy,

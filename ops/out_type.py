@@ -23,6 +23,10 @@ class OutType:
     container: Any = attrs.field(default=tuple, eq=False)
     """``tuple``, ``list`` or a NamedTuple class."""
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        shared = {"Tensor": "TENSOR", "Any": "ANY"}  # These two are told apart by identity.
+        return shared.get(self.kind) or (OutType, (self.kind, self.count, self.container))
+
     def __repr__(self) -> str:
         if self.kind == "Tuple" and (self.count or 0) > 1:
             return f"Tuple[{', '.join(['Tensor'] * (self.count or 0))}]"

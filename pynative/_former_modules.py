@@ -2,11 +2,12 @@
 
 import sys
 
-from pynative import run_info
+from pynative import plan, run_info
 from pynative.api import exchange, inspection, methods
 
 sys.modules.update(
     {
+        "pynative.backend.calling": plan,
         "pynative.exchange": exchange,
         "pynative.inspection": inspection,
         "pynative.location": run_info,

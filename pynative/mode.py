@@ -145,9 +145,12 @@ def run_unobserved(function: Callable[..., T], *args: Any) -> T:
     mode = MODE.get()
     try:
         MODE.set(mode.unobserved())
-        return function(*args)
-    finally:
+        result = function(*args)
+        MODE.set(mode)  # Not in `finally`, which an interrupt could cut short.
+    except BaseException:
         MODE.set(mode)
+        raise
+    return result
 
 
 _open: dict[Mode, None] = {}

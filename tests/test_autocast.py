@@ -224,3 +224,35 @@ def test_the_cast_is_made_once_and_freed_on_leaving():
     assert kept >= half_size
     assert peak - kept < half_size / 2
     assert left < half_size / 2
+
+
+def peak_of(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_using_and_writing_a_row_costs_a_row():
+    x, w = ones(256), pn.Parameter(np.ones((4000, 256), np.float32))
+
+    def steps():
+        for i in (0, 1, 0):
+            before = w[i, 0].item()
+            check(x @ w[i], "float16", 256 * before)
+            w[i] += 0.5
+
+    with pn.autocast(pn.float16):
+        assert peak_of(steps) < 100 * 256 * 4
+    assert w[:3, 0].tolist() == [2, 1.5, 1]
+
+
+def test_a_small_views_cast_is_kept_and_many_take_bounded_memory():
+    x, w = ones(1000), pn.Parameter(np.ones((1000, 1000), np.float32))
+    with pn.autocast(pn.float16):
+        x @ w[:, :100]
+        assert peak_of(lambda: x @ w[:, :100]) < 1000 * 100
+        windows = peak_of(lambda: [x @ w[:, i : i + 400] for i in range(30)])
+    assert windows < 4 * w.size * 4  # Keeping them all would take 12 times the Parameter.

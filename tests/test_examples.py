@@ -59,3 +59,10 @@ def test_record_pca(tmp_path, monkeypatch):
     assert any("linalg.svd" in line and "_pca.py:" in line for line in output.splitlines())
     assert "a Tensor of float32, with shape (150, 2)" in output
     assert f"explain {first:.1%} and {second:.1%} of" in output
+
+
+def test_llama_on_meta(tmp_path):
+    output = output_of("llama_on_meta.py", tmp_path)
+    assert output.startswith("6,738,415,616 parameters give float16[2048, 32000] on meta")
+    weights = [line.split() for line in output.splitlines() if " weight " in line]
+    assert sum(int(row[6]) for row in weights) == 32 * 7 + 1  # Each dense layer's is cast.

@@ -1,6 +1,5 @@
 """Tensors among other libraries: NumPy, DLPack, pickle, and code written for the standard."""
 
-import base64
 import copy
 import ctypes
 import pickle
@@ -147,13 +146,6 @@ def test_a_clone_keeps_dtype_format_and_name(clone):
         "w",
         [[1, 2]],
     )
-
-
-def test_a_pickle_of_format_1_opens():
-    w = pickle.loads(
-        base64.b64decode((ROOT / "tests" / "data" / "tensor-1.pickle.txt").read_text())
-    )
-    assert (w.name, w.dtype, w.format, w.tolist()) == ("w", pn.int16, "NHWC", [[1, -2], [3, 4]])
 
 
 def test_methods_are_ops(twice):

@@ -7,17 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
+import attrs
 import numpy as np
 import pytest
-from helpers import DTYPES, check, full_pipeline, numpy_dtype, ones
+from helpers import DTYPES, check, full_pipeline, numpy_dtype, ones, refused
 from samples import SAMPLES, split_sample
+from users_ops import USERS_SAMPLES, quantize
 
 import pynative as pn
-from pynative.replay import forget_plans
+from ops import OpDef, broadcast, get_op_def
+from pynative.defining import function
+from pynative.replay import forget_plans, function_of
 
 SCALARS = [True, False, 0, 1, -1, 300, 2**70, 0.0, -0.0, 1.0, 0.1, 1e10, np.nan, 1j, np.float64(2)]
 VALUES = [0, 1, 2, 3, -1, 0.1, -2.5, 100, np.inf, np.nan]
 SHAPES = [(), (0,), (1,), (3,), (2, 3), (3, 2), (2, 1, 3)]
+FORMATS = [["NCHW"], ["NCHW", "NHWC"], ["NCHW", "NHWC", "FRACTAL_NZ", "NC1HWC0"]]  # By rank.
+ALL_SAMPLES = SAMPLES | USERS_SAMPLES
 LOWS = [name for name in ["float16", "bfloat16"] if name in DTYPES]
 
 
@@ -33,6 +39,10 @@ def random_operand(rng, like, dtype):
     data = np.array(rng.choices(values, k=int(np.prod(shape))), numpy_dtype(dtype)).reshape(shape)
     if shape and rng.random() < 0.2:
         data = np.asfortranarray(data)
+    if rng.random() < 0.1:
+        return pn.to_format(data, rng.choice(FORMATS[min(len(shape), 2)]))
+    if rng.random() < 0.05 and dtype != "bfloat16":
+        return data.tolist()
     return rng.choice([pn.Tensor, pn.Tensor, pn.asarray, pn.Parameter, np.asarray])(data)
 
 
@@ -66,16 +76,29 @@ def bits(value):
     return [bits(item) for item in value] if isinstance(value, list | tuple) else None
 
 
-def outcome(name, sample):
+def outcome(call, sample):
     """The call's result or error, and all that can be seen of it, on a copy of the sample."""
     args, kwargs = split_sample(copy.deepcopy(sample))
     before = bits(args)
     try:
-        result = pn.run_op(name, *args, **kwargs)
+        result = call(*args, **kwargs)
     except pn.DispatchError as error:
         assert bits(args) == before
         return error, (type(error), str(error), error.run_info.stage)
-    return result, (bits(result), bits(args))
+    return result, (type(result), bits(result), bits(args), aliases(result, args))
+
+
+def aliases(result, args):
+    """Whether the result is the first argument, or shares its memory."""
+    if not (args and isinstance(result, pn.Tensor) and isinstance(args[0], pn.Tensor)):
+        return None
+    return result is args[0], np.shares_memory(result.device_array(), args[0].device_array())
+
+
+def replays(name):
+    """An op's function, and its Python twin where the function is compiled."""
+    call = function(get_op_def(name))
+    return call, getattr(call, "python_replay", call)
 
 
 def check_prediction(name, sample, result):
@@ -87,32 +110,86 @@ def check_prediction(name, sample, result):
         return
     info = pn.explain(name, *args, **kwargs)
     outputs = () if result is None else result if isinstance(result, tuple) else (result,)
+    if info.op_def.infer is None:
+        return
     for spec, output in zip(info.out_specs or (), outputs, strict=True):
         data = output.numpy()
-        assert (output.dtype, output.shape) == (spec.dtype, data.shape)
+        assert (output.dtype, output.shape, output.format) == (spec.dtype, data.shape, spec.format)
         assert data.dtype == numpy_dtype(spec.dtype.name)
         assert all(p in (None, n) for p, n in zip(spec.shape, data.shape, strict=True))
 
 
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", ALL_SAMPLES)
 def test_replay_equals_pipeline_and_prediction(name):
     rng = random.Random(name)
     forget_plans()  # Once only, so that each call may meet a plan that another one made.
-    for _ in range(60):
-        sample = vary(rng, rng.choice(SAMPLES[name]), rng.choice(DTYPES))
+    compiled, in_python = replays(name)
+    for _ in range(50):
+        sample = vary(rng, rng.choice(ALL_SAMPLES[name]), rng.choice(DTYPES))
         scopes = random_scopes(rng)
         with ExitStack() as stack:
             for scope in scopes:
                 stack.enter_context(scope)
             try:
                 with full_pipeline():
-                    result, expected = outcome(name, sample)
-                assert outcome(name, sample)[1] == expected
-                assert outcome(name, sample)[1] == expected
+                    result, expected = outcome(compiled, sample)
+                # The first of these may make the plan, and each of the others replays it.
+                for call in (rng.choice([compiled, in_python]), compiled, in_python):
+                    assert outcome(call, sample)[1] == expected
                 check_prediction(name, sample, result)
             except BaseException as error:
                 error.add_note(f"{name}{sample} under {scopes}")
                 raise
+
+
+STEPS = {  # Each takes two tensors of the program, and a small int.
+    "add": lambda a, b, n: ("add", a, b),
+    "scale": lambda a, b, n: ("multiply", a, n / 3),
+    "product": lambda a, b, n: ("matmul", a, b),
+    "transpose": lambda a, b, n: ("matrix_transpose", a),
+    "row": lambda a, b, n: ("getitem", a, n),
+    "rows": lambda a, b, n: ("getitem", a, slice(n, None)),
+    "join": lambda a, b, n: ("concat", [a, b]),
+    "tile": lambda a, b, n: ("to_format", a, ["NCHW", "FRACTAL_NZ", "DefaultFormat"][n % 3]),
+    "real": lambda a, b, n: ("real", a),
+    "narrow": lambda a, b, n: ("astype", a, ["float16", "int32", "float64"][n % 3]),
+    "update": lambda a, b, n: ("assign_add", a, b),
+    "store": lambda a, b, n: ("setitem", a, n, n + 0.5),
+    "lerp": lambda a, b, n: ("users_ops.lerp", a, b),
+    "decay": lambda a, b, n: ("users_ops.decay", a),
+    "head": lambda a, b, n: ("users_ops.head", a),
+}
+
+
+def run_program(seed, twin):
+    """All that can be seen after each of 40 calls on the results of earlier ones."""
+    rng = random.Random(seed)
+    data = np.random.default_rng(seed).normal(size=(3, 4, 4)).astype(np.float32)
+    tensors, seen = (
+        [pn.Parameter(data[0]), pn.Tensor(data[1]), pn.Parameter(data[2], "float16")],
+        [],
+    )
+    with pn.autocast(rng.choice([None, *LOWS]), level=rng.choice(["auto", "all"])):
+        for _ in range(40):
+            step = STEPS[rng.choice(list(STEPS))]
+            name, *args = step(rng.choice(tensors), rng.choice(tensors), rng.randrange(5))
+            try:
+                result = replays(name)[twin](*args)
+            except pn.DispatchError as error:
+                seen.append(str(error))
+                continue
+            if result is not None and result.size < 100:
+                tensors.append(result)
+            seen.append(bits(tensors))
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_sequence_of_calls_replays_as_it_first_ran(seed):
+    with full_pipeline():
+        expected = run_program(seed, 0)
+    for twin in (seed % 2, 0, 1):
+        assert run_program(seed, twin) == expected
 
 
 def in_scope(i, x):
@@ -141,6 +218,9 @@ def enters_the_pipeline(call):
     [
         lambda i, x: x * (i + 0.5),
         lambda i, x: x[i],
+        lambda i, x: x[np.int64(i)],
+        lambda i, x: x + np.full(8, i),
+        lambda i, x: pn.asarray([i, 2.5]),
         lambda i, x: x[i : i + 2],
         lambda i, x: x.__setitem__(i, 0.0),
         lambda i, x: scheduled(x, lr=0.1 * i),
@@ -176,3 +256,83 @@ def test_a_plan_does_not_serve_a_call_that_forbids_its_copy():
         call()
         with pytest.raises(ValueError, match="copy is False"):
             call(copy=False)
+
+
+@pytest.mark.parametrize("order", [(8, 16), (16, 8)])
+def test_a_default_dtype_may_go_by_an_attributes_value(order, twice):
+    for bits_wanted in order:
+        dtype = f"int{bits_wanted}"
+        assert pn.explain(quantize, ones(2), bits=bits_wanted).out_specs[0].dtype.name == dtype
+        check(quantize(ones(2), bits=bits_wanted), dtype, [2 ** (bits_wanted - 1) - 1] * 2)
+
+
+@pytest.mark.parametrize("format", ["NCHW", "ND", "NHWC"])
+@pytest.mark.parametrize("view", [pn.real, lambda x: x[...], lambda x: pn.squeeze(x, ())])
+def test_a_view_of_a_formatted_tensor_is_plain(view, format, twice):
+    x = pn.to_format(ones((1, 2, 3, 4)), format)
+    assert view(x).spec == pn.TensorSpec((1, 2, 3, 4), pn.float32)
+
+
+@pytest.mark.parametrize("kind", [float, np.float64, np.float32, complex, np.complex128])
+def test_the_sign_of_an_attributes_zero_counts(kind, twice):
+    for zero in (0.0, -0.0):
+        last = pn.linspace(1, kind(zero), 2).numpy()[-1].real
+        assert np.signbit(last) == np.signbit(zero)
+
+
+@pytest.mark.parametrize("how", ["by hand", "from a built-in"])
+def test_a_definition_from_outside_the_library_is_never_trusted(how):
+    results = iter([np.ones(2, np.float32), np.ones(3, np.float32)])
+    definition = attrs.evolve(get_op_def("negative"), kernel=lambda x: next(results))
+    if how == "by hand":
+        args = definition.args
+        definition = OpDef("odd", args, definition.kernel, infer=broadcast, builtin=True)
+    call = function_of(definition)
+    check(call(ones(2)), "float32", [1, 1])
+    with refused(TypeError, "float32[2]", "float32[3]"):
+        call(ones(2))
+
+
+def lines_run(call):
+    """A measure of work that, unlike time, is the same on every run."""
+    count = 0
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+@pn.op
+def pieces(x) -> list[np.ndarray]:
+    return list(x[:, None] + 1)
+
+
+def mixed(count):
+    return [ones(1 + i, ["int8", "uint8", "float16", "float32"][i % 4]) for i in range(count)]
+
+
+MANY_TENSORS = {
+    "mixed dtypes": lambda n: partial(pn.concat, mixed(n)),
+    "no member has the common dtype": lambda n: partial(
+        pn.concat, [ones(1 + i, ["int8", "uint8"][i % 2]) for i in range(n)]
+    ),
+    "lists": lambda n: partial(pn.concat, [[1.0]] * n),
+    "printed": lambda n: pn.explain(pn.concat, mixed(n)).render,
+    "outputs": lambda n: partial(pieces, ones(n)),
+}
+
+
+@pytest.mark.parametrize("name", MANY_TENSORS)
+def test_a_first_calls_work_is_in_proportion_to_its_tensors(name):
+    with full_pipeline():
+        few, many = (lines_run(MANY_TENSORS[name](count)) for count in (40, 400))
+    assert many < 11 * few

@@ -1,6 +1,8 @@
 """Every scope behaves as a context variable does, as a block and as a decorator."""
 
 import asyncio
+import contextvars
+import functools
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ import pytest
 from helpers import ones
 
 import pynative as pn
+from ops.casting import quiet
 
 SEEN = []
 
@@ -204,3 +207,104 @@ def test_a_closed_recording_takes_no_more():
         return len(calls)
 
     assert asyncio.run(main()) == 0
+
+
+def suspended_in(scope):
+    def steps():
+        with scope:
+            yield
+
+    generator = steps()
+    next(generator)
+    return generator
+
+
+def in_a_kernel(generator):
+    """The garbage collector may run there, and a built-in's kernel has a context of its own."""
+    quiet().run(generator.clear)
+
+
+def in_an_observer(generator):
+    with pn.observe(lambda info: generator.clear()):
+        pn.ones(1)
+
+
+def in_a_thread(generator):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(generator.clear).result()
+
+
+def resumed_in_a_thread(generator):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(list, generator[0]).result()
+
+
+def in_a_copy_of_the_context(generator):
+    contextvars.copy_context().run(generator.clear)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        list.clear,
+        in_a_kernel,
+        in_an_observer,
+        in_a_thread,
+        resumed_in_a_thread,
+        in_a_copy_of_the_context,
+    ],
+)
+def test_a_suspended_generators_scope_ends_wherever_it_is_left(end, scope, active):
+    generator = [suspended_in(scope)]
+    assert active()
+    with pn.device("meta"):
+        end(generator)
+        assert pn.ones(1).device == "meta"
+        with pn.device("cpu"):
+            assert not active()
+    assert not active()
+
+
+def test_a_generator_ends_its_own_entry_into_a_shared_scope(scope, active):
+    with ThreadPoolExecutor(1) as pool:
+        generator = pool.submit(suspended_in, scope).result()
+        with scope:
+            generator.close()
+            assert active()
+        assert (active(), pool.submit(active).result()) == (False, False)
+
+
+def test_a_scope_can_be_left_before_a_generator_inside_it(scope, active):
+    with scope:
+        generator = suspended_in(pn.device("meta"))
+    assert pn.ones(1).device == "meta"
+    generator.close()
+    assert (active(), pn.ones(1).device) == (False, "cpu")
+
+
+def hidden(function):
+    return functools.wraps(function)(lambda: function())
+
+
+def as_object(function):
+    return type("Callable", (), {"__call__": staticmethod(function)})()
+
+
+@pytest.mark.parametrize("disguise", [hidden, as_object])
+def test_a_body_that_runs_after_the_call_is_covered(disguise, scope, active):
+    async def coroutine():
+        await asyncio.sleep(0)
+        return active()
+
+    def generator():
+        yield active()
+
+    async def async_generator():
+        yield active()
+
+    async def main():
+        steps = [(inside, active()) async for inside in scope(disguise(async_generator))()]
+        return await scope(disguise(coroutine))(), steps
+
+    assert asyncio.run(main()) == (True, [(True, False)])
+    assert [(inside, active()) for inside in scope(disguise(generator))()] == [(True, False)]

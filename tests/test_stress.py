@@ -1,18 +1,21 @@
 """Long runs, threads, tasks, processes and interruptions. benchmarks/soak.py runs for longer."""
 
 import asyncio
+import gc
 import itertools
 import multiprocessing
+import signal
 import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any
 
 import numpy as np
 import pytest
 from helpers import check, f16, f32, i32, ones, refused
 from subprocesses import ROOT, run_python
+from users_ops import lerp
 
 import pynative as pn
 from ops import In, Input, broadcast
@@ -226,6 +229,21 @@ def test_a_write_at_any_moment_of_a_cast_is_seen_by_the_next_call():
             check(x @ weight, "float16", weight.tolist())
 
 
+def test_an_interrupt_at_any_line_of_a_write_leaves_no_stale_cast():
+    weight, x = pn.Parameter([[0.0]]), f32([[1]])
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pn.autocast(pn.float16):
+        weight += 1
+        for call in at_each_line(lambda: weight.__iadd__(1), interrupt):
+            x @ weight
+            with suppress(KeyboardInterrupt):
+                call()
+            check(x @ weight, "float16", weight.tolist())
+
+
 def test_an_interrupt_at_any_line_of_a_first_call_leaves_the_caches_sound():
     weight, x = pn.Parameter([[3.0]]), i32([[2]])
 
@@ -246,6 +264,79 @@ def test_an_interrupt_at_any_line_of_a_first_call_leaves_the_caches_sound():
             assert current_mode() is mode
             check(x @ weight, "float16", [[6]])
     assert stopped > 100
+
+
+CALLS_TO_INTERRUPT = {
+    "an update": lambda x: x.__iadd__(1),
+    "a join": lambda x: pn.concat([x, np.ones(2)], axis=np.int8(0)),
+    "an index": lambda x: x[1, ...],
+    "a store": lambda x: x.__setitem__(slice(1), 2),
+    "a shape": lambda x: pn.reshape(x, (-1, 1)),
+    "a list": lambda x: pn.asarray([1, 2.5], dtype=np.float32),
+    "a user's op": lambda x: lerp(x, x, weight=1),
+}
+HANDLERS_ERRORS = [RuntimeError, KeyError, AttributeError, TypeError, ValueError, IndexError]
+
+
+@pytest.mark.parametrize("state", ["first call", "new shape", "replay"])
+@pytest.mark.parametrize("name", CALLS_TO_INTERRUPT)
+def test_a_handlers_exception_arrives_as_it_is_from_any_line(name, state):
+    """Python calls a trace function as it does a signal handler, with the frame that it stops."""
+
+    class Everything(*HANDLERS_ERRORS, OverflowError):
+        """What every `except` on the way would catch."""
+
+    raised, x = [], ones(4)
+
+    def handler():
+        raised.append(Everything())
+        raise raised[-1]
+
+    make_call = CALLS_TO_INTERRUPT[name]
+    make_call(x)
+    for call in at_each_line(lambda: make_call(x), handler):
+        if state != "replay":
+            forget_plans()
+        if state == "new shape":
+            make_call(ones(5))
+        raised.clear()
+        x[...] = 1
+        try:
+            call()
+        except Everything as error:
+            assert [error] == raised
+            assert not hasattr(error, "__notes__")
+        else:
+            assert not raised
+        assert x.tolist()[1] in (1, 2)
+        assert pn.current_run_info() is None
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs POSIX timers")
+@pytest.mark.parametrize("kind", [TimeoutError, *HANDLERS_ERRORS])
+def test_a_real_signal_is_never_lost_and_no_write_is_repeated(kind):
+    def handler(number, frame):
+        raise kind("from the handler")
+
+    def until_interrupted(step, seconds):
+        with pytest.raises(kind, match="^.?from the handler.?$") as caught:
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+            for _ in range(1_000_000):
+                step()
+        assert type(caught.value) is kind
+
+    small, large, done = ones(3), ones(3_000_000), []
+    previous = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python itself drops what is raised inside a finalizer.
+    try:
+        for i in range(30):
+            until_interrupted(lambda: pn.concat([small, small])[1], 1e-4 + i * 1e-6)
+        until_interrupted(lambda: done.append(large.__iadd__(1)), 0.01)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+        gc.enable()
+    assert np.unique(large.numpy()).tolist() in ([1 + len(done)], [2 + len(done)])
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, ZeroDivisionError, KeyError])

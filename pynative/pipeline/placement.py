@@ -37,7 +37,8 @@ def _move(info: FrontendOpRunInfo, operand: Operand, device: Device, reason: str
             f"cannot write into {name}, which is on {source}: {reason}.\n"
             f"Move the other side first, with to_device({source!r}), or make a new tensor."
         )
-    if info.op_def.view and info.attrs.get("copy") is False:
+    # Where None means "if it must", False means "never". For astype, False means "if it must".
+    if info.attrs.get("copy") is False and info.op_def.by_name["copy"].default is None:
         raise DispatchValueError(f"copy is False, but {source} to {device} needs a copy.")
     if operand.input_rule.reads != "shape":
         info.casts.append(Cast("signature_cast", name, source, device, reason))

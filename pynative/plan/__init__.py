@@ -2,6 +2,7 @@
 
 from pynative.plan.building import plan_of
 from pynative.plan.plan import Plan
+from pynative.plan.preparing import prepare
 from pynative.plan.running import current_run_info, run_plan
 
-__all__ = ["Plan", "current_run_info", "plan_of", "run_plan"]
+__all__ = ["Plan", "current_run_info", "plan_of", "prepare", "run_plan"]

@@ -6,6 +6,7 @@ from ops.casting import widened
 from ops.dtype import HALVES, Number
 from pynative.plan.inputs import InputCasts, OperandCasts
 from pynative.plan.plan import Plan
+from pynative.plan.preparing import prepare
 from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 
@@ -22,7 +23,7 @@ def plan_of(info: FrontendOpRunInfo) -> Plan:
     casts: tuple[InputCasts, ...] = casts_of(info.bound)
     attributes = {name: info.attrs[name] for name in op.planned}
     plan = Plan(op, info.device, casts, info.inputs, attributes, info.out_type, info.out_specs)
-    return plan.prepare()
+    return prepare(plan)
 
 
 def _widens(info: FrontendOpRunInfo) -> bool:

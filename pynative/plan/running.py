@@ -67,15 +67,18 @@ def _call_any_kernel(
     first_keyword = len(arguments) - len(plan.keywords)
     for name in plan.keywords:
         keywords[name] = arguments.pop(first_keyword)
-    token = None
+    outer = RUNNING.get()
     try:
         if op.trusted:
             return quiet().run(plan.kernel, *arguments, **keywords)
-        token = RUNNING.set(get_run_info or RUNNING.get())
-        return plan.kernel(*arguments, **keywords)
+        RUNNING.set(get_run_info or outer)
+        result = plan.kernel(*arguments, **keywords)
+        RUNNING.set(outer)  # Not in `finally`, which an interrupt could cut short.
+        return result
+    except BaseException:
+        RUNNING.set(outer)
+        raise
     finally:
-        if token is not None:
-            RUNNING.reset(token)
         if op.writes:  # Even a kernel that failed may have written.
             for tensor in written_tensors(op, values):
                 if tensor._master is not None:

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from ops.device import CPU
 from ops.op_def import AnyOp
 from ops.spec import spec_of
-from pynative.plan import Plan
+from pynative.plan import Plan, prepare
 from pynative.replay.families import Family, family_key, has_family
 from pynative.run_info import FrontendOpRunInfo
 
@@ -81,5 +83,4 @@ def _for_any_slice(plan: Plan) -> Plan:
     if not plan.out_specs or slice not in map(type, index):
         return plan
     out_specs = tuple([spec_of(None, each.dtype) for each in plan.out_specs])
-    decisions = (plan.casts, plan.input_specs, plan.attributes, plan.out_type, out_specs)
-    return Plan(plan.op, plan.device, *decisions).prepare(plan)
+    return prepare(attrs.evolve(plan, out_specs=out_specs), plan)

@@ -6,6 +6,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
 
+import attrs
+
 from ops.binding import bind
 from ops.errors import DispatchError, reraise_if_from_signal
 from ops.op_def import AnyOp
@@ -16,8 +18,8 @@ from pynative.pipeline.location import caller
 from pynative.plan import Plan, run_plan
 from pynative.plan.running import GetRunInfo
 from pynative.replay.cache import Key, PlanCache
-from pynative.replay.host_data import readers
-from pynative.replay.keys import NO_KEY, key_functions
+from pynative.replay.host_data import Reader, readers
+from pynative.replay.keys import NO_KEY, KeyFunction, key_functions
 from pynative.run_info import FrontendOpRunInfo
 
 Args = tuple[Any, ...]
@@ -25,6 +27,7 @@ Kwargs = dict[str, Any]
 Declines = Callable[..., bool]
 
 
+@attrs.define(init=False, eq=False, repr=False)
 class Calls:
     """All that a function needs to serve one definition. A new definition gets a new one.
 
@@ -32,19 +35,23 @@ class Calls:
     arguments that ``declines`` is true of.
     """
 
-    __slots__ = (
-        *(
-            "op",
-            "declines",
-            "cache",
-            "plans",
-            "key_functions",
-            "readers",
-            "arity",
-            "defaults_after",
-        ),
-        *("positional", "defaults", "keyword_positions", "trusted", "writes"),
-    )
+    op: AnyOp
+    declines: Declines | None
+    cache: PlanCache
+    plans: dict[object, Any]
+    key_functions: tuple[KeyFunction, ...]
+    readers: list[tuple[int, Reader]]
+    arity: int | None
+    """How many positional arguments make a call that needs no binding."""
+    defaults_after: dict[int, Args]
+    """For each number of positional arguments that makes a whole call, the other values."""
+
+    # The compiled replay reads slots alone, so these of the op's facts are here too.
+    positional: int
+    defaults: Args
+    keyword_positions: dict[str, int]
+    trusted: bool
+    writes: bool
 
     def __init__(self, op: AnyOp, declines: Declines | None) -> None:
         self.op, self.declines = op, declines
@@ -52,12 +59,8 @@ class Calls:
         self.plans = self.cache.plans
         self.key_functions, self.readers = key_functions(op), readers(op)
         self.arity = op.positional if op.positional == len(op.args) else None
-        """How many positional arguments make a call that needs no binding."""
         least = max(op.required_positions, default=-1) + 1
         self.defaults_after = {n: op.defaults[n:] for n in range(least, op.positional + 1)}
-        """For each number of positional arguments that makes a whole call, the other values."""
-
-        # The compiled replay reads slots alone, so it finds these of the op's facts here.
         self.positional, self.defaults = op.positional, op.defaults
         self.keyword_positions = op.keyword_positions
         self.trusted, self.writes = op.trusted, op.writes

@@ -13,7 +13,7 @@ from ops.spec import TensorSpec, spec_of
 from pynative.pipeline.execute import check_room
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.pipeline.predict import infer_specs
-from pynative.plan import Plan
+from pynative.plan import Plan, prepare
 from pynative.plan.inputs import index_parts
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
@@ -69,7 +69,7 @@ class Family(NamedTuple):
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype, device)
         check_room(op, out_specs)
         plan = Plan(op, device, earlier.casts, inputs, attributes, out_type, out_specs)
-        return plan.prepare(earlier)
+        return prepare(plan, earlier)
 
 
 def _reshaped(spec: Any, value: Any) -> Any:
