@@ -36,6 +36,7 @@ def asarray(
 
 
 def _infer_astype(x: TensorSpec, dtype: Number) -> TensorSpec:
+    """The same shape in another dtype. MindSpore's ``CastInferShape``."""
     check_keeps_imaginary("x", x.dtype, dtype)
     return x.with_dtype(dtype)
 

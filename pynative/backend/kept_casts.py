@@ -13,10 +13,7 @@ _OVERHEAD = 128  # What keeping one more cast costs, counted in elements.
 
 
 class Master:
-    """The memory of one Parameter, and the casts made from it. Each view of it points here.
-
-    Keeping the master copy and reusing its cast is MindSpore's ``DoParamMixPrecisionCast``.
-    """
+    """The memory of one Parameter, and the casts made from it. Each view of it points here."""
 
     __slots__ = ("__weakref__", "casts", "data", "name", "_size_of_parts")
 

@@ -22,10 +22,7 @@ from pynative.tensor import Tensor
 
 
 def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
-    """Apply the casts, run the kernel and hold its result to the prediction.
-
-    Applying one cast is MindSpore's ``DoAutoCast``.
-    """
+    """Apply the casts, run the kernel and hold its result to the prediction."""
     op = info.op_def
     for operand in info.operands:
         if isinstance(operand.value, TensorSpec):

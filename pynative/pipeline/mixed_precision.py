@@ -11,23 +11,27 @@ from pynative.tensor import Parameter
 def mixed_precision(info: FrontendOpRunInfo, mode: Mode) -> None:
     """Cast every real floating tensor by the op's rule. Ints, complex and weak scalars stay.
 
-    MindSpore's ``SetTensorMixPrecisionCast``. Its body for one operand is
-    ``DoParamMixPrecisionCast``, and a sequence's members are operands like any other, which
-    ``DoParamMixPrecisionCastTuple`` is needed for there.
+    MindSpore's ``SetTensorMixPrecisionCast``.
     """
-    op, policy = info.op_def, mode.policy
-    if policy is None or info.attrs.get("dtype") is not None:
+    policy, kept_by = mode.policy, mode.kept_by
+    if policy is not None and info.attrs.get("dtype") is None:
+        for operand in info.operands:
+            _cast_operand(info, operand, policy, kept_by)
+
+
+def _cast_operand(
+    info: FrontendOpRunInfo, operand: Operand, policy: Policy, kept_by: str | None
+) -> None:
+    """MindSpore's ``DoParamMixPrecisionCast``, and its ``DoParamMixPrecisionCastTuple``."""
+    op, spec, rule = info.op_def, operand.spec, operand.input_rule
+    shares_memory = rule.write or (op.view and operand is info.bound[0])
+    if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
         return
-    for operand in info.operands:
-        spec, rule = operand.spec, operand.input_rule
-        shares_memory = rule.write or (op.view and operand is info.bound[0])
-        if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
-            continue
-        dtype, reason = _decide(op, rule.autocast, policy, mode.kept_by)
-        if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):
-            continue
-        if rule.group != MAIN_GROUP or accepts(op.dtypes, dtype):
-            info.cast(operand, "mixed_precision", dtype, _whose(operand) + reason)
+    dtype, reason = _decide(op, rule.autocast, policy, kept_by)
+    if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):
+        return
+    if rule.group != MAIN_GROUP or accepts(op.dtypes, dtype):
+        info.cast(operand, "mixed_precision", dtype, _whose(operand) + reason)
 
 
 def _decide(

@@ -119,7 +119,10 @@ def _casting_loader(op: AnyOp, casts: OperandCasts) -> Loader:
 
 @attrs.frozen
 class CastLoader:
-    """Casts a tensor on the CPU. Inside autocast, a Parameter's cast is made once."""
+    """Casts a tensor on the CPU. Inside autocast, a Parameter's cast is made once.
+
+    MindSpore's ``DoAutoCast``.
+    """
 
     convert: Convert
     astype: Any

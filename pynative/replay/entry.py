@@ -40,7 +40,7 @@ class Entry:
             self.calls: Calls | None = None
             function = self.function
             function.__name__ = function.__qualname__ = op.name.rpartition(".")[2]
-            function.__doc__ = op.doc or None
+            function.__doc__, function.__annotations__ = op.doc or None, {}
             vars(function).update(op_def=op, __wrapped__=op)
 
     def load(self) -> Calls:
@@ -54,7 +54,7 @@ compiled = load_compiled(Entry)
 
 
 def python_replay(entry: Entry) -> Callable[..., Any]:
-    """Bind the arguments, look their plan up, and run it. ``_compiled.c`` is this in C."""
+    """Bind the arguments, look their plan up, and run it. ``c/calls.h`` is this in C."""
 
     def replay(*args: Any, **kwargs: Any) -> Any:
         calls = entry.calls or entry.load()

@@ -1,0 +1,119 @@
+/* What accelerator.py hands over, and how to read it safely. */
+
+#define SLOTS(X)                                                                                   \
+    X(Tensor__data) X(Tensor__spec) X(Tensor__master) X(Mode_key) X(Entry_calls)                   \
+    X(TensorSpec_key) X(TensorSpec_shape) X(TensorSpec_dtype)                                      \
+    X(Calls_plans) X(Calls_key_functions) X(Calls_positional) X(Calls_defaults)                    \
+    X(Calls_keyword_positions) X(Calls_trusted) X(Calls_writes)                                    \
+    X(Plan_arguments) X(Plan_loaders) X(Plan_keywords) X(Plan_kernel) X(Plan_finish)               \
+    X(CastLoader_astype) X(Plan_out_spec) X(Plan_out_dtype) X(Plan_needs_quiet) X(Plan_is_view)
+#define OBJECTS(X)                                                                                 \
+    X(MODE) X(RUNNING) X(QUIET_CONTEXT) X(REQUIRED) X(NO_KEY) X(TRUE_KEY) X(FALSE_KEY)             \
+    X(operand_key) X(sequence_key) X(index_key) X(attribute_key) X(unplanned_key)                  \
+    X(load_data) X(load_each_data) X(index_parts) X(spec_of) X(finish_plain)
+#define METHODS(X) X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) /* Of `Calls`. */
+
+typedef struct {
+    PyTypeObject *owner;
+    Py_ssize_t offset;
+} Slot;
+
+#define DECLARE_SLOT(name) static Slot name;
+#define DECLARE_OBJECT(name) static PyObject *name;
+#define DECLARE_METHOD(name) static PyObject *name##_name;
+SLOTS(DECLARE_SLOT)
+OBJECTS(DECLARE_OBJECT)
+METHODS(DECLARE_METHOD)
+
+#define AT(object, slot) (*(PyObject **)((char *)(object) + (slot).offset))
+#define ITEMS(tuple) (((PyTupleObject *)(tuple))->ob_item)
+#define MOST 16 /* Parameters. An op with more replays in Python. */
+
+/* A slot's value, borrowed. NULL, with no error, if the object is NULL or has no such value. */
+static inline PyObject *
+peek(PyObject *object, Slot slot)
+{
+    return object && PyObject_TypeCheck(object, slot.owner) ? AT(object, slot) : NULL;
+}
+
+static inline PyObject *
+peek_tuple(PyObject *object, Slot slot)
+{
+    PyObject *value = peek(object, slot);
+    return value && PyTuple_Check(value) ? value : NULL;
+}
+
+static PyObject *
+damaged(const char *what)
+{
+    return PyErr_Format(PyExc_TypeError, "the compiled replay was given %s", what);
+}
+
+/* An int from 0 to below `end`. -1, with no error, for any other object and for NULL. */
+static Py_ssize_t
+as_position(PyObject *number, Py_ssize_t end)
+{
+    if (!number || !PyLong_CheckExact(number))
+        return -1;
+    int overflow;
+    long long value = PyLong_AsLongLongAndOverflow(number, &overflow);
+    return value >= 0 && value < end ? (Py_ssize_t)value : -1;
+}
+
+/* A few references that we own. On the stack, they cost less than a tuple. */
+typedef struct {
+    PyObject *items[MOST];
+    Py_ssize_t count;
+} Values;
+
+/* From a tuple or a list. False, and empty, for any other object, and for one that is too long. */
+static int
+fill(Values *values, PyObject *items)
+{
+    int fits = items && (PyTuple_Check(items) || PyList_Check(items)) && Py_SIZE(items) <= MOST;
+    values->count = fits ? Py_SIZE(items) : 0;
+    for (Py_ssize_t i = 0; i < values->count; i++)
+        values->items[i] = Py_NewRef(PySequence_Fast_ITEMS(items)[i]);
+    return fits;
+}
+
+static void
+release(Values *values)
+{
+    while (values->count > 0)
+        Py_DECREF(values->items[--values->count]);
+}
+
+static PyObject *
+tuple_of(PyObject *const *items, Py_ssize_t count)
+{
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t i = 0; tuple && i < count; i++)
+        PyTuple_SET_ITEM(tuple, i, Py_NewRef(items[i]));
+    return tuple;
+}
+
+static PyObject *
+peek_data(PyObject *tensor) { return peek(tensor, Tensor__data); }
+
+static PyObject *
+peek_key(PyObject *tensor) { return peek(peek(tensor, Tensor__spec), TensorSpec_key); }
+
+/* A tuple of `peek_at` each tensor in a list or a tuple. For anything else, `otherwise(values)`. */
+static PyObject *
+map_tensors(PyObject *(*peek_at)(PyObject *), PyObject *values, PyObject *otherwise)
+{
+    if (!PyList_CheckExact(values) && !PyTuple_CheckExact(values))
+        return PyObject_CallOneArg(otherwise, values);
+    Py_ssize_t count = Py_SIZE(values);
+    PyObject *found = PyTuple_New(count); /* It may collect garbage, which may change a list. */
+    for (Py_ssize_t i = 0; found && i < count; i++) {
+        PyObject *item = i < Py_SIZE(values) ? peek_at(PySequence_Fast_ITEMS(values)[i]) : NULL;
+        if (!item) {
+            Py_DECREF(found);
+            return PyObject_CallOneArg(otherwise, values);
+        }
+        PyTuple_SET_ITEM(found, i, Py_NewRef(item));
+    }
+    return found;
+}
