@@ -27,6 +27,8 @@ class InferCall(NamedTuple):
     keywords: tuple[tuple[str, int | str], ...]
     attributes: frozenset[str]
     """The attributes that it names. Plans depend on these alone."""
+    is_like_broadcast: bool
+    """Whether it takes every input in order, and then ``result_dtype`` alone. Most do."""
 
     @classmethod
     def between(cls, function: Callable[..., Any], args: Sequence[Arg]) -> Self:
@@ -79,12 +81,16 @@ class InferCall(NamedTuple):
             )
         sources = {*keywords.values(), *(each for each, _ in positional)}
         needed = frozenset(name for name in attributes if name in sources)
-        return cls(function, tuple(positional), tuple(keywords.items()), needed)
+        in_order = positional == [(i, False) for i in range(len(inputs))]
+        is_like_broadcast = in_order and not needed and list(keywords) == [RESULT_DTYPE]
+        return cls(function, tuple(positional), tuple(keywords.items()), needed, is_like_broadcast)
 
-    def __call__(
+    def run(
         self, inputs: Sequence[Any], attributes: Mapping[str, Any], result_dtype: Number | None
     ) -> Any:
         """Call the function for one call of the op."""
+        if self.is_like_broadcast:
+            return self.function(*inputs, result_dtype=result_dtype)
         # The only name that is not among the attributes is RESULT_DTYPE.
         args, kwargs = [], {}
         for source, spread in self.positional:

@@ -208,8 +208,8 @@ class OpDef(Generic[P, R_co]):
         if self.default_dtype and not self.trusted:
             parameters = inspect.signature(self.default_dtype).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-            by_keyword = list(parameters)[1 + len(self.inputs) :]  # After the rules and the specs.
-            deciding.update(self.by_name if takes_all else by_keyword)
+            after_rules = list(parameters)[1:]
+            deciding.update(self.by_name if takes_all else after_rules)
         return tuple(arg.name for arg in self.attributes if arg.name in deciding)
 
     @cached_property

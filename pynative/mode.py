@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -54,7 +55,7 @@ class Layer:
     """The ``id`` of the frame that entered it, if that is a generator's or a coroutine's."""
 
 
-@attrs.define(eq=False, weakref_slot=False)
+@attrs.define(eq=False)
 class Mode:
     """A snapshot of the open scopes. A scope makes a new one over the old.
 
@@ -78,12 +79,15 @@ class Mode:
     """The ``keep_float32`` pattern that covers the scope, if one does."""
     key: str | None = None if DEBUG else "default"
     """All that plans depend on, which leaves out scope names. None turns replay off."""
+    is_unobserved: bool = False
+    """Whether it only stands in for the mode of its layer, while observers run."""
     _unobserved: "Mode | None" = None
 
     def under(self, layer: Layer) -> "Mode":
         """This mode with a layer on top."""
         mode = object.__new__(Mode)
-        mode.layer, mode.outer, mode._unobserved = layer, self, None
+        mode.layer, mode.outer = layer, self
+        mode.is_unobserved, mode._unobserved = False, None
         mode.rules, mode.policy, mode.keeper = self.rules, self.policy, self.keeper
         mode.scope, mode.device, mode.on_read = self.scope, self.device, self.on_read
         mode.observers, mode.observed_stages = self.observers, self.observed_stages
@@ -103,9 +107,10 @@ class Mode:
     def unobserved(self) -> "Mode":
         """The mode that observers run in."""
         if self._unobserved is None:
-            self._unobserved = self.under(_UNOBSERVED)
-            self._unobserved.outer = self.outer  # No cycle, and no scope of its own.
-            self._unobserved.layer = self.layer
+            twin = self.under(_UNOBSERVED)
+            twin.layer, twin.outer = self.layer, self.outer  # No cycle, and no scope of its own.
+            twin.is_unobserved = True
+            self._unobserved = twin
         return self._unobserved
 
 
@@ -153,10 +158,16 @@ def run_unobserved(function: Callable[..., T], *args: Any) -> T:
     return result
 
 
-_open: dict[Mode, None] = {}
-"""The mode of every open scope, in any thread or task, outermost first."""
+_open: dict[int, weakref.ref[Mode]] = {}
+"""By ``id``, the mode of every open scope in any thread or task. A WeakSet is too slow."""
 
 _ENDED = Layer(None, lambda mode: None)
+
+
+def _open_modes() -> list[Mode]:
+    """Each comes after the modes that it lies over."""
+    alive = filter(None, [reference() for reference in list(_open.values())])
+    return sorted(alive, key=lambda mode: len(list(_outwards(mode))))
 
 
 def _innermost_open() -> Mode:
@@ -169,7 +180,7 @@ def _innermost_open() -> Mode:
 def push(layer: Layer) -> None:
     """Put a layer on the current mode."""
     mode = _innermost_open().under(layer)
-    _open[mode] = None
+    _open[id(mode)] = weakref.ref(mode)
     MODE.set(mode)
 
 
@@ -182,9 +193,9 @@ def pop(owner: object, generator: int | None, is_abandoned: bool) -> None:
     mode = _innermost_open()
     layer = mode.layer
     is_on_top = layer is not None and layer.owner is owner and layer.generator == generator
-    if is_on_top and mode.outer and mode in _open and not is_abandoned:
+    if is_on_top and mode.outer and not mode.is_unobserved and not is_abandoned:
         MODE.set(mode.outer)
-        del _open[mode]
+        _open.pop(id(mode), None)
     else:
         layer = _end_everywhere(owner, generator)
     if layer and layer.close:
@@ -194,7 +205,7 @@ def pop(owner: object, generator: int | None, is_abandoned: bool) -> None:
 def _end_everywhere(owner: object, generator: int | None) -> Layer | None:
     """Take a layer out of the modes that hold it. No context can be set from outside it."""
     ours = {each.layer for each in _outwards(MODE.get())}
-    entries = [each for each in list(_open) if each.layer and each.layer.owner is owner]
+    entries = [each for each in _open_modes() if each.layer and each.layer.owner is owner]
     if not entries:
         return None
 
@@ -203,8 +214,8 @@ def _end_everywhere(owner: object, generator: int | None) -> Layer | None:
 
     ended = max(reversed(entries), key=likelihood)
     layer, ended.layer = ended.layer, _ENDED
-    _open.pop(ended, None)
-    for mode in [ended, *list(_open)]:
+    _open.pop(id(ended), None)
+    for mode in [ended, *_open_modes()]:
         if mode.outer and mode.layer and ended in _outwards(mode):
             fresh = mode.outer.under(mode.layer)
             mode.key = None  # No plan is kept under the old key meanwhile.
@@ -224,8 +235,8 @@ def lift_to(base: Mode) -> list[Layer]:
     below = set(_outwards(base))
     layers = []
     for mode in _outwards(MODE.get()):
-        if mode.layer and mode in _open and mode not in below:
+        if mode.layer and mode.layer is not _ENDED and mode not in below:
             layers.append(mode.layer)
-            del _open[mode]
+            _open.pop(id(mode), None)
     MODE.set(base)
     return layers[::-1]

@@ -42,6 +42,7 @@ def test_an_ops_callable_is_like_a_function():
     assert "gelu(x: Tensor, approximate" in pydoc.render_doc(pn.gelu, renderer=pydoc.plaintext)
     assert "def gelu(" in inspect.getsource(pn.gelu)
     assert inspect.isroutine(pn.gelu)
+    assert inspect.getfullargspec(pn.gelu)
     assert repr(pn.gelu).startswith("<function gelu at ")
     assert copy.deepcopy(pn.gelu) is weakref.ref(pn.gelu)() is pn.gelu
     bound = Holder([1.0]).twice

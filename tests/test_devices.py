@@ -229,6 +229,11 @@ def test_meta_refuses_what_the_cpu_refuses_without_values():
         unpredicted(x)
 
 
+def test_nothing_is_nonfinite_on_meta():
+    with pn.break_on(when=pn.nonfinite):
+        assert (meta(2) / 0).shape == (2,)
+
+
 def test_only_the_cpu_checks_for_room():
     assert (meta(2**25, 2**25) + 1).shape == (2**25, 2**25)
 

@@ -15,7 +15,8 @@ from samples import SAMPLES, split_sample
 from users_ops import USERS_SAMPLES, quantize
 
 import pynative as pn
-from ops import OpDef, broadcast, get_op_def
+from ops import In, OpDef, broadcast, get_op_def
+from ops.attributes import DType
 from pynative.defining import function
 from pynative.replay import forget_plans, function_of
 
@@ -336,3 +337,23 @@ def test_a_first_calls_work_is_in_proportion_to_its_tensors(name):
     with full_pipeline():
         few, many = (lines_run(MANY_TENSORS[name](count)) for count in (40, 400))
     assert many < 11 * few
+
+
+def test_a_default_dtype_gets_an_attribute_that_only_it_names():
+    def by_bits(rules, *specs, dtype, bits=8):
+        return pn.Int(bits)
+
+    @pn.op(infer=lambda a, dtype: a.with_dtype(dtype), default_dtype=by_bits)
+    def first(a: In, b: In, *, bits: int = 8, dtype: DType = None):
+        return a.astype(dtype.dtype)
+
+    dtypes = [first(ones(1), ones(1), bits=bits).dtype for bits in (8, 16, 8)]
+    assert dtypes == [pn.int8, pn.int16, pn.int8]
+
+
+def test_the_sign_of_an_attributes_nan_counts():
+    @pn.op(infer=lambda x, sign: x)
+    def signed(x, *, sign: float):
+        return np.copysign(x, sign)
+
+    assert [signed(ones(1), sign=sign).item() for sign in (np.nan, -np.nan)] == [1, -1]

@@ -5,6 +5,8 @@ import contextvars
 import functools
 import inspect
 import threading
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -308,3 +310,27 @@ def test_a_body_that_runs_after_the_call_is_covered(disguise, scope, active):
 
     assert asyncio.run(main()) == (True, [(True, False)])
     assert [(inside, active()) for inside in scope(disguise(generator))()] == [(True, False)]
+
+
+def test_a_returned_coroutine_or_generator_keeps_its_ways(scope, active):
+    @types.coroutine
+    def old_style():
+        yield
+        return active()
+
+    async def main():
+        return await scope(hidden(old_style))()
+
+    assert asyncio.run(main())
+    scope(hidden(main))().close()  # With no warning that `main` was never awaited.
+    generator = (each for each in [1])
+    assert scope(lambda given: given)(generator) is generator
+
+
+def test_a_scope_that_is_never_left_dies_with_its_context():
+    def callback(info): ...
+
+    reference = weakref.ref(callback)
+    contextvars.copy_context().run(pn.observe(callback).__enter__)
+    del callback
+    assert reference() is None

@@ -9,6 +9,7 @@ from pynative.backend.reading import NESTING, is_array
 from pynative.replay import following_function
 from pynative.tensor import Tensor
 
+_DATA = (Tensor, int, float, complex, *NESTING)
 _PLAIN = {
     "neg": "negative",
     "pos": "positive",
@@ -52,7 +53,7 @@ def _leaves_to(method: str) -> Callable[..., bool]:
 
     def declines(*operands: Any) -> bool:
         other = operands[-1]
-        if is_array(other) or isinstance(other, (*NESTING, int, float, complex)):
+        if isinstance(other, _DATA) or is_array(other):
             return False
         foreign = type(other).__module__ != "builtins" and hasattr(other, f"__{method}__")
         return foreign or method in ("eq", "ne")

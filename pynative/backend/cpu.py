@@ -37,14 +37,11 @@ def to_numpy(array: Array) -> Array:
 
 def kernel(plan: "Plan") -> Callable[..., Any] | None:
     """A large elementwise call is cast block by block, to save memory. Others need nothing."""
-    op = plan.op
-    if not (op.elementwise and op.trusted and plan.out_specs):
-        return None
-    result = plan.out_specs[0]
-    if (result.size or 0) <= BLOCK:
+    op, specs = plan.op, plan.out_specs
+    if not specs or (specs[0].size or 0) <= BLOCK or not (op.elementwise and op.trusted):
         return None
     operands = plan.operands
     has_casts = any(len(each.dtypes) > 1 for each in operands if each.kind == "tensor")
     if not has_casts or any(each.layouts for each in operands):
         return None
-    return in_blocks(plan.on_numpy(), len(op.inputs), result.dtype)
+    return in_blocks(plan.on_numpy(), len(op.inputs), specs[0].dtype)

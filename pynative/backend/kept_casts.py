@@ -76,14 +76,19 @@ class Keeper:
         """Note that a Parameter has a kept cast."""
         if self._masters is None:
             self._masters = weakref.WeakSet()
+            # For a task that outlives the scope which it inherited.
+            weakref.finalize(self, _drop_casts, self._masters)
         self._masters.add(master)
 
     def release(self) -> None:
         """Drop their casts. MindSpore's ``CastOperation::ClearRes``."""
-        while self._masters:  # Not a for loop: a thread that inherited the scope may be adding.
-            try:
-                self._masters.pop().drop_casts()
-            except KeyError as error:  # The last one died just now.
-                reraise_if_from_signal(error)
+        if self._masters is not None:
+            _drop_casts(self._masters)
 
-    __del__ = release  # For a task that outlives the scope which it inherited.
+
+def _drop_casts(masters: weakref.WeakSet[Master]) -> None:
+    while masters:  # Not a for loop: a thread that inherited the scope may still be adding.
+        try:
+            masters.pop().drop_casts()
+        except KeyError as error:  # The last one died just now.
+            reraise_if_from_signal(error)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ops.attributes import check_for
+from ops.device import META
 from ops.dtype import HALVES
 from ops.errors import errors_of
 from ops.registry import get_op_def
@@ -23,6 +24,8 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
 
     ``break_on(when=pn.nonfinite)`` stops after the kernel of such a call.
     """
+    if info.device is META:
+        return False
     written = [each.value for each in info.operands if each.input_rule.write]
     read = [each.value for each in info.operands if not each.input_rule.write]
     if info.args and isinstance(info.args[0], list) and info.op_name == "asarray":

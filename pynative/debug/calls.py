@@ -88,7 +88,7 @@ def _was_decided(info: FrontendOpRunInfo, given_back: Tensor) -> bool:
 
 
 def _light_values(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _light(value) for name, value in values.items()}
+    return {name: _light(value) for name, value in values.items()} if values else values
 
 
 def _light(value: Any, room: int = 64) -> Any:

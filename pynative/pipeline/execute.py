@@ -1,5 +1,6 @@
 """Stage 5: make a plan of the decisions so far, and run it."""
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ops.device import CPU
@@ -20,6 +21,8 @@ from pynative.plan import Plan, plan_of, run_plan
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
+_SURELY_FITS = 2**20  # Elements.
+
 
 def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
     """Apply the casts, run the kernel and hold its result to the prediction."""
@@ -31,8 +34,10 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
             )
     check_room(op, info.out_specs)
     plan = plan_of(info)
-    inputs = iter(info.values)
-    values = [next(inputs) if arg.input else info.attrs[arg.name] for arg in op.args]
+    values: Sequence[Any] = info.values
+    if op.attributes:
+        inputs = iter(values)
+        values = [next(inputs) if arg.input else info.attrs[arg.name] for arg in op.args]
     try:
         info.result = run_plan(plan, values, lambda: info)
     except Exception as error:
@@ -57,7 +62,8 @@ def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
     if op.view:
         return
     for spec in specs or ():
-        if spec.device is CPU and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
+        may_not_fit = spec.device is CPU and (spec.size or 0) > _SURELY_FITS
+        if may_not_fit and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
             raise DispatchMemoryError(f"there is not enough memory for the result, a {spec}.")
 
 

@@ -48,10 +48,10 @@ def infer_specs(
     out_type = out_type_for_output_num(ANY, attributes) if op.out_type is ANY else op.out_type
     if op.infer_call is None:
         return out_type, None
-    specs = op.infer_call(inputs, attributes, result_dtype)
+    specs = op.infer_call.run(inputs, attributes, result_dtype)
     if isinstance(specs, TensorSpec):
         if out_type is TENSOR:
-            return out_type, (specs.with_device(device),)
+            return out_type, (specs if specs.device is device else specs.with_device(device),)
         specs = [specs]
     elif specs is None and (out_type is None or out_type.count is None):
         return out_type, None if out_type else ()  # How many there are depends on an unknown size.

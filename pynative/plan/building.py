@@ -13,17 +13,22 @@ from pynative.tensor import Tensor
 
 def plan_of(info: FrontendOpRunInfo) -> Plan:
     """The decisions in a run-info, without its data."""
-    op, decided, widens = info.op_def, info.casts_by_operand(), _widens(info)
-
-    def casts_of(bound: Any) -> Any:
-        if type(bound) is Operand:
-            return _operand_casts(bound, decided.get(bound.name, []), widens)
-        return tuple(map(casts_of, bound)) if type(bound) is tuple else None
-
-    casts: tuple[InputCasts, ...] = casts_of(info.bound)
+    op = info.op_def
+    casts = _casts_of(info.bound, info.casts_by_operand(), _widens(info))
     attributes = {name: info.attrs[name] for name in op.planned}
     plan = Plan(op, info.device, casts, info.inputs, attributes, info.out_type, info.out_specs)
     return prepare(plan)
+
+
+def _casts_of(bound: tuple[Any, ...], decided: dict[str, list[Cast]], widens: bool) -> Any:
+    """``bound``, with each operand's casts in its place, and None for an index's other parts."""
+    casts: list[InputCasts] = []
+    for each in bound:
+        if type(each) is Operand:
+            casts.append(_operand_casts(each, decided.get(each.name, []), widens))
+        else:
+            casts.append(_casts_of(each, decided, widens) if type(each) is tuple else None)
+    return tuple(casts)
 
 
 def _widens(info: FrontendOpRunInfo) -> bool:
@@ -42,7 +47,9 @@ def _operand_casts(operand: Operand, decided: list[Cast], widens: bool) -> Opera
         dtypes.append(widened(spec.dtype) if widens else spec.dtype)  # It is rounded once.
     else:
         kind = "tensor" if isinstance(operand.value, Tensor) else "numpy scalar"
-        dtypes += [each.target for each in decided if isinstance(each.target, Number)]
+        for cast in decided:
+            if isinstance(cast.target, Number):
+                dtypes.append(cast.target)
         if widens and dtypes[-1] in HALVES and not rule.write:
             dtypes.append(widened(dtypes[-1]))
     layouts = (given, spec) if given.layout or spec.layout else None

@@ -16,14 +16,13 @@ Kernel = Callable[..., Any]
 
 
 def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
-    """Fill in a plan's steps. A ``similar`` plan has the same casts, and lends its loaders."""
+    """Fill in a plan's steps. A ``similar`` plan has the same casts, and lends what it can."""
     op = plan.op
     backends_kernel = BACKENDS[plan.device].kernel(plan)
     plan.is_backends_kernel = backends_kernel is not None
-    if similar and similar.is_backends_kernel == plan.is_backends_kernel:
-        plan.loaders = similar.loaders
-    else:
-        plan.loaders = loading.loaders(plan)
+    if similar and similar.is_backends_kernel != plan.is_backends_kernel:
+        similar = None
+    plan.loaders = similar.loaders if similar else loading.loaders(plan)
     plan.arguments = [None] * len(op.args)
     for position in op.planned_positions:
         plan.arguments[position] = plan.attributes[op.args[position].name]

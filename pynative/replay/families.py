@@ -5,7 +5,9 @@ needs inference alone, which costs a third of the whole pipeline.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import attrs
 
 from ops.dtype import Number
 from ops.op_def import AnyOp
@@ -48,7 +50,8 @@ def _without_shape(value: Any) -> object:
     return type(value)
 
 
-class Family(NamedTuple):
+@attrs.frozen
+class Family:
     """The plan of one call, and what else inference needs to serve others like it."""
 
     plan: Plan
@@ -62,10 +65,9 @@ class Family(NamedTuple):
             if type(values[position]) in _SIZES:
                 arg = op.args[position]
                 attributes = attributes | {arg.name: arg.check(arg.name, values[position])}
-        specs = list(earlier.input_specs)
-        for i, position in enumerate(op.input_positions):
-            specs[i] = _reshaped(specs[i], values[position])
-        inputs = tuple(specs)
+        inputs: tuple[Any, ...] = ()
+        for position in op.input_positions:
+            inputs += (_reshaped(earlier.input_specs[len(inputs)], values[position]),)
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype, device)
         check_room(op, out_specs)
         plan = Plan(op, device, earlier.casts, inputs, attributes, out_type, out_specs)

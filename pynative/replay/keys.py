@@ -98,7 +98,7 @@ def attribute_key(value: Any, depth: int = 0) -> object:
     if isinstance(value, _KEYED_BY_VALUE) and kind is not np.timedelta64:  # That may have no hash.
         return kind, value
     if isinstance(value, float | complex | np.inexact):
-        return kind, repr(value)
+        return (kind, repr(value)) if value == value else NO_KEY  # NaNs print alike, yet differ.
     return NO_KEY
 
 

@@ -4,11 +4,11 @@ import abc
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from types import FrameType
 from typing import Any, Generic, TypeVar, cast
 
-from ops.errors import DispatchTypeError, shown
+from ops.errors import DispatchTypeError, reraise_if_from_signal, shown
 from pynative.mode import MODE, Layer, lift_to, pop, push
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,18 +20,23 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 class Scope(abc.ABC, Generic[T]):
     """It holds no state of an entry, so one object can be entered twice, or by two threads."""
 
+    _has_met_a_generator = False  # Until it has, leaving need not look at the caller's frame.
+
     @abc.abstractmethod
     def _open(self) -> Layer:
         """The layer for one entry."""
 
     def __enter__(self) -> T:
         layer = self._open()
-        layer.generator = _generator_id(sys._getframe(1))
+        layer.generator = _calling_generator()
+        if layer.generator is not None:
+            self._has_met_a_generator = True
         push(layer)
         return layer.value  # type: ignore[no-any-return]
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        pop(self, _generator_id(sys._getframe().f_back), kind is GeneratorExit)
+        generator = _calling_generator() if self._has_met_a_generator else None
+        pop(self, generator, kind is GeneratorExit)
 
     def __call__(self, function: F) -> F:
         """Cover the body of a function, a coroutine or a generator."""
@@ -45,18 +50,20 @@ class Scope(abc.ABC, Generic[T]):
         def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
                 result = function(*args, **kwargs)
-            # A callable object, or another decorator, hides that the body is still to run.
-            for is_waiting, cover in _KINDS_OF_RESULT.items():
-                if is_waiting(result):
-                    return cover(self, lambda: result)()
-            return result
+            is_passed_on = any(result is each for each in (*args, *kwargs.values()))
+            return result if is_passed_on else _covered_result(self, result)
 
         return cast(F, plain)
 
 
-def _generator_id(frame: FrameType | None) -> int | None:
+def _calling_generator() -> int | None:
     """What tells a generator's entry into a scope from other entries into the same object."""
-    return id(frame) if frame and frame.f_code.co_flags & _SUSPENDS else None
+    try:
+        frame = sys._getframe(2)
+    except ValueError as error:  # No Python code made the call, as when `atexit` did.
+        reraise_if_from_signal(error)
+        return None
+    return id(frame) if frame.f_code.co_flags & _SUSPENDS else None
 
 
 def _covered_coroutine(scope: Scope[Any], function: Callable[..., Awaitable[Any]]) -> Any:
@@ -107,20 +114,25 @@ def _covered_async_generator(scope: Scope[Any], function: Callable[..., Any]) ->
     return async_generator
 
 
-def _is_fresh_generator(value: object) -> bool:
-    return inspect.isgenerator(value) and inspect.getgeneratorstate(value) == inspect.GEN_CREATED
+def _covered_result(scope: Scope[Any], result: Any) -> Any:
+    """A callable object, or another decorator, hides that a function's body is still to run."""
+    if inspect.isasyncgen(result):
+        return _covered_async_generator(scope, lambda: result)()
+    is_generator = inspect.isgenerator(result)
+    if inspect.iscoroutine(result) or (is_generator and inspect.isawaitable(result)):
+        covered = _covered_coroutine(scope, lambda: result)()
+        # It may be cancelled before it awaits `result`.
+        weakref.finalize(covered, cast(Any, result).close)
+        return covered
+    if is_generator and inspect.getgeneratorstate(result) == inspect.GEN_CREATED:
+        return _covered_generator(scope, lambda: result)()
+    return result
 
 
-_Cover = Callable[[Scope[Any], Callable[..., Any]], Any]
-_KINDS_OF_FUNCTION: dict[Callable[[object], bool], _Cover] = {
+_KINDS_OF_FUNCTION: dict[Callable[[object], bool], Callable[..., Any]] = {
     inspect.iscoroutinefunction: _covered_coroutine,
     inspect.isgeneratorfunction: _covered_generator,
     inspect.isasyncgenfunction: _covered_async_generator,
-}
-_KINDS_OF_RESULT: dict[Callable[[object], bool], _Cover] = {
-    inspect.iscoroutine: _covered_coroutine,
-    _is_fresh_generator: _covered_generator,
-    inspect.isasyncgen: _covered_async_generator,
 }
 
 

@@ -97,7 +97,7 @@ Replay_dealloc(PyObject *object)
     Py_TYPE(object)->tp_free(object);
 }
 
-/* Like a function, it binds as a method, and is pickled and printed by its name. */
+/* Like a function, it binds as a method, has a signature, and is pickled by name. */
 
 static PyObject *
 Replay_get(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(owner))
@@ -120,6 +120,15 @@ Replay_repr(PyObject *self)
     return text;
 }
 
+static PyObject *
+Replay_signature(PyObject *self, void *Py_UNUSED(closure))
+{
+    PyObject *op_def = PyObject_GetAttrString(self, "op_def");
+    PyObject *signature = op_def ? PyObject_GetAttrString(op_def, "signature") : NULL;
+    Py_XDECREF(op_def);
+    return signature;
+}
+
 static PyTypeObject Replay_type = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "pynative.replay._compiled.Replay",
@@ -139,6 +148,7 @@ static PyTypeObject Replay_type = {
     .tp_members = (PyMemberDef[]){
         {"python_replay", T_OBJECT, offsetof(Replay, python_replay), READONLY, NULL}, {0}},
     .tp_getset = (PyGetSetDef[]){
+        {"__signature__", Replay_signature, NULL, NULL, NULL},
         {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL}, {0}},
 };
 
