@@ -46,6 +46,7 @@ _CHECKS = {
     "elementwise": check_for(bool),
     "moves": check_for(bool),
     "narrows": check_for(bool),
+    "random": check_for(bool),
     "default_dtype": check_for(Callable | None),
 }
 
@@ -95,6 +96,8 @@ class OpDef(Generic[P, R_co]):
     doc: str = attrs.field(default="", kw_only=True)
     builtin: bool = attrs.field(default=False, kw_only=True)
     """It is registered under its bare name, and not under its module's."""
+    random: bool = attrs.field(default=False, kw_only=True)
+    """The kernel gives other answers to the same inputs, so an audit does not run it again."""
 
     trusted: ClassVar[bool] = False
     """True only for what ``of_library`` makes. Such a kernel runs with no warnings and no guards

@@ -43,6 +43,7 @@ class Rules(TypedDict, total=False):
     elementwise: bool
     moves: bool
     narrows: bool
+    random: bool
     default_dtype: Callable[..., Number]
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import attrs
 
@@ -55,11 +55,25 @@ class Layer:
     """The ``id`` of the frame that entered it, if that is a generator's or a coroutine's."""
 
 
+class Watcher(Protocol):
+    """Told of what happens to a tensor's values outside any op."""
+
+    def read(self, tensor: Any, is_lent: bool) -> None:
+        """They left for Python. If ``is_lent``, as an array that may share their memory."""
+
+    def computed_by_numpy(self, tensor: Any, function_name: str) -> None:
+        """A NumPy function is about to work on them."""
+
+    def copied(self, data: Any, tensor: Any) -> None:
+        """``Tensor(data)`` has made a tensor."""
+
+
 @attrs.define(eq=False)
 class Mode:
     """A snapshot of the open scopes. A scope makes a new one over the old.
 
-    Once current, it changes only if a scope that it holds is left out of turn: see ``pop``.
+    Once current, it changes only if a scope that it holds is left out of turn, or by
+    ``observe_everywhere``.
     """
 
     rules: RuleSet = RULE_SETS["default"]
@@ -71,8 +85,7 @@ class Mode:
     observers: tuple[tuple[Callable[[Any], object], frozenset[str]], ...] = ()
     """Each with the names of the stages that it is called after."""
     observed_stages: frozenset[str] = frozenset()
-    on_read: Callable[[Any], None] | None = None
-    """Told of each tensor whose values leave for Python or NumPy."""
+    watchers: tuple[Watcher, ...] = ()
     layer: Layer | None = None
     outer: "Mode | None" = None
     kept_by: str | None = None
@@ -89,7 +102,7 @@ class Mode:
         mode.layer, mode.outer = layer, self
         mode.is_unobserved, mode._unobserved = False, None
         mode.rules, mode.policy, mode.keeper = self.rules, self.policy, self.keeper
-        mode.scope, mode.device, mode.on_read = self.scope, self.device, self.on_read
+        mode.scope, mode.device, mode.watchers = self.scope, self.device, self.watchers
         mode.observers, mode.observed_stages = self.observers, self.observed_stages
         layer.apply(mode)
 
@@ -106,16 +119,17 @@ class Mode:
 
     def unobserved(self) -> "Mode":
         """The mode that observers run in."""
-        if self._unobserved is None:
+        twin = self._unobserved
+        if twin is None:
             twin = self.under(_UNOBSERVED)
             twin.layer, twin.outer = self.layer, self.outer  # No cycle, and no scope of its own.
             twin.is_unobserved = True
             self._unobserved = twin
-        return self._unobserved
+        return twin
 
 
 def _unobserve(mode: Mode) -> None:
-    mode.observers, mode.observed_stages, mode.on_read = (), frozenset(), None
+    mode.observers, mode.observed_stages, mode.watchers = (), frozenset(), ()
 
 
 _UNOBSERVED = Layer(None, _unobserve)
@@ -141,7 +155,8 @@ def literal_pattern(scope: str) -> str:
     return "".join(f"[{each}]" if each in "*?[" else each for each in scope)
 
 
-MODE = contextvars.ContextVar("pynative.mode", default=Mode())  # noqa: B039
+_ROOT = Mode()
+MODE = contextvars.ContextVar("pynative.mode", default=_ROOT)
 current_mode = MODE.get
 
 
@@ -216,12 +231,27 @@ def _end_everywhere(owner: object, generator: int | None) -> Layer | None:
     layer, ended.layer = ended.layer, _ENDED
     _open.pop(id(ended), None)
     for mode in [ended, *_open_modes()]:
-        if mode.outer and mode.layer and ended in _outwards(mode):
-            fresh = mode.outer.under(mode.layer)
-            mode.key = None  # No plan is kept under the old key meanwhile.
-            for name in attrs.fields_dict(Mode):
-                setattr(mode, name, getattr(fresh, name))
+        if ended in _outwards(mode):
+            _refresh(mode)
     return layer
+
+
+def _refresh(mode: Mode) -> None:
+    """Derive a mode again, in place, after the one under it has changed."""
+    if mode.outer and mode.layer:
+        fresh = mode.outer.under(mode.layer)
+        mode.key = None  # No plan is kept under the old key meanwhile.
+        for name in attrs.fields_dict(Mode):
+            setattr(mode, name, getattr(fresh, name))
+
+
+def observe_everywhere(observer: Callable[[Any], object] | None) -> None:
+    """Call ``observer`` after each call in every thread and task. None stops that."""
+    stages = frozenset(["execute"] if observer else [])
+    _ROOT.observers, _ROOT.observed_stages = ((observer, stages),) if observer else (), stages
+    _ROOT.key = None if DEBUG or observer else _ROOT.rules.name
+    for mode in _open_modes():
+        _refresh(mode)
 
 
 def _outwards(mode: Mode | None) -> Iterator[Mode]:

@@ -49,7 +49,9 @@ class Tensor:
     def __init__(self, data: Any, dtype: Any = None) -> None:
         try:
             dtype = None if dtype is None else as_dtype(dtype)
-            copy = _copy_of(data, dtype)
+            watchers = current_mode().watchers
+            is_followed = watchers and isinstance(data, Tensor)  # So this copy is no read of it.
+            copy = run_unobserved(_copy_of, data, dtype) if is_followed else _copy_of(data, dtype)
         except (DispatchError, MemoryError) as error:
             reraise_if_from_signal(error)
             refusal = cast(DispatchError, as_refusal(error))
@@ -57,6 +59,8 @@ class Tensor:
         self._data, self._spec, self._master = copy._data, copy._spec, None
         if isinstance(data, Tensor) and data.dtype is self.dtype:
             self._origin = getattr(data, "_origin", None)
+        for watcher in watchers:
+            watcher.copied(data, copy)
 
     if TYPE_CHECKING:  # The same properties as below, with their types.
 
@@ -89,19 +93,22 @@ class Tensor:
 
         A format that moves the elements gives a copy.
         """
-        layout, buffer = self._spec.layout, self._on_host()
-        return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
+        return self._values(is_lent=True)
 
     def device_array(self) -> Any:
         """The buffer as it lies in memory, padding included, as an array of its device.
 
         On the CPU that is an ndarray, and a Parameter's is read-only.
         """
-        return self._on_host() if self._spec.device is CPU else self._data
+        return self._on_host(is_lent=True) if self._spec.device is CPU else self._data
 
-    def _on_host(self) -> Array:
-        if (on_read := current_mode().on_read) is not None:
-            on_read(self)
+    def _values(self, is_lent: bool = False) -> Array:
+        layout, buffer = self._spec.layout, self._on_host(is_lent)
+        return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
+
+    def _on_host(self, is_lent: bool = False) -> Array:
+        for watcher in current_mode().watchers:
+            watcher.read(self, is_lent)
         view = BACKENDS[self._spec.device].to_numpy(self._data).view()
         if self._master is not None:
             view.setflags(write=False)
@@ -114,13 +121,13 @@ class Tensor:
             raise DispatchValueError(
                 f"item: only a tensor of one element is a number, and this one is {self._spec}."
             )
-        if spec.device is CPU and spec.layout is None and current_mode().on_read is None:
+        if spec.device is CPU and spec.layout is None and not current_mode().watchers:
             return self._data.item()  # With no view made, which is most of the cost.
-        return self.numpy().item()
+        return self._values().item()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        return self.numpy().tolist()
+        return self._values().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         values = self.numpy()
@@ -163,7 +170,7 @@ class Tensor:
         opening = f"{type(self).__name__}("
         if self.device is not CPU:  # Its values may be costly to get, or not exist.
             return f"{opening}{', '.join(['...', *self._details()])})"
-        values = self.numpy()
+        values = self._values()
         if self.dtype is bfloat16:  # NumPy does not print it as a float.
             values = casting.cast(values, float32)
         text = np.array2string(values, separator=", ", prefix=opening)
@@ -174,7 +181,7 @@ class Tensor:
             return str(self)
         if not self.shape:
             return format(self.item(), spec)
-        values = self.numpy().astype(object)
+        values = self._values().astype(object)
         return np.array2string(values, separator=", ", formatter={"all": lambda x: format(x, spec)})
 
     def _details(self) -> list[str]:

@@ -1,6 +1,8 @@
 """Short ways to make tensors, compare them and read reference data."""
 
 import json
+import sys
+import tracemalloc
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -86,3 +88,31 @@ def dtype_or_none(function, *args):
 def full_pipeline():
     """A scope in which no plan is replayed."""
     return pn.observe(lambda info: None)
+
+
+def lines_run(call):
+    """A measure of work that, unlike time, is the same on every run."""
+    count = 0
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def peak_of(call):
+    """The most bytes that a call holds at once."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import ops
 import pynative as pn
-from pynative.debug.audit.findings import Finding
+from pynative.debug.audit.findings import Finding, Gap
 from pynative.debug.audit.report import Report
 from pynative.debug.cast_summary import CastRow
 from pynative.debug.compare import Difference
@@ -26,14 +26,15 @@ DOCUMENTED = {
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
         "location render"
     ),
-    ops.OpDef: "name aliases args returns kernel infer promote dtypes autocast widen view doc",
+    ops.OpDef: "name aliases args returns kernel infer promote dtypes autocast widen view doc random",
     Cast: "stage arg source target reason",
     Recording: "filter why casts save dropped",
     Why: "dtype call location rule argument",
     CastRow: "location op_name arg source target count bytes note",
     Difference: "location op_name outcomes",
-    Report: "findings culprit result save",
-    Finding: "kind op_name scope location arg index count magnitude harmful",
+    Report: "findings culprit result save ok gaps",
+    Finding: "kind op_name scope location arg index count magnitude harmful true_value value",
+    Gap: "location reason",
 }
 OPEN = (pn.Tensor, pn.Parameter, pn.random.Generator)
 NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo,)

@@ -163,7 +163,7 @@ def test_the_page_keeps_a_scopes_name_as_text(tmp_path):
     for page in ((tmp_path / "audit.html").read_text(encoding="utf-8"), report._repr_html_()):
         assert "<script" not in page
         assert "&lt;script&gt;" in page
-        assert "<circle" in page
+        assert "<rect" in page
     with refused(ValueError, ".html"):
         report.save(tmp_path / "audit.txt")
 

@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import HALVES, check, f16, f32, f64, i32, numpy_dtype, ones, reference, tensor
+from helpers import HALVES, check, f16, f32, f64, i32, numpy_dtype, ones, peak_of, reference, tensor
 
 import ops
 import pynative as pn
@@ -224,15 +224,6 @@ def test_the_cast_is_made_once_and_freed_on_leaving():
     assert kept >= half_size
     assert peak - kept < half_size / 2
     assert left < half_size / 2
-
-
-def peak_of(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_using_and_writing_a_row_costs_a_row():

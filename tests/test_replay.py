@@ -10,7 +10,7 @@ from functools import partial
 import attrs
 import numpy as np
 import pytest
-from helpers import DTYPES, check, full_pipeline, numpy_dtype, ones, refused
+from helpers import DTYPES, check, full_pipeline, lines_run, numpy_dtype, ones, refused
 from samples import SAMPLES, split_sample
 from users_ops import USERS_SAMPLES, quantize
 
@@ -292,24 +292,6 @@ def test_a_definition_from_outside_the_library_is_never_trusted(how):
     check(call(ones(2)), "float32", [1, 1])
     with refused(TypeError, "float32[2]", "float32[3]"):
         call(ones(2))
-
-
-def lines_run(call):
-    """A measure of work that, unlike time, is the same on every run."""
-    count = 0
-
-    def trace(frame, event, arg):
-        nonlocal count
-        count += 1
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(previous)
-    return count
 
 
 @pn.op

@@ -16,6 +16,7 @@ from ops.errors import (
 )
 from pynative.api import functions
 from pynative.backend.reading import NESTING
+from pynative.mode import current_mode
 from pynative.tensor import Tensor
 
 _CPU = (1, 0)  # DLPack's kDLCPU, device 0.
@@ -41,12 +42,17 @@ class ExchangeError(DispatchValueError, BufferError):
     """Data that cannot cross DLPack. The standard asks for a BufferError."""
 
 
-def _as_arrays(value: Any) -> Any:
+def _as_arrays(value: Any, function_name: str) -> Any:
+    """The arguments of a NumPy function, with each tensor as its values."""
     if type(value) in (list, tuple):
-        return type(value)(map(_as_arrays, value))
+        return type(value)(_as_arrays(each, function_name) for each in value)
     if type(value) is dict:
-        return {name: _as_arrays(each) for name, each in value.items()}
-    return value.numpy() if isinstance(value, Tensor) else value
+        return {name: _as_arrays(each, function_name) for name, each in value.items()}
+    if not isinstance(value, Tensor):
+        return value
+    for watcher in current_mode().watchers:
+        watcher.computed_by_numpy(value, function_name)
+    return value.numpy()
 
 
 def __array_ufunc__(
@@ -65,11 +71,13 @@ def __array_ufunc__(
         return op(first, *others)
     # What NumPy writes reaches a tensor through `assign`, which knows of Parameters and formats.
     targets = options.get("out", inputs[:1] if method == "at" else ())
-    copies = {id(each): each.numpy().copy() for each in targets if isinstance(each, Tensor)}
+    copies = {
+        id(each): _as_arrays(each, name).copy() for each in targets if isinstance(each, Tensor)
+    }
     if "out" in options:
         options["out"] = tuple(copies.get(id(each), each) for each in targets)
     inputs = tuple(copies.get(id(each), each) for each in inputs)
-    result = getattr(ufunc, method)(*_as_arrays(inputs), **_as_arrays(options))
+    result = getattr(ufunc, method)(*_as_arrays(inputs, name), **_as_arrays(options, name))
     written = {
         id(copies[id(x)]): functions.assign(x, copies[id(x)]) for x in targets if id(x) in copies
     }
@@ -88,7 +96,8 @@ def __array_function__(
     """Any other NumPy function works on the values, and gives NumPy's result."""
     # NumPy also finds tensors in containers that are not converted here, and would ask again.
     implementation = getattr(function, "_implementation", function)
-    return implementation(*_as_arrays(args), **_as_arrays(kwargs))
+    name = function.__name__
+    return implementation(*_as_arrays(args, name), **_as_arrays(kwargs, name))
 
 
 def __dlpack__(

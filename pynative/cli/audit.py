@@ -8,7 +8,7 @@ from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import REFUSED, Parser
 from pynative.debug.audit.auditor import Auditor
-from pynative.debug.audit.running import conclude
+from pynative.run_info import Location
 from pynative.scopes import autocast
 
 
@@ -16,18 +16,24 @@ def run(parser: Parser, words: list[str]) -> int:
     """Run the script, report however it ends, and return its exit code."""
     parser.add_argument("-o", "--output", metavar="FILE", help="also save a .html page")
     parser.add_argument("--autocast", metavar="DTYPE", help="run the whole script under autocast")
+    parser.add_argument("--level", choices=["auto", "all"], help="of --autocast (auto)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 unless the report is ok")
     parser.epilog = (
         "A script has no result, so a finding is harmful if it changes a value that the script "
         "reads or prints, or a tensor that no later op uses."
     )
     options, script = read_script(parser, words)
     path = report_path(options.output, ".html")
-    scope = (
-        autocast(dtype_named(options.autocast)) if options.autocast else contextlib.nullcontext()
-    )
-    stdout, auditor = sys.stdout, Auditor()
+    scope: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if options.autocast:
+        scope = autocast(dtype_named(options.autocast), level=options.level or "auto")
+    elif options.level:
+        parser.error("--level needs --autocast")
+    stdout, auditor = sys.stdout, Auditor(Location(script.path, 1))
     with scope, auditor:
         code = script.run()
-    report = conclude(auditor, None)
+    report = auditor.conclude(None, has_returned=False)
     show(str(report), stdout)
-    return code if path is None or saved(report.save, path, parser) else code or REFUSED
+    if path is not None and not saved(report.save, path, parser):
+        return code or REFUSED
+    return code or int(options.check and not report.ok)

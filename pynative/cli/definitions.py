@@ -29,7 +29,9 @@ def _listing() -> str:
 
 def _definition(op: AnyOp) -> str:
     traits = [
-        name for name in ("elementwise", "moves", "view", "widen", "narrows") if getattr(op, name)
+        name
+        for name in ("elementwise", "moves", "view", "widen", "narrows", "random")
+        if getattr(op, name)
     ]
     rows = [
         *((arg.name, _input(arg.input)) for arg in op.args if arg.input),

@@ -1,8 +1,12 @@
-"""Running a user's script as ``python script.py`` would."""
+"""Running a user's script as ``python script.py`` or ``python -m module`` would."""
 
 import argparse
 import builtins
+import functools
+import importlib.util
+import runpy
 import sys
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -14,49 +18,77 @@ from pynative.cli.usage import Parser
 
 @attrs.frozen
 class Script:
-    """A script that has been read, with its arguments."""
+    """A script that has been read, or a module that has been found, with its arguments."""
 
     argv: list[str]
-    source: bytes
+    path: str
+    start: Callable[[], object]
 
     def run(self) -> int:
         """Run it as ``__main__``, print what Python would if it fails, and return its exit code.
 
         The process stays the script's afterwards, since its threads and exit handlers still run.
         """
-        path = Path(self.argv[0]).absolute()
-        module = sys.modules["__main__"] = ModuleType("__main__")
-        vars(module).update(
-            __file__=str(path),
-            __cached__=None,
-            __builtins__=builtins,
-            __loader__=SourceFileLoader("__main__", str(path)),
-        )
         sys.argv = list(self.argv)
-        if not sys.flags.safe_path:
-            sys.path[:1] = [str(path.resolve().parent)]
         try:
-            exec(compile(self.source, path, "exec", dont_inherit=True), vars(module))
+            self.start()
         except SystemExit as stop:
             if isinstance(stop.code, int | None):
                 return stop.code or 0
             print(stop.code, file=sys.stderr)
             return 1
         except BaseException as error:
-            scripts_frames = error.__traceback__ and error.__traceback__.tb_next
+            scripts_frames = error.__traceback__
+            while scripts_frames and scripts_frames.tb_frame.f_globals is globals():
+                scripts_frames = scripts_frames.tb_next
             sys.excepthook(type(error), error.with_traceback(scripts_frames), scripts_frames)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
 
+def _run_file(path: Path, source: bytes) -> None:
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    vars(module).update(
+        __file__=str(path),
+        __cached__=None,
+        __builtins__=builtins,
+        __loader__=SourceFileLoader("__main__", str(path)),
+    )
+    if not sys.flags.safe_path:
+        sys.path[:1] = [str(path.resolve().parent)]
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+
+
+def _run_module(name: str) -> None:
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _find_module(parser: Parser, name: str) -> str:
+    """The file of a module's outermost package. Looking deeper would run that package unseen."""
+    if not sys.flags.safe_path:
+        sys.path[:1] = [str(Path.cwd())]
+    outermost = name.partition(".")[0]
+    spec = importlib.util.find_spec(outermost) if outermost not in ("", "__main__") else None
+    if spec is None:
+        parser.error(f"there is no module named {name!r}")
+    return spec.origin or name
+
+
 def read_script(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Script]:
-    """Parse ``[OPTION...] SCRIPT [ARG...]``. Whatever follows the script's name is its own."""
-    parser.usage = "%(prog)s [OPTION...] SCRIPT [ARG...]"
+    """Parse ``[OPTION...] (SCRIPT | -m MODULE) [ARG...]``. The ARGs are the script's own."""
+    parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG...]")
     parser.add_argument(
         "argv", metavar="SCRIPT [ARG...]", nargs=argparse.REMAINDER, help="as given to python"
     )
     options = parser.parse_args(words)
+    if options.module:
+        argv, name = options.module + options.argv, options.module[0]  # argparse parts them at --.
+        start = functools.partial(_run_module, name)
+        return options, Script(argv, _find_module(parser, name), start)
     argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv:
-        parser.error("name a script to run")
-    return options, Script(argv, Path(argv[0]).read_bytes())
+        parser.error("name a script to run, or a module after -m")
+    path = Path(argv[0])
+    start = functools.partial(_run_file, path.absolute(), path.read_bytes())
+    return options, Script(argv, str(path), start)

@@ -65,8 +65,9 @@ def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
     """Call ``fn`` once, under the autocast in force, and find what 16-bit floats do to its result.
 
-    ``report.culprit`` is the first finding that changes the result, or None. What ``fn`` writes
-    ends as after one plain call.
+    ``report.ok`` says that every value was followed and nothing harmful happened. Otherwise there
+    is a ``report.culprit``, or there are ``report.gaps``. What ``fn`` writes ends as after one
+    plain call.
     """
     from pynative.debug.audit import running
 
@@ -84,8 +85,8 @@ def tune_autocast(
 ) -> autocast:
     """An autocast that keeps little in float32, and ``fn``'s result within ``rtol`` of float32's.
 
-    It keeps scopes, and ops where no scope will do, and prints as code to paste. ``fn`` is called
-    several times, and what its ops write is undone after each.
+    It keeps scopes, and ops where no scope will do, leaves no overflow that is not absorbed, and
+    prints as code to paste. ``fn`` is called several times, and what its ops write is undone.
     """
     from pynative.debug.audit.tuning import tune
 

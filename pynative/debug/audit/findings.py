@@ -1,14 +1,14 @@
-"""Findings, and spotting them in one cast or one result."""
+"""What an audit reports: findings, gaps and ranges. And which elements of a result are wrong."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
 from ops.casting import Array
 from ops.dtype import Number, bfloat16, float16
-from pynative.debug.audit.measures import far_from
+from pynative.debug.audit.measures import far_from, is_exact
 from pynative.debug.tables import printable
 from pynative.run_info import FrontendOpRunInfo, Location
 
@@ -39,9 +39,9 @@ LIMITS = {
 }
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, kw_only=True)
 class Finding:
-    """Some elements of one cast or one result that a wider computation gets otherwise."""
+    """Some elements of one cast or one result that differ from the float32 run's."""
 
     kind: Kind
     op_name: str
@@ -53,29 +53,60 @@ class Finding:
     index: tuple[int, ...]
     """Of the worst element."""
     count: int
-    magnitude: float
-    """The size of that element's true value, computed wide."""
+    true_value: Any
+    """That element in the float32 run."""
+    value: Any
+    """That element as it came."""
     serial: int
     """That of its call."""
     harmful: bool = False
     """Whether it changes the function's result."""
+    magnified_by: str | None = None
+    """For digits that were lost, the later call at which the error passed the tolerance."""
+
+    @property
+    def magnitude(self) -> float:
+        """The size of ``true_value``."""
+        return float(abs(self.true_value))
 
     @property
     def what(self) -> str:
         """The cast or the result, in words."""
         return f"the cast of {self.arg} for {self.op_name}" if self.arg else self.op_name
 
+    @property
+    def figures(self) -> tuple[str, str]:
+        """``true_value`` and ``value``, with enough digits to tell them apart."""
+        texts = figure(self.true_value), figure(self.value)
+        for digits in range(4, 10):
+            if texts[0] != texts[1]:
+                break
+            texts = f"{self.true_value:,.{digits}g}", f"{self.value:,.{digits}g}"
+        return texts
+
     def __repr__(self) -> str:
         scope = f" in {printable(self.scope)}" if self.scope else ""
         others = f" and {self.count - 1:,} more" if self.count > 1 else ""
+        true, came = self.figures
         return (
             f"{self.kind} in {self.what} at {self.location}{scope}: element {list(self.index)}"
-            f"{others}, truly {figure(self.magnitude)}"
+            f"{others}, truly {true}, came as {came}"
         )
 
 
+@attrs.frozen(repr=False)
+class Gap:
+    """A place where the audit lost sight of a value."""
+
+    location: Location
+    reason: str
+
+    def __repr__(self) -> str:
+        return f"{self.location}: {printable(self.reason)}"
+
+
 class Range(NamedTuple):
-    """The true magnitudes in one result."""
+    """The true magnitudes in one call: in its result, and in the findings of its casts."""
 
     op_name: str
     scope: str
@@ -86,76 +117,80 @@ class Range(NamedTuple):
     is_low: bool
 
 
-def figure(size: float) -> str:
-    """A size with the digits that a reader wants."""
-    return f"{size:,.0f}" if 1e3 <= size < 1e9 else f"{size:.3g}"
+def figure(number: Any) -> str:
+    """A number with the digits that a reader wants."""
+    if isinstance(number, int):
+        return str(number)
+    return f"{number:,.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.3g}"
 
 
-class Spot(NamedTuple):
-    """A finding, but for its call."""
-
-    kind: Kind
-    place: tuple[int, ...]
-    elements: int
-    magnitude: float
-
-    def at(self, info: FrontendOpRunInfo, arg: str | None, dtype: Number) -> Finding:
-        """The finding."""
-        return Finding(
-            self.kind,
-            info.op_name,
-            info.scope,
-            info.location,
-            arg,
-            dtype,
-            self.place,
-            self.elements,
-            self.magnitude,
-            info.serial,
-        )
-
-
-def spot(kind: Kind, mask: Array, true: Array, badness: Array | None = None) -> Spot:
-    """The elements under a mask. The worst is by default the one that is truly greatest."""
+def finding_in(
+    info: FrontendOpRunInfo,
+    kind: Kind,
+    dtype: Number,
+    mask: Array,
+    *,
+    came: Array,
+    true: Array,
+    arg: str | None = None,
+) -> Finding:
+    """The elements under a mask. The worst is the most wrong, or the greatest one out of range."""
     places = np.flatnonzero(mask)
-    ranks = np.abs((true if badness is None else badness).flat[places])
-    worst = places[np.argmax(np.nan_to_num(ranks, nan=np.inf))]
-    index = tuple(map(int, np.unravel_index(worst, true.shape)))
-    return Spot(kind, index, len(places), float(np.abs(true.flat[worst])))
+    ranks = true.flat[places]
+    if kind is Kind.INACCURATE and not is_exact(true):
+        ranks = came.flat[places] - ranks
+    worst = places[np.argmax(np.nan_to_num(np.abs(ranks), nan=np.inf))]
+    return Finding(
+        kind=kind,
+        op_name=info.op_name,
+        scope=info.scope,
+        location=info.location,
+        arg=arg,
+        dtype=dtype,
+        index=tuple(map(int, np.unravel_index(worst, true.shape))),
+        count=len(places),
+        true_value=true.flat[worst].item(),
+        value=came.flat[worst].item(),
+        serial=info.serial,
+    )
 
 
-def spots_in_cast(values: Array, dtype: Number) -> list[Spot]:
-    """What a cast to a 16-bit float takes to inf or to 0."""
+def out_of_range(values: Array, dtype: Number) -> dict[Kind, Array]:
+    """The elements that a cast to a 16-bit float takes to inf, and those that it takes to 0."""
     limits = LIMITS[dtype]
-    sizes = np.abs(values.astype(np.float64) if values.dtype.kind in "biu" else values)
-    masks = {Kind.UNDERFLOW: sizes <= limits.vanishes}
-    if masks[Kind.UNDERFLOW].any():
-        masks[Kind.UNDERFLOW] &= sizes > 0
+    sizes = np.abs(values.astype(np.float64) if is_exact(values) else values)
+    masks = {}
     if not sizes.max(initial=0) < limits.overflows:
-        masks = {Kind.OVERFLOW: np.isfinite(sizes) & (sizes >= limits.overflows), **masks}
-    return [spot(kind, mask, values) for kind, mask in masks.items() if mask.any()]
+        masks[Kind.OVERFLOW] = np.isfinite(sizes) & (sizes >= limits.overflows)
+    if (tiny := sizes <= limits.vanishes).any():
+        masks[Kind.UNDERFLOW] = tiny & (sizes > 0)
+    return {kind: np.asarray(mask) for kind, mask in masks.items() if mask.any()}
 
 
-def faults_in_result(
-    actual: Array, true: Array, dtype: Number, in_casts: list[Finding]
-) -> list[tuple[Kind | list[Finding], Array]]:
-    """The wrong elements of a result, each lot with its kind or with the casts that caused it."""
-    limits, finite, sizes = LIMITS[dtype], np.isfinite(true), np.abs(true)
-    far = far_from(actual, true, limits.tolerance)
-    infinite, zeroed = np.isinf(actual) & finite, (actual == 0) & (true != 0) & finite
-    overflowed = [each for each in in_casts if each.kind is Kind.OVERFLOW]
-    lots: list[tuple[Kind | list[Finding], Array]]
-    if overflowed:
+Cause = Kind | list[Finding]
+"""What is wrong with a result's elements, or the findings in the casts that made them wrong."""
+
+
+def wrong_elements(
+    came: Array, due: Array, dtype: Number, in_casts: list[Finding]
+) -> list[tuple[Cause, Array]]:
+    """Where a result is not what was ``due`` from its own inputs, by cause."""
+    limits, finite, sizes = LIMITS[dtype], np.isfinite(due), np.abs(due)
+    far = far_from(came, due, limits.tolerance)
+    zeroed = (came == 0) & (due != 0) & finite
+    if not far.any() and not zeroed.any():
+        return []
+    lots: list[tuple[Cause, Array]]
+    if overflowed := [each for each in in_casts if each.kind is Kind.OVERFLOW]:
         lots = [(overflowed, far | zeroed)]
     else:
-        too_great, too_small = (
-            infinite & (sizes >= limits.overflows),
-            zeroed & (sizes <= limits.vanishes),
-        )
-        lots = [(Kind.OVERFLOW, too_great if in_casts else infinite), (Kind.UNDERFLOW, too_small)]
+        infinite = np.isinf(came) & finite
+        too_great = infinite & (sizes >= limits.overflows) if in_casts else infinite
+        too_small = zeroed & (sizes <= limits.vanishes)
+        rest = (far | zeroed if in_casts else far) & ~too_great & ~too_small
+        lots = [(Kind.OVERFLOW, too_great), (Kind.UNDERFLOW, too_small)]
         if in_casts:
-            lots.append((in_casts, (far | zeroed) & ~too_great & ~too_small))
-        else:
-            lots.append((Kind.NAN, np.isnan(actual) & ~np.isnan(true)))
-            lots.append((Kind.INACCURATE, zeroed & far & ~too_small))
-    return [(cause, mask) for cause, mask in lots if mask.any()]
+            lots.append((in_casts, rest))
+        elif not is_exact(due):  # Some comparisons always flip by rounding: their share is judged.
+            lots += [(Kind.NAN, rest & np.isnan(came)), (Kind.INACCURATE, rest & ~np.isnan(came))]
+    return [(cause, np.asarray(mask)) for cause, mask in lots if mask.any()]

@@ -5,29 +5,24 @@ import math
 import numpy as np
 
 from ops.casting import Array
-from ops.device import CPU
 from ops.dtype import HALVES
-from ops.errors import DispatchValueError
-from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
-_MASKED = -1e4  # At or below this, a value is taken for an attention mask, not for a magnitude.
-
-
-def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
-    """Refuse a call whose values cannot be followed."""
-    for device in (info.device, *(each.given.device for each in info.operands)):
-        if device is not CPU:
-            raise DispatchValueError(
-                f"{tool}: it follows values on the CPU, but {info.op_name} at {info.location} "
-                f"works on {device}."
-            )
+_MASK = 1e4  # From this size up, a value may be a mask and not a magnitude.
+_HUGE = 100  # How many times the typical size makes an element huge.
+_NEGLIGIBLE = 0.01  # Beside huge elements, the others are taken to be at least this large.
+_SAMPLE = 4096
 
 
 def values_of(tensor: Tensor) -> Array:
     """A tensor's values, with 16-bit floats in float32."""
-    values = tensor.numpy()
+    values = tensor._values()
     return values.astype(np.float32) if tensor.dtype in HALVES else values
+
+
+def is_exact(x: Array) -> bool:
+    """Whether it holds ints or bools."""
+    return x.dtype.kind in "biu"
 
 
 def same(a: Array, b: Array) -> Array:
@@ -35,59 +30,92 @@ def same(a: Array, b: Array) -> Array:
     return np.asarray((a == b) | ((a != a) & (b != b)))
 
 
+def norm(x: Array) -> float:
+    """The L2 norm, which is finite if every element is."""
+    flat = np.ravel(x)
+    square = float(np.vdot(flat, flat).real)
+    if not 1e-30 < square < math.inf and flat.any():  # The squares left the dtype's range.
+        largest = float(np.abs(flat).max())
+        scaled = flat.astype(np.promote_types(flat.dtype, np.float64)) / largest
+        return largest * math.sqrt(float(np.vdot(scaled, scaled).real))
+    return math.sqrt(square)
+
+
+def finite_difference(x: Array, y: Array) -> Array:
+    """``x - y`` in floats, and 0 where that is not finite."""
+    difference = np.asarray(x.astype(np.float64) - y if is_exact(x) else x - y)
+    is_finite = np.isfinite(difference)
+    return difference if is_finite.all() else np.where(is_finite, difference, 0)
+
+
+def _ordinary(sizes: Array) -> Array | None:
+    """Which of some finite sizes are not huge, if a few are. A mask may be most of them."""
+    if not sizes.size or sizes.max() <= _HUGE:
+        return None
+    unmasked = sizes[sizes < _MASK]
+    if not unmasked.size:
+        return None
+    typical = float(np.median(unmasked[:: 1 + unmasked.size // _SAMPLE]))
+    ordinary: Array = sizes <= _HUGE * max(typical, 1)
+    return None if ordinary.all() else ordinary
+
+
 def typical_size(x: Array) -> float:
     """The root mean square of the finite elements, masks aside."""
-    counted = np.isfinite(x) & (x.real > _MASKED)
-    sizes = np.abs(x[counted] if counted.any() else x[np.isfinite(x)]).astype(np.float64)
-    return math.sqrt(float(sizes @ sizes) / sizes.size) if sizes.size else 0.0
+    finite = x[np.isfinite(x)]
+    unmasked = finite[finite.real > -_MASK]
+    counted = unmasked if unmasked.size else finite
+    return norm(counted) / math.sqrt(counted.size) if counted.size else 0.0
 
 
 def relative_error(x: Array, true: Array) -> float:
-    """The relative L2 error, inf if only one of them has some inf or NaN.
+    """The relative L2 error: of all elements, or if it is greater, of those that are not huge.
 
-    For ints and bools, the share of elements that differ.
+    It is inf if only one of them has some inf or NaN. For ints and bools it is the share of
+    elements that differ.
     """
     if x.shape != true.shape:
         return math.inf
-    if true.dtype.kind in "biu":
+    if is_exact(true):
         return float(np.mean(x != true)) if true.size else 0.0
-    gap, size = _norm(x - true), _norm(true)
-    if not math.isfinite(gap + size):
-        finite = np.isfinite(x) & np.isfinite(true)
-        if not same(x, true)[~finite].all():
+    gaps, sizes = np.ravel(x - true), np.abs(true).ravel()
+    if not np.isfinite(gaps).all():
+        finite = np.isfinite(gaps)
+        if not same(x, true).ravel()[~finite].all():
             return math.inf
-        wide = np.promote_types(true.dtype, np.float64)
-        gap, size = _norm(x[finite].astype(wide) - true[finite]), _norm(true[finite].astype(wide))
-    return gap / size if size else math.inf if gap else 0.0
-
-
-def _norm(x: Array) -> float:
-    flat = np.ravel(x)
-    square = float(np.vdot(flat, flat).real)
-    if square < 1e-30:  # Squares so small may have underflowed.
-        flat = flat.astype(np.promote_types(flat.dtype, np.float64))
-        square = float(np.vdot(flat, flat).real)
-    return math.sqrt(square)
+        gaps, sizes = gaps[finite], sizes[finite]
+    gap, size = norm(gaps), norm(sizes)
+    if not gap or not size:
+        return math.inf if gap else 0.0
+    ordinary = _ordinary(sizes)
+    if ordinary is None:
+        return gap / size
+    least = _NEGLIGIBLE * math.sqrt(ordinary.sum())
+    return max(gap / size, norm(gaps[ordinary]) / max(norm(sizes[ordinary]), least))
 
 
 def far_from(x: Array, true: Array, tolerance: float) -> Array:
     """The elements that are wrong by more than ``tolerance`` of their own or the typical size."""
-    if true.dtype.kind in "biu":
+    if is_exact(true):
         return np.asarray(x != true)
-    near = np.isfinite(true) & (np.abs(x - true) <= tolerance * (np.abs(true) + typical_size(true)))
-    return np.asarray(~(near | same(x, true)))
+    gaps, sizes = np.abs(x - true), np.abs(true)
+    far = np.asarray(~(gaps <= tolerance * sizes) | np.isinf(true))
+    if far.any():
+        is_small_beside_the_rest = np.isfinite(true) & (
+            gaps <= tolerance * (sizes + typical_size(true))
+        )
+        far &= ~(is_small_beside_the_rest | same(x, true))
+    return far
 
 
-def is_absorbed(x: Array, true: Array) -> bool:
+def has_faded(x: Array, true: Array) -> bool:
     """Whether what is left of a fault is no more than the rounding of 16-bit floats.
 
-    A zero in place of a tiny value is not absorbed yet: a logarithm or a division may follow.
+    A zero in place of a tiny value has not faded yet: a logarithm or a division may follow.
     """
-    differing = ~same(x, true)
-    if not differing.any():
-        return True
-    if true.dtype.kind in "biu":
+    if is_exact(true):
         return False
+    differing = ~same(x, true)
     wrong, right = x[differing], true[differing]
     gaps = np.abs(wrong - right)
     if not np.isfinite(gaps).all() or not wrong.all():

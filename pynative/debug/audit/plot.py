@@ -7,13 +7,20 @@ from typing import Protocol
 
 from ops.dtype import Number
 from pynative.api.inspection import finfo
-from pynative.debug.audit.findings import Finding, Kind, Range, figure
+from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
+from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.markup import document, table, text
 
-VERSION = 1
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _MARGIN = 1100, 380, 56, 150, 14
-_MOST_BARS, _MOST_ROWS = 900, 200
-_LOW, _WIDE, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#e09112"
+VERSION = 2
+"""Version 1 had no gaps, and a row for each finding."""
+
+_HEIGHT, _MARGIN, _LABELS = 360, 14, 44  # Pixels. The width is the page's, so text keeps its size.
+_MOST_BARS, _MOST_MARKS, _MOST_ROWS = 400, 900, 200
+_LOW, _WIDE, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#c77c02"
+_MARKS = {
+    True: f'<path d="M0 -8L8 0L0 8L-8 0Z" fill="{_HARMFUL}" stroke="Canvas" stroke-width="1.5"/>',
+    False: f'<circle r="2.5" fill="none" stroke="{_HARMLESS}" stroke-width="1.2"/>',
+}
 
 
 class Plotted(Protocol):
@@ -21,6 +28,8 @@ class Plotted(Protocol):
 
     @property
     def findings(self) -> Sequence[Finding]: ...
+    @property
+    def gaps(self) -> Sequence[Gap]: ...
     @property
     def ranges(self) -> Sequence[Range]: ...
     @property
@@ -39,36 +48,45 @@ def notebook_html(report: Plotted) -> str:
 
 
 def _body(report: Plotted, most_rows: int) -> str:
-    ranked = sorted(
-        report.findings, key=lambda each: (not each.harmful, each.kind is Kind.UNDERFLOW)
-    )
-    rows = [
-        (
-            "harmful" if each.harmful else "harmless",
-            *(each.kind, each.what, each.scope, each.location, list(each.index)),
-            *(f"{each.count:,}", figure(each.magnitude)),
-        )
-        for each in ranked[:most_rows]
-    ]
-    header = ("verdict", "kind", "where", "scope", "line", "index", "count", "true size")
-    parts = [f'<pre style="white-space:pre-wrap">{text(report)}</pre>']
+    ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
+    parts = [f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{text(report)}</pre>']
+    if report.gaps:
+        items = [f"<li>{text(each)}</li>" for each in report.gaps[:most_rows]]
+        parts += ["<h2>Gaps</h2>", f"<ul>{''.join(items)}</ul>"]
+        parts += _more(len(report.gaps) - most_rows, "report.gaps")
     if report.ranges:
-        parts += ["<h2>True magnitudes, op by op</h2>", _svg(report, ranked[:_MOST_BARS]), _LEGEND]
-    if rows:
-        parts += ["<h2>Findings</h2>", table(header, rows, figures=("count", "true size"))]
-    if len(ranked) > most_rows:
-        parts.append(f"<p>{len(ranked) - most_rows:,} more are in report.findings.</p>")
+        parts += ["<h2>True magnitudes, op by op</h2>", _svg(report, ranked[:_MOST_MARKS]), _LEGEND]
+    if groups := grouped(ranked):
+        header = ("verdict", "kind", "where", "line", "true value", "came as", "times", "scope")
+        rows = map(_row, groups[:most_rows])
+        findings = table((*header, "index", "count"), rows, figures=(*header[4:7], "count"))
+        parts += [
+            "<h2>Findings</h2>",
+            f'<div style="overflow-x:auto;white-space:nowrap">{findings}</div>',
+        ]
+        parts += _more(len(groups) - most_rows, "report.findings")
     return "\n".join(parts)
+
+
+def _row(group: Group) -> tuple[object, ...]:
+    first = group.first
+    what = ("harmful" if first.harmful else "harmless", first.kind, first.what, first.location)
+    where = (f"{len(group.findings):,}", group.pattern, list(first.index), f"{first.count:,}")
+    return (*what, *first.figures, *where)
+
+
+def _more(count: int, attribute: str) -> list[str]:
+    return [f"<p>{count:,} more are in {attribute}.</p>"] if count > 0 else []
 
 
 _LEGEND = "<p>{}</p>".format(
     " &nbsp; ".join(
-        f'<span style="color:{colour}">{mark}</span> {words}'
+        f'<span style="color:{colour}">{mark}</span>&nbsp;{words.replace(" ", "&nbsp;")}'
         for colour, mark, words in (
             (_LOW, "&#9646;", "runs in 16 bits"),
             (_WIDE, "&#9646;", "runs wider"),
-            (_HARMFUL, "&#9679;", "harmful"),
-            (_HARMLESS, "&#9679;", "harmless"),
+            (_HARMFUL, "&#9670;", "harmful"),
+            (_HARMLESS, "&#9675;", "harmless"),
         )
     )
 )
@@ -82,54 +100,56 @@ def _limits(dtype: Number) -> dict[str, float]:
 
 def _svg(report: Plotted, marked: Sequence[Finding]) -> str:
     ranges, limits = report.ranges, _limits(report.dtype)
+    if report.dtype.name == "bfloat16":  # Its limits are far from most values, and near each other.
+        del limits["least normal"]
     greatest = max(limits["greatest"], *(each.most for each in ranges))
-    top = min(math.ceil(math.log10(greatest) + 0.3), math.ceil(math.log10(limits["greatest"])) + 6)
+    top = min(math.ceil(math.log10(greatest) + 0.5), math.ceil(math.log10(limits["greatest"])) + 6)
     bottom = math.floor(math.log10(limits["least"])) - 3
-    right = _WIDTH - _RIGHT
+    step = math.ceil(len(ranges) / _MOST_BARS)  # In a long run, one bar covers several ops.
+    bars = [ranges[start : start + step] for start in range(0, len(ranges), step)]
 
-    def y(size: float) -> str:
+    def y(size: float) -> float:
         power = min(max(math.log10(size), bottom), top) if size > 0 else bottom
-        return f"{_MARGIN + (top - power) / (top - bottom) * (_HEIGHT - 3 * _MARGIN):.1f}"
-
-    def x(position: float) -> str:
-        return f"{_LEFT + (position + 0.5) / len(ranges) * (right - _LEFT):.1f}"
+        return round(_MARGIN + (top - power) / (top - bottom) * (_HEIGHT - 2 * _MARGIN), 1)
 
     def rule(size: float, style: str) -> str:
-        return f'<path d="M{_LEFT} {y(size)}H{right}" stroke="currentColor" {style}/>'
+        return f'<line x2="100%" y1="{y(size)}" y2="{y(size)}" stroke="currentColor" {style}/>'
 
     parts = []
     for power in range(top, bottom - 1, -math.ceil((top - bottom) / 10)):
         parts.append(rule(10.0**power, 'opacity=".12"'))
-        parts.append(
-            f'<text x="{_LEFT - 6}" y="{y(10.0**power)}" dy="4" text-anchor="end">1e{power}</text>'
-        )
-    step = math.ceil(len(ranges) / _MOST_BARS)  # In a long run, one bar covers several ops.
-    width = min(0.7 * step * (right - _LEFT) / len(ranges), 14)
-    for start in range(0, len(ranges), step):
-        group = ranges[start : start + step]
-        peak, least = max(group, key=lambda each: each.most), min(each.least for each in group)
+        parts.append(f'<text x="-6" y="{y(10.0**power)}" dy="4" text-anchor="end">1e{power}</text>')
+    width = min(70 / len(bars), 2)  # Per cent, as is each x.
+    spans = []
+    for i, bar in enumerate(bars):
+        peak, least = max(bar, key=lambda each: each.most), min(each.least for each in bar)
+        x, high, low = (i + 0.5) / len(bars) * 100, y(peak.most) - 1, y(least) + 1
+        spans.append((x, high, low))
         sizes = f"{figure(least)} to {figure(peak.most)}"
         title = f"{peak.op_name} at {peak.location} {peak.scope}: {sizes}"
         parts.append(
-            f'<path d="M{x(start + (len(group) - 1) / 2)} {y(peak.most)}v-1V{y(least)}v1" '
-            f'stroke="{_LOW if peak.is_low else _WIDE}" stroke-width="{width:.2f}">'
-            f"<title>{text(title)}</title></path>"
+            f'<rect x="{x - width / 2:.3f}%" width="{width:.3f}%" y="{high:.1f}" '
+            f'height="{low - high:.1f}" fill="{_LOW if peak.is_low else _WIDE}">'
+            f"<title>{text(title)}</title></rect>"
         )
-    for name, size in limits.items():
-        parts.append(rule(size, 'stroke-dasharray="5 4"'))
-        parts.append(f'<text x="{right + 6}" y="{y(size)}" dy="4">{name} {figure(size)}</text>')
+    parts += [rule(size, 'stroke-dasharray="5 4"') for size in limits.values()]
+    marks: dict[bool, list[str]] = {True: [], False: []}
     serials = [each.serial for each in ranges]
-    for each in reversed(marked):  # The harmful ones last, on top.
-        position = min(bisect.bisect_left(serials, each.serial), len(ranges) - 1)
-        parts.append(
-            f'<circle cx="{x(position)}" cy="{y(each.magnitude)}" r="{6 if each.harmful else 2.5}" '
-            f'fill="{_HARMFUL if each.harmful else _HARMLESS}"><title>{text(each)}</title></circle>'
+    for each in marked:
+        x, high, low = spans[min(bisect.bisect_left(serials, each.serial), len(ranges) - 1) // step]
+        on_its_bar = min(max(y(each.magnitude), high), low)
+        marks[each.harmful].append(
+            f'<svg x="{x:.3f}%" y="{on_its_bar:.1f}" style="overflow:visible">'
+            f"{_MARKS[each.harmful]}<title>{text(each)}</title></svg>"
         )
-    caption = (
-        f"{len(ranges):,} results, in the order that they were computed, against {report.dtype}"
-    )
-    parts.append(f'<text x="{_LEFT}" y="{_HEIGHT - 6}">{caption}</text>')
+    halo = 'stroke="Canvas" stroke-width="4" stroke-linejoin="round" paint-order="stroke"'
+    labels = [
+        f'<text x="4" y="{y(size)}" dy="-5" {halo}>{name} {figure(size)}</text>'
+        for name, size in limits.items()
+    ]
+    caption = f"{len(ranges):,} results, in the order of the run, against {report.dtype}"
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{caption}" width="100%" '
-        f'font-size="12" fill="currentColor">{"".join(parts)}</svg>'
+        f'<div style="padding:0 8px 0 {_LABELS}px"><svg width="100%" height="{_HEIGHT}" role="img" '
+        f'aria-label="{caption}" style="overflow:visible" font-size="12" fill="currentColor">'
+        f"{''.join([*parts, *marks[False], *labels, *marks[True]])}</svg></div><p>{caption}.</p>"
     )

@@ -8,32 +8,44 @@ import attrs
 
 from ops.dtype import Number
 from pynative.api.inspection import finfo
-from pynative.debug.audit.findings import Finding, Kind, Range, figure
+from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
+from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.audit.plot import notebook_html, page_html
 from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import printable
-from pynative.mode import Policy, literal_pattern
+from pynative.mode import Policy, covering, literal_pattern
 from pynative.scopes import autocast
 
 _LISTED = 3
 
 
-@attrs.frozen(repr=False, eq=False)
+@attrs.frozen(repr=False, eq=False, kw_only=True)
 class Report:
     """What ``pn.audit`` found. It prints as a diagnosis."""
 
     findings: tuple[Finding, ...]
     """In the order that they happened."""
+    gaps: tuple[Gap, ...]
+    """The places where the audit lost sight of a value."""
     result: Any
     """What the function returned."""
     dtype: Number
     ranges: tuple[Range, ...]
     policy: Policy | None
+    unmatched: tuple[str, ...]
+    """The patterns of ``keep_float32`` that covered no call."""
+    scopes: tuple[str, ...]
+    """Those of the calls under autocast."""
 
     @property
     def culprit(self) -> Finding | None:
         """The first harmful finding."""
         return next((each for each in self.findings if each.harmful), None)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every value was followed, and nothing harmful happened."""
+        return self.culprit is None and not self.gaps
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one web page, which plots each op's magnitudes against the dtype's limits."""
@@ -44,50 +56,65 @@ class Report:
         return notebook_html(self)
 
     def __repr__(self) -> str:
-        culprit, others = self.culprit, [each for each in self.findings if each.harmful][1:]
-        if culprit is not None:
-            lines = [*_diagnosis(culprit), f"Fix: {self._fix(culprit)}"]
+        harmful = grouped(each for each in self.findings if each.harmful)
+        if harmful:
+            lines = [*_diagnosis(harmful[0]), f"Fix: {self._fix(harmful[0])}"]
+        elif self.gaps:
+            lines = ["Inconclusive: the audit lost sight of values, so the result may be wrong."]
         elif self.findings or self.policy or any(each.is_low for each in self.ranges):
-            lines = [f"No culprit: nothing that {self.dtype} does changes the result."]
+            lines = [f"Clean. No culprit: nothing that {self.dtype} does changes the result."]
         else:
-            lines = ["Nothing was computed in 16 bits. Run the audit inside pn.autocast(...)."]
-        lines += [f"Also harmful: {each}" for each in others[:_LISTED]]
-        if len(others) > _LISTED:
-            lines.append(f"And {len(others) - _LISTED:,} more harmful findings.")
+            lines = ["Clean. Nothing was computed in 16 bits: run it inside pn.autocast(...)."]
+        lines += _listed([f"Also harmful: {each}" for each in harmful[1:]], "harmful findings")
+        lines += _listed([f"Gap at {each}." for each in self.gaps], "gaps")
         if kinds := Counter(each.kind for each in self.findings if not each.harmful):
-            lines.append(f"Harmless: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}.")
-        return "\n".join(lines)
+            verdict = "Not seen to harm" if self.gaps else "Harmless"
+            lines.append(f"{verdict}: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}.")
+        return "\n".join([*lines, *map(self._unmatched_note, self.unmatched)])
 
-    def _fix(self, culprit: Finding) -> str:
-        policy = self.policy
-        if policy is not None and culprit.kind is Kind.INACCURATE:
-            return "the digits may be lost before this op. pn.tune_autocast finds what to keep."
-        if (
-            policy is None
-            or culprit.op_name in ("astype", "asarray")
-            or culprit.op_name.startswith(("assign", "setitem"))
-        ):
+    def _unmatched_note(self, pattern: str) -> str:
+        inner = f"*.{pattern}"
+        would_match = any(covering((inner,), scope) for scope in self.scopes)
+        hint = f" A pattern starts at the outermost scope: try {inner!r}." if would_match else ""
+        return f"Note: the keep_float32 pattern {pattern!r} matched nothing.{hint}"
+
+    def _fix(self, group: Group) -> str:
+        policy, culprit = self.policy, group.first
+        is_stored = culprit.op_name in ("astype", "asarray", "setitem")
+        if policy is None or is_stored or culprit.op_name.startswith("assign"):
             return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
         rules, keep = dict(policy.rules), list(policy.keep_float32)
         if culprit.scope:
-            keep.append(literal_pattern(culprit.scope))
+            keep.append(group.pattern if group.is_several else literal_pattern(culprit.scope))
         else:
             rules[culprit.op_name] = "float32"
         cure = autocast(policy.dtype, level=policy.level, rules=rules, keep_float32=keep)
         return f"{cure}\n  Later ops may then fail in turn: pn.tune_autocast finds them all."
 
 
-def _diagnosis(culprit: Finding) -> list[str]:
+def _listed(lines: list[str], what: str) -> list[str]:
+    more = [f"And {len(lines) - _LISTED:,} more {what}."] if len(lines) > _LISTED else []
+    return lines[:_LISTED] + more
+
+
+def _diagnosis(group: Group) -> list[str]:
+    culprit = group.first
     dtype, info = culprit.dtype, finfo(culprit.dtype)
     least = info.smallest_normal * info.eps
-    limit = {
-        Kind.OVERFLOW: f", and {dtype} ends at {figure(info.max)}",
-        Kind.UNDERFLOW: f", and {dtype} has nothing below {figure(least)}",
-    }.get(culprit.kind, "")
+    limit = ""
+    if culprit.kind is Kind.OVERFLOW and culprit.magnitude > info.max / 2:
+        limit = f", and {dtype} ends at {figure(info.max)}"
+    elif culprit.kind is Kind.UNDERFLOW:
+        limit = f", and {dtype} has nothing below {figure(least)}"
     worst = f"The worst of {culprit.count:,} elements," if culprit.count > 1 else "Element"
     place = f"{list(culprit.index)}{',' if culprit.count > 1 else ''}"
-    return [
-        f"Culprit: {culprit.kind} in {culprit.what} at {culprit.location}",
-        *([f"  in {printable(culprit.scope)}"] if culprit.scope else []),
-        f"  {worst} {place} is truly {figure(culprit.magnitude)}{limit}.",
-    ]
+    true, came = culprit.figures
+    lines = [f"Culprit: {culprit.kind} in {culprit.what} at {culprit.location}"]
+    if culprit.scope:
+        lines.append(f"  in {printable(culprit.scope)}")
+    lines.append(f"  {worst} {place} is truly {true}{limit}. It came as {came}.")
+    if culprit.magnified_by:
+        lines.append(f"  That first matters in {culprit.magnified_by}.")
+    if len(group.findings) > 1:
+        lines.append(f"  This line does so {group.how_often}.")
+    return lines

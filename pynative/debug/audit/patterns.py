@@ -1,0 +1,27 @@
+"""Sibling scopes, such as ``layers.0.norm`` and ``layers.1.norm``, and their pattern."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from pynative.mode import literal_pattern
+
+_NUMBER = re.compile(r"(\d+)")
+
+
+def sibling_key(scope: str) -> tuple[str, ...]:
+    """Scopes are siblings if they differ in their numbers alone."""
+    return tuple(_NUMBER.split(scope)[::2])
+
+
+def sibling_groups(scopes: Iterable[str]) -> list[list[str]]:
+    """The distinct scopes, with siblings together, in the order that they came."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for scope in dict.fromkeys(scopes):
+        groups.setdefault(sibling_key(scope), []).append(scope)
+    return list(groups.values())
+
+
+def pattern_for(siblings: Sequence[str]) -> str:
+    """The ``keep_float32`` pattern with a ``*`` for each number in which they differ."""
+    pieces = zip(*map(_NUMBER.split, siblings), strict=True)
+    return "".join(literal_pattern(each[0]) if len(set(each)) == 1 else "*" for each in pieces)

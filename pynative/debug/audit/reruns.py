@@ -1,0 +1,65 @@
+"""Running a call again on other values, with nothing in 16 bits."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ops.casting import widened
+from ops.dtype import Kind, Number, float16
+from ops.errors import reraise_if_from_signal
+from pynative.backend.reading import NESTING
+from pynative.debug.audit.findings import LIMITS
+from pynative.dispatch import run_op
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.tensor import Tensor
+
+_CLAMPS = ("clip", "minimum", "maximum")
+_NEAR_THE_LIMIT = 0.9
+
+
+class RerunError(Exception):
+    """A call that cannot be followed. The message says why, as it reads after the op's name."""
+
+
+def bounds_at_the_limit(info: FrontendOpRunInfo) -> dict[Operand, float]:
+    """The bounds of a clamp to about float16's range, each with the one that lifts it.
+
+    A program clamps so to hide an overflow, and would not in float32.
+    """
+    if not info.op_def.trusted or info.op_name not in _CLAMPS:
+        return {}
+    limit, lifted = LIMITS[float16].overflows, {}
+    for each in info.operands[1:] if info.op_name == "clip" else info.operands:
+        if each.given.shape == () and each.spec.dtype.category is Kind.FLOAT:
+            bound = float(each.value)
+            is_upper = info.op_name == "minimum" or each.name == "max"
+            if _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
+                lifted[each] = math.copysign(math.inf, bound)
+    return lifted if len(lifted) < len(info.operands) else {}
+
+
+def rerun(
+    info: FrontendOpRunInfo, tensor_for: Callable[[Operand], Tensor], lifted: dict[Operand, float]
+) -> list[Tensor]:
+    """The call's outputs from other tensors."""
+    op = info.op_def
+    values = {
+        each: tensor_for(each) if isinstance(each.value, Tensor) else each.value
+        for each in info.operands
+    }
+    first = op.args[0].input if info.args else None
+    if first and first.reads == "data" and isinstance(info.args[0], NESTING):
+        values[info.operands[0]] = info.args[0]  # It was rounded as it was read.
+    attributes = {
+        name: widened(value) if name == "dtype" and isinstance(value, Number) else value
+        for name, value in info.attrs.items()
+    }
+    args, kwargs = info.call_with((values | lifted).__getitem__, attributes)
+    try:
+        result: Any = run_op(op, *args, **kwargs)
+    except Exception as error:
+        reraise_if_from_signal(error)
+        problem = str(error).partition("\n")[0]
+        raise RerunError(f"fails on the float32 run's values: {problem}") from None
+    members = result if isinstance(result, list | tuple) else [result]
+    return [each for each in members if isinstance(each, Tensor)]

@@ -1,0 +1,281 @@
+"""Following one call: bringing the other runs up to the real one."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ops.casting import Array, cast, widened
+from ops.dtype import HALVES, Number
+from pynative.backend.reading import NESTING
+from pynative.debug.audit import origins
+from pynative.debug.audit.faults import Fault, Run, runs_for, runs_for_write
+from pynative.debug.audit.ledger import Blame, Ledger
+from pynative.debug.audit.measures import has_faded, relative_error, same, values_of
+from pynative.debug.audit.memory import Memory, owner_of, widen
+from pynative.debug.audit.reruns import RerunError, bounds_at_the_limit, rerun
+from pynative.debug.audit.result import Result
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.tensor import Tensor, wrap
+
+_REPEATS = 8  # Of a user's kernel whose result is in doubt, to see whether it is random.
+
+
+class Step:
+    """One call. It is made before the kernel runs, and ``finish`` is called after."""
+
+    def __init__(self, info: FrontendOpRunInfo, ledger: Ledger) -> None:
+        self.info, self.op, self.ledger = info, info.op_def, ledger
+        self.low = _first_half([each.spec.dtype for each in info.operands])
+        """The 16-bit dtype that the call computes in, if any. An op in its kernel may set it."""
+        self._memories = ledger.memories
+        self._tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
+        self._targets = [each for each in self._tensors if each.input_rule.write]
+        self._is_setitem = self.op.trusted and info.op_name == "setitem"
+        # `x[i] = v` reads nothing of x, and following it must not cost all of x.
+        self._read = self._tensors[1:] if self._is_setitem else self._tensors
+        self._real_inputs: dict[Operand, Tensor] = {}
+        self._lifted: dict[Operand, float] = {}
+
+        if self.op.writes or not self.op.view:
+            self._take_in_outside_writes()
+        if self._targets and (self.low or self._inputs() or not self.op.trusted):
+            for each in self._targets:
+                ledger.before_write(each.value)
+            owners = {id(owner_of(each.value)) for each in self._targets}
+            for each in self._read:
+                if id(owner_of(each.value)) in owners:
+                    self._real_inputs[each] = widen(each.value, copy=True)
+
+    def finish(self) -> None:
+        """Compute the call's results in the other runs, and look for what goes wrong in it."""
+        self.low = self.low or _first_half([each.dtype for each in self.info.outputs])
+        results, views = self._results()
+        if views and not results:
+            self._follow_views(views)
+            return
+        if self.op.view and not self.op.writes:  # It has turned out to be a copy.
+            self._take_in_outside_writes()
+        for each in self._read:
+            self.ledger.unused.pop(self._memories.find(each.value), None)
+        if not self._inputs() and (self.low is None or self._only_moves_data()):
+            return
+        if self.low:
+            self.ledger.lows[self.low] = None
+        for result in results:
+            result.came = result.part_of(result.tensor)
+
+        if not results or self.op.random:
+            what = "is random" if results else "returns no tensor"
+            self._lose_sight(results, f"{what}, and computes in {self.low}" if self.low else None)
+        else:
+            try:
+                self._follow(results)
+            except RerunError as error:
+                self._lose_sight(results, str(error))
+        for result in results:
+            if result.is_written and result.memory.seen is not None:
+                result.store(result.memory.seen, result.came)
+
+    def _inputs(self) -> list[Memory]:
+        """The memories of the inputs that differ from run to run."""
+        read = [each.value for each in self._tensors if each.input_rule.reads != "shape"]
+        found = dict.fromkeys(map(self._memories.find, read))
+        return [each for each in found if each is not None and each.wide is not None]
+
+    def _take_in_outside_writes(self) -> None:
+        for each in self._read:
+            self.ledger.take_in_outside_writes(each.value, self.info.location)
+
+    def _only_moves_data(self) -> bool:
+        """Whether it is a built-in such as a gather or a comparison, which rounds nothing."""
+        info, op = self.info, self.op
+        has_numbers = any(each.given.weak for each in info.operands)
+        may_round = op.writes or info.casts or has_numbers or "dtype" in info.attrs
+        return op.trusted and op.autocast == "never" and not may_round
+
+    def _results(self) -> tuple[list[Result], list[Tensor]]:
+        """What the call wrote or made, and the outputs that are mere views."""
+        info, results, views = self.info, [], []
+        for each in {id(each.value): each for each in self._targets}.values():
+            index = info.values[1] if self._is_setitem else None
+            results.append(Result(each.value, self._memories.of(each.value), each, index))
+        first = info.operands[0].value if self.op.view else None
+        was_a_list = bool(info.args) and isinstance(info.args[0], NESTING)
+        viewed = owner_of(first) if isinstance(first, Tensor) and not was_a_list else None
+        for position, tensor in enumerate(info.outputs):
+            if owner_of(tensor) is viewed:
+                views.append(tensor)
+            else:
+                memory = self._memories.of(tensor)
+                memory.made(info.location)
+                results.append(Result(tensor, memory, position))
+        return results, views
+
+    def _follow_views(self, views: list[Tensor]) -> None:
+        """A view is the same view of each mirror, unless a user's kernel chose it by values."""
+        ledger, memory = self.ledger, self._memories.find(views[0])
+        if ledger.unused.pop(memory, None):  # Now the views are what has not been used.
+            for blame in filter(None, map(ledger.blame_in, views)):
+                ledger.unused[memory] = blame
+        if self.op.trusted or not self._inputs():
+            return
+        try:
+            found = list(map(values_of, rerun(self.info, self._in_run, {})))
+        except RerunError:
+            found = []
+        expected = list(map(self._memories.true_values, views))
+        if len(found) != len(expected) or not all(map(_are_equal, found, expected)):
+            self._gap("gives another view of the float32 run's values")
+
+    def _follow(self, results: list[Result]) -> None:
+        inputs = self._inputs()
+        faults = list(dict.fromkeys(fault for each in inputs for fault in each.faulty))
+        if self.low or any(each.is_serious for each in faults):
+            self._lifted = bounds_at_the_limit(self.info)
+        is_exact = self.low is None and self.op.trusted
+        dues = [each.came for each in results] if is_exact else self._from_real_inputs(results)
+
+        in_runs = {}
+        for name, members in self._runs(results, faults):
+            try:
+                in_runs[name] = self._run(results, functools.partial(self._in_run, faults=members))
+            except RerunError:  # As when the fault alone makes an index too large.
+                in_runs[name] = [each.came for each in results]
+        is_as_real = not inputs and not is_exact
+        trues = dues if is_as_real else self._run(results, self._in_run)
+        if not self.op.trusted:
+            self._check_repeats(results, dues, trues)
+
+        inherited = origins.inherited_loss(self.info, inputs)
+        if _shapes(trues) != _shapes([each.came for each in results]):
+            guilty = [name for name, found in in_runs.items() if _shapes(found) != _shapes(trues)]
+            if guilty:
+                self.ledger.condemn(Blame(guilty))
+            elif inherited is not None:
+                self.ledger.condemn(Blame(loss=inherited.magnified(self.info)))
+            else:
+                raise RerunError("gives another shape in float32")
+            self._lose_sight(results, None)
+            return
+
+        in_casts = origins.findings_in_casts(self.info, self.ledger, self._real_inputs)
+        for i, result in enumerate(results):
+            result.true = trues[i]
+            result.due = dues[i] if dues[i].shape == result.came.shape else result.came
+            for name, found in in_runs.items():
+                result.faulty[name] = found[i] if found[i].shape == trues[i].shape else result.came
+            self._drop_absorbed(result)
+            origins.examine(self.info, self.ledger, result, self.low, in_casts, inherited)
+        self._store(results)
+
+    def _runs(self, results: list[Result], faults: list[Fault]) -> list[Run]:
+        written = list(dict.fromkeys(each.memory for each in results if each.is_written))
+        if not written:
+            return runs_for(faults)
+        present = list(dict.fromkeys(fault for each in written for fault in each.faulty))
+        runs = runs_for_write(present, [each for each in faults if each not in present])
+        for memory in written:
+            for name, members in runs:
+                memory.join_run(name, members)
+        return runs
+
+    def _in_run(self, operand: Operand, faults: Sequence[Fault] = ()) -> Tensor:
+        memory = self._memories.find(operand.value)
+        return widen(operand.value) if memory is None else memory.in_run(operand.value, faults)
+
+    def _from_real_inputs(self, results: list[Result]) -> list[Array]:
+        def real(operand: Operand) -> Tensor:
+            if self._is_setitem and operand in self._targets:  # Only what is written is read.
+                return wrap(np.empty(operand.value.shape, widened(operand.value.dtype).dtype))
+            tensor = self._real_inputs.get(operand, operand.value)
+            return widen(tensor, copy=operand.input_rule.write)
+
+        return self._run(results, real)
+
+    def _run(self, results: list[Result], tensor_for: Callable[[Operand], Tensor]) -> list[Array]:
+        """The values of the results, when the call is made on other tensors."""
+        tensors = {each: tensor_for(each) for each in self._tensors}
+        outputs = rerun(self.info, tensors.__getitem__, self._lifted)
+        if len(outputs) != len(self.info.outputs):
+            raise RerunError("gives another number of tensors in float32")
+        found = []
+        for result in results:
+            source, came = result.source, result.came
+            whole = tensors[source] if isinstance(source, Operand) else outputs[source]
+            values = result.part_of(whole)
+            if values.dtype != came.dtype:
+                values = cast(values, widened(result.tensor.dtype))
+            if self._lifted:  # What is infinite in float32 too stays clamped.
+                values = np.where(np.isinf(values), came, values)
+            found.append(values)
+        return found
+
+    def _check_repeats(self, results: list[Result], dues: list[Array], trues: list[Array]) -> None:
+        """See that a user's kernel is not random: once for each line, and more if in doubt."""
+        passed = self.ledger.repeats_passed
+        place, tolerance = (self.op, self.info.location), self.ledger.tolerance / 4
+        is_in_doubt = any(
+            max(relative_error(result.came, due), relative_error(result.came, true)) > tolerance
+            for result, due, true in zip(results, dues, trues, strict=True)
+        )
+        while 0 <= passed[place] < (_REPEATS if is_in_doubt else 1):
+            is_same = all(map(_are_equal, self._from_real_inputs(results), dues))
+            passed[place] = passed[place] + 1 if is_same else -1
+        if passed[place] < 0:
+            raise RerunError("gives different answers to the same inputs")
+
+    def _drop_absorbed(self, result: Result) -> None:
+        for fault, values in list(result.faulty.items()):
+            is_gone = bool(same(values, result.true).all())
+            if is_gone or has_faded(values, result.true):
+                del result.faulty[fault]
+                if not is_gone:
+                    self.ledger.lingering.add(fault)
+                if result.index is None and result.memory.is_all(result.tensor):
+                    result.memory.faulty.pop(fault, None)
+
+    def _store(self, results: list[Result]) -> None:
+        """Keep the results' values in the mirrors of their memories."""
+        differing = [
+            each
+            for each in results
+            if each.is_written or each.faulty or not same(each.came, each.true).all()
+        ]
+        for result in differing:  # First, as several outputs may share one memory.
+            result.store(result.memory.mirror(), result.true)
+        for result in differing:
+            memory = result.memory
+            for fault, values in result.faulty.items():
+                result.store_fault(fault, values)
+            if blame := self.ledger.blame(result.came, result.true, result.faulty, memory.loss):
+                self.ledger.unused[memory] = blame
+
+    def _lose_sight(self, results: list[Result], reason: str | None) -> None:
+        """The inputs count as read, and every run goes on from the real results."""
+        if reason is not None:
+            self._gap(reason)
+        for each in self._read:
+            if each not in self._real_inputs:
+                self.ledger.judge(each.value)
+            elif self._memories.of(each.value).faulty:  # It has been overwritten by now.
+                self._gap("wrote over a tensor that held a fault")
+        for result in results:
+            if result.is_written:
+                for mirror in (result.memory.mirror(), *result.memory.faulty.values()):
+                    result.store(mirror, result.came)
+
+    def _gap(self, reason: str) -> None:
+        self.ledger.add_gap(self.info.location, f"{self.info.op_name} {reason}")
+
+
+def _first_half(dtypes: list[Number]) -> Number | None:
+    return next((each for each in dtypes if each in HALVES), None)
+
+
+def _shapes(arrays: list[Array]) -> list[tuple[int, ...]]:
+    return [each.shape for each in arrays]
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and bool(same(a, b).all())

@@ -1,0 +1,36 @@
+"""Noticing the ops that an audit cannot follow, since their thread did not inherit its scope."""
+
+import threading
+
+from pynative.debug.audit.ledger import Ledger
+from pynative.mode import Mode, observe_everywhere
+from pynative.run_info import FrontendOpRunInfo
+
+_ledgers: list[Ledger] = []
+_lock = threading.Lock()
+
+
+def _note_stray_call(info: FrontendOpRunInfo) -> None:
+    reason = f"ops ran in the thread {threading.current_thread().name!r}, outside the audit's scope"
+    for ledger in list(_ledgers):
+        ledger.add_gap(info.location, reason, once=True)
+
+
+def start_watching(ledger: Ledger) -> None:
+    """From now on, a call that no audit follows is a gap in this ledger."""
+    with _lock:
+        _ledgers.append(ledger)
+        observe_everywhere(_note_stray_call)
+
+
+def stop_watching(ledger: Ledger) -> None:
+    """Undo ``start_watching``."""
+    with _lock:
+        _ledgers.remove(ledger)
+        if not _ledgers:
+            observe_everywhere(None)
+
+
+def exempt(mode: Mode) -> None:
+    """The calls in a mode that an audit follows are no strays."""
+    mode.observers = tuple(each for each in mode.observers if each[0] is not _note_stray_call)

@@ -1,0 +1,195 @@
+"""The tuner's trials: a function under one choice of what to keep in float32, against float32."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ops.casting import Array
+from ops.dtype import HALVES, Number, float32
+from ops.errors import DispatchValueError, reraise_if_from_signal
+from pynative.backend.reading import is_array
+from pynative.debug.audit.auditor import Auditor, check_on_cpu
+from pynative.debug.audit.findings import LIMITS
+from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
+from pynative.debug.audit.opening import leaves
+from pynative.mode import Layer, current_mode
+from pynative.pipeline.location import caller
+from pynative.run_info import FrontendOpRunInfo
+from pynative.scopes import autocast, observing
+from pynative.scopes.base import Scope
+from pynative.tensor import Tensor, wrap
+
+Place = tuple[str, str]
+"""A scope and an op's name."""
+
+
+class Keep(NamedTuple):
+    """One thing that can be kept in float32."""
+
+    what: Literal["scope", "op"]
+    name: str
+    """A ``keep_float32`` pattern, or an op's name."""
+
+
+class _Watch(Scope[None]):
+    """Undoes a trial's writes, and tells ``seen`` of each finished call."""
+
+    def __init__(self, seen: Callable[[FrontendOpRunInfo], None]) -> None:
+        self._seen = seen
+        self._saved: dict[int, tuple[Tensor, Array]] = {}
+
+    def _open(self) -> Layer:
+        return Layer(self, observing(self._watch, "predict", "execute"), self._undo)
+
+    def _watch(self, info: FrontendOpRunInfo) -> None:
+        check_on_cpu("tune_autocast", info)
+        if info.stage == "execute":
+            with np.errstate(all="ignore"):
+                self._seen(info)
+            return
+        for tensor in (each.value for each in info.operands if each.input_rule.write):
+            if id(tensor) not in self._saved and tensor._data.flags.writeable:
+                self._saved[id(tensor)] = tensor, tensor._data.copy()
+
+    def _undo(self) -> None:
+        for tensor, data in reversed(self._saved.values()):  # Views overlap, so the oldest last.
+            tensor._data[...] = data
+            if tensor._master is not None:
+                tensor._master.drop_casts()
+
+
+class Trials:
+    """Runs of one function. The first is in float32, and is what the others are held to."""
+
+    def __init__(self, run: Callable[[], Any], dtype: Number, level: Any, rtol: float) -> None:
+        self.run, self.dtype, self.level, self.rtol = run, dtype, level, rtol
+        self.errors: dict[frozenset[Keep], float] = {}
+        self.peaks: dict[Place, float] = {}
+        """The greatest size that the float32 run has going in or out, in the order of the run."""
+        self.low: dict[Place, None] = {}
+        """Those that have run in 16 bits."""
+        self.tolerated: set[Place] = set()
+        """Those whose overflow nothing can cure."""
+        self._overflows: dict[frozenset[Keep], set[Place]] = {}
+        self._weights_peaks: dict[object, float] = {}
+        self._may_overflow = False
+        self.reference = self.in_float32(self._note_peak)
+
+    def in_float32(
+        self, seen: Callable[[FrontendOpRunInfo], None] = lambda info: None
+    ) -> list[Array]:
+        """The results with every op in float32."""
+        return self._outcome(autocast(float32, level="all"), seen)
+
+    def scope_for(self, kept: list[Keep]) -> autocast:
+        """The autocast that keeps these."""
+        return autocast(
+            self.dtype,
+            level=self.level,
+            rules={each.name: "float32" for each in kept if each.what == "op"},
+            keep_float32=[each.name for each in kept if each.what == "scope"],
+        )
+
+    def error_of(self, outcome: list[Array]) -> float:
+        """That of its worst result."""
+        if len(outcome) != len(self.reference):
+            return math.inf
+        with np.errstate(all="ignore"):
+            return max(map(relative_error, outcome, self.reference))
+
+    def passes(self, kept: list[Keep]) -> bool:
+        """Whether the results are near enough, and no overflow is left that is not absorbed."""
+        overflows = self.overflows_left(kept)
+        return overflows is not None and overflows <= self.tolerated
+
+    def overflows_left(self, kept: list[Keep]) -> set[Place] | None:
+        """Where an overflow is not absorbed. None if the results are not near enough anyway."""
+        key = frozenset(kept)
+        if key not in self.errors:
+            self._may_overflow = False
+            try:
+                error = self.error_of(self._outcome(self.scope_for(kept), self._note_low))
+                if error <= self.rtol:
+                    self._overflows[key] = self._audit(kept) if self._may_overflow else set()
+            except Exception as failure:  # A NaN may trip the function in any way.
+                reraise_if_from_signal(failure)
+                error = math.inf
+            self.errors[key] = error
+            progress(f"trial {len(self.errors)} keeps {len(kept)}: error {error:.2g}")
+        return self._overflows.get(key)
+
+    def _audit(self, kept: list[Keep]) -> set[Place]:
+        auditor = Auditor(caller())
+        with self.scope_for(kept), _Watch(lambda info: None):
+            with auditor:
+                result = self.run()
+            auditor.conclude(result)
+        return {(each.scope, each.op_name) for each in auditor.ledger.unabsorbed_overflows()}
+
+    def _outcome(self, scope: autocast, seen: Callable[[FrontendOpRunInfo], None]) -> list[Array]:
+        arrays: list[Array] = []
+        counts: list[Array] = []
+        with scope, _Watch(seen):
+            for leaf in leaves(self.run()):
+                if is_array(leaf) or isinstance(leaf, int | float | complex):
+                    array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)
+                    (counts if array.ndim == 0 and is_exact(array) else arrays).append(array)
+        return [*arrays, np.array(counts)] if counts else arrays  # A list of tokens is one result.
+
+    def _note_peak(self, info: FrontendOpRunInfo) -> None:
+        policy = current_mode().policy
+        if policy is not None and policy.dtype in HALVES:
+            raise DispatchValueError(
+                f"tune_autocast: fn opens its own autocast, around {info.op_name} at "
+                f"{info.location}, and that overrides every cure.\n"
+                "Tune the code inside it, and put the cure in its place."
+            )
+        place = (info.scope, info.op_name)
+        self.peaks.setdefault(place, 0.0)
+        if info.op_def.autocast == "never":
+            return
+        for each in (*[operand.value for operand in info.operands], *info.outputs):
+            if isinstance(each, Tensor) and each._master is None:
+                self.peaks[place] = max(self.peaks[place], _peak(each))
+
+    def _note_low(self, info: FrontendOpRunInfo) -> None:
+        """A quick look, which may take a mask for an overflow. An audit then decides."""
+        is_low = any(each.spec.dtype in HALVES for each in info.operands)
+        if is_low and info.op_def.autocast != "never":
+            self.low[info.scope, info.op_name] = None
+        if self._may_overflow:
+            return
+        written = [each.value for each in info.operands if each.input_rule.write]
+        made = [each for each in (*info.outputs, *written) if each.dtype in HALVES]
+        cast_down = [
+            each.value
+            for each in info.operands
+            if each.spec.dtype in HALVES and each.given.dtype is not each.spec.dtype
+        ]
+        self._may_overflow = any(np.isinf(values_of(each)).any() for each in made) or any(
+            self._peak_of_input(each) >= LIMITS[self.dtype].overflows for each in cast_down
+        )
+
+    def _peak_of_input(self, value: Any) -> float:
+        if not isinstance(value, Tensor):
+            return abs(value)  # type: ignore[no-any-return]
+        if value._master is None:
+            return _peak(value)
+        if value._master not in self._weights_peaks:  # A weight is looked at once.
+            self._weights_peaks[value._master] = _peak(wrap(value._master.data))
+        return self._weights_peaks[value._master]
+
+
+def _peak(tensor: Tensor) -> float:
+    sizes = magnitudes(values_of(tensor))
+    return sizes[1] if sizes else 0.0
+
+
+def progress(line: str) -> None:
+    """On a terminal, show a line in place of the last."""
+    if sys.stderr is not None and sys.stderr.isatty():
+        prefix = "tune_autocast: " if line else ""
+        print(f"\r\x1b[K{prefix}{line}", end="", file=sys.stderr, flush=True)

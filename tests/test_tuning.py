@@ -1,0 +1,106 @@
+"""A cure holds on other inputs, and is found in few runs."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import f32, refused
+
+import pynative as pn
+
+
+def stack_of_norms(x, scales):
+    for i, scale in enumerate(scales):
+        with pn.scope(f"layers.{i}"):
+            x = x * scale
+            with pn.scope("norm"):
+                x = x * pn.rsqrt(pn.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+    return x
+
+
+def tuned(fn, *args, **options):
+    """The cure, and how often the function ran."""
+    calls = itertools.count()
+    cure = pn.tune_autocast(lambda: (next(calls), fn(*args))[1], **options)
+    return cure, next(calls)
+
+
+def test_siblings_that_all_overflow_give_their_pattern_in_few_runs():
+    cure, runs = tuned(stack_of_norms, f32([1, 2]), [512] * 32, level="all")
+    assert (cure.keep_float32, cure.rules) == (("layers.*.norm",), {})
+    assert runs <= 20
+
+
+@pytest.mark.parametrize(
+    ("hot", "kept"),
+    [([2, 5], ("layers.2.norm", "layers.5.norm")), (range(1, 7), ("layers.*.norm",))],
+)
+def test_a_few_siblings_are_named_and_most_give_the_pattern(hot, kept):
+    scales = [512 if i in hot else 1 for i in range(8)]
+    assert tuned(stack_of_norms, f32([1, 2]), scales, level="all")[0].keep_float32 == kept
+
+
+def test_an_overflow_stays_only_if_it_is_absorbed():
+    def model(x, squash):
+        with pn.scope("small"):
+            return 1 + 1e-3 * squash(x @ x)
+
+    x = f32([300])
+    assert tuned(model, x, pn.tanh)[0].keep_float32 == ()
+    assert tuned(model, x, lambda y: 100 / y)[0].keep_float32 == ("small",)
+
+
+def test_an_overflow_that_no_autocast_can_cure_is_said(capsys):
+    cure, _ = tuned(lambda: 1 + 1 / f32([1e5]).astype(pn.float16))
+    assert repr(cure) == "pn.autocast(pn.float16)"
+    assert "no autocast can cure the overflow in astype" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mask", [[0, 0, -1e9], [0] + [-1e9] * 9, [0, 0, 1e9], [0, 0, 0, 5e3]])
+def test_huge_elements_do_not_hide_the_others_error(mask):
+    def logits():
+        with pn.scope("head"):
+            return f32([1000.3]) @ pn.ones((1, len(mask))) - 1000 + f32(mask)
+
+    with tuned(logits)[0]:
+        assert logits()[0].item() == pytest.approx(0.3, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_refused(seed):
+    rng = np.random.default_rng(seed)
+    with refused(ValueError, "differs from call to call"):
+        tuned(lambda: f32([1, 2]) @ f32([1, 1]) * (1 + 0.02 * rng.normal()))
+
+
+@pytest.mark.parametrize("error", [IndexError, RuntimeError, KeyError])
+def test_a_trial_that_raises_fails_and_the_search_goes_on(error):
+    def model(x):
+        with pn.scope("first"):
+            y = x @ x
+        if not pn.isfinite(y):
+            raise error
+        with pn.scope("second"):
+            return y[None] @ f32([1])
+
+    assert tuned(model, f32([300]))[0].keep_float32 == ("first", "second")
+
+
+def test_a_function_with_an_autocast_of_its_own_is_told():
+    with refused(ValueError, "opens its own autocast", "matmul"):
+        pn.tune_autocast(pn.autocast(pn.float16)(pn.matmul), f32([300]), f32([300]))
+    assert pn.tune_autocast(pn.autocast(None)(pn.matmul), f32([300]), f32([300])).rules == {}
+
+
+def test_little_headroom_is_said(capsys):
+    model = pn.scope("out")(lambda x: x @ x)
+    pn.tune_autocast(model, f32([100]))
+    assert capsys.readouterr().err == ""
+    pn.tune_autocast(model, f32([200]))
+    assert "headroom is left in out, where sizes reach 40,000" in capsys.readouterr().err
+
+
+def test_several_inputs_are_a_list_of_results():
+    model = pn.scope("out")(lambda x: x @ x)
+    cure, _ = tuned(lambda: [model(f32([1])), model(f32([300]))])
+    assert cure.keep_float32 == ("out",)
