@@ -135,7 +135,8 @@ def _any_of(checks: list[Check]) -> Check:
                 return check.convert(value)
             except (TypeError, ValueError) as error:
                 reraise_if_from_signal(error)
-                errors.append(error)
+                # With its traceback, it would keep the callers' tensors alive in a cycle.
+                errors.append(error.with_traceback(None))
         # The most telling failure: one with a message of ours, then a right kind of wrong value.
         raise max(errors, key=lambda e: (isinstance(e, DispatchError), isinstance(e, ValueError)))
 

@@ -26,7 +26,9 @@ DOCUMENTED = {
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
         "location render"
     ),
-    ops.OpDef: "name aliases args returns kernel infer promote dtypes autocast widen view doc random",
+    ops.OpDef: (
+        "name aliases args returns kernel infer promote dtypes autocast widen view doc random"
+    ),
     Cast: "stage arg source target reason",
     Recording: "filter why casts save dropped",
     Why: "dtype call location rule argument",

@@ -14,12 +14,12 @@ from pynative.debug.markup import document, table, text
 VERSION = 2
 """Version 1 had no gaps, and a row for each finding."""
 
-_HEIGHT, _MARGIN, _LABELS = 360, 14, 44  # Pixels. The width is the page's, so text keeps its size.
+_HEIGHT, _MARGIN = 360, 14  # Pixels. The width is the page's, so text keeps its size.
 _MOST_BARS, _MOST_MARKS, _MOST_ROWS = 400, 900, 200
 _LOW, _WIDE, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#c77c02"
 _MARKS = {
     True: f'<path d="M0 -8L8 0L0 8L-8 0Z" fill="{_HARMFUL}" stroke="Canvas" stroke-width="1.5"/>',
-    False: f'<circle r="2.5" fill="none" stroke="{_HARMLESS}" stroke-width="1.2"/>',
+    False: f'<circle r="3" fill="Canvas" stroke="{_HARMLESS}" stroke-width="1.5"/>',
 }
 
 
@@ -142,14 +142,12 @@ def _svg(report: Plotted, marked: Sequence[Finding]) -> str:
             f'<svg x="{x:.3f}%" y="{on_its_bar:.1f}" style="overflow:visible">'
             f"{_MARKS[each.harmful]}<title>{text(each)}</title></svg>"
         )
-    halo = 'stroke="Canvas" stroke-width="4" stroke-linejoin="round" paint-order="stroke"'
-    labels = [
-        f'<text x="4" y="{y(size)}" dy="-5" {halo}>{name} {figure(size)}</text>'
-        for name, size in limits.items()
-    ]
+    for name, size in limits.items():
+        parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="-2">{name}</text>')
+        parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="11">{figure(size)}</text>')
     caption = f"{len(ranges):,} results, in the order of the run, against {report.dtype}"
     return (
-        f'<div style="padding:0 8px 0 {_LABELS}px"><svg width="100%" height="{_HEIGHT}" role="img" '
+        f'<div style="padding:0 84px 0 44px"><svg width="100%" height="{_HEIGHT}" role="img" '
         f'aria-label="{caption}" style="overflow:visible" font-size="12" fill="currentColor">'
-        f"{''.join([*parts, *marks[False], *labels, *marks[True]])}</svg></div><p>{caption}.</p>"
+        f"{''.join([*parts, *marks[False], *marks[True]])}</svg></div><p>{caption}.</p>"
     )
