@@ -12,7 +12,7 @@ try:
     from huggingface_hub import hf_hub_download
     from safetensors import SafetensorError
     from safetensors.numpy import load_file
-    from tokenizers import CompiledTokenizer, Tokenizer
+    from tokenizers import Tokenizer
 except ImportError as error:
     sys.exit(f'{error}\nThis example needs the "examples" extra: pip install -e ".[examples]"')
 
@@ -55,9 +55,9 @@ def load_parameters(
     return weights
 
 
-def load_tokenizer(source: str) -> CompiledTokenizer:
+def load_tokenizer(source: str) -> Tokenizer:
     path = locate(source, "tokenizer.json")
     try:
-        return Tokenizer.from_file(str(path)).compile()
+        return Tokenizer.from_file(str(path))
     except ValueError as error:
         raise ValueError(f"cannot read the tokenizer in {path}: {error}") from error

@@ -64,6 +64,15 @@ class Watcher(Protocol):
     def computed_by_numpy(self, tensor: Any, function_name: str) -> None:
         """A NumPy function is about to work on them."""
 
+    def truncated(self, tensor: Any) -> None:
+        """``int`` is about to drop the fraction of the one value."""
+
+    def pickled(self, tensor: Any, data: bytes) -> None:
+        """They have become the bytes of a pickle, as they also do in ``copy`` and ``deepcopy``."""
+
+    def unpickled(self, data: bytes, tensor: Any) -> None:
+        """Such bytes have become a tensor."""
+
     def copied(self, data: Any, tensor: Any) -> None:
         """``Tensor(data)`` has made a tensor."""
 

@@ -145,6 +145,9 @@ class Tensor:
         return bool(self.item())
 
     def __int__(self) -> int:
+        for watcher in current_mode().watchers:
+            if self.dtype.category is Kind.FLOAT and self.size == 1:
+                watcher.truncated(self)
         return int(self.item())
 
     def __float__(self) -> float:
@@ -196,7 +199,10 @@ class Tensor:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         name = self.name if isinstance(self, Parameter) else None
-        state = pickling.pack(None if self.device is META else self._on_host(), self._spec, name)
+        buffer = None if self.device is META else run_unobserved(self._on_host)
+        state = pickling.pack(buffer, self._spec, name)
+        for watcher in current_mode().watchers:
+            watcher.pickled(self, state["data"])
         return _restore, (type(self), state), getattr(self, "__dict__", None) or None
 
     __hash__: ClassVar[Any] = None  # As for any type whose == is elementwise.
@@ -354,4 +360,6 @@ def _restore(cls: type[Tensor], state: dict[str, Any]) -> Tensor:
     tensor = object.__new__(cls)
     tensor._data, tensor._spec, name = pickling.unpack(state)
     tensor._master = Master(tensor._data, name) if issubclass(cls, Parameter) else None
+    for watcher in current_mode().watchers:
+        watcher.unpickled(state["data"], tensor)
     return tensor

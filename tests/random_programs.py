@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import copy
 import io
 import random
 import sys
@@ -80,6 +81,7 @@ STEPS = [
     lambda a, b, c, reads: a * pn.rsqrt(pn.mean(a * a, axis=-1, keepdims=True) + 1e-3),
     lambda a, b, c, reads: pn.Tensor(a, b.dtype),
     lambda a, b, c, reads: pn.concat([a[:2], b[2:]]),
+    lambda a, b, c, reads: copy.deepcopy(a),
     lambda a, b, c, reads: a.T,
     lambda a, b, c, reads: a[::-1],
     lambda a, b, c, reads: a[1] + b,

@@ -11,7 +11,7 @@ import pynative as pn
 
 pytest.importorskip("huggingface_hub")
 pytest.importorskip("safetensors")
-pytest.importorskip("tokenizers", minversion="1.0")
+pytest.importorskip("tokenizers")
 
 import gpt2
 from safetensors.numpy import save_file

@@ -11,7 +11,7 @@ import pynative as pn
 pytest.importorskip("huggingface_hub")
 pytest.importorskip("ml_dtypes")  # The checkpoint is in bfloat16.
 pytest.importorskip("safetensors")
-pytest.importorskip("tokenizers", minversion="1.0")
+pytest.importorskip("tokenizers")
 
 from checkpoints import load_tokenizer, locate, read_weights
 

@@ -10,7 +10,7 @@ import pynative as pn
 
 pytest.importorskip("huggingface_hub")
 pytest.importorskip("safetensors")
-pytest.importorskip("tokenizers", minversion="1.0")
+pytest.importorskip("tokenizers")
 
 import t5_overflow
 

@@ -1,6 +1,7 @@
 """A cure holds on other inputs, and is found in few runs."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,3 +105,26 @@ def test_several_inputs_are_a_list_of_results():
     model = pn.scope("out")(lambda x: x @ x)
     cure, _ = tuned(lambda: [model(f32([1])), model(f32([300]))])
     assert cure.keep_float32 == ("out",)
+
+
+def test_a_pattern_covers_no_scope_but_the_siblings():
+    def model(x):
+        products = []
+        for name in ("fc1", "fc2", "fc10", "fc_out"):
+            with pn.scope(name):
+                products.append(x @ (x if name != "fc_out" else f32([1])))
+        return products
+
+    assert tuned(model, f32([300]))[0].keep_float32 == ("fc[0-9]", "fc[0-9][0-9]")
+
+
+def test_a_large_minority_of_siblings_is_named_in_few_runs():
+    cure, runs = tuned(stack_of_norms, f32([1, 2]), [512, 1, 1] * 11, level="all")
+    assert cure.keep_float32 == tuple(f"layers.{i}.norm" for i in range(0, 33, 3))
+    assert runs <= 20
+
+
+def test_ops_that_the_cure_cannot_reach_are_said(capsys):
+    with ThreadPoolExecutor(1, thread_name_prefix="helper") as pool:
+        tuned(lambda: pool.submit(pn.matmul, f32([300]), f32([300])).result())
+    assert "helper_0" in capsys.readouterr().err

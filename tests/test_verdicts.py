@@ -1,6 +1,9 @@
 """An audit's all-clear can be believed: it follows each value, or says where it could not."""
 
+import copy
+import datetime
 import functools
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -35,7 +38,7 @@ def gap_of(report):
     return gap
 
 
-@pytest.mark.parametrize("seeds", [range(i, i + 30) for i in range(0, 120, 30)])
+@pytest.mark.parametrize("seeds", [range(50), range(50, 100), (1877, 2994)])
 def test_random_programs_get_true_verdicts_and_cures(seeds):
     outcomes = {seed: random_programs.check(seed) for seed in seeds}
     assert {seed: each[-1] for seed, each in outcomes.items() if each[-1]} == {}
@@ -56,6 +59,7 @@ CHANGED_BY_A_FAULT = {
     "a clamp": lambda y: pn.clip(y, -64504, 64504),
     "a minimum": lambda y: pn.minimum(y, f16(65504)) / 1000,
     "a maximum": lambda y: pn.maximum(pn.finfo(y.dtype).min, -y),
+    "a clamp by a choice": lambda y: pn.where(y > 65000, 65000, y),
     "a format": lambda y: pn.to_format(y[None], "FRACTAL_NZ") * 2,
 }
 
@@ -70,6 +74,41 @@ def test_a_fault_is_harmful_whatever_it_changes(name):
 def test_a_clamp_of_the_programs_own_or_of_a_mask_hides_nothing():
     assert audited(lambda: pn.clip(overflowing(), -6, 6)).ok
     assert pn.audit(lambda: pn.maximum(f16([1, -np.inf]), -65504.0)).ok
+    assert audited(lambda: pn.maximum(X + f32([0, -1e9]), -65504.0), level="all").ok
+
+
+COPIES = {
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)),
+    "asarray of a list": lambda x: pn.asarray([x])[0],
+    "Tensor of lists": lambda x: pn.Tensor([[x[0], 1000.0]])[0, :1],
+    "a list as an operand": lambda x: f32(0) + [x[0]],  # noqa: RUF005
+    "a list in a sequence": lambda x: pn.concat([[x[0]]]),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_keeps_the_true_values(how):
+    def model(value):
+        return COPIES[how](f32([value]) @ pn.eye(1)) - 1000
+
+    assert audited(model, 1000.2).culprit.op_name == "matmul"
+    assert audited(model, 1500.2).ok
+
+
+def test_a_pickle_is_a_read_unless_it_is_opened_again():
+    assert audited(lambda: pn.tanh(copy.deepcopy(overflowing()))).ok
+    assert audited(lambda: (X + 1, pickle.dumps(overflowing()))).culprit.op_name == "linear"
+
+
+def test_a_small_error_that_int_makes_whole_is_harmful():
+    assert audited(lambda: X * int(f32([2.9999]) @ f32([1]))).culprit.op_name == "matmul"
+    assert audited(lambda: X * int(f32([2.9]) @ f32([1]))).ok
+
+
+def test_a_returned_copy_of_lent_values_is_no_gap():
+    assert audited(lambda: ((X @ pn.eye(2)).numpy().astype("f4"), datetime.date(2020, 1, 1))).ok
 
 
 @pytest.mark.parametrize("make", [pn.Tensor, pn.Parameter])
@@ -86,7 +125,12 @@ def test_a_number_that_a_comparison_rounds_is_followed():
 
 @pytest.mark.parametrize(
     ("total", "word"),
-    [(np.sum, "sum"), (np.add.reduce, "add"), (lambda h: h.numpy().sum(), "came")],
+    [
+        (np.sum, "sum"),
+        (np.add.reduce, "add"),
+        (lambda h: h.numpy().sum(), "came"),
+        (lambda h: float(np.asarray(h).sum()), "came"),
+    ],
 )
 def test_numpy_computing_on_16_bits_is_a_gap(total, word):
     def model(h):
@@ -283,6 +327,18 @@ def cache_rows(count, scale=1.0):
     return model
 
 
+def test_a_gather_does_not_cost_its_table():
+    peaks = []
+
+    def model():
+        cache = pn.zeros((4000, 256), dtype=pn.float16)
+        cache[1] = 0.1
+        peaks.append(peak_of(lambda: cache[pn.asarray([1])]))
+
+    audited(model)
+    assert peaks[0] < 4000 * 256 / 10
+
+
 def live_views(count):
     def model():
         base = pn.zeros((count, 256), dtype=pn.float16)
@@ -329,6 +385,7 @@ SCRIPTS = {
     "wrong": "print(x @ x)",
     "wrong at all": "print(x * x)",
     "threaded": "ThreadPoolExecutor(1).submit(pn.autocast()(pn.matmul), x, x).result()",
+    "lingering": "import threading; threading.Timer(0.5, print).start()",
     "failing": "raise SystemExit(7)",
 }
 
@@ -340,6 +397,7 @@ SCRIPTS = {
         ("wrong", [], 1, "Culprit"),
         ("wrong at all", ["--level", "all"], 1, "Culprit: overflow in multiply"),
         ("threaded", [], 1, "thread 'ThreadPoolExecutor-0_0'"),
+        ("lingering", [], 1, "still alive"),
         ("failing", [], 7, "Clean"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 
 from pynative.cli.names import dtype_named
 from pynative.cli.reports import report_path, saved, show
@@ -30,8 +31,13 @@ def run(parser: Parser, words: list[str]) -> int:
     elif options.level:
         parser.error("--level needs --autocast")
     stdout, auditor = sys.stdout, Auditor(Location(script.path, 1))
+    before = threading.enumerate()
     with scope, auditor:
         code = script.run()
+    for thread in threading.enumerate():
+        if not thread.daemon and thread not in before:
+            reason = f"the thread {thread.name!r} was still alive when the script ended"
+            auditor.ledger.add_gap(auditor.ledger.location, reason)
     report = auditor.conclude(None, has_returned=False)
     show(str(report), stdout)
     if path is not None and not saved(report.save, path, parser):

@@ -15,19 +15,15 @@ from pynative.debug.audit import threads
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.memory import Memory
 from pynative.debug.audit.opening import is_opaque, leaves
+from pynative.debug.audit.outside import Outside
 from pynative.debug.audit.report import Report
 from pynative.debug.audit.step import Step
-from pynative.dispatch import explain
 from pynative.mode import MODE, Layer, Mode, Policy, covering, current_mode
-from pynative.pipeline.location import caller
 from pynative.plan.running import RUNNING
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import autocast, observing
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
-
-_HALF_NAMES = tuple(each.name for each in HALVES)
-_READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
 
 
 def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
@@ -44,7 +40,7 @@ class Auditor(Scope[None]):
     """The scope that audits the calls inside it. ``location`` is that of the run as a whole."""
 
     def __init__(self, location: Location) -> None:
-        self.ledger, self._location = Ledger(), location
+        self.ledger = Ledger(location)
         self._policy: Policy | None = None
         """That of the first autocast which any call ran under."""
         self._is_matched: dict[str, bool] = {}
@@ -52,8 +48,9 @@ class Auditor(Scope[None]):
         self._scopes: dict[str, None] = {}
         self._steps: dict[int, Step] = {}
         """By thread, the call whose kernel is running."""
-        self._has_seen_a_call = self._has_lent_16_bits = self._is_over = False
+        self._has_seen_a_call = self._is_over = False
         self._outer_call = RUNNING.get()
+        self._outside = Outside(self.ledger, self._aside, self._is_watching)
         self._lock = threading.RLock()  # For the threads that inherit this scope.
 
     def _open(self) -> Layer:
@@ -62,7 +59,7 @@ class Auditor(Scope[None]):
         def apply(mode: Mode) -> None:
             threads.exempt(mode)
             observe(mode)
-            mode.watchers += (self,)
+            mode.watchers += (self._outside,)
 
         threads.start_watching(self.ledger)
         return Layer(self, apply, self._close)
@@ -96,6 +93,7 @@ class Auditor(Scope[None]):
         elif info.stage == "predict":
             self._before(info)
             with self._aside():
+                self._outside.before_call(info)
                 self._steps[thread] = Step(info, self.ledger)
         elif step := self._steps.pop(thread, None):
             with self._aside():
@@ -114,61 +112,19 @@ class Auditor(Scope[None]):
             for pattern in policy.keep_float32:
                 if not self._is_matched.get(pattern):
                     self._is_matched[pattern] = covering((pattern,), info.scope) is not None
-        if self._has_lent_16_bits:
-            self._look_for_numpys_results((info.args, info.kwargs), info.location)
 
-    def _look_for_numpys_results(self, values: Any, location: Location) -> None:
-        """Once NumPy holds 16-bit values of ours, 16-bit data from it may be computed from them."""
-        for value in leaves(values):
-            is_half = isinstance(value, np.ndarray | np.generic) and value.dtype.name in _HALF_NAMES
-            if is_half and not self.ledger.memories.holds(value):
-                reason = f"{value.dtype} data came back from NumPy, which had been lent some"
-                self.ledger.add_gap(location, reason)
-
-    # What happens outside any op. See `pynative.mode.Watcher`.
-
-    def _is_inside_a_kernel(self) -> bool:
-        return self._is_over or RUNNING.get() is not self._outer_call
-
-    def read(self, tensor: Tensor, is_lent: bool) -> None:
-        """Values that leave for Python or NumPy may change anything, so they count as a result."""
-        if self._is_inside_a_kernel() or tensor.device is not CPU:
-            return
-        with self._aside():
-            self.ledger.take_in_outside_writes(tensor, caller())
-            self.ledger.judge(tensor)
-            if is_lent:
-                self._has_lent_16_bits |= tensor.dtype in HALVES
-                self.ledger.memories.of(tensor).lend(is_writable=tensor._master is None)
-
-    def computed_by_numpy(self, tensor: Tensor, function_name: str) -> None:
-        """NumPy computes in the tensor's own 16 bits, where we cannot see."""
-        is_seen = self._is_inside_a_kernel() or function_name in _READ_NO_VALUES
-        if tensor.dtype in HALVES and not is_seen:
-            reason = f"NumPy's {function_name} computed on a {tensor.dtype} tensor"
-            self.ledger.add_gap(caller(), reason)
-
-    def copied(self, data: Any, tensor: Tensor) -> None:
-        """``Tensor(data, dtype)`` is followed as the ``asarray`` that it amounts to."""
-        if self._is_inside_a_kernel() or tensor.device is not CPU:
-            return
-        if self._has_lent_16_bits:
-            self._look_for_numpys_results(data, caller())
-        with self._aside():
-            if isinstance(data, Tensor) or tensor.dtype in HALVES:
-                info = explain("asarray", data, dtype=tensor.dtype, copy=True)
-                info.outputs = (tensor,)
-                Step(info, self.ledger).finish()
-            else:
-                self.ledger.memories.of(tensor).made(caller())
+    def _is_watching(self) -> bool:
+        """Not once the run is over, nor inside a user's kernel, which is audited as a whole."""
+        return not self._is_over and RUNNING.get() is self._outer_call
 
     def conclude(self, result: Any, has_returned: bool = True) -> Report:
         """The report on a run that has ended. A script has not returned, nor has what raised."""
         ledger, found = self.ledger, list(leaves(result))
         tensors = [each for each in found if isinstance(each, Tensor) and each.device is CPU]
         with self._aside():
+            self._outside.finish()
             for tensor in tensors:
-                ledger.take_in_outside_writes(tensor, self._location)
+                ledger.take_in_outside_writes(tensor, ledger.location)
                 ledger.judge(tensor)
             judged = {*ledger.judge_writes(), *map(ledger.memories.find, tensors)}
             for blame in () if tensors else ledger.unused.values():
@@ -177,11 +133,10 @@ class Auditor(Scope[None]):
                 self._look_for_survivors(judged)
         for leaf in filter(is_opaque, found):
             reason = f"the result holds {a_or_an(type(leaf).__name__)}, which cannot be opened"
-            ledger.add_gap(self._location, reason)
-        if self._has_lent_16_bits:
-            self._look_for_numpys_results(found, self._location)
+            ledger.add_gap(ledger.location, reason)
+        self._outside.look_for_numpys_results(found, ledger.location, is_result=True)
         if not self._has_seen_a_call and not ledger.gaps:
-            ledger.add_gap(self._location, "no op of pynative was called, so nothing was followed")
+            ledger.add_gap(ledger.location, "no op of pynative was called, so nothing was followed")
         ledger.release()
         return Report(
             findings=tuple(sorted(ledger.findings, key=lambda each: each.serial)),

@@ -10,7 +10,15 @@ from ops.casting import Array
 from ops.dtype import HALVES, Number, bfloat16, float16
 from pynative.debug.audit.faults import Fault, Loss, findings_of
 from pynative.debug.audit.findings import LIMITS, Finding, Gap, Kind, Range
-from pynative.debug.audit.measures import far_from, norm, relative_error, same, values_of
+from pynative.debug.audit.measures import (
+    far_from,
+    is_exact,
+    norm,
+    relative_error,
+    same,
+    typical_size,
+    values_of,
+)
 from pynative.debug.audit.memory import Memories, Memory, owner_of
 from pynative.run_info import Location
 from pynative.tensor import Tensor
@@ -24,9 +32,10 @@ class Blame:
 
     faults: list[Fault] = attrs.Factory(list)
     loss: Loss | None = None
+    is_unexplained: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.faults or self.loss)
+        return bool(self.faults or self.loss or self.is_unexplained)
 
 
 @attrs.frozen
@@ -41,7 +50,9 @@ class _Written:
 class Ledger:
     """The findings, gaps and ranges, and the other runs' values."""
 
-    def __init__(self) -> None:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        """That of the run as a whole."""
         self.memories = Memories()
         self.findings: dict[Finding, None] = {}
         self.gaps: dict[Gap, None] = {}
@@ -103,7 +114,7 @@ class Ledger:
         worst = max(errors, key=errors.__getitem__, default=None)
         if worst is not None and (loss is None or errors[worst] > error / 2):
             return Blame([worst])
-        return Blame(loss=loss)
+        return Blame(loss=loss, is_unexplained=loss is None)
 
     def blame_in(self, tensor: Tensor, is_result: bool = False) -> Blame:
         """Why a tensor is wrong."""
@@ -129,6 +140,10 @@ class Ledger:
 
     def condemn(self, blame: Blame) -> None:
         """Mark findings as harmful."""
+        if blame.is_unexplained:
+            self.add_gap(
+                self.location, "a value differs from float32's, and no op was seen to cause it"
+            )
         self.lingering.update(blame.faults)
         proven = [finding for fault in blame.faults for finding in fault.findings]
         # Faults that shared a run are presumed harmful, but never ahead of one that is proven so.
@@ -158,6 +173,11 @@ class Ledger:
             changed = ~(same(real, before.real) & same(wide, before.wide))
             if memory.seen is not None:
                 changed &= same(real, memory.seen)  # The rest was written with no op.
+            if not is_exact(
+                wide
+            ):  # As in a result, what is nothing beside the rest does not count.
+                least = _FLOAT32_NOISE * typical_size(wide)
+                changed &= ~(np.maximum(np.abs(real), np.abs(wide)) < least)
             came, true = real[changed], wide[changed]
             faulty = {fault: mirror[changed] for fault, mirror in memory.faulty.items()}
             self.lingering.update(f for f, x in faulty.items() if not same(x, true).all())

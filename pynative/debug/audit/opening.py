@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import datetime
 import enum
 import inspect
 import numbers
@@ -16,11 +17,13 @@ import numpy as np
 from ops.dtype import Number
 from ops.spec import TensorSpec
 from pynative.backend.reading import is_array
+from pynative.tensor import Tensor
 
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, MappingView)
 _WITHOUT_TENSORS = (
     *(numbers.Number, str, bytes, type(None), type(...), range, slice, type, types.ModuleType),
     *(enum.Enum, os.PathLike, np.generic, np.dtype, Number, TensorSpec),
+    *(datetime.date, datetime.time, datetime.timedelta),
 )
 
 
@@ -42,6 +45,12 @@ def leaves(result: Any) -> Iterator[Any]:
         elif id(value) not in seen:
             seen[id(value)] = value
             waiting += [(each, is_in_object) for each in reversed(list(members))]
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether it is a list with tensors in it, at any depth."""
+    is_list = type(value) in (list, tuple)
+    return is_list and any(isinstance(each, Tensor) or holds_tensors(each) for each in value)
 
 
 def is_opaque(leaf: Any) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from pynative.mode import literal_pattern
+from pynative.mode import covering, literal_pattern
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -25,3 +25,14 @@ def pattern_for(siblings: Sequence[str]) -> str:
     """The ``keep_float32`` pattern with a ``*`` for each number in which they differ."""
     pieces = zip(*map(_NUMBER.split, siblings), strict=True)
     return "".join(literal_pattern(each[0]) if len(set(each)) == 1 else "*" for each in pieces)
+
+
+def exact_patterns(siblings: Sequence[str], others: Iterable[str]) -> tuple[str, ...]:
+    """Patterns that cover the siblings, and none of the ``others`` but those inside them.
+
+    A ``*`` also matches letters and dots. Where that would cover too much, each digit is matched.
+    """
+    pattern, own = pattern_for(siblings), tuple(map(literal_pattern, siblings))
+    if all(covering(own, each) for each in others if covering((pattern,), each)):
+        return (pattern,)
+    return tuple(dict.fromkeys(re.sub(r"\d", "[0-9]", each) for each in own))

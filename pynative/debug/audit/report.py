@@ -10,10 +10,11 @@ from ops.dtype import Number
 from pynative.api.inspection import finfo
 from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
 from pynative.debug.audit.grouping import Group, grouped
+from pynative.debug.audit.patterns import exact_patterns
 from pynative.debug.audit.plot import notebook_html, page_html
 from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import printable
-from pynative.mode import Policy, covering, literal_pattern
+from pynative.mode import Policy, covering
 from pynative.scopes import autocast
 
 _LISTED = 3
@@ -85,7 +86,9 @@ class Report:
             return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
         rules, keep = dict(policy.rules), list(policy.keep_float32)
         if culprit.scope:
-            keep.append(group.pattern if group.is_several else literal_pattern(culprit.scope))
+            keep += exact_patterns(
+                list(dict.fromkeys(x.scope for x in group.findings)), self.scopes
+            )
         else:
             rules[culprit.op_name] = "float32"
         cure = autocast(policy.dtype, level=policy.level, rules=rules, keep_float32=keep)

@@ -9,10 +9,12 @@ from ops.dtype import Kind, Number, float16
 from ops.errors import reraise_if_from_signal
 from pynative.backend.reading import NESTING
 from pynative.debug.audit.findings import LIMITS
+from pynative.debug.audit.opening import holds_tensors
 from pynative.dispatch import run_op
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 
+_COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 _CLAMPS = ("clip", "minimum", "maximum")
 _NEAR_THE_LIMIT = 0.9
 
@@ -21,21 +23,32 @@ class RerunError(Exception):
     """A call that cannot be followed. The message says why, as it reads after the op's name."""
 
 
-def bounds_at_the_limit(info: FrontendOpRunInfo) -> dict[Operand, float]:
+def bounds_at_the_limit(info: FrontendOpRunInfo, has_faults: bool) -> dict[Operand, float]:
     """The bounds of a clamp to about float16's range, each with the one that lifts it.
 
-    A program clamps so to hide an overflow, and would not in float32.
+    A program clamps so to hide an overflow, and would not in float32. It may also do so by a
+    comparison, which is lifted only on the upper side and beside a fault, to spare tests of masks.
     """
-    if not info.op_def.trusted or info.op_name not in _CLAMPS:
+    is_comparison = has_faults and info.op_name in _COMPARISONS
+    if not info.op_def.trusted or not (is_comparison or info.op_name in _CLAMPS):
         return {}
     limit, lifted = LIMITS[float16].overflows, {}
     for each in info.operands[1:] if info.op_name == "clip" else info.operands:
         if each.given.shape == () and each.spec.dtype.category is Kind.FLOAT:
             bound = float(each.value)
-            is_upper = info.op_name == "minimum" or each.name == "max"
-            if _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
+            is_upper = is_comparison or info.op_name == "minimum" or each.name == "max"
+            is_constant = each.given.weak or not is_comparison
+            if is_constant and _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
                 lifted[each] = math.copysign(math.inf, bound)
     return lifted if len(lifted) < len(info.operands) else {}
+
+
+def reads_numbers(info: FrontendOpRunInfo) -> bool:
+    """Whether the call reads a list of numbers straight to its dtype, as ``asarray`` does."""
+    first = info.op_def.args[0].input if info.args else None
+    if first is None or first.reads != "data":
+        return False
+    return isinstance(info.args[0], NESTING) and not holds_tensors(info.args[0])
 
 
 def rerun(
@@ -47,8 +60,7 @@ def rerun(
         each: tensor_for(each) if isinstance(each.value, Tensor) else each.value
         for each in info.operands
     }
-    first = op.args[0].input if info.args else None
-    if first and first.reads == "data" and isinstance(info.args[0], NESTING):
+    if reads_numbers(info):
         values[info.operands[0]] = info.args[0]  # It was rounded as it was read.
     attributes = {
         name: widened(value) if name == "dtype" and isinstance(value, Number) else value

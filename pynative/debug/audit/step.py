@@ -7,17 +7,17 @@ import numpy as np
 
 from ops.casting import Array, cast, widened
 from ops.dtype import HALVES, Number
-from pynative.backend.reading import NESTING
 from pynative.debug.audit import origins
 from pynative.debug.audit.faults import Fault, Run, runs_for, runs_for_write
 from pynative.debug.audit.ledger import Blame, Ledger
 from pynative.debug.audit.measures import has_faded, relative_error, same, values_of
 from pynative.debug.audit.memory import Memory, owner_of, widen
-from pynative.debug.audit.reruns import RerunError, bounds_at_the_limit, rerun
+from pynative.debug.audit.reruns import RerunError, bounds_at_the_limit, reads_numbers, rerun
 from pynative.debug.audit.result import Result
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
+_MASK = -1e8
 _REPEATS = 8  # Of a user's kernel whose result is in doubt, to see whether it is random.
 
 
@@ -101,8 +101,7 @@ class Step:
             index = info.values[1] if self._is_setitem else None
             results.append(Result(each.value, self._memories.of(each.value), each, index))
         first = info.operands[0].value if self.op.view else None
-        was_a_list = bool(info.args) and isinstance(info.args[0], NESTING)
-        viewed = owner_of(first) if isinstance(first, Tensor) and not was_a_list else None
+        viewed = owner_of(first) if isinstance(first, Tensor) and not reads_numbers(info) else None
         for position, tensor in enumerate(info.outputs):
             if owner_of(tensor) is viewed:
                 views.append(tensor)
@@ -131,9 +130,10 @@ class Step:
     def _follow(self, results: list[Result]) -> None:
         inputs = self._inputs()
         faults = list(dict.fromkeys(fault for each in inputs for fault in each.faulty))
-        if self.low or any(each.is_serious for each in faults):
-            self._lifted = bounds_at_the_limit(self.info)
-        is_exact = self.low is None and self.op.trusted
+        has_faults = any(each.is_serious or each.parts for each in faults)
+        if self.low or has_faults:
+            self._lifted = bounds_at_the_limit(self.info, has_faults)
+        is_exact = (self.low is None and self.op.trusted) or self._only_moves_data()
         dues = [each.came for each in results] if is_exact else self._from_real_inputs(results)
 
         in_runs = {}
@@ -182,7 +182,10 @@ class Step:
 
     def _in_run(self, operand: Operand, faults: Sequence[Fault] = ()) -> Tensor:
         memory = self._memories.find(operand.value)
-        return widen(operand.value) if memory is None else memory.in_run(operand.value, faults)
+        if memory is not None and memory.wide is not None:
+            return memory.in_run(operand.value, faults)
+        # A gather must not cost its whole table.
+        return operand.value if self._only_moves_data() else widen(operand.value)
 
     def _from_real_inputs(self, results: list[Result]) -> list[Array]:
         def real(operand: Operand) -> Tensor:
@@ -206,8 +209,8 @@ class Step:
             values = result.part_of(whole)
             if values.dtype != came.dtype:
                 values = cast(values, widened(result.tensor.dtype))
-            if self._lifted:  # What is infinite in float32 too stays clamped.
-                values = np.where(np.isinf(values), came, values)
+            if self._lifted:  # A mask stays clamped, and so does what is infinite in this run too.
+                values = np.where(np.isinf(values) | (values <= _MASK), came, values)
             found.append(values)
         return found
 

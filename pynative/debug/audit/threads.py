@@ -11,7 +11,8 @@ _lock = threading.Lock()
 
 
 def _note_stray_call(info: FrontendOpRunInfo) -> None:
-    reason = f"ops ran in the thread {threading.current_thread().name!r}, outside the audit's scope"
+    name = threading.current_thread().name
+    reason = f"ops ran in the thread {name!r}, which did not inherit the scopes"
     for ledger in list(_ledgers):
         ledger.add_gap(info.location, reason, once=True)
 

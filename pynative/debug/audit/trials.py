@@ -11,11 +11,13 @@ from ops.casting import Array
 from ops.dtype import HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.backend.reading import is_array
+from pynative.debug.audit import threads
 from pynative.debug.audit.auditor import Auditor, check_on_cpu
 from pynative.debug.audit.findings import LIMITS
+from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.debug.audit.opening import leaves
-from pynative.mode import Layer, current_mode
+from pynative.mode import Layer, Mode, current_mode
 from pynative.pipeline.location import caller
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, observing
@@ -30,8 +32,8 @@ class Keep(NamedTuple):
     """One thing that can be kept in float32."""
 
     what: Literal["scope", "op"]
-    name: str
-    """A ``keep_float32`` pattern, or an op's name."""
+    names: tuple[str, ...]
+    """``keep_float32`` patterns, or an op's name."""
 
 
 class _Watch(Scope[None]):
@@ -42,7 +44,13 @@ class _Watch(Scope[None]):
         self._saved: dict[int, tuple[Tensor, Array]] = {}
 
     def _open(self) -> Layer:
-        return Layer(self, observing(self._watch, "predict", "execute"), self._undo)
+        observe = observing(self._watch, "predict", "execute")
+
+        def apply(mode: Mode) -> None:
+            threads.exempt(mode)
+            observe(mode)
+
+        return Layer(self, apply, self._undo)
 
     def _watch(self, info: FrontendOpRunInfo) -> None:
         check_on_cpu("tune_autocast", info)
@@ -76,7 +84,13 @@ class Trials:
         self._overflows: dict[frozenset[Keep], set[Place]] = {}
         self._weights_peaks: dict[object, float] = {}
         self._may_overflow = False
-        self.reference = self.in_float32(self._note_peak)
+        self.strays = Ledger(caller())
+        """Its gaps are the ops in other threads, which no cure reaches."""
+        threads.start_watching(self.strays)
+        try:
+            self.reference = self.in_float32(self._note_peak)
+        finally:
+            threads.stop_watching(self.strays)
 
     def in_float32(
         self, seen: Callable[[FrontendOpRunInfo], None] = lambda info: None
@@ -89,8 +103,8 @@ class Trials:
         return autocast(
             self.dtype,
             level=self.level,
-            rules={each.name: "float32" for each in kept if each.what == "op"},
-            keep_float32=[each.name for each in kept if each.what == "scope"],
+            rules={each.names[0]: "float32" for each in kept if each.what == "op"},
+            keep_float32=[name for each in kept if each.what == "scope" for name in each.names],
         )
 
     def error_of(self, outcome: list[Array]) -> float:

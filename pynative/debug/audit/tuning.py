@@ -10,13 +10,14 @@ from ops.attributes import check_for
 from ops.dtype import HALVES, as_dtype
 from ops.errors import DispatchValueError, errors_of, listed
 from pynative.debug.audit.findings import LIMITS, figure
-from pynative.debug.audit.patterns import pattern_for, sibling_groups
+from pynative.debug.audit.patterns import exact_patterns, pattern_for, sibling_groups
 from pynative.debug.audit.running import call_through
 from pynative.debug.audit.trials import Keep, Place, Trials, progress
 from pynative.mode import covering, literal_pattern
 from pynative.scopes import autocast
 
 _TRIALS_TO_NARROW = 24  # For one pattern. Past that it stays, which keeps more than it must.
+_FEW = 4
 _LISTED = 5
 
 
@@ -104,14 +105,15 @@ class _Search:
         """What ran low, likeliest first: groups of scopes by their greatest size, then ops."""
         ranked = sorted(self.trials.low, key=lambda place: -self.trials.peaks.get(place, 0))
         groups = sibling_groups(scope for scope, _ in ranked if scope)
-        self.members |= {Keep("scope", pattern_for(each)): each for each in groups}
-        scopes = [Keep("scope", pattern_for(each)) for each in groups]
-        return scopes + list(dict.fromkeys(Keep("op", op) for _, op in ranked))
+        low = [scope for group in groups for scope in group]
+        scopes = {Keep("scope", exact_patterns(group, low)): group for group in groups}
+        self.members |= scopes
+        return [*scopes, *dict.fromkeys(Keep("op", (op,)) for _, op in ranked)]
 
     def _is_inside(self, inner: Keep, outer: Keep) -> bool:
         if inner.what != "scope" or inner == outer:
             return False
-        return all(covering((outer.name,), scope) for scope in self.members[inner])
+        return all(covering(outer.names, scope) for scope in self.members[inner])
 
     def _least_of_all(self) -> list[Keep]:
         trials = self.trials
@@ -138,10 +140,16 @@ class _Search:
         """The scopes of a group that are needed. If most are, the others soon will be too."""
         members = self.members.get(group, [])
         limit = LIMITS[self.trials.dtype].overflows
-        too_great = sum(self.peaks.get(scope, 0) >= limit for scope in members)
-        if len(members) < 2 or 2 * too_great > len(members):
+        each_alone = [Keep("scope", (literal_pattern(scope),)) for scope in members]
+        too_great = [
+            keep
+            for keep, scope in zip(each_alone, members, strict=True)
+            if self.peaks.get(scope, 0) >= limit
+        ]
+        if len(members) < 2 or 2 * len(too_great) > len(members):
             return [group]
-        each_alone = [Keep("scope", literal_pattern(scope)) for scope in members]
+        if len(too_great) > _FEW and self.trials.passes(rest + too_great):
+            return too_great  # To prove each of them needed would take two runs apiece.
         try:
             needed = self._least_of(each_alone, rest, len(self.trials.errors) + _TRIALS_TO_NARROW)
         except _OutOfTrials:
@@ -184,7 +192,7 @@ def _needed(
 
 
 def _first_covered(keep: Keep, scopes: list[str]) -> int:
-    covered = (i for i, scope in enumerate(scopes) if covering((keep.name,), scope))
+    covered = (i for i, scope in enumerate(scopes) if covering(keep.names, scope))
     return next(covered, len(scopes)) if keep.what == "scope" else len(scopes)
 
 
@@ -195,7 +203,9 @@ def _notes(trials: Trials, cure: autocast) -> list[str]:
         for scope, op in trials.low
         if op not in cure.rules and not covering(cure.keep_float32, scope)
     ]
-    notes = []
+    notes = [
+        f"the cure does not reach {each.location}: {each.reason}." for each in trials.strays.gaps
+    ]
     if trials.low and not left:
         notes.append(f"nothing can stay in {trials.dtype} within an rtol of {trials.rtol:g}.")
     if trials.tolerated:
