@@ -107,6 +107,12 @@ class OpDef(Generic[P, R_co]):
     """For a built-in, ``variant(*input_specs, **attributes)`` may give a quicker kernel for those
     specs and attributes. That takes no keyword-only arguments, and gives the bits of ``kernel``."""
 
+    is_torch: ClassVar[bool] = False
+    """True for what ``pn.torch`` makes of a schema. Its kernel takes its inputs with no casts."""
+
+    part_of: ClassVar[str | None] = None
+    """For one of torch's, the op on autocast's lists that it is a piece of, if any."""
+
     @classmethod
     def of_library(cls, name: str, args: Sequence[Arg] | None, kernel: Any, **rules: Any) -> Self:
         """A trusted built-in. Trust is no field, so ``attrs.evolve`` does not pass it on."""
@@ -131,6 +137,10 @@ class OpDef(Generic[P, R_co]):
 
     def __repr__(self) -> str:
         return f"<OpDef {self.name}{self.signature}>"
+
+    def answers_to(self, *names: str) -> bool:
+        """Whether one of these is its name or an alias."""
+        return self.name in names or any(each in names for each in self.aliases)
 
     # The rest is worked out on first use, so that a library of ops is quick to import.
 

@@ -3,7 +3,9 @@
 from pynative import _shadowing as _shadowing  # First, before anything imports `ops`.
 
 # isort: split
+import importlib as _importlib
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
 from ops.dtype import (
     Bool,
@@ -123,6 +125,17 @@ __all__ = [
     "uint8",
 ]
 __all__ += [name for name in vars(_functions) if not name.startswith("_")]
+
+if TYPE_CHECKING:
+    from pynative import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """``pn.torch`` is imported on first use, as it imports PyTorch."""
+        if name != "torch":
+            raise AttributeError(f"module 'pynative' has no attribute {name!r}")
+        return _importlib.import_module("pynative.torch")
+
 
 _operators.install()
 _methods.install()

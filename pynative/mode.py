@@ -76,6 +76,22 @@ class Watcher(Protocol):
     def copied(self, data: Any, tensor: Any) -> None:
         """``Tensor(data)`` has made a tensor."""
 
+    def lost(self, reason: str) -> None:
+        """Something works on values that cannot be followed."""
+
+    def backward_begins(self, seeds: list[Any]) -> None:
+        """A backward pass starts, from these gradients if the caller gave any."""
+
+    def backward_ends(self, layers: list[list[Any]]) -> None:
+        """It has stored these gradients, which are listed layer by layer."""
+
+
+class Bridge(Protocol):
+    """Another framework whose ops pass our stages."""
+
+    def enter_autocast(self, policy: Policy | None) -> Callable[[], None]:
+        """Put an ``autocast`` in force there too. What is returned ends that."""
+
 
 @attrs.define(eq=False)
 class Mode:
@@ -95,6 +111,7 @@ class Mode:
     """Each with the names of the stages that it is called after."""
     observed_stages: frozenset[str] = frozenset()
     watchers: tuple[Watcher, ...] = ()
+    bridge: Bridge | None = None
     layer: Layer | None = None
     outer: "Mode | None" = None
     kept_by: str | None = None
@@ -113,6 +130,7 @@ class Mode:
         mode.rules, mode.policy, mode.keeper = self.rules, self.policy, self.keeper
         mode.scope, mode.device, mode.watchers = self.scope, self.device, self.watchers
         mode.observers, mode.observed_stages = self.observers, self.observed_stages
+        mode.bridge = self.bridge
         layer.apply(mode)
 
         key, policy = mode.rules.name, mode.policy
@@ -139,6 +157,7 @@ class Mode:
 
 def _unobserve(mode: Mode) -> None:
     mode.observers, mode.observed_stages, mode.watchers = (), frozenset(), ()
+    mode.bridge = None
 
 
 _UNOBSERVED = Layer(None, _unobserve)

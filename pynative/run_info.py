@@ -29,6 +29,16 @@ class Location(NamedTuple):
         return f"{os.path.basename(self.file)}:{self.line}"
 
 
+class OpGradInfo(NamedTuple):
+    """The forward call whose gradient a backward op helps to compute."""
+
+    op_name: str
+    arg: str | None
+    """The input that the gradient is for. None where torch makes those of several at once."""
+    scope: str
+    location: Location
+
+
 class Cast(NamedTuple):
     """One implicit conversion of one argument, and why it is made."""
 
@@ -101,6 +111,16 @@ class FrontendOpRunInfo:
 
     refusal: str | None = None
     """The message of the error, if a stage refused the call."""
+    op_grad_info: OpGradInfo | None = field(default=None, kw_only=True)
+    """In a backward pass, the forward call. Its scope and location are then this call's too."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.op_grad_info = None  # Earlier releases stored none.
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
 
     @property
     def op_name(self) -> str:
@@ -203,6 +223,8 @@ def _render(info: FrontendOpRunInfo, spell: Spell) -> str:
     head = f"{info.op_name} at {info.location}"
     if info.scope:
         head += f" in {info.scope}"
+    if info.op_grad_info:
+        head += f", in the backward pass of {info.op_grad_info.op_name}"
     if info.rules != "default":
         head += f", by the {info.rules} rules"
     lines = [head] + [

@@ -1,10 +1,15 @@
 """Fixtures for the whole suite."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from pynative.replay import forget_plans
 
 pytest.register_assert_rewrite("helpers")
+
+# These need the test-torch extra.
+collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["pytorch"]
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Whose memory a user's kernel gave back. Only a declared view may share an input's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -9,6 +9,28 @@ from ops.casting import Array
 from ops.errors import reraise_if_from_signal
 
 may_overlap = np.may_share_memory
+
+
+class Borrowed(np.ndarray):
+    """All of a block of memory that another library owns, and may move or free."""
+
+    has_moved: Callable[[], bool]
+
+
+def owner_of(array: Array) -> Array:
+    """The array that holds all of the memory that an array is a view of."""
+    owner = array
+    base: object = array
+    while (base := getattr(base, "base", None)) is not None and type(owner) is not Borrowed:
+        if isinstance(base, np.ndarray):
+            owner = base
+    return owner
+
+
+def has_moved(array: Array) -> bool:
+    """Whether an array's memory was another library's, and must no longer be touched."""
+    owner = owner_of(array)
+    return type(owner) is Borrowed and owner.has_moved()
 
 
 def claim_view(result: Array, viewed: Array) -> bool:

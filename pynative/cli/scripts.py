@@ -2,6 +2,7 @@
 
 import argparse
 import builtins
+import contextlib
 import functools
 import importlib.util
 import runpy
@@ -23,6 +24,8 @@ class Script:
     argv: list[str]
     path: str
     start: Callable[[], object]
+    bridge: contextlib.AbstractContextManager[None]
+    """What follows torch's ops, with --torch."""
 
     def run(self) -> int:
         """Run it as ``__main__``, print what Python would if it fails, and return its exit code.
@@ -31,7 +34,8 @@ class Script:
         """
         sys.argv = list(self.argv)
         try:
-            self.start()
+            with self.bridge:
+                self.start()
         except SystemExit as stop:
             if isinstance(stop.code, int | None):
                 return stop.code or 0
@@ -74,21 +78,31 @@ def _find_module(parser: Parser, name: str) -> str:
     return spec.origin or name
 
 
+def _torch_bridge(parser: Parser) -> contextlib.AbstractContextManager[None]:
+    try:
+        from pynative.torch.bridge import bridged
+    except ImportError as error:
+        parser.error(str(error))
+    return bridged(None)
+
+
 def read_script(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Script]:
     """Parse ``[OPTION...] (SCRIPT | -m MODULE) [ARG...]``. The ARGs are the script's own."""
     parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
+    parser.add_argument("--torch", action="store_true", help="follow PyTorch's ops too")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE [ARG...]")
     parser.add_argument(
         "argv", metavar="SCRIPT [ARG...]", nargs=argparse.REMAINDER, help="as given to python"
     )
     options = parser.parse_args(words)
+    bridge = _torch_bridge(parser) if options.torch else contextlib.nullcontext()
     if options.module:
         argv, name = options.module + options.argv, options.module[0]  # argparse parts them at --.
         start = functools.partial(_run_module, name)
-        return options, Script(argv, _find_module(parser, name), start)
+        return options, Script(argv, _find_module(parser, name), start, bridge)
     argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv:
         parser.error("name a script to run, or a module after -m")
     path = Path(argv[0])
     start = functools.partial(_run_file, path.absolute(), path.read_bytes())
-    return options, Script(argv, str(path), start)
+    return options, Script(argv, str(path), start, bridge)

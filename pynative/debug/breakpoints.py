@@ -9,8 +9,8 @@ from ops.attributes import check_for
 from ops.device import META
 from ops.dtype import HALVES
 from ops.errors import errors_of
-from ops.registry import get_op_def
 from pynative.backend.reading import is_array
+from pynative.foreign import name_of_op
 from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import observe
@@ -24,7 +24,7 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
 
     ``break_on(when=pn.nonfinite)`` stops after the kernel of such a call.
     """
-    if info.device is META:
+    if info.device is META or (info.op_def.trusted and info.op_def.random):  # As torch.empty is.
         return False
     written = [each.value for each in info.operands if each.input_rule.write]
     read = [each.value for each in info.operands if not each.input_rule.write]
@@ -63,14 +63,15 @@ def break_on(
     With no ``op``, every op stops. With ``when``, only the calls whose run-info it is true of.
     """
     with errors_of("break_on"):
-        name = None if op is None else get_op_def(op).name
+        name = None if op is None else name_of_op(op)
         _check_stage("stage", stage)
         _check_when("when", when)
     if when is nonfinite:  # It looks at outputs, which no earlier stage has.
         stage = "execute"
 
     def watch(info: FrontendOpRunInfo) -> None:
-        if info.stage == stage and name in (None, info.op_name) and (when is None or when(info)):
+        is_named = name is None or info.op_def.answers_to(name)
+        if info.stage == stage and is_named and (when is None or when(info)):
             _stop(info)
 
     return observe(watch)

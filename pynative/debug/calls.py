@@ -77,6 +77,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         out_type=info.out_type,
         out_specs=info.out_specs,
         outputs=info.out_specs or (),
+        op_grad_info=info.op_grad_info,
         duration=duration,
         thread=get_ident(),
     )

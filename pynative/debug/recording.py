@@ -7,12 +7,13 @@ from typing import Any, overload
 
 from ops.attributes import check_for
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
-from ops.registry import get_op_def
 from pynative.debug.calls import RecordedCall, recorded
 from pynative.debug.cast_summary import CastSummary, summarise_casts
 from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import table
+from pynative.debug.torch_objects import as_ours
 from pynative.debug.why import Why, trace_back
+from pynative.foreign import name_of_op
 from pynative.mode import Layer, covering
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import observing
@@ -66,17 +67,18 @@ class Recording(Sequence[RecordedCall]):
     def filter(self, op: Any = None, scope: str | None = None) -> "Recording":
         """The calls of an op, and those in a scope or below it. ``scope`` may hold ``*``."""
         with errors_of("filter"):
-            name = None if op is None else get_op_def(op).name
+            name = None if op is None else name_of_op(op)
             _check_scope("scope", scope)
         return self._part(
             call
             for call in self
-            if name in (None, call.op_name)
+            if (name is None or call.op_def.answers_to(name))
             and (scope is None or covering((scope,), call.scope) is not None)
         )
 
-    def why(self, tensor: Tensor) -> Why:
+    def why(self, tensor: Any) -> Why:
         """The call that decided a tensor's dtype: its rule, its argument and its line."""
+        tensor = as_ours(tensor)
         if not isinstance(tensor, Tensor):
             raise DispatchTypeError(f"why: tensor must be a Tensor, not {shown(tensor)}.")
         by_serial = {call.serial: call for call in self._whole}

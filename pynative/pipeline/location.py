@@ -5,12 +5,18 @@ from types import FrameType
 
 from pynative.run_info import Location
 
-_OURS = ("pynative.", "ops.")
+_LIBRARIES = ("pynative.", "ops.", "torch.")
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether a frame is the dispatcher's or torch's, and so not the user's."""
+    name = frame.f_globals.get("__name__", "")
+    return bool(name.startswith(_LIBRARIES) or name == "torch")
 
 
 def caller(start: FrameType | None = None) -> Location:
-    """The innermost frame that is not the dispatcher's, from ``start`` or from here."""
+    """The innermost frame that is the user's, from ``start`` or from here."""
     frame = start or sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(_OURS) and frame.f_back:
+    while is_library(frame) and frame.f_back:
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)

@@ -2,7 +2,6 @@
 
 from ops.args import MAIN_GROUP
 from ops.dtype import Float, Number, accepts, float32
-from ops.op_def import AnyOp
 from pynative.mode import Mode, Policy
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Parameter
@@ -27,19 +26,19 @@ def _cast_operand(
     shares_memory = rule.write or (op.view and operand is info.bound[0])
     if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
         return
-    dtype, reason = _decide(op, rule.autocast, policy, kept_by)
+    dtype, reason = decide(op.name, op.autocast, rule.autocast, policy, kept_by)
     if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):
         return
     if rule.group != MAIN_GROUP or accepts(op.dtypes, dtype):
         info.cast(operand, "mixed_precision", dtype, _whose(operand) + reason)
 
 
-def _decide(
-    op: AnyOp, own_rule: str | None, policy: Policy, kept_by: str | None
+def decide(
+    name: str, ops_rule: str, own_rule: str | None, policy: Policy, kept_by: str | None
 ) -> tuple[Number | None, str]:
     """The dtype to cast to, if any, and why. The more specific a setting, the more it counts."""
-    asked = None if own_rule else policy.rules.get(op.name)
-    rule = own_rule or asked or op.autocast
+    asked = None if own_rule else policy.rules.get(name)
+    rule = own_rule or asked or ops_rule
     if rule == "never":
         return None, ""
     if kept_by is not None:
@@ -48,9 +47,9 @@ def _decide(
         return policy.dtype, "every op runs low at level 'all'"
     by = "by the rules given to autocast" if asked else "under autocast"
     if rule == "low":
-        return policy.dtype, f"{op.name} runs low {by}"
+        return policy.dtype, f"{name} runs low {by}"
     if rule == "float32":
-        return float32, f"{op.name} runs in float32 {by}"
+        return float32, f"{name} runs in float32 {by}"
     return None, ""
 
 

@@ -17,9 +17,9 @@ from ops.errors import (
     shown,
 )
 from ops.promotion import get_rule_set
-from ops.registry import get_op_def
 from pynative.backend.kept_casts import Keeper
-from pynative.mode import Layer, Mode, Policy
+from pynative.foreign import name_of_op
+from pynative.mode import Layer, Mode, Policy, current_mode
 from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes.base import Scope
@@ -73,7 +73,7 @@ class autocast(Scope[None]):
                 self.level = _check_level("level", level)
             if rules is not None:
                 for op, rule in _check_rules("rules", rules).items():
-                    name = get_op_def(op).name
+                    name = name_of_op(op)
                     self.rules[name] = _check_rule(f"the rule for {name}", rule)
             if type(keep_float32) is not tuple or keep_float32:
                 patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
@@ -103,7 +103,16 @@ class autocast(Scope[None]):
             if policy and not mode.keeper:
                 mode.keeper = keeper
 
-        return Layer(self, apply, keeper.release)
+        bridge = current_mode().bridge
+        if bridge is None:
+            return Layer(self, apply, keeper.release)
+        leave = bridge.enter_autocast(policy)
+
+        def close() -> None:
+            leave()
+            keeper.release()
+
+        return Layer(self, apply, close)
 
 
 class promotion(Scope[None]):

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +12,16 @@ import numpy as np
 from ops.device import CPU
 from ops.dtype import HALVES, float32
 from ops.errors import DispatchValueError, a_or_an
+from pynative.backend.ownership import Borrowed
 from pynative.debug.audit import threads
+from pynative.debug.audit.gradients import Gradients
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.memory import Memory
 from pynative.debug.audit.opening import is_opaque, leaves
 from pynative.debug.audit.outside import Outside
 from pynative.debug.audit.report import Report
 from pynative.debug.audit.step import Step
+from pynative.debug.torch_objects import as_ours, held_by_python, is_unseen
 from pynative.mode import MODE, Layer, Mode, Policy, covering, current_mode
 from pynative.plan.running import RUNNING
 from pynative.run_info import FrontendOpRunInfo, Location
@@ -36,6 +40,14 @@ def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
             )
 
 
+def has_16_bit_weights(info: FrontendOpRunInfo) -> bool:
+    """Whether a Parameter that a call takes is stored in 16 bits."""
+    return any(
+        each.given.dtype in HALVES and getattr(each.value, "_master", None) is not None
+        for each in info.operands
+    )
+
+
 class Auditor(Scope[None]):
     """The scope that audits the calls inside it. ``location`` is that of the run as a whole."""
 
@@ -50,7 +62,9 @@ class Auditor(Scope[None]):
         """By thread, the call whose kernel is running."""
         self._has_seen_a_call = self._is_over = False
         self._outer_call = RUNNING.get()
-        self._outside = Outside(self.ledger, self._aside, self._is_watching)
+        self._has_16_bit_weights = False
+        self._gradients = Gradients(self.ledger)
+        self._outside = Outside(self.ledger, self._gradients, self._aside, self._is_watching)
         self._lock = threading.RLock()  # For the threads that inherit this scope.
 
     def _open(self) -> Layer:
@@ -98,6 +112,7 @@ class Auditor(Scope[None]):
         elif step := self._steps.pop(thread, None):
             with self._aside():
                 step.finish()
+                self._gradients.follow(info)
 
     def _before(self, info: FrontendOpRunInfo) -> None:
         try:
@@ -106,9 +121,10 @@ class Auditor(Scope[None]):
             self.ledger.add_gap(info.location, f"{info.op_name} does not run on the CPU")
             raise
         self._has_seen_a_call = True
+        self._has_16_bit_weights = self._has_16_bit_weights or has_16_bit_weights(info)
+        self._scopes[info.scope] = None
         if policy := current_mode().policy:
             self._policy = self._policy or policy
-            self._scopes[info.scope] = None
             for pattern in policy.keep_float32:
                 if not self._is_matched.get(pattern):
                     self._is_matched[pattern] = covering((pattern,), info.scope) is not None
@@ -120,6 +136,10 @@ class Auditor(Scope[None]):
     def conclude(self, result: Any, has_returned: bool = True) -> Report:
         """The report on a run that has ended. A script has not returned, nor has what raised."""
         ledger, found = self.ledger, list(leaves(result))
+        if any(map(is_unseen, found)):
+            reason = "the result holds a 16-bit torch tensor that no wrapped function made"
+            ledger.add_gap(ledger.location, reason)
+        found = list(map(as_ours, found))
         tensors = [each for each in found if isinstance(each, Tensor) and each.device is CPU]
         with self._aside():
             self._outside.finish()
@@ -136,7 +156,9 @@ class Auditor(Scope[None]):
             ledger.add_gap(ledger.location, reason)
         self._outside.look_for_numpys_results(found, ledger.location, is_result=True)
         if not self._has_seen_a_call and not ledger.gaps:
-            ledger.add_gap(ledger.location, "no op of pynative was called, so nothing was followed")
+            reason = "no op of pynative was called, so nothing was followed"
+            hint = ". Torch's are seen inside pn.torch.wrap, or with --torch"
+            ledger.add_gap(ledger.location, reason + (hint if "torch" in sys.modules else ""))
         ledger.release()
         return Report(
             findings=tuple(sorted(ledger.findings, key=lambda each: each.serial)),
@@ -149,6 +171,9 @@ class Auditor(Scope[None]):
                 each for each, is_matched in self._is_matched.items() if not is_matched
             ),
             scopes=tuple(self._scopes),
+            is_low=bool(ledger.lows),
+            scales=self._gradients.scales,
+            has_16_bit_weights=self._has_16_bit_weights,
         )
 
     def _look_for_survivors(self, judged: set[Memory | None]) -> None:
@@ -157,8 +182,11 @@ class Auditor(Scope[None]):
         wrong = [each for each in ledger.memories if each not in judged and ledger.is_wrong(each)]
         if wrong:
             gc.collect()
-        for memory in wrong:
-            if memory.owner() is not None and memory.made_at is not None:
+        owners = {each: each.owner() for each in wrong}
+        held = held_by_python([each for each in owners.values() if isinstance(each, Borrowed)])
+        for memory, owner in owners.items():
+            is_kept = id(owner) in held if isinstance(owner, Borrowed) else owner is not None
+            if is_kept and memory.made_at is not None:
                 reason = (
                     "a wrong tensor that was made here outlives the function, outside its result"
                 )

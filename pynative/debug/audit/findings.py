@@ -10,7 +10,7 @@ from ops.casting import Array
 from ops.dtype import Number, bfloat16, float16
 from pynative.debug.audit.measures import far_from, is_exact
 from pynative.debug.tables import printable
-from pynative.run_info import FrontendOpRunInfo, Location
+from pynative.run_info import FrontendOpRunInfo, Location, OpGradInfo
 
 
 class Kind(enum.StrEnum):
@@ -59,6 +59,9 @@ class Finding:
     """That element as it came."""
     serial: int
     """That of its call."""
+    op_grad_info: OpGradInfo | None = None
+    """In a backward pass, the forward call, whose scope and location this has too."""
+    is_torchs: bool = False
     harmful: bool = False
     """Whether it changes the function's result."""
     magnified_by: str | None = None
@@ -72,7 +75,9 @@ class Finding:
     @property
     def what(self) -> str:
         """The cast or the result, in words."""
-        return f"the cast of {self.arg} for {self.op_name}" if self.arg else self.op_name
+        what = f"the cast of {self.arg} for {self.op_name}" if self.arg else self.op_name
+        forward = self.op_grad_info
+        return f"{what}, in the backward pass of {forward.op_name}" if forward else what
 
     @property
     def figures(self) -> tuple[str, str]:
@@ -152,6 +157,8 @@ def finding_in(
         true_value=true.flat[worst].item(),
         value=came.flat[worst].item(),
         serial=info.serial,
+        op_grad_info=info.op_grad_info,
+        is_torchs=info.op_def.is_torch,
     )
 
 

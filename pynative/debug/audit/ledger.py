@@ -8,6 +8,7 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import HALVES, Number, bfloat16, float16
+from pynative.backend.ownership import has_moved
 from pynative.debug.audit.faults import Fault, Loss, findings_of
 from pynative.debug.audit.findings import LIMITS, Finding, Gap, Kind, Range
 from pynative.debug.audit.measures import (
@@ -19,7 +20,7 @@ from pynative.debug.audit.measures import (
     typical_size,
     values_of,
 )
-from pynative.debug.audit.memory import Memories, Memory, owner_of
+from pynative.debug.audit.memory import Memories, Memory, put
 from pynative.run_info import Location
 from pynative.tensor import Tensor
 
@@ -42,7 +43,8 @@ class Blame:
 class _Written:
     """Memory that outlives the function, as it was before the first write."""
 
-    owner: Array
+    tensor: Tensor
+    """It keeps the memory alive."""
     real: Array
     wide: Array
 
@@ -130,7 +132,7 @@ class Ledger:
     def is_wrong(self, memory: Memory) -> bool:
         """Whether a whole block of memory is wrong."""
         owner = memory.owner()  # It must stay alive while it is read.
-        if owner is None or memory.wide is None:
+        if owner is None or memory.wide is None or has_moved(owner):
             return False
         return bool(self.blame(memory.real(), memory.wide, memory.faulty, memory.loss))
 
@@ -158,17 +160,33 @@ class Ledger:
             finding.harmful = True
             self.findings[finding] = None
 
+    def accept(self, tensor: Tensor) -> None:
+        """Have every run go on from a tensor's real values, which have been judged."""
+        memory = self.memories.find(tensor)
+        if memory is None or memory.wide is None:
+            return
+        self.unused.pop(memory, None)
+        self._written.pop(memory, None)
+        if memory.is_all(tensor):
+            memory.wide, memory.faulty, memory.seen, memory.loss = None, {}, None, None
+            return
+        for mirror in (memory.wide, *memory.faulty.values()):
+            put(memory.view(mirror, tensor), values_of(tensor))
+
     def before_write(self, tensor: Tensor) -> None:
         """Mirror a write's target. A Parameter, or memory from outside, is then a result."""
         memory = self.memories.of(tensor)
         wide = memory.mirror()
         outlives = memory.made_at is None or tensor._master is not None
         if outlives and memory not in self._written:
-            self._written[memory] = _Written(owner_of(tensor), memory.real(), wide.copy())
+            self._written[memory] = _Written(tensor, memory.real(), wide.copy())
 
     def judge_writes(self) -> Iterable[Memory]:
         """Judge each by the change that it should have made, and give their memories."""
         for memory, before in self._written.items():
+            if has_moved(before.tensor._data):
+                self.add_gap(self.location, "a tensor that was written has since been resized")
+                continue
             real, wide = memory.real(), memory.mirror()
             changed = ~(same(real, before.real) & same(wide, before.wide))
             if memory.seen is not None:

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import byte_bounds
 from ops.casting import Array, widened
 from ops.dtype import HALVES, Number
 from ops.spec import TensorSpec
+from pynative.backend import ownership
 from pynative.debug.audit.faults import Fault, Loss
 from pynative.debug.audit.measures import same, values_of
 from pynative.run_info import Location
@@ -176,11 +177,7 @@ class Memories:
 
 def owner_of(tensor: Tensor) -> Array:
     """The array that holds all of the memory that a tensor is a view of."""
-    owner = base = tensor._data
-    while (base := getattr(base, "base", None)) is not None:
-        if isinstance(base, np.ndarray):
-            owner = base
-    return owner  # type: ignore[no-any-return]
+    return ownership.owner_of(tensor._data)
 
 
 def _key(owner: Array, tensor: Tensor) -> tuple[int, Number | None]:

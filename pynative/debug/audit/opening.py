@@ -17,6 +17,7 @@ import numpy as np
 from ops.dtype import Number
 from ops.spec import TensorSpec
 from pynative.backend.reading import is_array
+from pynative.foreign import is_torchs
 from pynative.tensor import Tensor
 
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, MappingView)
@@ -57,7 +58,8 @@ def is_opaque(leaf: Any) -> bool:
     """Whether a leaf may hold tensors that ``leaves`` could not reach, as a closure may."""
     if isinstance(leaf, np.ndarray):
         return bool(leaf.dtype.hasobject)
-    return not isinstance(leaf, _WITHOUT_TENSORS) and not is_array(leaf)
+    is_torchs_own = any(is_torchs(leaf, each) for each in ("dtype", "device", "Generator"))
+    return not (isinstance(leaf, _WITHOUT_TENSORS) or is_array(leaf) or is_torchs_own)
 
 
 def _members_of_record(value: Any) -> Iterable[Any] | None:

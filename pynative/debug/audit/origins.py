@@ -24,6 +24,7 @@ from pynative.debug.audit.result import Result
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 
+_OF_THE_CALL = ("op_name", "scope", "location", "serial", "op_grad_info")
 _SUMS = ("add", "subtract", "assign_add", "assign_subtract")
 
 
@@ -53,11 +54,8 @@ def _in_cast(
         key = (value._master, data.ctypes.data, data.shape, data.strides, dtype)
         known_version, known = ledger.weights.get(key, (None, []))
         if known_version is version:
-            place = {"scope": info.scope, "location": info.location, "serial": info.serial}
-            return [
-                attrs.evolve(each, op_name=info.op_name, arg=name, harmful=False, **place)  # type: ignore[arg-type]
-                for each in known
-            ]
+            call = {name: getattr(info, name) for name in _OF_THE_CALL}
+            return [attrs.evolve(each, arg=name, harmful=False, **call) for each in known]
     real = values_of(value) if isinstance(value, Tensor) else np.array(float(value))  # type: ignore[arg-type]
     found = []
     for kind, mask in out_of_range(real, dtype).items():
@@ -73,7 +71,7 @@ def _in_cast(
 def inherited_loss(info: FrontendOpRunInfo, inputs: list[Memory]) -> Loss | None:
     """That of the input whose error counts most: by its size in a sum, and else by its share."""
     losses = [each.loss for each in inputs if each.loss is not None]
-    if info.op_name in _SUMS:
+    if info.op_def.answers_to(*_SUMS):
         return max(losses, key=lambda each: each.absolute, default=None)
     return max(losses, key=lambda each: each.relative, default=None)
 

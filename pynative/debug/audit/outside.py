@@ -12,6 +12,7 @@ from ops.binding import bind
 from ops.device import CPU
 from ops.dtype import HALVES
 from ops.errors import DispatchError
+from pynative.debug.audit.gradients import Gradients
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.opening import holds_tensors, leaves
 from pynative.debug.audit.step import Step
@@ -31,10 +32,12 @@ class Outside:
     def __init__(
         self,
         ledger: Ledger,
+        gradients: Gradients,
         aside: Callable[[], contextlib.AbstractContextManager[None]],
         is_watching: Callable[[], bool],
     ) -> None:
         self._ledger, self._aside, self._is_watching = ledger, aside, is_watching
+        self._gradients = gradients
         self._lent: set[bytes] = set()
         """A digest of each lot of 16-bit values that NumPy code has been given."""
         self._pickled: dict[bytes, Tensor] = {}
@@ -94,6 +97,22 @@ class Outside:
             with self._aside():
                 self._follow_copy(original, tensor)
 
+    def lost(self, reason: str) -> None:
+        """Another framework runs something that we cannot."""
+        if self._is_watching():
+            self._ledger.add_gap(caller(), reason)
+
+    def backward_begins(self, seeds: list[Tensor]) -> None:
+        """What is computed from these is a gradient."""
+        if self._is_watching():
+            self._gradients.mark(seeds)
+
+    def backward_ends(self, layers: list[list[Tensor]]) -> None:
+        """The gradients that it stored are results."""
+        if self._is_watching():
+            with self._aside():
+                self._gradients.judge(layers)
+
     def finish(self) -> None:
         """At the end of the run, what was pickled and never restored has been read."""
         for data in list(self._pickled):
@@ -110,6 +129,10 @@ class Outside:
     def before_call(self, info: FrontendOpRunInfo) -> None:
         """Look at the arguments that are not tensors."""
         self.look_for_numpys_results((info.args, info.kwargs), info.location)
+        if info.op_name == "aten.lift_fresh":  # As in torch.from_numpy.
+            self.look_for_numpys_results(info.operands[0].value._data, info.location)
+        if info.op_def.is_torch:
+            return
         given = (*info.args, *info.kwargs.values())
         if not any(type(each) in (list, tuple) for each in given):
             return

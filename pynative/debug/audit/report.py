@@ -8,14 +8,14 @@ import attrs
 
 from ops.dtype import Number
 from pynative.api.inspection import finfo
+from pynative.debug.audit.advice import fix_for
 from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
+from pynative.debug.audit.gradients import Scales
 from pynative.debug.audit.grouping import Group, grouped
-from pynative.debug.audit.patterns import exact_patterns
 from pynative.debug.audit.plot import notebook_html, page_html
 from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import printable
 from pynative.mode import Policy, covering
-from pynative.scopes import autocast
 
 _LISTED = 3
 
@@ -36,7 +36,12 @@ class Report:
     unmatched: tuple[str, ...]
     """The patterns of ``keep_float32`` that covered no call."""
     scopes: tuple[str, ...]
-    """Those of the calls under autocast."""
+    """Those of the calls."""
+    scales: Scales | None
+    """For the loss, if a backward pass had gradients in float16."""
+    has_16_bit_weights: bool
+    is_low: bool
+    """Whether anything was computed in 16 bits."""
 
     @property
     def culprit(self) -> Finding | None:
@@ -47,6 +52,17 @@ class Report:
     def ok(self) -> bool:
         """Whether every value was followed, and nothing harmful happened."""
         return self.culprit is None and not self.gaps
+
+    @property
+    def loss_scale(self) -> float | None:
+        """Where scaling the loss is the cure, a safe power of two to multiply it by."""
+        harmful = [each for each in self.findings if each.harmful]
+        forward = {each.kind for each in harmful if each.op_grad_info is None}
+        culprit = self.culprit
+        is_forwards = forward & {Kind.OVERFLOW, Kind.NAN} and culprit and not culprit.op_grad_info
+        if is_forwards or not any(each.op_grad_info for each in harmful):
+            return None
+        return 2.0**self.scales.best if self.scales and self.scales.needs_scaling else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one web page, which plots each op's magnitudes against the dtype's limits."""
@@ -59,13 +75,14 @@ class Report:
     def __repr__(self) -> str:
         harmful = grouped(each for each in self.findings if each.harmful)
         if harmful:
-            lines = [*_diagnosis(harmful[0]), f"Fix: {self._fix(harmful[0])}"]
+            lines = [*_diagnosis(harmful[0]), f"Fix: {fix_for(self, harmful[0])}"]
         elif self.gaps:
             lines = ["Inconclusive: the audit lost sight of values, so the result may be wrong."]
-        elif self.findings or self.policy or any(each.is_low for each in self.ranges):
+        elif self.findings or self.is_low:
             lines = [f"Clean. No culprit: nothing that {self.dtype} does changes the result."]
         else:
-            lines = ["Clean. Nothing was computed in 16 bits: run it inside pn.autocast(...)."]
+            hint = "." if self.policy else ": run it inside pn.autocast(...)."
+            lines = [f"Clean. Nothing was computed in 16 bits{hint}"]
         lines += _listed([f"Also harmful: {each}" for each in harmful[1:]], "harmful findings")
         lines += _listed([f"Gap at {each}." for each in self.gaps], "gaps")
         if kinds := Counter(each.kind for each in self.findings if not each.harmful):
@@ -78,21 +95,6 @@ class Report:
         would_match = any(covering((inner,), scope) for scope in self.scopes)
         hint = f" A pattern starts at the outermost scope: try {inner!r}." if would_match else ""
         return f"Note: the keep_float32 pattern {pattern!r} matched nothing.{hint}"
-
-    def _fix(self, group: Group) -> str:
-        policy, culprit = self.policy, group.first
-        is_stored = culprit.op_name in ("astype", "asarray", "setitem")
-        if policy is None or is_stored or culprit.op_name.startswith("assign"):
-            return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
-        rules, keep = dict(policy.rules), list(policy.keep_float32)
-        if culprit.scope:
-            keep += exact_patterns(
-                list(dict.fromkeys(x.scope for x in group.findings)), self.scopes
-            )
-        else:
-            rules[culprit.op_name] = "float32"
-        cure = autocast(policy.dtype, level=policy.level, rules=rules, keep_float32=keep)
-        return f"{cure}\n  Later ops may then fail in turn: pn.tune_autocast finds them all."
 
 
 def _listed(lines: list[str], what: str) -> list[str]:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ops.casting import widened
 from ops.dtype import Kind, Number, float16
 from ops.errors import reraise_if_from_signal
@@ -12,7 +14,7 @@ from pynative.debug.audit.findings import LIMITS
 from pynative.debug.audit.opening import holds_tensors
 from pynative.dispatch import run_op
 from pynative.run_info import FrontendOpRunInfo, Operand
-from pynative.tensor import Tensor
+from pynative.tensor import Tensor, wrap
 
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 _CLAMPS = ("clip", "minimum", "maximum")
@@ -29,14 +31,15 @@ def bounds_at_the_limit(info: FrontendOpRunInfo, has_faults: bool) -> dict[Opera
     A program clamps so to hide an overflow, and would not in float32. It may also do so by a
     comparison, which is lifted only on the upper side and beside a fault, to spare tests of masks.
     """
-    is_comparison = has_faults and info.op_name in _COMPARISONS
-    if not info.op_def.trusted or not (is_comparison or info.op_name in _CLAMPS):
+    op = info.op_def
+    is_comparison = has_faults and op.answers_to(*_COMPARISONS)
+    if not op.trusted or not (is_comparison or op.answers_to(*_CLAMPS)):
         return {}
     limit, lifted = LIMITS[float16].overflows, {}
-    for each in info.operands[1:] if info.op_name == "clip" else info.operands:
+    for each in info.operands[1:] if op.answers_to("clip") else info.operands:
         if each.given.shape == () and each.spec.dtype.category is Kind.FLOAT:
             bound = float(each.value)
-            is_upper = is_comparison or info.op_name == "minimum" or each.name == "max"
+            is_upper = is_comparison or op.answers_to("minimum") or each.name == "max"
             is_constant = each.given.weak or not is_comparison
             if is_constant and _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
                 lifted[each] = math.copysign(math.inf, bound)
@@ -62,12 +65,19 @@ def rerun(
     }
     if reads_numbers(info):
         values[info.operands[0]] = info.args[0]  # It was rounded as it was read.
+    for each, bound in lifted.items():
+        is_tensor = op.is_torch and isinstance(each.value, Tensor)
+        values[each] = wrap(np.array(bound, np.float32)) if is_tensor else bound
     attributes = {
-        name: widened(value) if name == "dtype" and isinstance(value, Number) else value
+        name: _widened(value) if name == "dtype" or op.is_torch else value
         for name, value in info.attrs.items()
     }
-    args, kwargs = info.call_with((values | lifted).__getitem__, attributes)
     try:
+        if op.is_torch:  # Torch promotes for itself.
+            arrays = {each: getattr(value, "_data", value) for each, value in values.items()}
+            args, kwargs = info.call_with(arrays.__getitem__, attributes)
+            return list(map(wrap, op.kernel(*args, **kwargs)))
+        args, kwargs = info.call_with(values.__getitem__, attributes)
         result: Any = run_op(op, *args, **kwargs)
     except Exception as error:
         reraise_if_from_signal(error)
@@ -75,3 +85,9 @@ def rerun(
         raise RerunError(f"fails on the float32 run's values: {problem}") from None
     members = result if isinstance(result, list | tuple) else [result]
     return [each for each in members if isinstance(each, Tensor)]
+
+
+def _widened(attribute: Any) -> Any:
+    if isinstance(attribute, list):
+        return list(map(_widened, attribute))
+    return widened(attribute) if isinstance(attribute, Number) else attribute

@@ -7,6 +7,7 @@ from typing import Any
 from ops.errors import DispatchTypeError, shown
 from pynative.debug.audit.auditor import Auditor
 from pynative.debug.audit.report import Report
+from pynative.debug.torch_objects import wrapped_if_torchs
 from pynative.pipeline.location import caller
 
 
@@ -18,7 +19,7 @@ def call_through(
         raise DispatchTypeError(
             f"{name}: fn must be a plain function or a generator, not {shown(fn)}."
         )
-    result = fn(*args, **kwargs)
+    result = wrapped_if_torchs(fn)(*args, **kwargs)
     return list(result) if inspect.isgenerator(result) else result
 
 

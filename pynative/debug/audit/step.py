@@ -58,7 +58,9 @@ class Step:
             self._take_in_outside_writes()
         for each in self._read:
             self.ledger.unused.pop(self._memories.find(each.value), None)
-        if not self._inputs() and (self.low is None or self._only_moves_data()):
+        hides_casts = self.op.is_torch and not self.op.trusted  # We see no op inside its kernel.
+        is_wide = self.low is None and not hides_casts
+        if not self._inputs() and (is_wide or self._only_moves_data()):
             return
         if self.low:
             self.ledger.lows[self.low] = None
@@ -67,7 +69,8 @@ class Step:
 
         if not results or self.op.random:
             what = "is random" if results else "returns no tensor"
-            self._lose_sight(results, f"{what}, and computes in {self.low}" if self.low else None)
+            is_lost = self.low and not self.op.trusted  # The trusted only read, or only draw.
+            self._lose_sight(results, f"{what}, and computes in {self.low}" if is_lost else None)
         else:
             try:
                 self._follow(results)
@@ -117,6 +120,10 @@ class Step:
         if ledger.unused.pop(memory, None):  # Now the views are what has not been used.
             for blame in filter(None, map(ledger.blame_in, views)):
                 ledger.unused[memory] = blame
+        if views[0].dtype is not self._tensors[0].value.dtype and self.op.is_torch:
+            if self.low and self._inputs():
+                self._lose_sight([], "takes a tensor's bits as another dtype")
+            return
         if self.op.trusted or not self._inputs():
             return
         try:
@@ -251,6 +258,10 @@ class Step:
             memory = result.memory
             for fault, values in result.faulty.items():
                 result.store_fault(fault, values)
+            # Torch's ops give statistics and indices beside their result, which few programs use.
+            is_aside = self.op.is_torch and (self.info.op_grad_info or result is not results[0])
+            if is_aside:
+                continue
             if blame := self.ledger.blame(result.came, result.true, result.faulty, memory.loss):
                 self.ledger.unused[memory] = blame
 
@@ -259,6 +270,8 @@ class Step:
         if reason is not None:
             self._gap(reason)
         for each in self._read:
+            if each.input_rule.reads == "shape":
+                continue
             if each not in self._real_inputs:
                 self.ledger.judge(each.value)
             elif self._memories.of(each.value).faulty:  # It has been overwritten by now.

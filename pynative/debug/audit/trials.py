@@ -10,13 +10,15 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
+from pynative.backend.ownership import has_moved
 from pynative.backend.reading import is_array
 from pynative.debug.audit import threads
-from pynative.debug.audit.auditor import Auditor, check_on_cpu
+from pynative.debug.audit.auditor import Auditor, check_on_cpu, has_16_bit_weights
 from pynative.debug.audit.findings import LIMITS
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.debug.audit.opening import leaves
+from pynative.debug.torch_objects import as_ours, same_random_numbers
 from pynative.mode import Layer, Mode, current_mode
 from pynative.pipeline.location import caller
 from pynative.run_info import FrontendOpRunInfo
@@ -64,7 +66,8 @@ class _Watch(Scope[None]):
 
     def _undo(self) -> None:
         for tensor, data in reversed(self._saved.values()):  # Views overlap, so the oldest last.
-            tensor._data[...] = data
+            if not has_moved(tensor._data):
+                tensor._data[...] = data
             if tensor._master is not None:
                 tensor._master.drop_casts()
 
@@ -137,7 +140,7 @@ class Trials:
 
     def _audit(self, kept: list[Keep]) -> set[Place]:
         auditor = Auditor(caller())
-        with self.scope_for(kept), _Watch(lambda info: None):
+        with self.scope_for(kept), _Watch(lambda info: None), same_random_numbers():
             with auditor:
                 result = self.run()
             auditor.conclude(result)
@@ -146,8 +149,8 @@ class Trials:
     def _outcome(self, scope: autocast, seen: Callable[[FrontendOpRunInfo], None]) -> list[Array]:
         arrays: list[Array] = []
         counts: list[Array] = []
-        with scope, _Watch(seen):
-            for leaf in leaves(self.run()):
+        with scope, _Watch(seen), same_random_numbers():
+            for leaf in map(as_ours, leaves(self.run())):
                 if is_array(leaf) or isinstance(leaf, int | float | complex):
                     array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)
                     (counts if array.ndim == 0 and is_exact(array) else arrays).append(array)
@@ -161,7 +164,9 @@ class Trials:
                 f"{info.location}, and that overrides every cure.\n"
                 "Tune the code inside it, and put the cure in its place."
             )
-        place = (info.scope, info.op_name)
+        if info.op_def.is_torch:
+            _check_torch_is_wide(info)
+        place = _place_of(info)
         self.peaks.setdefault(place, 0.0)
         if info.op_def.autocast == "never":
             return
@@ -173,7 +178,7 @@ class Trials:
         """A quick look, which may take a mask for an overflow. An audit then decides."""
         is_low = any(each.spec.dtype in HALVES for each in info.operands)
         if is_low and info.op_def.autocast != "never":
-            self.low[info.scope, info.op_name] = None
+            self.low[_place_of(info)] = None
         if self._may_overflow:
             return
         written = [each.value for each in info.operands if each.input_rule.write]
@@ -193,8 +198,30 @@ class Trials:
         if value._master is None:
             return _peak(value)
         if value._master not in self._weights_peaks:  # A weight is looked at once.
-            self._weights_peaks[value._master] = _peak(wrap(value._master.data))
+            data = value._master.data
+            whole = data.view(value._data.dtype, np.ndarray)  # Torch's storages are bytes.
+            self._weights_peaks[value._master] = _peak(wrap(whole))
         return self._weights_peaks[value._master]
+
+
+def _place_of(info: FrontendOpRunInfo) -> Place:
+    """With the name by which a rule reaches the call."""
+    forward = info.op_grad_info
+    return info.scope, forward.op_name if forward else info.op_def.part_of or info.op_name
+
+
+def _check_torch_is_wide(info: FrontendOpRunInfo) -> None:
+    if has_16_bit_weights(info):
+        raise DispatchValueError(
+            f"tune_autocast: the weights in {info.scope or 'the model'} have 16 bits, and a cure "
+            "is for float32 weights under torch.autocast.\nCall model.float() first."
+        )
+    if info.op_def.autocast == "low" and any(each.spec.dtype in HALVES for each in info.operands):
+        raise DispatchValueError(
+            f"tune_autocast: fn opens its own torch.autocast, around {info.op_name} at "
+            f"{info.location}, so there is no float32 run to compare with.\n"
+            "Tune the code inside it."
+        )
 
 
 def _peak(tensor: Tensor) -> float:

@@ -1,0 +1,91 @@
+"""What to do about a culprit, in our words or in torch's."""
+
+from typing import TYPE_CHECKING
+
+from ops.dtype import float16
+from pynative.debug.audit.findings import Kind
+from pynative.debug.audit.grouping import Group
+from pynative.debug.audit.patterns import exact_patterns
+from pynative.scopes import autocast
+
+if TYPE_CHECKING:
+    from pynative.debug.audit.report import Report
+
+OPTIMIZERS = "torch.optim."
+_IN_TURN = "\n  Later ops may then fail in turn: pn.tune_autocast finds them all."
+_MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under torch.autocast."
+
+
+def fix_for(report: "Report", group: Group) -> str:
+    """The words after ``Fix:``."""
+    if report.loss_scale is not None:
+        return _scale_the_loss(report)
+    if group.first.is_torchs:
+        return _in_torchs_words(report, group)
+    name = group.first.op_name
+    is_stored = name in ("astype", "asarray", "setitem") or name.startswith("assign")
+    if report.policy is None or is_stored:
+        return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
+    return f"{_cure(report, group)}{_IN_TURN}"
+
+
+def _cure(report: "Report", group: Group) -> autocast:
+    """The autocast in force, with the culprit's scopes or else its op kept in float32."""
+    policy, culprit = report.policy, group.first
+    rules, keep = (dict(policy.rules), list(policy.keep_float32)) if policy else ({}, [])
+    if culprit.scope:
+        keep += exact_patterns(list(dict.fromkeys(x.scope for x in group.findings)), report.scopes)
+    else:
+        rules[culprit.op_name] = "float32"
+    dtype, level = (policy.dtype, policy.level) if policy else (culprit.dtype, "auto")
+    return autocast(dtype, level=level, rules=rules, keep_float32=keep)
+
+
+def _scale_the_loss(report: "Report") -> str:
+    assert report.scales is not None
+    least, most, best = *report.scales, report.scales.best
+    safe = f"From 2**{least} to 2**{most} is safe."
+    if least > most:
+        safe = "A greater scale overflows, and at this one the least gradients still lose digits."
+    words = f"multiply the loss by 2**{best}, and divide the gradients by it. {safe}"
+    if report.has_16_bit_weights:
+        return f"{words}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
+    if best < 0:
+        return (
+            f"{words}\n  A torch.amp.GradScaler skips this step, and halves its scale until then."
+        )
+    return (
+        f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. "
+        "If you have one, multiply its scale."
+    )
+
+
+def _in_torchs_words(report: "Report", group: Group) -> str:
+    culprit = group.first
+    if culprit.scope.startswith(OPTIMIZERS):
+        return f"{_about_the_optimizer(report)}\n  {_MASTER_WEIGHTS}"
+    if report.has_16_bit_weights:
+        return (
+            "load the model in float32, and run it under torch.autocast.\n"
+            "  pn.tune_autocast(model, ...) then finds the modules to keep in float32."
+        )
+    if not culprit.scope or (culprit.op_name == "aten._to_copy" and not culprit.op_grad_info):
+        return "run this line inside torch.autocast(device, enabled=False), on .float() inputs."
+    cure = _cure(report, group)
+    cure.level, cure.rules = "auto", {}
+    return f"pn.torch.apply(model, {cure}), and then torch.autocast as usual.{_IN_TURN}"
+
+
+def _about_the_optimizer(report: "Report") -> str:
+    harmful = [x for x in report.findings if x.harmful and x.scope.startswith(OPTIMIZERS)]
+    name, dtype = harmful[0].scope.removeprefix(OPTIMIZERS), harmful[0].dtype
+    is_square = any(x.kind is Kind.UNDERFLOW and "addcmul" in x.op_name for x in harmful)
+    is_fused_adam = any(x.kind is Kind.UNDERFLOW and "fused_adam" in x.op_name for x in harmful)
+    if dtype is float16 and (is_square or is_fused_adam):
+        return (
+            f"{name}'s second moment, the square of a gradient, vanishes in float16. So does an "
+            "epsilon (eps) under 3e-08, and the update divides by what is left."
+        )
+    if harmful[0].kind is Kind.INACCURATE:
+        return f"{name}'s updates are too small beside {dtype} weights, and round away."
+    return f"{name}'s state does not fit {dtype}."

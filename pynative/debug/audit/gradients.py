@@ -1,0 +1,123 @@
+"""Backward passes: judging the gradients that they store, and finding a safe scale for the loss."""
+
+import math
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from ops.dtype import float16
+from pynative.debug.audit.faults import Fault
+from pynative.debug.audit.findings import LIMITS
+from pynative.debug.audit.ledger import Blame, Ledger
+from pynative.debug.audit.measures import magnitudes, norm, same, values_of
+from pynative.debug.audit.memory import Memory
+from pynative.run_info import FrontendOpRunInfo
+from pynative.tensor import Tensor
+
+_ROUNDING = 5  # Times the tolerance. One ReLU that flips costs a small layer 2% at any scale.
+_NOISE = 10  # A gradient that comes this many times too large was 0 but for rounding.
+_SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The root mean square of rounding to a fixed step.
+_SAFE_ERROR = 0.002
+
+
+class Scales(NamedTuple):
+    """The powers of two that the loss can safely be multiplied by."""
+
+    least: int
+    most: int
+
+    @property
+    def best(self) -> int:
+        """The middle one, which leaves room for other batches on both sides."""
+        return min(math.ceil((self.least + self.most) / 2), self.most)
+
+    @property
+    def needs_scaling(self) -> bool:
+        """Whether the loss as it is lies outside them, and a better one exists."""
+        return not self.least <= 0 <= self.most and self.best != 0
+
+
+class Gradients:
+    """Follows which tensors are gradients, and so would grow with the loss."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._greatest, self._least_typical = 0.0, math.inf
+
+    @property
+    def scales(self) -> Scales | None:
+        """From the true sizes of the float16 gradients so far, if there were any."""
+        if not self._greatest:
+            return None
+        most = math.ceil(math.log2(LIMITS[float16].overflows / self._greatest)) - 1
+        typical = min(self._least_typical, self._greatest)
+        return Scales(math.ceil(math.log2(_SUBNORMAL_ERROR / _SAFE_ERROR / typical)), most)
+
+    def mark(self, tensors: list[Tensor]) -> None:
+        """Note that these are gradients."""
+        self._memories.update(map(self._ledger.memories.of, tensors))
+
+    def follow(self, info: FrontendOpRunInfo) -> None:
+        """After a call. A backward rule also computes factors, which no scale would change."""
+        if info.op_def.answers_to("ones_like"):  # As a backward pass begins.
+            self.mark(list(info.outputs))
+        if info.op_grad_info is None or info.op_def.view:
+            return
+        memories = self._ledger.memories
+        tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
+        read = [each.value for each in tensors if each.input_rule.reads != "shape"]
+        if not any(memories.find(each) in self._memories for each in read):
+            return
+        results = [*info.outputs, *(each.value for each in tensors if each.input_rule.write)]
+        self.mark(results)
+        for true in (memories.true_values(each) for each in results if each.dtype is float16):
+            if sizes := magnitudes(true):
+                self._greatest = max(self._greatest, sizes[1])
+                if true.squeeze().ndim > 1:  # A bias's sums those, and may be 0 but for rounding.
+                    typical = norm(true) / math.sqrt(np.count_nonzero(true))
+                    self._least_typical = min(self._least_typical, typical)
+
+    def judge(self, layers: list[list[Tensor]]) -> None:
+        """Count each layer's gradients as a result. Then every run goes on from the real ones.
+
+        So an optimizer is judged on its own arithmetic. Adam divides a gradient by its size, and
+        would make a whole step of the rounding in one that is about 0.
+        """
+        memories = self._ledger.memories
+        sizes = [math.hypot(*(norm(memories.true_values(x)) for x in layer)) for layer in layers]
+        greatest = max(filter(math.isfinite, sizes), default=0.0)
+        for layer, size in zip(layers, sizes, strict=True):
+            for tensor in layer:
+                memory = memories.find(tensor)
+                if memory is not None and memory.wide is not None:
+                    self._ledger.condemn(self._blame(tensor, memory, size, greatest))
+        for tensor in (each for layer in layers for each in layer):
+            self._ledger.accept(tensor)
+
+    def _blame(self, tensor: Tensor, memory: Memory, size: float, greatest: float) -> Blame:
+        """By its L2 error beside ``size``, which is that of its layer's gradients."""
+        tolerance, true = self._ledger.tolerance, values_of(memory.in_run(tensor))
+
+        def gap_of(other: Tensor) -> float:
+            values = values_of(other)
+            gaps = values - true
+            if not np.isfinite(gaps).all():
+                gaps = np.where(same(values, true), 0, gaps)
+            return norm(gaps) if np.isfinite(gaps).all() else math.inf
+
+        size = size if math.isfinite(size) else norm(true[np.isfinite(true)])
+        gap = gap_of(tensor)
+        if gap <= tolerance * size or _NOISE * size < gap < tolerance * greatest:
+            return Blame()
+        gaps: dict[Fault, float] = {x: gap_of(memory.in_run(tensor, [x])) for x in memory.faulty}
+        if proven := [fault for fault, each in gaps.items() if each > tolerance * size]:
+            return Blame(proven)
+        scales = self.scales
+        if gap <= _ROUNDING * tolerance * size and not (scales and scales.least > 0):
+            return Blame()
+        worst = max(gaps, key=gaps.__getitem__, default=None)
+        if worst is not None and (memory.loss is None or gaps[worst] > gap / 2):
+            return Blame([worst])
+        return Blame(loss=memory.loss, is_unexplained=memory.loss is None)

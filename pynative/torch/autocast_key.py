@@ -1,0 +1,120 @@
+"""Kernels on a dispatch key above autograd, which only the threads that include it ever reach.
+
+That is how torch's own autocast works, so composite ops are cast just as they are on a GPU. The
+kernels are registered while some wrapped call needs them, and no longer.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from pynative.mode import Policy
+from pynative.torch import lists, private
+from pynative.torch.definitions import Schema, schema_for
+
+KEY = private.Key.AutocastIPU
+"""It comes before the CPU's autocast, and torch itself has no kernel on it."""
+
+
+def _schema_named(name: str) -> Schema:
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return schema_for(getattr(getattr(torch.ops.aten, packet), overload or "default"))
+
+
+def _with_kernel_for(key: str) -> frozenset[Schema]:
+    names = private.ops_with_kernel_for(key)
+    return frozenset(_schema_named(each) for each in names if each.startswith("aten::"))
+
+
+@functools.cache
+def on_cudas_lists() -> frozenset[Schema]:
+    """The overloads that CUDA's autocast handles."""
+    recurrent = [f"{each}.{overload}" for each in lists.RECURRENT for overload in ("input", "data")]
+    return _with_kernel_for("AutocastCUDA") | set(map(_schema_named, recurrent))
+
+
+@functools.cache
+def on_cpus_lists() -> frozenset[Schema]:
+    """The overloads that the CPU's autocast handles, which must be kept from it."""
+    return _with_kernel_for("AutocastCPU")
+
+
+@functools.cache
+def _castable() -> list[Schema]:
+    """The ops that neither write nor view their inputs."""
+    names = [each for each in private.all_op_names() if each.startswith("aten::")]
+    return [
+        each
+        for each in map(_schema_named, names)
+        if not (each.written or each.is_view or each.stem in lists.UNDECLARED_WRITES)
+    ]
+
+
+@functools.cache
+def _arithmetic() -> frozenset[Schema]:
+    tags = {torch.Tag.pointwise, torch.Tag.reduction}
+    return frozenset(
+        each
+        for each in _castable()
+        if tags & set(each.func.tags) and not each.is_composite
+        if each.stem not in lists.MOVES and each.stem not in lists.COMPARISONS
+    )
+
+
+def name_in_rules(schema: Schema, policy: Policy) -> str:
+    """The op's name, or another for it that the policy's rules use."""
+    names = (schema.name, schema.stem, *lists.OUR_NAMES.get(schema.stem, ()))
+    return next((each for each in names if each in policy.rules), schema.name)
+
+
+def _needed_for(policy: Policy) -> frozenset[Schema]:
+    needed = on_cudas_lists() | on_cpus_lists()
+    if policy.level == "all" or policy.keep_float32:
+        needed |= _arithmetic()
+    if policy.rules:
+        needed |= {each for each in _castable() if name_in_rules(each, policy) in policy.rules}
+    return needed
+
+
+class Kernels:
+    """Sends the ops that a policy may cast to ``kernel(schema, *args, **kwargs)``."""
+
+    def __init__(self, kernel: Callable[..., Any]) -> None:
+        self._kernel = kernel
+        self._lock = threading.Lock()
+        self._users = 0
+        self._libraries: list[Any] = []
+        self._registered: set[Schema] = set()
+
+    @contextlib.contextmanager
+    def reached(self) -> Iterator[None]:
+        """Include the key in this thread."""
+        with self._lock:
+            self._users += 1
+        try:
+            with self._lock:
+                if not self._libraries:
+                    self._libraries += [torch.library.Library(x, "IMPL") for x in ("aten", "_")]
+                    self._libraries[1].fallback(torch.library.fallthrough_kernel, KEY.name)
+            private.set_included(KEY, True)
+            private.set_excluded(KEY, False)
+            yield
+        finally:
+            private.set_excluded(KEY, True)  # As every autocast key is by default.
+            private.set_included(KEY, False)
+            with self._lock:
+                self._users -= 1
+                while self._libraries and not self._users:
+                    self._registered.clear()
+                    private.unregister(self._libraries.pop())
+
+    def register(self, policy: Policy) -> None:
+        """Add the kernels that a policy needs, inside ``reached``."""
+        with self._lock:
+            for each in _needed_for(policy) - self._registered:
+                self._libraries[0].impl(each.func, functools.partial(self._kernel, each), KEY.name)
+                self._registered.add(each)

@@ -1,0 +1,149 @@
+"""``pn.autocast`` over torch's ops: the casts that CUDA's autocast would make, on the CPU."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ops.dtype import HALVES, Number, float32
+from ops.errors import DispatchValueError
+from pynative.mode import Policy, covering
+from pynative.pipeline.mixed_precision import decide
+from pynative.torch import lists, private
+from pynative.torch.autocast_key import KEY, name_in_rules, on_cudas_lists
+from pynative.torch.definitions import Schema
+from pynative.torch.places import Place
+from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, tensors_in
+
+_OURS = private.KeySet(KEY)
+_OURS_AND_CPUS = _OURS.add(private.Key.AutocastCPU)
+_CAST = (torch.float32, torch.float16, torch.bfloat16)  # float64 stays as it is.
+_LARGE = 2**16  # Elements.
+
+MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
+"""Called with a tensor, a torch dtype, the argument's name and the reason."""
+
+
+@contextlib.contextmanager
+def torchs_flags_for(policy: Policy | None) -> Iterator[None]:
+    """Have torch say that autocast is on, so that a model can ask, and can turn it off."""
+    dtype = policy.dtype if policy is not None and policy.dtype in HALVES else None
+    before = {
+        x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")
+    }
+    # A checkpoint restores the flags that it saw, and complains if it sees no GPU.
+    warnings.filterwarnings("ignore", "CUDA is not available", module="torch.utils.checkpoint")
+    try:
+        for device in before:
+            torch.set_autocast_enabled(device, dtype is not None)
+            if dtype is not None:
+                torch.set_autocast_dtype(device, TORCH_DTYPES[dtype])
+        yield
+    finally:
+        for device, (was_on, old_dtype) in before.items():
+            torch.set_autocast_enabled(device, was_on)
+            torch.set_autocast_dtype(device, old_dtype)
+
+
+def call_with_casts(
+    schema: Schema, args: Any, kwargs: dict[str, Any], place: Place, make_cast: MakeCast
+) -> Any:
+    """Call an op that has reached our key."""
+    func, policy = schema.func, place.policy
+    floats = [each for each in tensors_in([*args, *kwargs.values()]) if each.is_floating_point()]
+    if policy is None or not all(each.is_cpu for each in floats):
+        return call_without_us(schema, args, kwargs)
+    dtype, reason = None, ""
+    if _is_on(policy, place) and not _names_dtype(schema, args, kwargs):
+        dtype, reason = _dtype_for(schema, policy, place.scope, floats)
+    if dtype is None and schema.is_composite and schema not in on_cudas_lists():
+        return private.decompose(func, args, kwargs)  # Its pieces come here in turn.
+
+    def cast(value: Any, name: str) -> Any:
+        if isinstance(value, list | tuple):
+            return [cast(each, f"{name}[{i}]") for i, each in enumerate(value)]
+        if isinstance(value, torch.Tensor) and value.dtype in _CAST and value.dtype is not target:
+            return make_cast(value, target, name, reason)
+        return value
+
+    with private.excluding(_OURS_AND_CPUS):
+        if dtype is not None:
+            target = TORCH_DTYPES[dtype]
+            args = [cast(x, each.name) for x, each in zip(args, schema.arguments, strict=False)]
+            kwargs = {name: cast(value, name) for name, value in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def call_without_us(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an op as if it had not reached our key."""
+    with private.excluding(_OURS):
+        return schema.func(*args, **kwargs)
+
+
+def _is_on(policy: Policy, place: Place) -> bool:
+    """Not in a backward pass or an optimizer, nor where the model has turned autocast off."""
+    if place.op_grad_info is not None or place.is_in_optimizer:
+        return False
+    if policy.dtype is float32:
+        return True
+    is_repeated = private.running_node() is not None  # A checkpoint cannot restore CUDA's flag.
+    return bool(torch.is_autocast_enabled("cpu") and (is_repeated or torch.is_autocast_enabled()))
+
+
+def _names_dtype(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
+    position = schema.positions.get("dtype")
+    return position is not None and schema.bind(args, kwargs)[position] is not None
+
+
+def _dtype_for(
+    schema: Schema, policy: Policy, scope: str, floats: list[torch.Tensor]
+) -> tuple[Number | None, str]:
+    """The dtype to cast the op's inputs to, if any, and why."""
+    is_listed = schema in on_cudas_lists()
+    rule = lists.AUTOCAST_RULES.get(schema.stem, "follow") if is_listed else "follow"
+    kept_by = covering(policy.keep_float32, scope) if scope else None
+    dtype, reason = decide(name_in_rules(schema, policy), rule, None, policy, kept_by)
+    is_low = dtype in HALVES or (policy.dtype is float32 and rule == "low")
+    if is_low and torch.is_autocast_enabled("cpu"):
+        dtype = OUR_DTYPES[torch.get_autocast_dtype("cpu")]  # The model may have chosen another.
+    if schema.stem == lists.BANNED and dtype is None:
+        raise DispatchValueError(
+            f"{schema.name}: CUDA's autocast refuses this op, whose gradient leaves float16's "
+            "range.\nUse binary_cross_entropy_with_logits, or BCEWithLogitsLoss."
+        )
+    dtypes = {each.dtype for each in floats}
+    if dtype is None and is_listed and torch.float32 in dtypes:
+        return float32, f"{schema.name} runs in the widest dtype of its inputs under autocast"
+    return dtype, reason
+
+
+def run_under_autocast(kernel: Callable[[], Any]) -> Any:
+    """Torch turns autocast off while a dispatch mode runs, but this kernel's ops are to be cast."""
+    with private.with_callers_keys():
+        keys = [each for each in (KEY, private.Key.AutocastCPU) if not private.is_excluded(each)]
+    try:
+        for key in keys:
+            private.set_excluded(key, False)
+        return kernel()
+    finally:
+        for key in keys:
+            private.set_excluded(key, True)
+
+
+def run_product(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Torch's kernel, but a large 16-bit product is made in float32 and rounded once.
+
+    That is how a GPU makes it. Most CPUs take up to 40 times as long in 16 bits.
+    """
+    tensors = list(tensors_in(args))
+    dtype = tensors[0].dtype
+    is_low = dtype in _CAST[1:] and all(x.dtype is dtype and x.is_cpu for x in tensors)
+    has_options = schema.written or "out_dtype" in schema.positions
+    if not is_low or has_options or max(each.numel() for each in tensors) < _LARGE:
+        return schema.func(*args, **kwargs)
+    result = schema.func(*[x.float() if isinstance(x, torch.Tensor) else x for x in args], **kwargs)
+    if isinstance(result, torch.Tensor):
+        return result.to(dtype)
+    return tuple(None if each is None else each.to(dtype) for each in result)

@@ -1,0 +1,278 @@
+"""``wrap``, and what it opens: the two places at which torch hands us its ops."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from ops.errors import DispatchTypeError, shown
+from pynative.mode import Layer, Mode, Policy, current_mode
+from pynative.scopes.base import Scope
+from pynative.tensor import Tensor
+from pynative.torch import autocasting, lists, private
+from pynative.torch.autocast_key import Kernels, on_cpus_lists
+from pynative.torch.calls import Call
+from pynative.torch.casts import Casts
+from pynative.torch.definitions import Schema, schema_for
+from pynative.torch.places import Place, Places, note_forward_call
+from pynative.torch.storages import tensors_in, why_not_followed
+from pynative.torch.watching import Watching
+
+
+def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A function that calls ``fn``, or else ``model``, with torch's ops passing our stages.
+
+    It takes and returns what the original does. Inside it ``autocast``, ``record``, ``observe``,
+    ``break_on`` and ``audit`` apply to torch's ops, whose scopes are paths in ``model``. With no
+    model, they are paths from the outermost module that was called.
+    """
+    if not isinstance(model, torch.nn.Module | None):
+        raise DispatchTypeError(
+            f"wrap: model must be a torch.nn.Module or None, not {shown(model)}. "
+            "To wrap a function, call wrap(model, fn)."
+        )
+    call = model if fn is None else fn
+    if not callable(call) or inspect.iscoroutinefunction(call) or inspect.isasyncgenfunction(call):
+        raise DispatchTypeError(f"wrap: fn must be a plain function, not {shown(call)}.")
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with bridged(model):
+            result = call(*args, **kwargs)
+        is_passed_on = any(result is each for each in (*args, *kwargs.values()))
+        return (
+            _stepped(model, result) if inspect.isgenerator(result) and not is_passed_on else result
+        )
+
+    original = call.forward if isinstance(call, torch.nn.Module) else call
+    functools.update_wrapper(wrapped, original, updated=())
+    return wrapped
+
+
+def _stepped(model: Any, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """A generator whose every step is bridged, and whose caller's code between them is not."""
+    resume: Callable[[Any], Any] = steps.send
+    argument: Any = None
+    while True:
+        try:
+            with bridged(model):
+                item = resume(argument)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, argument = steps.send, (yield item)
+        except BaseException as thrown:
+            resume, argument = steps.throw, thrown
+
+
+class _ThisThread(threading.local):
+    bridge: "Bridge | None" = None
+
+
+_this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def bridged(model: torch.nn.Module | None) -> Iterator[None]:
+    """Take this thread's torch ops. Wrapped calls inside one another share one bridge."""
+    with contextlib.ExitStack() as stack:
+        bridge, mode = _this_thread.bridge, current_mode()
+        if bridge is None:
+            bridge = Bridge(stack)
+        if model is not None:
+            bridge.places.add_model(model)
+        if mode.watchers and not bridge.is_watching:
+            stack.callback(setattr, bridge, "is_watching", False)
+            bridge.is_watching = True
+            stack.enter_context(bridge.watching)
+        if mode.bridge is not bridge:
+            if mode.policy is not None:
+                stack.callback(bridge.enter_autocast(mode.policy))
+            stack.enter_context(_Bridging(bridge))
+        yield
+
+
+class _Bridging(Scope[None]):
+    """Lets an ``autocast`` that opens inside find the bridge."""
+
+    def __init__(self, bridge: "Bridge") -> None:
+        self._bridge = bridge
+
+    def _open(self) -> Layer:
+        return Layer(self, lambda mode: setattr(mode, "bridge", self._bridge))
+
+
+class Bridge(private.TorchDispatchMode):
+    """One thread's outermost wrapped call. All that it does to torch ends with ``stack``."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        super().__init__()
+        self.places = Places()
+        self.watching = Watching(self.places.name_of)
+        self.is_watching = False
+        self._casts = Casts(self.places.name_of, self._show_cast)
+        self._stack = stack
+        self._has_key = False
+        self._whole: tuple[Schema, Place] | None = None
+        """The op on autocast's lists whose pieces are running."""
+        self._next_node = private.next_node_number()
+        stack.callback(self._close, private.count_dispatch_modes())
+        _this_thread.bridge = self
+        private.push_dispatch_mode(self)
+
+    def _close(self, modes_before: int) -> None:
+        while private.count_dispatch_modes() > modes_before:
+            private.pop_dispatch_mode(None)
+        _this_thread.bridge = None
+        self._casts.release()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Torch would import its compiler, which takes seconds.
+
+    def enter_autocast(self, policy: Policy | None) -> Callable[[], None]:
+        """Put an ``autocast`` in force for torch. What is returned ends that."""
+        stack = contextlib.ExitStack()
+        if _this_thread.bridge is not self:  # A thread has inherited the scopes, but not torch's.
+            return stack.close
+        if policy is not None:
+            if not self._has_key:  # It stays, for a checkpoint that repeats a forward pass later.
+                self._stack.enter_context(_KERNELS.reached())
+                self._has_key = True
+            _KERNELS.register(policy)
+        stack.callback(self._casts.release)
+        stack.enter_context(autocasting.torchs_flags_for(policy))
+        return stack.close
+
+    def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call an op that autocast may cast."""
+        mode, outer = current_mode(), self._whole
+        place = self.places.here(mode)
+
+        def make_cast(tensor: torch.Tensor, dtype: Any, name: str, reason: str) -> Any:
+            cast = self._casts.make(tensor, dtype, reason, is_observed=bool(mode.observers))
+            self._note_node(place, schema.name, name)
+            return cast
+
+        try:
+            self._whole = schema, place
+            with private.without_function_modes():
+                result = autocasting.call_with_casts(schema, args, kwargs, place, make_cast)
+                if mode.observers:
+                    self._casts.before_leaving(tensors_in(result))
+            return result
+        finally:
+            self._whole = outer
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Call an op below autograd."""
+        kwargs = kwargs or {}
+        if self._casts.is_casting:
+            return func(*args, **kwargs)
+        mode = current_mode()
+        with private.without_function_modes():
+            if not isinstance(func, private.OpOverload):
+                self._lose_sight(mode, f"{func} runs ops of its own", [*args, *kwargs.values()])
+                return func(*args, **kwargs)
+            schema = schema_for(func)
+            if schema.is_composite and not any(map(why_not_followed, tensors_in(args))):
+                return self._in_pieces(schema, args, kwargs)
+            return self._call(schema, args, kwargs, mode)
+
+    def _in_pieces(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Only in inference mode does a composite op come whole. Autocast must see its pieces."""
+        is_cast = self._whole is not None or schema in on_cpus_lists()
+        try:
+            private.push_dispatch_mode(self)
+            with contextlib.nullcontext() if is_cast else private.with_callers_keys():
+                return private.decompose(schema.func, args, kwargs)
+        finally:
+            private.pop_dispatch_mode(None)
+
+    def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any], mode: Mode) -> Any:
+        kernel = functools.partial(schema.func, *args, **kwargs)
+        if self._has_key and schema.stem in lists.PRODUCTS:
+            kernel = functools.partial(autocasting.run_product, schema, args, kwargs)
+        elif not schema.stem or schema.stem in lists.FUSED:
+            kernel = functools.partial(autocasting.run_under_autocast, kernel)
+        has_node = private.next_node_number() != self._next_node
+        if not (mode.observers or has_node or self._has_key):
+            return kernel()
+
+        values = schema.bind(args, kwargs)
+        is_resize = schema.stem.startswith("resize")
+        written = [0] if is_resize else schema.written_in(values)
+        self._casts.before_write(tensors_in([values[i] for i in written]))
+        if not (mode.observers or has_node):
+            return kernel()
+        place = self._whole[1] if self._whole else self.places.here(mode)
+        part_of = self._whole[0].name if self._whole else None
+        if has_node:
+            self._note_forward(schema, values, place, part_of)
+        if not mode.observers:
+            return kernel()
+
+        if is_resize:
+            self.watching.read(mode, args[0])
+        if hasattr(node := private.running_node(), "variable"):
+            self.watching.leaves[id(node.variable)] = node.variable
+        if not self._can_follow(schema, values, mode):
+            return kernel()
+        if schema.is_view and self._casts.stands_in(args[0]):
+            return kernel()
+        result = Call(schema, values, kernel, self.places.name_of).run(mode, place, part_of)
+        if not self._can_follow(schema, [result], mode):
+            self.watching.read(mode, values)
+        return result
+
+    def _note_forward(
+        self, schema: Schema, values: list[Any], place: Place, part_of: str | None
+    ) -> None:
+        """With gradients off, a new node is that of a custom ``autograd.Function``."""
+        names = [
+            argument.name
+            for argument, value in zip(schema.arguments, values, strict=True)
+            if any(each.requires_grad for each in tensors_in(value))
+        ]
+        if names or not torch.is_grad_enabled():
+            self._note_node(place, part_of or schema.name, names[0] if len(names) == 1 else None)
+
+    def _note_node(self, place: Place, op_name: str, arg: str | None) -> None:
+        if private.next_node_number() != self._next_node:
+            self._next_node = private.next_node_number()
+            note_forward_call(place, op_name, arg)
+
+    def _can_follow(self, schema: Schema, values: list[Any], mode: Mode) -> bool:
+        """If not, the op runs as torch would run it, and an audit has a gap."""
+        tensors = list(tensors_in(values))
+        strange = [(each, why) for each in tensors if (why := why_not_followed(each))]
+        if why := next((why for each, why in strange if not each.is_meta), None):
+            self._lose_sight(mode, f"{schema.name} works on {why}", tensors)
+        return not strange
+
+    def _lose_sight(self, mode: Mode, reason: str, inputs: list[Any]) -> None:
+        for watcher in mode.watchers:
+            watcher.lost(reason)
+        self.watching.read(mode, inputs)
+
+    def _show_cast(self, source: Tensor, cast: torch.Tensor) -> None:
+        mode, schema = current_mode(), schema_for(torch.ops.aten._to_copy.default)
+        if mode.observers:
+            values = schema.bind([source], {"dtype": cast.dtype})
+            call = Call(schema, values, lambda: cast, self.places.name_of)
+            call.run(mode, self.places.here(mode), None)
+
+
+def _above_autograd(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
+    bridge = _this_thread.bridge
+    if bridge is None:  # One of torch's own threads has inherited the key.
+        return autocasting.call_without_us(schema, args, kwargs)
+    return bridge.above_autograd(schema, args, kwargs)
+
+
+_KERNELS = Kernels(_above_autograd)

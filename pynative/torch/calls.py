@@ -1,0 +1,136 @@
+"""One of torch's ops as a call through the five stages, for those who observe it.
+
+Torch has made the casts and will check the arguments, so here the stages write its decisions down.
+They never refuse a call, and what the caller gets is torch's own result.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import torch
+
+from ops.dtype import Number
+from ops.errors import DispatchError
+from ops.out_type import OPEN_TUPLE, TENSOR
+from ops.promotion import RULE_SETS
+from pynative import pipeline
+from pynative.backend.kept_casts import Master
+from pynative.mode import Mode
+from pynative.pipeline.implicit_cast import implicit_cast
+from pynative.pipeline.predict import predict
+from pynative.pipeline.signature_cast import signature_cast as our_signature_cast
+from pynative.run_info import FrontendOpRunInfo
+from pynative.tensor import Tensor
+from pynative.torch.definitions import Schema, op_for, outputs_in
+from pynative.torch.places import Place
+from pynative.torch.storages import (
+    OUR_DTYPES,
+    block_of,
+    source_view,
+    tensor_over,
+    tensors_in,
+    why_not_followed,
+)
+
+_TORCHS_RULES = Mode(rules=RULE_SETS["torch"])
+
+NameOf = Callable[[torch.Tensor], str | None]
+
+
+def operand_for(tensor: torch.Tensor, name_of: NameOf) -> Tensor:
+    """Our Tensor for one of torch's. A Parameter's storage gets its master here."""
+    if isinstance(tensor, torch.nn.Parameter):
+        block = block_of(tensor)
+        block.master = block.master or Master(block.root, None)
+        block.master.name = name_of(tensor) or block.master.name
+    return tensor_over(tensor)
+
+
+@attrs.define(eq=False)
+class Call:
+    """A call whose tensors can all be followed. ``kernel`` makes it for real."""
+
+    schema: Schema
+    values: list[Any]
+    kernel: Callable[[], Any]
+    name_of: NameOf
+    result: Any = None
+    _casts: dict[int, tuple[Number, str]] = attrs.Factory(dict)
+    """By the ``id`` of our Tensor, what autocast has made of it, and why."""
+
+    def run(self, mode: Mode, place: Place, part_of: str | None) -> Any:
+        """Take the call through the stages."""
+        op = op_for(self.schema, self.values, part_of)
+        given = [
+            self._input(value) if arg.input else _attribute(value)
+            for arg, value in zip(op.args, self.values, strict=True)
+        ]
+        args, kwargs = op.arrange(given)
+        info = pipeline.begin(op, tuple(args), kwargs, mode, place.location)
+        info.scope, info.rules, info.op_grad_info = place.scope, "torch", place.op_grad_info
+        stages = (
+            implicit_cast,
+            self.mixed_precision,
+            signature_cast,
+            predict,
+            self.execute,
+        )
+        pipeline.run(info, mode, stages)
+        if not op.view:
+            for theirs, ours in zip(self._outputs(info), info.outputs, strict=True):
+                block_of(theirs).origin = ours._origin
+        return self.result
+
+    def _input(self, value: Any) -> Any:
+        """Where autocast has put its copy of a tensor, the run-info has the tensor and a cast."""
+        if isinstance(value, list | tuple):
+            return tuple(map(self._input, value))
+        if not isinstance(value, torch.Tensor):
+            return value
+        cast_of = block_of(value).cast_of
+        if cast_of is None:
+            return operand_for(value, self.name_of)
+        source = source_view(value, cast_of.source)
+        self._casts[id(source)] = cast_of.dtype, cast_of.reason
+        return source
+
+    def mixed_precision(self, info: FrontendOpRunInfo, mode: Mode) -> None:
+        """Write down the casts that were made above autograd."""
+        for operand in info.operands:
+            if cast := self._casts.get(id(operand.value)):
+                info.cast(operand, "mixed_precision", *cast)
+
+    def execute(self, info: FrontendOpRunInfo, mode: Mode) -> None:
+        """Run torch's kernel on torch's tensors."""
+        self.result = self.kernel()
+        written = [each for each in info.operands if each.input_rule.write]
+        targets = tensors_in([self.values[i] for i in info.op_def.written_positions])
+        for operand, target in zip(written, targets, strict=True):
+            operand.value = tensor_over(target)  # An `out=` may have been resized.
+            if operand.value._master is not None:
+                operand.value._master.drop_casts()
+        info.outputs = tuple(map(tensor_over, self._outputs(info)))
+        info.out_specs = tuple(each.spec for each in info.outputs)
+        is_one = len(info.outputs) == 1
+        info.out_type = TENSOR if is_one else OPEN_TUPLE if info.outputs else None
+        info.result = info.outputs[0] if is_one else info.outputs or None
+
+    def _outputs(self, info: FrontendOpRunInfo) -> list[torch.Tensor]:
+        written = [self.values[i] for i in info.op_def.written_positions]
+        return [each for each in outputs_in(self.result, written) if not why_not_followed(each)]
+
+
+def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
+    """Write down the promotion that torch's kernel will make, if it accepts the dtypes."""
+    with contextlib.suppress(DispatchError):
+        our_signature_cast(info, _TORCHS_RULES)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_attribute, value))
+    if isinstance(value, torch.Tensor):  # An empty `out=`.
+        return OUR_DTYPES[value.dtype]
+    return OUR_DTYPES.get(value, value) if isinstance(value, torch.dtype) else value

@@ -1,0 +1,99 @@
+"""Carrying the tuner's cure back into plain PyTorch."""
+
+import inspect
+from typing import Self
+
+import torch
+
+from ops.dtype import HALVES
+from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+from pynative.scopes import autocast
+from pynative.torch import keeping
+
+
+class Handle:
+    """What ``apply`` returns. As a context manager it removes the cure at the end."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        before = [vars(each).get("forward") for each in modules]
+        keeping.keep_in_float32(modules)
+        self._changes = [(x, old, x.forward) for x, old in zip(modules, before, strict=True)]
+
+    def remove(self) -> None:
+        """Leave the model as it was."""
+        if any(vars(module).get("forward") is not ours for module, _, ours in self._changes):
+            raise DispatchValueError(
+                "remove: a module's forward has been replaced since apply. Undo that first."
+            )
+        while self._changes:
+            module, before, _ = self._changes.pop()
+            del module.forward
+            if before is not None:
+                module.forward = before
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def apply(model: torch.nn.Module, cure: autocast) -> Handle:
+    """Change a model in place, so that under ``torch.autocast`` it keeps what ``cure`` keeps.
+
+    Its weights and its state dict stay as they are.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise DispatchTypeError(f"apply: model must be a torch.nn.Module, not {shown(model)}.")
+    patterns = _patterns_of("apply", cure)
+    try:
+        modules = keeping.modules_matching(model, patterns)
+    except ValueError as error:
+        raise DispatchValueError(
+            f"apply: {error} Give it the module that the cure was tuned on."
+        ) from None
+    for module in modules:
+        for weight in module.parameters(recurse=False):
+            if weight.dtype in (torch.float16, torch.bfloat16):
+                raise DispatchValueError(
+                    f"apply: a {type(module).__name__} that is to run in float32 has weights in "
+                    f"{weight.dtype}. Call float() on it, or on the model, first."
+                )
+    return Handle(modules)
+
+
+def snippet(cure: autocast) -> str:
+    """Code that does what ``apply`` does to a module named ``model``, and needs only torch."""
+    patterns = _patterns_of("snippet", cure)
+    advice = f"# Run the model under torch.autocast(device, dtype=torch.{cure.dtype})."
+    if not patterns:
+        return f"{advice}\n# Nothing needs to be kept in float32.\n"
+    _, _, code = inspect.getsource(keeping).partition("\n\n")
+    listing = "".join(f"    {each!r},\n" for each in patterns)
+    return (
+        f"{code}\n\npatterns = [\n{listing}]\n"
+        f"keep_in_float32(modules_matching(model, patterns))\n{advice}\n"
+    )
+
+
+def _patterns_of(tool: str, cure: autocast) -> list[str]:
+    if not isinstance(cure, autocast):
+        raise DispatchTypeError(
+            f"{tool}: cure must be a pn.autocast, as pn.tune_autocast gives, not {shown(cure)}."
+        )
+    if cure.dtype not in HALVES:
+        raise DispatchValueError(
+            f"{tool}: {cure} has no 16-bit dtype, so there is nothing to cure."
+        )
+    if cure.level == "all":
+        raise DispatchValueError(
+            f"{tool}: torch.autocast has nothing like level='all'. Tune at level='auto'."
+        )
+    if cure.rules:
+        raise DispatchValueError(
+            f"{tool}: this cure has rules for {listed(cure.rules, 'and')}, and torch.autocast's "
+            "lists cannot be changed. The tuner gives rules for ops outside any submodule.\n"
+            "Move the line that pn.audit names into a submodule and tune again, or put it inside "
+            "torch.autocast(device, enabled=False), with .float() on its inputs."
+        )
+    return list(cure.keep_float32)

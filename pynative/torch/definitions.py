@@ -1,0 +1,194 @@
+"""An ``OpDef`` for each of torch's ops, made from its schema. The kernel is torch's own."""
+
+import functools
+import inspect
+import keyword
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import attrs
+import numpy as np
+import torch
+
+from ops.args import MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input
+from ops.dtype import Number
+from ops.op_def import AnyOp, OpDef
+from pynative.torch import lists, private
+from pynative.torch.storages import TORCH_DTYPES, as_torch, tensor_over, tensors_in
+
+_BOUNDS = ("min", "max")
+_NOT_PROMOTED = ("condition", "mask")
+
+
+@attrs.frozen(eq=False)
+class Schema:
+    """What is read, once, from one overload of one op."""
+
+    func: Any
+    name: str
+    """As in ``aten.add_``."""
+    stem: str
+    """As in ``add``: the key of our lists. Empty for an op that is not ATen's."""
+    arguments: tuple[Any, ...]
+    positions: dict[str, int]
+    written: tuple[int, ...]
+    is_view: bool
+    is_composite: bool
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """One value for each argument. Torch leaves out those that have their defaults."""
+        rest = self.arguments[len(args) :]
+        return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+
+    def written_in(self, values: list[Any]) -> tuple[int, ...]:
+        """The positions of the arguments whose values one call writes."""
+        undeclared = lists.UNDECLARED_WRITES.get(self.stem, ())
+        if undeclared and values[self.positions["training"]]:
+            return (*self.written, *(self.positions[each] for each in undeclared))
+        return self.written
+
+
+@functools.cache
+def schema_for(func: Any) -> Schema:
+    """That of an ``OpOverload``."""
+    schema = private.schema_of(func)
+    namespace, _, bare = schema.name.partition("::")
+    stem = (bare if bare.endswith("__") else bare.removesuffix("_")) if namespace == "aten" else ""
+    aliases = [each.alias_info for each in schema.arguments]
+    written = tuple(i for i, each in enumerate(aliases) if each is not None and each.is_write)
+    is_view = bool(aliases) and aliases[0] is not None and not written
+    changes_shape = torch.Tag.inplace_view in func.tags or stem == "set"  # And no values.
+    return Schema(
+        func=func,
+        name=f"{namespace}.{bare}",
+        stem=stem,
+        arguments=tuple(schema.arguments),
+        positions={each.name: i for i, each in enumerate(schema.arguments)},
+        written=() if changes_shape else written,
+        is_view=is_view or changes_shape or stem in lists.UNDECLARED_VIEWS,
+        is_composite=private.is_composite(func),
+    )
+
+
+def op_for(schema: Schema, values: list[Any], part_of: str | None) -> AnyOp:
+    """The definition for one call, which may be a piece of an op on autocast's lists."""
+    is_random = torch.Tag.nondeterministic_seeded in schema.func.tags
+    if "dropout_p" in schema.positions:
+        is_random = is_random and values[schema.positions["dropout_p"]] > 0
+    # An empty `out=` is resized by the kernel, so it is an output and no input.
+    fresh = tuple(
+        i
+        for i in schema.written
+        if schema.arguments[i].is_out and not any(x.numel() for x in tensors_in(values[i]))
+    )
+    written = tuple(i for i in schema.written_in(values) if i not in fresh)
+    return _definition(schema, written, fresh, is_random, part_of)
+
+
+@functools.cache
+def _definition(
+    schema: Schema,
+    written: tuple[int, ...],
+    fresh: tuple[int, ...],
+    is_random: bool,
+    part_of: str | None,
+) -> AnyOp:
+    stem = schema.stem
+    args = [
+        _arg(schema, i, None if i in fresh else _input_rule(schema, i, i in written))
+        for i in range(len(schema.arguments))
+    ]
+    rule: AutocastRule | None = "never" if stem in lists.MOVES else lists.AUTOCAST_RULES.get(stem)
+    plain = stem.lstrip("_").removeprefix("native_")
+    aliases = [plain, f"aten.{plain}", *lists.OUR_NAMES.get(stem, ())] if stem else []
+    if part_of is not None and not schema.is_view:
+        aliases += [part_of, part_of.removeprefix("aten.")]
+    op: AnyOp = OpDef.of_library(
+        schema.name,
+        args,
+        functools.partial(_run_on_arrays, schema, written, fresh),
+        returns=Any,
+        aliases=[each for each in dict.fromkeys(aliases) if each != schema.name],
+        promote="compare" if stem in lists.COMPARISONS else "same",
+        autocast=None if written else rule,
+        widen="scalars",
+        view=schema.is_view,
+        random=is_random or stem in lists.UNINITIALIZED,
+        doc=str(private.schema_of(schema.func)),
+    )
+    # We know nothing of a custom op's kernel, and cannot rerun one that computes as it draws.
+    is_trusted = stem not in ("", *lists.FUSED) and (not is_random or stem in lists.DRAWS)
+    for name, value in {"is_torch": True, "part_of": part_of, "trusted": is_trusted}.items():
+        object.__setattr__(op, name, value)
+    return op
+
+
+def _input_rule(schema: Schema, position: int, is_written: bool) -> Input | None:
+    """None for an attribute. A number is an input unless it is an option, such as ``alpha``."""
+    argument, stem = schema.arguments[position], schema.stem
+    kind, name = str(argument.type), argument.name
+    is_operand = not argument.has_default_value() or name in _BOUNDS
+    if "Tensor" not in kind and not (kind in ("number", "Optional[number]") and is_operand):
+        return None
+    if kind == "List[Optional[Tensor]]":
+        return Input(group=None, reads="index")
+    is_pointwise = torch.Tag.pointwise in schema.func.tags and stem != "masked_fill"
+    is_promoted = (is_pointwise or stem in ("cat", "stack")) and not argument.is_out
+    is_model = stem.endswith("_like") or stem.startswith("new_") or stem == "is_same_size"
+    is_overwritten = is_written and stem in lists.DRAWS
+    return Input(
+        group=MAIN_GROUP if is_promoted and name not in _NOT_PROMOTED else None,
+        write=is_written,
+        reads="shape" if (is_model and "Tensor" in kind) or is_overwritten else "operand",
+    )
+
+
+def _arg(schema: Schema, position: int, rule: Input | None) -> Arg:
+    argument = schema.arguments[position]
+    annotation: Any = Any if rule is None else Annotated[Any, rule]
+    if rule is not None and rule.reads != "index":
+        is_list = "List" in str(argument.type)
+        annotation = (Sequence[annotation] if is_list else annotation) | None
+    kinds = inspect.Parameter
+    return Arg(
+        f"{argument.name}_" if keyword.iskeyword(argument.name) else argument.name,
+        annotation,
+        default=argument.default_value if argument.has_default_value() else REQUIRED,
+        kind=kinds.KEYWORD_ONLY if argument.kwarg_only else kinds.POSITIONAL_OR_KEYWORD,
+    )
+
+
+def outputs_in(result: Any, written: list[Any]) -> list[torch.Tensor]:
+    """The tensors that a call made. An op that writes its argument also returns it."""
+    targets = set(map(id, tensors_in(written)))
+    return [each for each in tensors_in(result) if id(each) not in targets]
+
+
+def _run_on_arrays(
+    schema: Schema, written: tuple[int, ...], fresh: tuple[int, ...], /, *args: Any, **kwargs: Any
+) -> list[Any]:
+    """The kernel as an audit calls it, on the values of its other runs."""
+    values = list(map(_for_torch, [*args, *kwargs.values()]))
+    for i in fresh:
+        values[i] = _new_out(values[i])
+    keywords = {
+        each.name: value
+        for each, value in zip(schema.arguments[len(args) :], values[len(args) :], strict=True)
+        if isinstance(value, torch.Tensor) or value != each.default_value
+    }
+    result = schema.func(*values[: len(args)], **keywords)
+    outputs = outputs_in(result, [values[i] for i in written])
+    return [tensor_over(each.resolve_conj().resolve_neg())._data for each in outputs]
+
+
+def _for_torch(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return as_torch(value)
+    if isinstance(value, list | tuple):
+        return list(map(_for_torch, value))
+    return TORCH_DTYPES[value] if isinstance(value, Number) else value
+
+
+def _new_out(dtype: Any) -> Any:
+    """An empty ``out=`` stands in a run-info as its dtype."""
+    return list(map(_new_out, dtype)) if isinstance(dtype, list) else torch.empty(0, dtype=dtype)

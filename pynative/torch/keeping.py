@@ -1,0 +1,55 @@
+"""Keeping modules in float32. ``snippet`` prints the code below, so it needs torch alone."""
+
+import contextlib
+import fnmatch
+import functools
+from typing import Any
+
+import torch
+
+
+def run_in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's forward with autocast off, and its 16-bit inputs in float32."""
+    copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def widen(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16):
+            with torch.inference_mode(False):  # So that the copy counts its writes.
+                return copies.setdefault(id(x), (x, x.float()))[1]
+        if type(x) in (list, dict):  # In place, as the module may add to it.
+            for key in range(len(x)) if type(x) is list else x:
+                x[key] = widen(x[key])
+        elif isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
+            return getattr(x, "_make", tuple)(map(widen, x))
+        return x
+
+    with contextlib.ExitStack() as stack:
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        result = forward(*widen(args), **widen(kwargs))
+    for original, copy in copies.values():
+        if copy._version:  # The module wrote it, as it may write a cache.
+            original.copy_(copy)
+    return result
+
+
+def modules_matching(model: torch.nn.Module, patterns: list[str]) -> list[torch.nn.Module]:
+    """The modules whose path matches a pattern, and those inside them."""
+    found: dict[torch.nn.Module, None] = {}
+    for pattern in patterns:
+        matches = [
+            module
+            for path, module in model.named_modules(remove_duplicate=False)
+            if path and (path == pattern or fnmatch.fnmatchcase(path, pattern))
+        ]
+        if not matches:
+            raise ValueError(f"the pattern {pattern!r} matches no module of the model.")
+        found |= dict.fromkeys(inner for each in matches for inner in each.modules())
+    return list(found)
+
+
+def keep_in_float32(modules: list[torch.nn.Module]) -> None:
+    """Have these modules run in float32 under torch.autocast."""
+    for module in modules:
+        kept = functools.partial(run_in_float32, module.forward)
+        module.forward = functools.update_wrapper(kept, module.forward, updated=())

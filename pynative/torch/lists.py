@@ -1,0 +1,87 @@
+"""What we know of ATen's ops by name, where their schemas and tags do not say it."""
+
+from ops.args import AutocastRule
+
+# CUDA's autocast, as in torch's include/ATen/autocast_mode.h.
+_LOW = """
+    _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell
+    addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
+    conv_transpose2d conv_transpose3d convolution cudnn_convolution cudnn_convolution_transpose
+    einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell
+    rnn_tanh_cell scaled_dot_product_attention
+"""
+_FLOAT32 = """
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d acos asin binary_cross_entropy_with_logits
+    cdist cosh cosine_embedding_loss cosine_similarity cumprod cumsum dist erfinv exp expm1
+    frobenius_norm group_norm hinge_embedding_loss huber_loss kl_div l1_loss layer_norm
+    linalg_matrix_norm linalg_vector_norm log log10 log1p log2 log_softmax logsumexp
+    margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss native_layer_norm nll_loss
+    nll_loss2d norm nuclear_norm pdist poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt
+    sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan triplet_margin_loss
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_trilinear3d
+"""
+_WIDEST = (
+    "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"
+)
+
+RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+"""On a GPU these go to cuDNN, whose own autocast runs them low."""
+
+BANNED = "binary_cross_entropy"
+
+AUTOCAST_RULES: dict[str, AutocastRule] = {
+    **dict.fromkeys([*_LOW.split(), *RECURRENT], "low"),
+    **dict.fromkeys(_FLOAT32.split(), "float32"),
+    **dict.fromkeys(_WIDEST.split(), "follow"),
+}
+
+PRODUCTS = frozenset(
+    {"addbmm", "addmm", "addmv", "baddbmm", "bmm", "mm", "mv"}
+    | {"convolution", "convolution_backward"}
+)
+
+MOVES = frozenset({"clone", "embedding", "gather", "index", "index_select"})
+"""They round nothing."""
+
+UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+
+UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
+"""These are written when the op's ``training`` is true."""
+
+UNINITIALIZED = frozenset(
+    {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+)
+
+DRAWS = frozenset(
+    {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"}
+    | {"poisson", "rand", "randint", "randn", "random", "randperm", "uniform"}
+    | {"rand_like", "randint_like", "randn_like"}
+)
+"""They only draw random numbers. Other random ops also compute on their inputs."""
+
+FUSED = frozenset({"_transformer_encoder_layer_fwd"})
+"""Autocast reaches the ops inside their kernels, as it does in a custom op's."""
+
+COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
+
+OUR_NAMES = {
+    "addmm": ("linear",),
+    "bmm": ("matmul",),
+    "cat": ("concat",),
+    "clamp": ("clip",),
+    "clamp_max": ("clip",),
+    "clamp_min": ("clip",),
+    "convolution": ("conv1d", "conv2d"),
+    "div": ("divide",),
+    "ge": ("greater_equal",),
+    "gt": ("greater",),
+    "le": ("less_equal",),
+    "lt": ("less",),
+    "mm": ("matmul",),
+    "mul": ("multiply",),
+    "sub": ("subtract",),
+    "_scaled_dot_product_flash_attention_for_cpu": ("scaled_dot_product_attention",),
+}
+"""Where they differ from ATen's, so that ``break_on("matmul")`` stops in a torch model too."""

@@ -1,0 +1,85 @@
+"""Every private name of torch that the bridge uses. They are all looked up at import."""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+_TESTED = "2.13 and 2.14"
+
+
+def _find(path: str, start: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(path) if start is None else getattr(start, path)
+    except (AttributeError, ImportError):
+        raise ImportError(
+            f"pn.torch needs {path}, which torch {torch.__version__} does not have. "
+            f"It is tested with torch {_TESTED}."
+        ) from None
+
+
+# The stacks of modes. A mode's own `with` also sets flags for the whole process.
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
+pop_dispatch_mode = _find("torch._C:_pop_torch_dispatch_stack")
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+without_function_modes = _find("torch._C:DisableTorchFunction")
+redispatch_function = _find("torch.overrides:redispatch_function")
+
+# Dispatch keys, which each thread includes or excludes for itself.
+Key = _find("torch._C:DispatchKey")
+KeySet = _find("torch._C:DispatchKeySet")
+excluding = _find("torch._C:_ExcludeDispatchKeyGuard")
+is_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+set_excluded = _find("torch._C:_dispatch_tls_set_dispatch_key_excluded")
+set_included = _find("torch._C:_dispatch_tls_set_dispatch_key_included")
+with_callers_keys = _find("torch._C:_RestorePythonTLSSnapshot")
+ops_with_kernel_for = _find("torch._C:_dispatch_get_registrations_for_dispatch_key")
+all_op_names = _find("torch._C:_dispatch_get_all_op_names")
+unregister = _find("torch.library:Library._destroy")
+
+# Autograd numbers its nodes in the order that the forward pass makes them.
+running_node = _find("torch._C:_current_autograd_node")
+next_node_number = _find("torch._C:_autograd._get_sequence_nr")
+
+# The frames that say where an op is.
+MODULE_CALL = _find("torch.nn:Module._call_impl").__code__
+BACKWARD_CALL = _find("torch.autograd.graph:_engine_run_backward").__code__
+OPTIMIZER_CALL = _find("torch.optim:Optimizer.profile_hook_step")(_find).__code__
+
+OpOverload = _find("torch._ops:OpOverload")
+_has_kernel = _find("torch._C:_dispatch_has_kernel")
+_has_kernel_for = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_find("torch:Tensor._is_zerotensor")
+_find("torch:Tensor._version")
+_find("torch.autograd.graph:Node._sequence_nr")
+for _name in ("_schema", "_op_dk"):
+    _find(_name, torch.ops.aten.add.Tensor)
+
+
+def schema_of(func: Any) -> Any:
+    """An op's ``FunctionSchema``."""
+    return func._schema
+
+
+def number_of(node: Any) -> int:
+    """An autograd node's number."""
+    return int(node._sequence_nr())
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it stands for zeros and has no memory, as in forward-mode gradients."""
+    return bool(tensor._is_zerotensor())
+
+
+def is_composite(func: Any) -> bool:
+    """Whether an op has no kernel of its own, and only calls other ops."""
+    name = func.name()
+    if not _has_kernel(name) or not _has_kernel_for(name, Key.CompositeImplicitAutograd):
+        return False
+    return not any(_has_kernel_for(name, key) for key in (Key.CPU, Key.CompositeExplicitAutograd))
+
+
+def decompose(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a composite op's body. ``func.decompose`` may choose one that is meant for tracing."""
+    return func._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)

@@ -1,0 +1,159 @@
+"""Our Tensors over torch's memory. A storage has one root array, and a tensor is a view of it."""
+
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+
+from ops.casting import Array
+from ops.dtype import Number, as_dtype, bfloat16, from_numpy
+from ops.spec import spec_of
+from pynative.backend.kept_casts import Master
+from pynative.backend.ownership import Borrowed
+from pynative.tensor import Tensor, wrap
+from pynative.torch import private
+
+_DTYPE_NAMES = (
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+    "float16 bfloat16 float32 float64 complex64 complex128"
+)
+TORCH_DTYPES: dict[Number, Any] = {as_dtype(x): getattr(torch, x) for x in _DTYPE_NAMES.split()}
+OUR_DTYPES: dict[Any, Number] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+
+
+class CastOf(NamedTuple):
+    """What a storage is autocast's copy of, and why it was made."""
+
+    source: Tensor
+    dtype: Number
+    reason: str
+
+
+@attrs.define(eq=False)
+class Block:
+    """What is known of one storage. It goes when the storage does."""
+
+    root: Borrowed
+    address: int
+    storage: weakref.ref[Any]
+    master: Master | None = None
+    """Set if it is a Parameter's."""
+    origin: int | None = None
+    """The serial of the recorded call that made it."""
+    cast_of: CastOf | None = None
+
+
+class _Loan:
+    """Lends memory to NumPy. With a ``storage``, it keeps that memory alive."""
+
+    def __init__(self, address: int, size: int, storage: Any = None, base: Any = None) -> None:
+        data = (address or id(self), False)  # NumPy refuses a null pointer, even for no bytes.
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "u1", "data": data}
+        self.storage, self.base = storage, base
+
+
+_blocks: dict[int, Block] = {}
+"""By the ``id`` of the storage."""
+
+
+def why_not_followed(tensor: torch.Tensor) -> str | None:
+    """What kind of tensor it is, if NumPy cannot see it as a strided array."""
+    if not tensor.is_cpu:
+        return f"a tensor on {tensor.device}"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout is not torch.strided or tensor.dtype not in OUR_DTYPES:
+        kind = tensor.dtype if tensor.layout is torch.strided else tensor.layout
+        return f"a {kind} tensor"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"a tensor of the class {type(tensor).__name__}"
+    if tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor):
+        return "a tensor whose values are not those in its memory"
+    return None
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Those in an argument or a result of an op."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)
+
+
+def known_block(tensor: torch.Tensor) -> Block | None:
+    """The block of a tensor's storage, if there is one yet."""
+    storage = tensor.untyped_storage()
+    block = _blocks.get(id(storage))
+    return None if block is None or block.root.has_moved() else block
+
+
+def block_of(tensor: torch.Tensor) -> Block:
+    """The block of a tensor's storage. One that has been resized gets a new block."""
+    if block := known_block(tensor):
+        return block
+    storage = tensor.untyped_storage()
+    key, address, size = id(storage), storage.data_ptr(), storage.nbytes()
+    reference = weakref.ref(storage, lambda _: _blocks.pop(key, None))
+
+    def has_moved() -> bool:
+        now = reference()
+        return now is None or now.data_ptr() != address or now.nbytes() != size
+
+    root = np.asarray(_Loan(address, size)).view(Borrowed)
+    root.has_moved = has_moved
+    block = _blocks[key] = Block(root, address, reference)
+    return block
+
+
+def tensor_over(tensor: torch.Tensor) -> Tensor:
+    """Our Tensor over the same memory. Making it is no read of the values."""
+    block = block_of(tensor)
+    buffer = np.asarray(_Loan(block.address, block.root.size, block.storage(), block.root))
+    start = tensor.storage_offset() * tensor.element_size()
+    ours = _strided_like(tensor, buffer, start, OUR_DTYPES[tensor.dtype])
+    ours._master, ours._origin = block.master, block.origin
+    return ours
+
+
+def source_view(cast: torch.Tensor, source: Tensor) -> Tensor:
+    """The part of ``source`` that a view of its cast stands for. The two lie alike in memory."""
+    data = source._data
+    buffer = np.asarray(_Loan(data.ctypes.data, data.nbytes, base=data))
+    view = _strided_like(cast, buffer, cast.storage_offset() * data.itemsize, source.dtype)
+    view._master, view._origin = source._master, source._origin
+    return view
+
+
+def _strided_like(tensor: torch.Tensor, buffer: Array, start: int, dtype: Number) -> Tensor:
+    shape, itemsize = tuple(tensor.shape), dtype.dtype.itemsize
+    strides = [each * itemsize for each in tensor.stride()]
+    if 0 in shape:
+        start, strides = 0, [0] * len(shape)
+    return wrap(np.ndarray(shape, dtype.dtype, buffer, start, strides), spec_of(shape, dtype))
+
+
+def as_torch(array: Array) -> torch.Tensor:
+    """A torch tensor over an array's memory."""
+    if from_numpy(array.dtype) is bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def held_by_python(roots: list[Array]) -> set[int]:
+    """The ``id`` of each root that Python code can reach, and not autograd's graph alone."""
+    wanted = set(map(id, roots))
+
+    def root_of(each: Any) -> int | None:
+        if not issubclass(type(each), torch.Tensor) or why_not_followed(each):
+            return None
+        block = known_block(each)
+        return None if block is None else id(block.root)
+
+    tensors = tuple(each for each in gc.get_objects() if root_of(each) in wanted)
+    holders = [each for each in gc.get_referrers(*tensors) if each is not tensors]
+    return {key for each in gc.get_referents(*holders) if (key := root_of(each)) in wanted if key}
