@@ -1,7 +1,5 @@
 """What the tools do with torch's modules and tensors. The bridge is imported when one turns up."""
 
-import contextlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,9 +44,3 @@ def held_by_python(roots: list[Array]) -> set[int]:
     from pynative.torch import storages
 
     return storages.held_by_python(roots)
-
-
-def same_random_numbers() -> contextlib.AbstractContextManager[object]:
-    """Put torch's generator back at the end, if torch is imported."""
-    torch = sys.modules.get("torch")
-    return contextlib.nullcontext() if torch is None else torch.random.fork_rng(devices=[])

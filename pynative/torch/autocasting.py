@@ -19,6 +19,7 @@ from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, tensors_in
 
 _OURS = private.KeySet(KEY)
 _OURS_AND_CPUS = _OURS.add(private.Key.AutocastCPU)
+_AUTOCAST_KEYS = (KEY, private.Key.AutocastCPU, private.Key.AutocastCUDA)
 _CAST = (torch.float32, torch.float16, torch.bfloat16)  # float64 stays as it is.
 _LARGE = 2**16  # Elements.
 
@@ -84,7 +85,7 @@ def call_without_us(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_on(policy: Policy, place: Place) -> bool:
     """Not in a backward pass or an optimizer, nor where the model has turned autocast off."""
-    if place.op_grad_info is not None or place.is_in_optimizer:
+    if place.op_grad_info is not None or place.optimizer is not None:
         return False
     if policy.dtype is float32:
         return True
@@ -122,7 +123,7 @@ def _dtype_for(
 def run_under_autocast(kernel: Callable[[], Any]) -> Any:
     """Torch turns autocast off while a dispatch mode runs, but this kernel's ops are to be cast."""
     with private.with_callers_keys():
-        keys = [each for each in (KEY, private.Key.AutocastCPU) if not private.is_excluded(each)]
+        keys = [each for each in _AUTOCAST_KEYS if not private.is_excluded(each)]
     try:
         for key in keys:
             private.set_excluded(key, False)

@@ -13,7 +13,7 @@ from ops.errors import DispatchTypeError, shown
 from pynative.mode import Layer, Mode, Policy, current_mode
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
-from pynative.torch import autocasting, lists, private
+from pynative.torch import autocasting, lists, private, undoing
 from pynative.torch.autocast_key import Kernels, on_cpus_lists
 from pynative.torch.calls import Call
 from pynative.torch.casts import Casts
@@ -84,6 +84,7 @@ def bridged(model: torch.nn.Module | None) -> Iterator[None]:
             bridge = Bridge(stack)
         if model is not None:
             bridge.places.add_model(model)
+        undoing.save_generator()
         if mode.watchers and not bridge.is_watching:
             stack.callback(setattr, bridge, "is_watching", False)
             bridge.is_watching = True
@@ -221,6 +222,9 @@ class Bridge(private.TorchDispatchMode):
             self.watching.read(mode, args[0])
         if hasattr(node := private.running_node(), "variable"):
             self.watching.leaves[id(node.variable)] = node.variable
+            undoing.save_gradient(node.variable)
+        if place.optimizer is not None:
+            undoing.save_optimizer(place.optimizer)
         if not self._can_follow(schema, values, mode):
             return kernel()
         if schema.is_view and self._casts.stands_in(args[0]):

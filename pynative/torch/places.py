@@ -29,7 +29,8 @@ class Place(NamedTuple):
     policy: Policy | None
     """The autocast in force. A forward pass that a checkpoint repeats has its first one's."""
     op_grad_info: OpGradInfo | None = None
-    is_in_optimizer: bool = False
+    optimizer: Any = None
+    """The one whose own arithmetic it is."""
 
 
 class _ForwardCalls(threading.local):
@@ -82,7 +83,7 @@ class Places:
             return Place(forward[0].scope, forward[0].location, mode.policy, forward[0])
         if optimizer is not None and not torch.is_grad_enabled():
             scope = f"torch.optim.{type(optimizer).__name__}"
-            return Place(scope, location, mode.policy, is_in_optimizer=True)
+            return Place(scope, location, mode.policy, optimizer=optimizer)
         scope = ".".join(filter(None, (mode.scope, self._path_of(modules))))
         if forward is not None:
             return Place(

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ops.dtype import float16
-from pynative.debug.audit.findings import Kind
+from pynative.debug.audit.findings import Finding, Kind
 from pynative.debug.audit.grouping import Group
 from pynative.debug.audit.patterns import exact_patterns
 from pynative.scopes import autocast
@@ -63,7 +63,7 @@ def _scale_the_loss(report: "Report") -> str:
 def _in_torchs_words(report: "Report", group: Group) -> str:
     culprit = group.first
     if culprit.scope.startswith(OPTIMIZERS):
-        return f"{_about_the_optimizer(report)}\n  {_MASTER_WEIGHTS}"
+        return f"{_about_the_optimizer(report, culprit)}\n  {_MASTER_WEIGHTS}"
     if report.has_16_bit_weights:
         return (
             "load the model in float32, and run it under torch.autocast.\n"
@@ -76,16 +76,15 @@ def _in_torchs_words(report: "Report", group: Group) -> str:
     return f"pn.torch.apply(model, {cure}), and then torch.autocast as usual.{_IN_TURN}"
 
 
-def _about_the_optimizer(report: "Report") -> str:
-    harmful = [x for x in report.findings if x.harmful and x.scope.startswith(OPTIMIZERS)]
-    name, dtype = harmful[0].scope.removeprefix(OPTIMIZERS), harmful[0].dtype
-    is_square = any(x.kind is Kind.UNDERFLOW and "addcmul" in x.op_name for x in harmful)
-    is_fused_adam = any(x.kind is Kind.UNDERFLOW and "fused_adam" in x.op_name for x in harmful)
-    if dtype is float16 and (is_square or is_fused_adam):
+def _about_the_optimizer(report: "Report", culprit: Finding) -> str:
+    found = [each for each in report.findings if each.scope == culprit.scope]
+    name, dtype = culprit.scope.removeprefix(OPTIMIZERS), culprit.dtype
+    vanished = " ".join(each.op_name for each in found if each.kind is Kind.UNDERFLOW)
+    if dtype is float16 and ("addcmul" in vanished or "fused_adam" in vanished):
         return (
             f"{name}'s second moment, the square of a gradient, vanishes in float16. So does an "
             "epsilon (eps) under 3e-08, and the update divides by what is left."
         )
-    if harmful[0].kind is Kind.INACCURATE:
+    if culprit.kind is Kind.INACCURATE:
         return f"{name}'s updates are too small beside {dtype} weights, and round away."
     return f"{name}'s state does not fit {dtype}."

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.dtype import float16
-from pynative.debug.audit.faults import Fault
-from pynative.debug.audit.findings import LIMITS
+from pynative.debug.audit.faults import Fault, findings_of
+from pynative.debug.audit.findings import LIMITS, Finding, Kind
 from pynative.debug.audit.ledger import Blame, Ledger
 from pynative.debug.audit.measures import magnitudes, norm, same, values_of
 from pynative.debug.audit.memory import Memory
@@ -55,6 +55,11 @@ class Gradients:
         typical = min(self._least_typical, self._greatest)
         return Scales(math.ceil(math.log2(_SUBNORMAL_ERROR / _SAFE_ERROR / typical)), most)
 
+    @property
+    def _are_too_small(self) -> bool:
+        scales = self.scales
+        return scales is not None and scales.needs_scaling and scales.best > 0
+
     def mark(self, tensors: list[Tensor]) -> None:
         """Note that these are gradients."""
         self._memories.update(map(self._ledger.memories.of, tensors))
@@ -88,11 +93,21 @@ class Gradients:
         memories = self._ledger.memories
         sizes = [math.hypot(*(norm(memories.true_values(x)) for x in layer)) for layer in layers]
         greatest = max(filter(math.isfinite, sizes), default=0.0)
+        underflows: list[Finding] = []
+        blames = []
         for layer, size in zip(layers, sizes, strict=True):
             for tensor in layer:
                 memory = memories.find(tensor)
-                if memory is not None and memory.wide is not None:
-                    self._ledger.condemn(self._blame(tensor, memory, size, greatest))
+                if memory is None or memory.wide is None:
+                    continue
+                if blame := self._blame(tensor, memory, size, greatest):
+                    blames.append(blame)
+                    underflows += filter(_is_underflow, findings_of(memory.faulty, set()))
+        if underflows and self._are_too_small:  # Then digits are lost too, for the same reason.
+            others = [x for blame in blames for x in blame.faults if _is_not_for_scale(x)]
+            blames = [Blame([Fault(underflows), *others])]
+        for blame in blames:
+            self._ledger.condemn(blame)
         for tensor in (each for layer in layers for each in layer):
             self._ledger.accept(tensor)
 
@@ -114,10 +129,19 @@ class Gradients:
         gaps: dict[Fault, float] = {x: gap_of(memory.in_run(tensor, [x])) for x in memory.faulty}
         if proven := [fault for fault, each in gaps.items() if each > tolerance * size]:
             return Blame(proven)
-        scales = self.scales
-        if gap <= _ROUNDING * tolerance * size and not (scales and scales.least > 0):
+        if gap <= _ROUNDING * tolerance * size and not self._are_too_small:
             return Blame()
         worst = max(gaps, key=gaps.__getitem__, default=None)
         if worst is not None and (memory.loss is None or gaps[worst] > gap / 2):
             return Blame([worst])
         return Blame(loss=memory.loss, is_unexplained=memory.loss is None)
+
+
+def _is_underflow(finding: Finding) -> bool:
+    return finding.kind is Kind.UNDERFLOW and finding.op_grad_info is not None and not finding.arg
+
+
+def _is_not_for_scale(fault: Fault) -> bool:
+    """Whether a greater scale would leave it as it is."""
+    kinds = (Kind.OVERFLOW, Kind.NAN)
+    return any(each.kind in kinds or each.op_grad_info is None for each in fault.findings)

@@ -18,7 +18,8 @@ from pynative.debug.audit.findings import LIMITS
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.debug.audit.opening import leaves
-from pynative.debug.torch_objects import as_ours, same_random_numbers
+from pynative.debug.torch_objects import as_ours
+from pynative.foreign import UNDO
 from pynative.mode import Layer, Mode, current_mode
 from pynative.pipeline.location import caller
 from pynative.run_info import FrontendOpRunInfo
@@ -44,6 +45,7 @@ class _Watch(Scope[None]):
     def __init__(self, seen: Callable[[FrontendOpRunInfo], None]) -> None:
         self._seen = seen
         self._saved: dict[int, tuple[Tensor, Array]] = {}
+        self._in_torch: dict[object, Callable[[], object]] = {}
 
     def _open(self) -> Layer:
         observe = observing(self._watch, "predict", "execute")
@@ -52,6 +54,7 @@ class _Watch(Scope[None]):
             threads.exempt(mode)
             observe(mode)
 
+        self._token = UNDO.set(self._in_torch)
         return Layer(self, apply, self._undo)
 
     def _watch(self, info: FrontendOpRunInfo) -> None:
@@ -65,6 +68,9 @@ class _Watch(Scope[None]):
                 self._saved[id(tensor)] = tensor, tensor._data.copy()
 
     def _undo(self) -> None:
+        UNDO.reset(self._token)
+        for restore in self._in_torch.values():
+            restore()
         for tensor, data in reversed(self._saved.values()):  # Views overlap, so the oldest last.
             if not has_moved(tensor._data):
                 tensor._data[...] = data
@@ -140,7 +146,7 @@ class Trials:
 
     def _audit(self, kept: list[Keep]) -> set[Place]:
         auditor = Auditor(caller())
-        with self.scope_for(kept), _Watch(lambda info: None), same_random_numbers():
+        with self.scope_for(kept), _Watch(lambda info: None):
             with auditor:
                 result = self.run()
             auditor.conclude(result)
@@ -149,7 +155,7 @@ class Trials:
     def _outcome(self, scope: autocast, seen: Callable[[FrontendOpRunInfo], None]) -> list[Array]:
         arrays: list[Array] = []
         counts: list[Array] = []
-        with scope, _Watch(seen), same_random_numbers():
+        with scope, _Watch(seen):
             for leaf in map(as_ours, leaves(self.run())):
                 if is_array(leaf) or isinstance(leaf, int | float | complex):
                     array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)

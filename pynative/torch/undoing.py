@@ -1,0 +1,33 @@
+"""What a tuner's trial changes in torch besides the values of tensors, and how to put it back."""
+
+import functools
+from typing import Any
+
+import torch
+
+from pynative.foreign import UNDO
+
+
+def save_generator() -> None:
+    """So every trial draws the same dropout masks."""
+    if (undo := UNDO.get()) is not None and "generator" not in undo:
+        undo["generator"] = functools.partial(torch.set_rng_state, torch.get_rng_state())
+
+
+def save_gradient(leaf: torch.Tensor) -> None:
+    """Before a backward pass stores one."""
+    if (undo := UNDO.get()) is not None and id(leaf) not in undo:
+        undo[id(leaf)] = functools.partial(setattr, leaf, "grad", leaf.grad)
+
+
+def save_optimizer(optimizer: Any) -> None:
+    """At the first op of a step, which may add to its state."""
+    if (undo := UNDO.get()) is None or id(optimizer) in undo:
+        return
+    before = {weight: dict(state) for weight, state in optimizer.state.items() if state}
+
+    def restore() -> None:
+        optimizer.state.clear()
+        optimizer.state.update(before)
+
+    undo[id(optimizer)] = restore

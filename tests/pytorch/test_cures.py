@@ -1,0 +1,187 @@
+"""Tuning a torch model, and carrying the cure back with `apply` and `snippet`."""
+
+import copy
+import inspect
+import linecache
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import pynative as pn
+
+PROMPT = "Answer the question: What is the capital of France?"
+
+
+class Layer(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+        self.drop = nn.Dropout(0.1)
+        self.up.weight.data *= 300
+        self.down.weight.data *= gain
+
+    def forward(self, x):
+        return self.norm(self.drop(self.down(input=self.up(x))))
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(Layer(1), Layer(3000), Layer(1)).eval()
+
+
+X = torch.randn(5, 8, generator=torch.Generator().manual_seed(1))
+
+
+def error_under_autocast(model, *inputs):
+    true = model(*inputs)[0]
+    with torch.autocast("cpu", torch.float16):
+        return ((model(*inputs)[0] - true).norm() / true.norm()).item()
+
+
+def paste(cure, model):
+    exec(pn.torch.snippet(cure), {"model": model})
+
+
+@pytest.mark.parametrize("carry", [lambda cure, model: pn.torch.apply(model, cure), paste])
+def test_a_cure_works_in_plain_torch_and_in_copies_of_the_model(model, carry):
+    cure = pn.tune_autocast(model, X)
+    assert cure.keep_float32 == ("1.down",)
+    assert not error_under_autocast(model, X) < 1
+    keys = list(model.state_dict())
+    carry(cure, model)
+    assert error_under_autocast(model, X) < 0.01
+    assert list(model.state_dict()) == keys
+    assert list(inspect.signature(model[1].down.forward).parameters) == ["input"]
+    twin = copy.deepcopy(model)
+    model[1].down.weight.data.zero_()
+    assert error_under_autocast(twin, X) < 0.01
+    assert not torch.equal(twin(X), model(X))
+
+
+def test_apply_is_audited_pickled_and_removed(model):
+    first = pn.torch.apply(model, pn.autocast(keep_float32=["*.down"]))
+    with pn.autocast(pn.float16):
+        assert pn.audit(model, X).ok
+    assert error_under_autocast(pickle.loads(pickle.dumps(model)), X) < 0.01
+    with (
+        pn.torch.apply(model, pn.autocast(keep_float32=["1"])),
+        pytest.raises(ValueError, match="Undo that first"),
+    ):
+        first.remove()
+    first.remove()
+    first.remove()
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_the_audits_advice_can_be_pasted(model):
+    with torch.autocast("cpu", torch.float16):
+        advice = str(pn.audit(model, X))
+    exec(advice.split("Fix: ")[1].split(", and then")[0], {"pn": pn, "model": model})
+    assert error_under_autocast(model, X) < 0.01
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])
+def test_a_kept_module_still_writes_its_callers_cache(grad_mode):
+    class Caching(nn.Module):
+        def forward(self, x, cache, history):
+            cache[0] = 7
+            history.append(x.dtype)
+
+    model = nn.Sequential(Caching())
+    pn.torch.apply(model, pn.autocast(keep_float32=["0"]))
+    with grad_mode():
+        cache, history = torch.zeros(2).half(), []
+        model[0](torch.ones(1).half(), cache, history=history)
+    assert (cache.tolist(), history) == ([7, 0], [torch.float32])
+
+
+def test_a_snippet_needs_only_torch_and_keeps_names_as_text():
+    name = 'it\'s "odd"[0]\n'
+    model = nn.ModuleDict({name: nn.Linear(2, 2)})
+    cure = pn.autocast(keep_float32=[name])
+    paste(cure, model)
+    with torch.autocast("cpu"):
+        assert model[name](torch.ones(2)).dtype is torch.float32
+    assert "pynative" not in pn.torch.snippet(cure)
+
+
+@pytest.mark.parametrize(
+    ("cure", "words"),
+    [
+        (pn.autocast(level="all"), "level='all'"),
+        (pn.autocast(rules={"matmul": "float32"}), "rules for matmul"),
+        (pn.autocast(None), "no 16-bit dtype"),
+        (["1.down"], "must be a pn.autocast"),
+    ],
+)
+def test_what_cannot_be_carried_is_refused(model, cure, words):
+    for carry in (pn.torch.snippet, lambda cure: pn.torch.apply(model, cure)):
+        with pytest.raises(pn.DispatchError, match=words):
+            carry(cure)
+
+
+def test_apply_changes_nothing_if_it_refuses(model):
+    with pytest.raises(ValueError, match="'down' matches no module"):
+        pn.torch.apply(model, pn.autocast(keep_float32=["0", "down"]))
+    with pytest.raises(ValueError, match="has weights in torch.float16"):
+        pn.torch.apply(model.half(), pn.autocast(keep_float32=["0"]))
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_an_op_outside_any_submodule_gets_a_rule():
+    cure = pn.tune_autocast(pn.torch.wrap(None, lambda x: (x @ x.T).log()), torch.full((2, 2), 3e2))
+    assert cure.rules == {"aten.matmul": "float32"}
+
+
+def test_tuning_a_training_step_leaves_the_model_as_it_was(model):
+    model.append(nn.BatchNorm1d(8)).train()
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+
+    def step():
+        out = model(X)
+        out[0].square().sum().backward()
+        optimizer.step()
+        return out
+
+    before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert "1.down" in pn.tune_autocast(pn.torch.wrap(model, step), rtol=0.05).keep_float32
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert [each.grad for each in model.parameters()] == [None] * 20
+    assert not optimizer.state
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_tuner_needs_a_float32_run(model):
+    own = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    with pytest.raises(ValueError, match="opens its own torch.autocast"):
+        pn.tune_autocast(pn.torch.wrap(model, own), X)
+    with pytest.raises(ValueError, match=r"Call model.float\(\) first"):
+        pn.tune_autocast(model.half(), X.half())
+
+
+@pytest.mark.download
+def test_flan_t5():
+    import transformers
+
+    name, wo = "google/flan-t5-small", "encoder.block.6.layer.1.DenseReluDense.wo"
+    model = transformers.T5EncoderModel.from_pretrained(name)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
+    with pn.autocast(pn.float16):
+        culprit = pn.audit(model, ids).culprit
+    assert (culprit.scope, culprit.magnitude) == (wo, pytest.approx(201_600, rel=1e-3))
+    assert "self.wo(" in linecache.getline(*culprit.location)
+    with torch.autocast("cpu", torch.float16):
+        assert model(ids)[0].isnan().all()
+
+    cure, pasted = pn.tune_autocast(model, ids), copy.deepcopy(model)
+    paste(cure, pasted)
+    with pn.torch.apply(model, cure):
+        assert max(error_under_autocast(each, ids) for each in (model, pasted)) < 2e-3
+
+    true = model(ids)[0]
+    report = pn.audit(model.half(), ids)
+    assert ((report.result[0] - true).norm() / true.norm()).item() == pytest.approx(0.14, abs=0.01)
+    assert (report.culprit.kind, report.culprit.scope) == ("overflow", wo)
