@@ -170,6 +170,7 @@ class Bridge(private.TorchDispatchMode):
         finally:
             self._whole = outer
 
+    @private.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Call an op below autograd."""
         kwargs = kwargs or {}
@@ -272,6 +273,7 @@ class Bridge(private.TorchDispatchMode):
             call.run(mode, self.places.here(mode), None)
 
 
+@private.never_compiled
 def _above_autograd(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
     bridge = _this_thread.bridge
     if bridge is None:  # One of torch's own threads has inherited the key.

@@ -1,9 +1,12 @@
 """Every private name of torch that the bridge uses. They are all looked up at import."""
 
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _TESTED = "2.13 and 2.14"
 
@@ -50,11 +53,22 @@ OPTIMIZER_CALL = _find("torch.optim:Optimizer.profile_hook_step")(_find).__code_
 OpOverload = _find("torch._ops:OpOverload")
 _has_kernel = _find("torch._C:_dispatch_has_kernel")
 _has_kernel_for = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+is_functorch_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
+_frames = _find("torch._C:_dynamo.eval_frame")
+_SKIP = _find("_FrameAction", _frames).SKIP
+_SKIP_ALL = _find("_FrameExecStrategy", _frames)(_SKIP, _SKIP)
+_set_strategy = _find("set_code_exec_strategy", _frames)
 _find("torch:Tensor._is_zerotensor")
 _find("torch:Tensor._version")
 _find("torch.autograd.graph:Node._sequence_nr")
 for _name in ("_schema", "_op_dk"):
     _find(_name, torch.ops.aten.add.Tensor)
+
+
+def never_compiled(function: F) -> F:
+    """Keep ``torch.compile`` out of a function and all that it calls, without importing it."""
+    _set_strategy(function.__code__, _SKIP_ALL)
+    return function
 
 
 def schema_of(func: Any) -> Any:

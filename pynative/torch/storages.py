@@ -71,6 +71,8 @@ def why_not_followed(tensor: torch.Tensor) -> str | None:
         return f"a {kind} tensor"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"a tensor of the class {type(tensor).__name__}"
+    if private.is_functorch_wrapper(tensor):
+        return "a tensor of torch.func"
     if tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor):
         return "a tensor whose values are not those in its memory"
     return None
@@ -130,7 +132,7 @@ def source_view(cast: torch.Tensor, source: Tensor) -> Tensor:
 
 
 def _strided_like(tensor: torch.Tensor, buffer: Array, start: int, dtype: Number) -> Tensor:
-    shape, itemsize = tuple(tensor.shape), dtype.dtype.itemsize
+    shape, itemsize = tuple(tensor.size()), dtype.dtype.itemsize
     strides = [each * itemsize for each in tensor.stride()]
     if 0 in shape:
         start, strides = 0, [0] * len(shape)

@@ -29,6 +29,7 @@ class Watching(TorchFunctionMode):
         self.leaves: dict[int, torch.Tensor] = {}
         """Those whose ``grad`` the running backward pass has stored."""
 
+    @private.never_compiled
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -63,6 +63,8 @@ def _scale_the_loss(report: "Report") -> str:
 def _in_torchs_words(report: "Report", group: Group) -> str:
     culprit = group.first
     if culprit.scope.startswith(OPTIMIZERS):
+        if not report.has_16_bit_weights:
+            return "this optimizer chooses 16 bits for itself. See whether it has a float32 option."
         return f"{_about_the_optimizer(report, culprit)}\n  {_MASTER_WEIGHTS}"
     if report.has_16_bit_weights:
         return (

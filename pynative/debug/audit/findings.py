@@ -140,11 +140,8 @@ def finding_in(
     arg: str | None = None,
 ) -> Finding:
     """The elements under a mask. The worst is the most wrong, or the greatest one out of range."""
-    places = np.flatnonzero(mask)
-    ranks = true.flat[places]
-    if kind is Kind.INACCURATE and not is_exact(true):
-        ranks = came.flat[places] - ranks
-    worst = places[np.argmax(np.nan_to_num(np.abs(ranks), nan=np.inf))]
+    is_by_error = kind is Kind.INACCURATE and not is_exact(true)
+    worst, count = _greatest(came - true if is_by_error else true, mask)
     return Finding(
         kind=kind,
         op_name=info.op_name,
@@ -152,14 +149,28 @@ def finding_in(
         location=info.location,
         arg=arg,
         dtype=dtype,
-        index=tuple(map(int, np.unravel_index(worst, true.shape))),
-        count=len(places),
-        true_value=true.flat[worst].item(),
-        value=came.flat[worst].item(),
+        index=worst,
+        count=count,
+        true_value=true[worst].item(),
+        value=came[worst].item(),
         serial=info.serial,
         op_grad_info=info.op_grad_info,
         is_torchs=info.op_def.is_torch,
     )
+
+
+def _greatest(values: Array, mask: Array) -> tuple[tuple[int, ...], int]:
+    """The index of the greatest size under a mask, or of a NaN, and how many are under it."""
+    if mask.flags.f_contiguous and not mask.flags.c_contiguous:  # As a transposed weight is.
+        index, count = _greatest(values.T, mask.T)
+        return index[::-1], count
+    count = int(np.count_nonzero(mask))
+    if count > mask.size // 16 and not is_exact(values):
+        place = np.argmax(np.where(mask, np.abs(values), -1))
+    else:
+        places = np.flatnonzero(mask)
+        place = places[np.argmax(np.abs(np.asarray(values).flat[places]))]
+    return tuple(map(int, np.unravel_index(place, mask.shape))), count
 
 
 def out_of_range(values: Array, dtype: Number) -> dict[Kind, Array]:

@@ -32,7 +32,7 @@ def same(a: Array, b: Array) -> Array:
 
 def norm(x: Array) -> float:
     """The L2 norm, which is finite if every element is."""
-    flat = np.ravel(x)
+    flat = np.ravel(x, "K")
     square = float(np.vdot(flat, flat).real)
     if not 1e-30 < square < math.inf and flat.any():  # The squares left the dtype's range.
         largest = float(np.abs(flat).max())
@@ -62,6 +62,8 @@ def _ordinary(sizes: Array) -> Array | None:
 
 def typical_size(x: Array) -> float:
     """The root mean square of the finite elements, masks aside."""
+    if x.size and x.real.min() > -_MASK and np.isfinite(x).all():
+        return norm(x) / math.sqrt(x.size)
     finite = x[np.isfinite(x)]
     unmasked = finite[finite.real > -_MASK]
     counted = unmasked if unmasked.size else finite

@@ -60,9 +60,9 @@ def _in_cast(
     found = []
     for kind, mask in out_of_range(real, dtype).items():
         true = ledger.memories.true_values(value) if isinstance(value, Tensor) else real
-        came = np.zeros_like(mask, np.float32)
-        came[mask] = cast(real[mask], dtype)
-        found.append(finding_in(info, kind, dtype, mask, came=came, true=true, arg=name))
+        finding = finding_in(info, kind, dtype, mask, came=real, true=true, arg=name)
+        finding.value = float(cast(np.asarray(real[finding.index]), dtype))
+        found.append(finding)
     if key is not None:
         ledger.weights[key] = version, found
     return found
