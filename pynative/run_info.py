@@ -114,14 +114,6 @@ class FrontendOpRunInfo:
     op_grad_info: OpGradInfo | None = field(default=None, kw_only=True)
     """In a backward pass, the forward call. Its scope and location are then this call's too."""
 
-    def __setstate__(self, state: Any) -> None:
-        self.op_grad_info = None  # Earlier releases stored none.
-        for name, value in state.items():
-            setattr(self, name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return attrs.asdict(self, recurse=False)
-
     @property
     def op_name(self) -> str:
         """The op's name in the registry."""

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+from importlib.util import find_spec
 from pathlib import Path
 
 import ops
@@ -12,11 +13,13 @@ from pynative.debug.cast_summary import CastRow
 from pynative.debug.compare import Difference
 from pynative.debug.recording import Recording
 from pynative.debug.why import Why
-from pynative.run_info import Cast
+from pynative.run_info import Cast, OpGradInfo
 
 FILE = Path(__file__).parent / "data" / "public.txt"
 MODULES = {"pn": pn, "pn.linalg": pn.linalg, "pn.fft": pn.fft, "pn.random": pn.random}
 MODULES |= {"ops": ops, "ops.ge": ops.ge}
+if HAS_TORCH := find_spec("torch") is not None:
+    MODULES["pn.torch"] = pn.torch
 
 # Of these classes, only the members that the docs name are public.
 DOCUMENTED = {
@@ -24,7 +27,7 @@ DOCUMENTED = {
     pn.TensorSpec: "shape dtype format c0 groups device device_shape ndim size",
     pn.FrontendOpRunInfo: (
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
-        "location render"
+        "location render op_grad_info"
     ),
     ops.OpDef: (
         "name aliases args returns kernel infer promote dtypes autocast widen view doc random"
@@ -34,8 +37,12 @@ DOCUMENTED = {
     Why: "dtype call location rule argument",
     CastRow: "location op_name arg source target count bytes note",
     Difference: "location op_name outcomes",
-    Report: "findings culprit result save ok gaps",
-    Finding: "kind op_name scope location arg index count magnitude harmful true_value value",
+    Report: "findings culprit result save ok gaps loss_scale",
+    Finding: (
+        "kind op_name scope location arg index count magnitude harmful true_value value "
+        "op_grad_info"
+    ),
+    OpGradInfo: "op_name arg scope location",
     Gap: "location reason",
 }
 OPEN = (pn.Tensor, pn.Parameter, pn.random.Generator)
@@ -76,4 +83,5 @@ def surface():
 
 
 if __name__ == "__main__":
+    assert HAS_TORCH, "Install the torch extra, whose names are listed too."
     FILE.write_text("\n".join(surface()) + "\n", encoding="utf-8")

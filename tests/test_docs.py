@@ -37,8 +37,10 @@ def run_page(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
-    if any("bfloat16" in code for _, code in BLOCK.findall(page.read_text(encoding="utf-8"))):
-        pytest.importorskip("ml_dtypes")
+    code = "".join(code for _, code in BLOCK.findall(page.read_text(encoding="utf-8")))
+    for word, package in {"bfloat16": "ml_dtypes", "import torch": "torch"}.items():
+        if word in code:
+            pytest.importorskip(package)
     result = run_python(__file__, page, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 

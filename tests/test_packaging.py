@@ -37,3 +37,11 @@ def test_bfloat16_without_its_extra_explains_but_holds_no_data(tmp_path):
     result = run_python("-c", WITHOUT_ML_DTYPES, cwd=tmp_path)
     assert result.stdout == "bfloat16\nbfloat16\n", result.stderr
     assert "bf16 extra" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "use", ["pn.torch", "pynative.cli.main(['record', '--torch', '-m', 'this'])"]
+)
+def test_without_torch_the_extra_is_named(use, tmp_path):
+    code = f"import sys; sys.modules['torch'] = None; import pynative.cli, pynative as pn; {use}"
+    assert "Install the torch extra" in run_python("-c", code, cwd=tmp_path).stderr

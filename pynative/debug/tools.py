@@ -67,7 +67,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
 
     ``report.ok`` says that every value was followed and nothing harmful happened. Otherwise there
     is a ``report.culprit``, or there are ``report.gaps``. What ``fn`` writes ends as after one
-    plain call.
+    plain call. ``fn`` may be a ``torch.nn.Module``, or come from ``pn.torch.wrap``.
     """
     from pynative.debug.audit import running
 

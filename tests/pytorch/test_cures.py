@@ -7,6 +7,8 @@ import pickle
 
 import pytest
 import torch
+import torch_t5
+import transformers
 from torch import nn
 
 import pynative as pn
@@ -163,9 +165,15 @@ def test_the_tuner_needs_a_float32_run(model):
 
 
 @pytest.mark.download
-def test_flan_t5():
-    import transformers
+def test_the_example(capsys):
+    torch_t5.main([])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].endswith("error is nan.")
+    assert float(lines[-1].split()[-1].rstrip(".")) < 2e-3
 
+
+@pytest.mark.download
+def test_flan_t5():
     name, wo = "google/flan-t5-small", "encoder.block.6.layer.1.DenseReluDense.wo"
     model = transformers.T5EncoderModel.from_pretrained(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
