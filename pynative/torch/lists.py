@@ -8,7 +8,7 @@ _LOW = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d conv_transpose3d convolution cudnn_convolution cudnn_convolution_transpose
     einsum gru_cell linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell
-    rnn_tanh_cell scaled_dot_product_attention
+    rnn_tanh_cell scaled_dot_product_attention _cudnn_rnn
 """
 _FLOAT32 = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d
@@ -20,7 +20,7 @@ _FLOAT32 = """
     nll_loss2d norm nuclear_norm pdist poisson_nll_loss pow prod reciprocal renorm rms_norm rsqrt
     sinh smooth_l1_loss soft_margin_loss softmax softplus sum tan triplet_margin_loss
     upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_trilinear3d
+    upsample_nearest3d upsample_trilinear3d linalg_matrix_sqrth
 """
 _WIDEST = (
     "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot"

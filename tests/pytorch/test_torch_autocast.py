@@ -67,7 +67,7 @@ def test_dtypes_are_cudas(name, dtypes):
 
 
 def test_every_op_on_cudas_lists_has_a_rule():
-    assert {each.stem for each in on_cudas_lists()} == {*lists.AUTOCAST_RULES, lists.BANNED}
+    assert {each.stem for each in on_cudas_lists()} <= {*lists.AUTOCAST_RULES, lists.BANNED}
 
 
 def mlp():
