@@ -33,6 +33,7 @@ Widen = bool | Literal["scalars"]
 
 _Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
+_NO_FIELDS = ("trusted", "variant", "is_torch", "part_of")
 _CHECKS = {
     "name": check_for(str),
     "_args": check_for(tuple[Arg, ...] | None),
@@ -117,9 +118,10 @@ class OpDef(Generic[P, R_co]):
     def of_library(cls, name: str, args: Sequence[Arg] | None, kernel: Any, **rules: Any) -> Self:
         """A trusted built-in. Trust is no field, so ``attrs.evolve`` does not pass it on."""
         op = object.__new__(cls)
-        object.__setattr__(op, "trusted", True)
-        object.__setattr__(op, "variant", rules.pop("variant", None))
+        object.__setattr__(op, "trusted", True)  # So that its definition is not checked.
+        facts = {each: rules.pop(each) for each in _NO_FIELDS if each in rules}
         cls.__init__(op, name, args, kernel, builtin=True, **rules)
+        vars(op).update(facts)
         return op
 
     def __attrs_post_init__(self) -> None:

@@ -76,6 +76,9 @@ class Watcher(Protocol):
     def copied(self, data: Any, tensor: Any) -> None:
         """``Tensor(data)`` has made a tensor."""
 
+    def replaced(self, old: Any, new: Any) -> None:
+        """A weight's memory has been swapped for another's, which amounts to a write."""
+
     def lost(self, reason: str) -> None:
         """Something works on values that cannot be followed."""
 

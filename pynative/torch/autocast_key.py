@@ -80,6 +80,20 @@ def _needed_for(policy: Policy) -> frozenset[Schema]:
     return needed
 
 
+_torchs_init = torch.autocast.__init__
+
+
+@functools.wraps(_torchs_init)
+def _init_as_with_a_gpu(
+    self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+) -> None:
+    """With no GPU, ``torch.autocast("cuda")`` turns itself off, and would turn ours off too."""
+    is_ours = device_type == "cuda" and enabled and private.is_included(KEY)
+    _torchs_init(self, device_type, dtype, enabled and not is_ours, cache_enabled)
+    if is_ours:
+        private.enable(self)
+
+
 class Kernels:
     """Sends the ops that a policy may cast to ``kernel(schema, *args, **kwargs)``."""
 
@@ -98,6 +112,7 @@ class Kernels:
         try:
             with self._lock:
                 if not self._libraries:
+                    torch.autocast.__init__ = _init_as_with_a_gpu
                     self._libraries += [torch.library.Library(x, "IMPL") for x in ("aten", "_")]
                     self._libraries[1].fallback(torch.library.fallthrough_kernel, KEY.name)
             private.set_included(KEY, True)
@@ -110,6 +125,7 @@ class Kernels:
                 self._users -= 1
                 while self._libraries and not self._users:
                     self._registered.clear()
+                    torch.autocast.__init__ = _torchs_init
                     private.unregister(self._libraries.pop())
 
     def register(self, policy: Policy) -> None:

@@ -1,7 +1,6 @@
 """``pn.autocast`` over torch's ops: the casts that CUDA's autocast would make, on the CPU."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +19,7 @@ from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, tensors_in
 _OURS = private.KeySet(KEY)
 _OURS_AND_CPUS = _OURS.add(private.Key.AutocastCPU)
 _AUTOCAST_KEYS = (KEY, private.Key.AutocastCPU, private.Key.AutocastCUDA)
+_DEVICES = ("cpu", "cuda")
 _CAST = (torch.float32, torch.float16, torch.bfloat16)  # float64 stays as it is.
 _LARGE = 2**16  # Elements.
 
@@ -31,11 +31,7 @@ MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
 def torchs_flags_for(policy: Policy | None) -> Iterator[None]:
     """Have torch say that autocast is on, so that a model can ask, and can turn it off."""
     dtype = policy.dtype if policy is not None and policy.dtype in HALVES else None
-    before = {
-        x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")
-    }
-    # A checkpoint restores the flags that it saw, and complains if it sees no GPU.
-    warnings.filterwarnings("ignore", "CUDA is not available", module="torch.utils.checkpoint")
+    before = {x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES}
     try:
         for device in before:
             torch.set_autocast_enabled(device, dtype is not None)
@@ -89,8 +85,9 @@ def _is_on(policy: Policy, place: Place) -> bool:
         return False
     if policy.dtype is float32:
         return True
-    is_repeated = private.running_node() is not None  # A checkpoint cannot restore CUDA's flag.
-    return bool(torch.is_autocast_enabled("cpu") and (is_repeated or torch.is_autocast_enabled()))
+    if private.running_node() is not None:  # A checkpoint restores the CPU's flag alone.
+        return bool(torch.is_autocast_enabled("cpu"))
+    return all(map(torch.is_autocast_enabled, _DEVICES))
 
 
 def _names_dtype(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -107,8 +104,10 @@ def _dtype_for(
     kept_by = covering(policy.keep_float32, scope) if scope else None
     dtype, reason = decide(name_in_rules(schema, policy), rule, None, policy, kept_by)
     is_low = dtype in HALVES or (policy.dtype is float32 and rule == "low")
-    if is_low and torch.is_autocast_enabled("cpu"):
-        dtype = OUR_DTYPES[torch.get_autocast_dtype("cpu")]  # The model may have chosen another.
+    for device in filter(torch.is_autocast_enabled, _DEVICES):
+        chosen = OUR_DTYPES[torch.get_autocast_dtype(device)]
+        if is_low and chosen is not policy.dtype:  # By the model's own torch.autocast.
+            dtype = chosen
     if schema.stem == lists.BANNED and dtype is None:
         raise DispatchValueError(
             f"{schema.name}: CUDA's autocast refuses this op, whose gradient leaves float16's "

@@ -20,7 +20,7 @@ from pynative.torch.casts import Casts
 from pynative.torch.definitions import Schema, schema_for
 from pynative.torch.places import Place, Places, note_forward_call
 from pynative.torch.storages import tensors_in, why_not_followed
-from pynative.torch.watching import Watching
+from pynative.torch.watching import Watching, notice_other_threads
 
 
 def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -89,6 +89,7 @@ def bridged(model: torch.nn.Module | None) -> Iterator[None]:
             stack.callback(setattr, bridge, "is_watching", False)
             bridge.is_watching = True
             stack.enter_context(bridge.watching)
+            stack.enter_context(notice_other_threads(mode))
         if mode.bridge is not bridge:
             if mode.policy is not None:
                 stack.callback(bridge.enter_autocast(mode.policy))
@@ -197,43 +198,53 @@ class Bridge(private.TorchDispatchMode):
             private.pop_dispatch_mode(None)
 
     def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any], mode: Mode) -> Any:
-        kernel = functools.partial(schema.func, *args, **kwargs)
-        if self._has_key and schema.stem in lists.PRODUCTS:
-            kernel = functools.partial(autocasting.run_product, schema, args, kwargs)
-        elif not schema.stem or schema.stem in lists.FUSED:
-            kernel = functools.partial(autocasting.run_under_autocast, kernel)
-        has_node = private.next_node_number() != self._next_node
-        if not (mode.observers or has_node or self._has_key):
-            return kernel()
-
+        kernel = self._kernel_for(schema, args, kwargs)
         values = schema.bind(args, kwargs)
-        is_resize = schema.stem.startswith("resize")
-        written = [0] if is_resize else schema.written_in(values)
-        self._casts.before_write(tensors_in([values[i] for i in written]))
-        if not (mode.observers or has_node):
+        if schema.stem.startswith("resize"):  # It may move the values, and we would lose them.
+            self._casts.before_write(args[:1])
+            self.watching.read(mode, args[0])
+        elif written := schema.written_in(values):
+            self._casts.before_write(tensors_in([values[i] for i in written]))
+
+        has_new_node = private.next_node_number() != self._next_node
+        if not has_new_node and not mode.observers:
             return kernel()
         place = self._whole[1] if self._whole else self.places.here(mode)
         part_of = self._whole[0].name if self._whole else None
-        if has_node:
+        if has_new_node:
             self._note_forward(schema, values, place, part_of)
         if not mode.observers:
             return kernel()
+        self._note_training_state(place)
+        call = Call(schema, values, kernel, self.places.name_of)
+        return self._observed(call, mode, place, part_of)
 
-        if is_resize:
-            self.watching.read(mode, args[0])
-        if hasattr(node := private.running_node(), "variable"):
+    def _kernel_for(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
+        if self._has_key and schema.stem in lists.PRODUCTS:
+            return functools.partial(autocasting.run_product, schema, args, kwargs)
+        kernel = functools.partial(schema.func, *args, **kwargs)
+        if not schema.stem or schema.stem in lists.FUSED:
+            return functools.partial(autocasting.run_under_autocast, kernel)
+        return kernel
+
+    def _observed(self, call: Call, mode: Mode, place: Place, part_of: str | None) -> Any:
+        schema, values = call.schema, call.values
+        if not self._can_follow(schema, values, mode):
+            return call.kernel()
+        if schema.is_view and self._casts.stands_in(values[0]):
+            return call.kernel()
+        result = call.run(mode, place, part_of)
+        if not self._can_follow(schema, [result], mode):
+            self.watching.read(mode, values)
+        return result
+
+    def _note_training_state(self, place: Place) -> None:
+        node = private.running_node()
+        if hasattr(node, "variable"):  # It stores a leaf's gradient.
             self.watching.leaves[id(node.variable)] = node.variable
             undoing.save_gradient(node.variable)
         if place.optimizer is not None:
             undoing.save_optimizer(place.optimizer)
-        if not self._can_follow(schema, values, mode):
-            return kernel()
-        if schema.is_view and self._casts.stands_in(args[0]):
-            return kernel()
-        result = Call(schema, values, kernel, self.places.name_of).run(mode, place, part_of)
-        if not self._can_follow(schema, [result], mode):
-            self.watching.read(mode, values)
-        return result
 
     def _note_forward(
         self, schema: Schema, values: list[Any], place: Place, part_of: str | None

@@ -16,7 +16,7 @@ class Handle:
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         before = [vars(each).get("forward") for each in modules]
-        keeping.keep_in_float32(modules)
+        self._hooks = keeping.keep_in_float32(modules)
         self._changes = [(x, old, x.forward) for x, old in zip(modules, before, strict=True)]
 
     def remove(self) -> None:
@@ -27,6 +27,7 @@ class Handle:
             )
         while self._changes:
             module, before, _ = self._changes.pop()
+            self._hooks.pop().remove()
             del module.forward
             if before is not None:
                 module.forward = before
@@ -50,7 +51,8 @@ def apply(model: torch.nn.Module, cure: autocast) -> Handle:
         modules = keeping.modules_matching(model, patterns)
     except ValueError as error:
         raise DispatchValueError(
-            f"apply: {error} Give it the module that the cure was tuned on."
+            f"apply: {error} Patterns are paths in the module that was tuned, so put any "
+            "other module that the function calls inside that one, and tune again."
         ) from None
     for module in modules:
         for weight in module.parameters(recurse=False):
@@ -65,7 +67,7 @@ def apply(model: torch.nn.Module, cure: autocast) -> Handle:
 def snippet(cure: autocast) -> str:
     """Code that does what ``apply`` does to a module named ``model``, and needs only torch."""
     patterns = _patterns_of("snippet", cure)
-    advice = f"# Run the model under torch.autocast(device, dtype=torch.{cure.dtype})."
+    advice = f"# Run the model under torch.autocast('cuda', dtype=torch.{cure.dtype})."
     if not patterns:
         return f"{advice}\n# Nothing needs to be kept in float32.\n"
     _, _, code = inspect.getsource(keeping).partition("\n\n")

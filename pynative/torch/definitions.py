@@ -16,7 +16,7 @@ from ops.op_def import AnyOp, OpDef
 from pynative.torch import lists, private
 from pynative.torch.storages import TORCH_DTYPES, as_torch, tensor_over, tensors_in
 
-_BOUNDS = ("min", "max")
+_BOUNDS = ("min", "max", "min_val", "max_val")
 _NOT_PROMOTED = ("condition", "mask")
 
 
@@ -103,7 +103,7 @@ def _definition(
     aliases = [plain, f"aten.{plain}", *lists.OUR_NAMES.get(stem, ())] if stem else []
     if part_of is not None and not schema.is_view:
         aliases += [part_of, part_of.removeprefix("aten.")]
-    op: AnyOp = OpDef.of_library(
+    return OpDef.of_library(
         schema.name,
         args,
         functools.partial(_run_on_arrays, schema, written, fresh),
@@ -115,12 +115,11 @@ def _definition(
         view=schema.is_view,
         random=is_random or stem in lists.UNINITIALIZED,
         doc=str(private.schema_of(schema.func)),
+        is_torch=True,
+        part_of=part_of,
+        # We know nothing of a custom op's kernel, and cannot rerun one that computes as it draws.
+        trusted=stem not in ("", *lists.FUSED) and (not is_random or stem in lists.DRAWS),
     )
-    # We know nothing of a custom op's kernel, and cannot rerun one that computes as it draws.
-    is_trusted = stem not in ("", *lists.FUSED) and (not is_random or stem in lists.DRAWS)
-    for name, value in {"is_torch": True, "part_of": part_of, "trusted": is_trusted}.items():
-        object.__setattr__(op, name, value)
-    return op
 
 
 def _input_rule(schema: Schema, position: int, is_written: bool) -> Input | None:

@@ -1,6 +1,7 @@
 """Keeping modules in float32. ``snippet`` prints the code below, so it needs torch alone."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 from typing import Any
@@ -16,9 +17,13 @@ def run_in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16):
             with torch.inference_mode(False):  # So that the copy counts its writes.
                 return copies.setdefault(id(x), (x, x.float()))[1]
-        if type(x) in (list, dict):  # In place, as the module may add to it.
-            for key in range(len(x)) if type(x) is list else x:
-                x[key] = widen(x[key])
+        if isinstance(x, list | dict):  # In place, as the module may add to it.
+            for key, member in list(x.items() if isinstance(x, dict) else enumerate(x)):
+                if (wide := widen(member)) is not member:
+                    x[key] = wide
+        elif dataclasses.is_dataclass(x) and not isinstance(x, type):
+            for field in dataclasses.fields(x):
+                object.__setattr__(x, field.name, widen(getattr(x, field.name, None)))
         elif isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
             return getattr(x, "_make", tuple)(map(widen, x))
         return x
@@ -48,8 +53,13 @@ def modules_matching(model: torch.nn.Module, patterns: list[str]) -> list[torch.
     return list(found)
 
 
-def keep_in_float32(modules: list[torch.nn.Module]) -> None:
-    """Have these modules run in float32 under torch.autocast."""
+def stay_unfused(module: torch.nn.Module, args: Any) -> None:
+    """A transformer layer's fused path calls no submodule, and is not taken if one has a hook."""
+
+
+def keep_in_float32(modules: list[torch.nn.Module]) -> list[Any]:
+    """Have these modules run in float32 under torch.autocast. It returns their hooks' handles."""
     for module in modules:
         kept = functools.partial(run_in_float32, module.forward)
         module.forward = functools.update_wrapper(kept, module.forward, updated=())
+    return [module.register_forward_pre_hook(stay_unfused) for module in modules]

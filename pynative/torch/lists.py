@@ -77,6 +77,7 @@ OUR_NAMES = {
     "div": ("divide",),
     "ge": ("greater_equal",),
     "gt": ("greater",),
+    "hardtanh": ("clip",),
     "le": ("less_equal",),
     "lt": ("less",),
     "mm": ("matmul",),

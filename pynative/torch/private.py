@@ -33,6 +33,7 @@ redispatch_function = _find("torch.overrides:redispatch_function")
 Key = _find("torch._C:DispatchKey")
 KeySet = _find("torch._C:DispatchKeySet")
 excluding = _find("torch._C:_ExcludeDispatchKeyGuard")
+is_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
 is_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
 set_excluded = _find("torch._C:_dispatch_tls_set_dispatch_key_excluded")
 set_included = _find("torch._C:_dispatch_tls_set_dispatch_key_included")
@@ -60,6 +61,7 @@ _SKIP_ALL = _find("_FrameExecStrategy", _frames)(_SKIP, _SKIP)
 _set_strategy = _find("set_code_exec_strategy", _frames)
 _find("torch:Tensor._is_zerotensor")
 _find("torch:Tensor._version")
+_find("_enabled", torch.autocast("cpu", enabled=False))
 _find("torch.autograd.graph:Node._sequence_nr")
 for _name in ("_schema", "_op_dk"):
     _find(_name, torch.ops.aten.add.Tensor)
@@ -69,6 +71,11 @@ def never_compiled(function: F) -> F:
     """Keep ``torch.compile`` out of a function and all that it calls, without importing it."""
     _set_strategy(function.__code__, _SKIP_ALL)
     return function
+
+
+def enable(autocast: Any) -> None:
+    """Turn on a ``torch.autocast`` that has not been entered yet."""
+    autocast._enabled = True
 
 
 def schema_of(func: Any) -> Any:

@@ -158,4 +158,4 @@ def held_by_python(roots: list[Array]) -> set[int]:
 
     tensors = tuple(each for each in gc.get_objects() if root_of(each) in wanted)
     holders = [each for each in gc.get_referrers(*tensors) if each is not tensors]
-    return {key for each in gc.get_referents(*holders) if (key := root_of(each)) in wanted if key}
+    return wanted.intersection(map(root_of, gc.get_referents(*holders)))

@@ -25,8 +25,11 @@ def save_optimizer(optimizer: Any) -> None:
     if (undo := UNDO.get()) is None or id(optimizer) in undo:
         return
     before = {weight: dict(state) for weight, state in optimizer.state.items() if state}
+    groups = [dict(each) for each in optimizer.param_groups]  # A scheduler changes these.
 
     def restore() -> None:
+        for group, settings in zip(optimizer.param_groups, groups, strict=False):
+            group.update(settings)
         optimizer.state.clear()
         optimizer.state.update(before)
 

@@ -1,5 +1,6 @@
 """What an audit must know that reaches no ATen op: reads from Python, and backward passes."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ _LOANS = {_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr, _T.apply_, _T.map_
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
 _BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _SEEDS = ("gradient", "grad_tensors", "grad_outputs")
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Watching(TorchFunctionMode):
@@ -38,10 +40,16 @@ class Watching(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _BACKWARD_PASSES:
             return self._backward(mode, func, types, args, kwargs)
+        if func in _FROM_DATA:
+            return self._from_data(mode, func, args, kwargs)
         if func in _READS or func in _LOANS:
             self.read(mode, args[0], is_lent=func in _LOANS)
-        elif func in _FROM_DATA:
-            self.read(mode, [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
+        elif func is _T.__setitem__ and args[0].dtype in _HALVES and type(args[2]) in (int, float):
+            options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch does this too, unseen.
+            args = (*args[:2], self._from_data(mode, torch.tensor, args[2:], options))
+        elif func == _T.data.__set__ and len(pair := self._ours(args)) == 2:
+            for watcher in mode.watchers:
+                watcher.replaced(*pair)
         elif func is _T.__int__ and args[0].is_floating_point() and args[0].numel() == 1:
             for watcher in mode.watchers:
                 for tensor in self._ours(args[0]):
@@ -54,27 +62,61 @@ class Watching(TorchFunctionMode):
             for tensor in self._ours(tensors):
                 watcher.read(tensor, is_lent)
 
+    def _from_data(self, mode: Mode, func: Any, args: Any, kwargs: Any) -> Any:
+        """Torch reads the tensors in a list, and rounds Python's numbers, before any op."""
+        given = args[1:] if func is _T.new_tensor else args
+        data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
+        result = func(*args, **kwargs)
+        if not isinstance(data, int | float | list | tuple | range):
+            return result
+        if list(tensors_in(data)):
+            self.read(mode, data)
+        elif result.dtype in _HALVES:
+            for watcher in mode.watchers:
+                for tensor in self._ours(result):
+                    watcher.copied(data, tensor)
+        return result
+
     def _backward(self, mode: Mode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         for watcher in mode.watchers:
             watcher.backward_begins(self._ours([kwargs.get(each) for each in _SEEDS]))
         with self:  # A hook or a custom backward may read values too.
             result = private.redispatch_function(func, types, args, kwargs)
-        if private.running_node() is None:
-            for watcher in mode.watchers:
-                watcher.backward_ends(self._gradients_by_layer())
-            self.leaves.clear()
+        if private.running_node() is not None:  # It is part of another backward pass.
+            return result
+        pairs = [(leaf, leaf.grad) for leaf in self.leaves.values()]
+        if func is torch.autograd.grad and isinstance(result, tuple):
+            pairs += zip(args[1], result, strict=False)
+        self.leaves.clear()
+        for watcher in mode.watchers:
+            watcher.backward_ends(self._by_layer(pairs))
         return result
 
-    def _gradients_by_layer(self) -> list[list[Tensor]]:
-        """A bias goes with its weight, since the true gradient of some biases is 0."""
+    def _by_layer(self, pairs: list[tuple[Any, Any]]) -> list[list[Tensor]]:
+        """A bias's gradient goes with its weight's, since for some biases it is truly 0."""
         layers: dict[object, list[Tensor]] = {}
-        for key, leaf in self.leaves.items():
+        for leaf, gradient in pairs:
             path, _, name = (self._name_of(leaf) or "").rpartition(".")
-            layer = (path, name.replace("bias", "weight")) if name else key
-            layers.setdefault(layer, []).extend(self._ours(leaf.grad))
+            layer = (path, name.replace("bias", "weight")) if name else id(leaf)
+            layers.setdefault(layer, []).extend(self._ours(gradient))
         return list(layers.values())
 
     def _ours(self, tensors: Any) -> list[Tensor]:
         with private.without_function_modes():
             followed = [each for each in tensors_in(tensors) if not why_not_followed(each)]
             return [operand_for(each, self._name_of) for each in followed]
+
+
+def notice_other_threads(mode: Mode) -> Any:
+    """No mode reaches them, but a hook on all modules does. What is returned removes it."""
+    ours = threading.current_thread()
+
+    def hook(module: torch.nn.Module, args: Any, result: Any) -> None:
+        thread = threading.current_thread()
+        if thread is ours or current_mode().watchers:
+            return
+        if any(each.dtype in _HALVES for each in tensors_in(result)):
+            for watcher in mode.watchers:
+                watcher.lost(f"a module ran in 16 bits in the thread {thread.name!r}")
+
+    return torch.nn.modules.module.register_module_forward_hook(hook)

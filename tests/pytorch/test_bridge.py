@@ -180,6 +180,7 @@ HARMFUL = {
     "a clamp": lambda: overflowing().clamp(max=65000),
     "a clamp in place": lambda: overflowing().clamp_(-65504, 65504),
     "a clamp by tensors": lambda: overflowing().clamp(torch.tensor(-65e3), torch.tensor(65e3)),
+    "hardtanh": lambda: nn.functional.hardtanh(overflowing(), -65504.0, 65504.0),
     "nan_to_num": lambda: overflowing().nan_to_num(),
     "dropout": lambda: nn.functional.dropout(overflowing().repeat(20), 0.5),
     "foreach": lambda: torch._foreach_add([overflowing(), torch.ones(2)], 1),
@@ -240,6 +241,34 @@ def test_gaps(fn, words):
     assert report.gaps[0].location.file == __file__
 
 
+def with_a_floor():
+    x = torch.zeros(2).half()
+    x[x == 0] = 1e-9
+    return x.log()
+
+
+@pytest.mark.parametrize(
+    ("fn", "kind"),
+    [
+        (with_a_floor, "underflow to zero"),
+        (lambda: torch.tensor([1e5, 1], dtype=torch.float16) / 2, "overflow"),
+        (lambda: 1e-9 / torch.ones(1).half().new_tensor(1e-8).float(), "underflow to zero"),
+        (lambda: torch.tensor(range(999), dtype=torch.bfloat16).sin(), "loss of accuracy"),
+    ],
+)
+def test_pythons_numbers_are_followed_as_torch_rounds_them(fn, kind):
+    report = pn.audit(pn.torch.wrap(None, fn))
+    assert (report.culprit.kind, report.culprit.location.file) == (kind, __file__)
+    assert torch.equal(report.result, fn())
+
+
+def test_a_module_in_another_thread_is_a_gap():
+    model = Block().half()
+    with ThreadPoolExecutor(1, "worker") as pool:
+        report = audit(lambda: pool.submit(model, torch.ones(2).half()).result().float())
+    assert "in the thread 'worker_0'" in report.gaps[0].reason
+
+
 def test_an_unwrapped_function_is_told_of_wrap():
     assert "pn.torch.wrap" in pn.audit(lambda: Block()(torch.ones(2))).gaps[0].reason
 
@@ -271,7 +300,9 @@ def torchs_state():
     flags = [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")]
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return str((keys, flags, modes, hooks)), torch._C._dispatch_dump_table("aten::mm")
+    return str((keys, flags, modes, hooks, torch.autocast.__init__)), torch._C._dispatch_dump_table(
+        "aten::mm"
+    )
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -1,6 +1,8 @@
 """Tuning a torch model, and carrying the cure back with `apply` and `snippet`."""
 
+import collections
 import copy
+import dataclasses
 import inspect
 import linecache
 import pickle
@@ -100,6 +102,23 @@ def test_a_kept_module_still_writes_its_callers_cache(grad_mode):
     assert (cache.tolist(), history) == ([7, 0], [torch.float32])
 
 
+def test_a_kept_module_opens_records():
+    Pair = dataclasses.make_dataclass("Pair", ["x", "named"], frozen=True)
+    model = nn.Sequential(nn.Identity())
+    pn.torch.apply(model, pn.autocast(keep_float32=["0"]))
+    pair = model(Pair(X.half(), collections.OrderedDict(y=X.half())))
+    assert (pair.x.dtype, pair.named["y"].dtype) == (torch.float32, torch.float32)
+
+
+@torch.no_grad()
+def test_a_cure_holds_in_a_layer_that_has_a_fused_path():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    layer.linear2.weight *= 1e6
+    with pn.torch.apply(layer, pn.tune_autocast(layer, X[None])):
+        assert error_under_autocast(layer, X[None]) < 0.01
+    assert not error_under_autocast(layer, X[None]) < 1
+
+
 def test_a_snippet_needs_only_torch_and_keeps_names_as_text():
     name = 'it\'s "odd"[0]\n'
     model = nn.ModuleDict({name: nn.Linear(2, 2)})
@@ -146,13 +165,14 @@ def test_tuning_a_training_step_leaves_the_model_as_it_was(model):
         out = model(X)
         out[0].square().sum().backward()
         optimizer.step()
+        optimizer.param_groups[0]["lr"] /= 2
         return out
 
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     assert "1.down" in pn.tune_autocast(pn.torch.wrap(model, step), rtol=0.05).keep_float32
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert [each.grad for each in model.parameters()] == [None] * 20
-    assert not optimizer.state
+    assert (optimizer.state, optimizer.param_groups[0]["lr"]) == ({}, 1e-3)
     assert torch.equal(torch.get_rng_state(), generator)
 
 

@@ -121,6 +121,16 @@ def test_a_model_can_ask_about_autocast_and_turn_it_off(device):
     assert (is_on, dtype, wide.dtype, low.dtype) == (True, torch.bfloat16, torch.float32, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_code_that_was_written_for_a_gpu_runs_low(dtype):
+    def fn(x):
+        with torch.autocast("cuda", dtype=dtype):
+            return x @ x
+
+    with pn.autocast(pn.float16):
+        assert pn.torch.wrap(None, fn)(torch.eye(2)).dtype is dtype
+
+
 def test_autocast_opens_and_closes_inside_a_wrapped_function():
     def fn(x):
         results = [x @ x]

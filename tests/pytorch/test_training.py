@@ -199,6 +199,34 @@ def test_sgd_on_bfloat16_weights():
     assert "round away" in str(report)
 
 
+def test_an_update_by_rebinding_is_judged_too():
+    model = network().bfloat16()
+
+    def step():
+        loss_of(model).backward()
+        for weight in model.parameters():
+            weight.data = weight.data - 1e-3 * weight.grad
+
+    assert pn.audit(pn.torch.wrap(model, step)).culprit.op_name == "aten.sub"
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_kinks_and_biases_with_no_gradient_are_no_culprits(seed, is_returned):
+    torch.manual_seed(seed)
+    layers = [nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
+    model = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *layers, nn.Linear(72, 10))
+
+    def step():
+        loss = nn.functional.cross_entropy(model(X), Y) * 1024
+        return torch.autograd.grad(loss, model.parameters()) if is_returned else loss.backward()
+
+    with pn.autocast(pn.float16):
+        report = pn.audit(pn.torch.wrap(model, step))
+    assert report.ok, report
+    assert "side of each ReLU" in str(report)
+
+
 def test_autocast_covers_neither_the_backward_pass_nor_the_optimizer():
     model = nn.Sequential(nn.Linear(64, 10, bias=False))
 

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from pynative.debug.audit.report import Report
 
 OPTIMIZERS = "torch.optim."
-_IN_TURN = "\n  Later ops may then fail in turn: pn.tune_autocast finds them all."
 _MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under torch.autocast."
 
 
@@ -26,7 +25,12 @@ def fix_for(report: "Report", group: Group) -> str:
     is_stored = name in ("astype", "asarray", "setitem") or name.startswith("assign")
     if report.policy is None or is_stored:
         return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
-    return f"{_cure(report, group)}{_IN_TURN}"
+    return f"{_cure(report, group)}{_in_turn(report)}"
+
+
+def _in_turn(report: "Report") -> str:
+    proviso = " if the function returns the gradients" if report.has_backward else ""
+    return f"\n  Later ops may then fail in turn: pn.tune_autocast finds them all{proviso}."
 
 
 def _cure(report: "Report", group: Group) -> autocast:
@@ -52,11 +56,12 @@ def _scale_the_loss(report: "Report") -> str:
         return f"{words}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
     if best < 0:
         return (
-            f"{words}\n  A torch.amp.GradScaler skips this step, and halves its scale until then."
+            f"{words}\n  A torch.amp.GradScaler skips such steps, and so comes down by itself. "
+            "To start there, multiply its init_scale."
         )
     return (
         f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. "
-        "If you have one, multiply its scale."
+        "If you have one, multiply its init_scale."
     )
 
 
@@ -72,10 +77,10 @@ def _in_torchs_words(report: "Report", group: Group) -> str:
             "  pn.tune_autocast(model, ...) then finds the modules to keep in float32."
         )
     if not culprit.scope or (culprit.op_name == "aten._to_copy" and not culprit.op_grad_info):
-        return "run this line inside torch.autocast(device, enabled=False), on .float() inputs."
+        return "compute this line on float32 tensors, with any torch.autocast turned off."
     cure = _cure(report, group)
     cure.level, cure.rules = "auto", {}
-    return f"pn.torch.apply(model, {cure}), and then torch.autocast as usual.{_IN_TURN}"
+    return f"pn.torch.apply(model, {cure}), and then torch.autocast as usual.{_in_turn(report)}"
 
 
 def _about_the_optimizer(report: "Report", culprit: Finding) -> str:

@@ -172,6 +172,8 @@ class Auditor(Scope[None]):
             ),
             scopes=tuple(self._scopes),
             is_low=bool(ledger.lows),
+            has_backward=self._gradients.has_backward,
+            has_kinks=ledger.has_kinks,
             scales=self._gradients.scales,
             has_16_bit_weights=self._has_16_bit_weights,
         )

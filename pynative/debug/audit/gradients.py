@@ -15,7 +15,7 @@ from pynative.debug.audit.memory import Memory
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
-_ROUNDING = 5  # Times the tolerance. One ReLU that flips costs a small layer 2% at any scale.
+_ROUNDING = 3  # Times the tolerance. A backward pass adds its rounding to the forward pass's.
 _NOISE = 10  # A gradient that comes this many times too large was 0 but for rounding.
 _SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The root mean square of rounding to a fixed step.
 _SAFE_ERROR = 0.002
@@ -44,6 +44,7 @@ class Gradients:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self.has_backward = False
         self._greatest, self._least_typical = 0.0, math.inf
 
     @property
@@ -90,7 +91,7 @@ class Gradients:
         So an optimizer is judged on its own arithmetic. Adam divides a gradient by its size, and
         would make a whole step of the rounding in one that is about 0.
         """
-        memories = self._ledger.memories
+        memories, self.has_backward = self._ledger.memories, True
         sizes = [math.hypot(*(norm(memories.true_values(x)) for x in layer)) for layer in layers]
         greatest = max(filter(math.isfinite, sizes), default=0.0)
         underflows: list[Finding] = []

@@ -66,6 +66,8 @@ class Ledger:
         """By its memory, what is wrong with each tensor that no op has used yet."""
         self.weights: dict[object, tuple[object, list[Finding]]] = {}
         """For each cast of a Parameter: which version of it was looked at, and what was found."""
+        self.has_kinks = False
+        """Whether a backward pass went through a ReLU or the like, whose inputs were rounded."""
         self.repeats_passed: Counter[object] = Counter()
         """For a user's op on one line, how often it has given the same answer again. Else -1."""
         self._written: dict[Memory, _Written] = {}
@@ -180,6 +182,13 @@ class Ledger:
         outlives = memory.made_at is None or tensor._master is not None
         if outlives and memory not in self._written:
             self._written[memory] = _Written(tensor, memory.real(), wide.copy())
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Count a tensor as written, from the values of another that lies as it does."""
+        was, now = self.memories.of(old), self.memories.of(new)
+        if was.is_all(old) and now.is_all(new) and old._data.strides == new._data.strides:
+            before = self._written.pop(was, None) or _Written(old, was.real(), was.mirror().copy())
+            self._written[now] = attrs.evolve(before, tensor=new)
 
     def judge_writes(self) -> Iterable[Memory]:
         """Judge each by the change that it should have made, and give their memories."""

@@ -97,6 +97,12 @@ class Outside:
             with self._aside():
                 self._follow_copy(original, tensor)
 
+    def replaced(self, old: Tensor, new: Tensor) -> None:
+        """As in ``weight.data = weight.data - step``, which is judged by the change."""
+        if self._follows(new) and new.dtype in HALVES and old.spec == new.spec:
+            with self._aside():
+                self._ledger.replace(old, new)
+
     def lost(self, reason: str) -> None:
         """Another framework runs something that we cannot."""
         if self._is_watching():

@@ -18,6 +18,10 @@ from pynative.debug.tables import printable
 from pynative.mode import Policy, covering
 
 _LISTED = 3
+_KINKS = (
+    "Note: gradients were judged on the real run's side of each ReLU or maximum. "
+    "Where rounding flips one, they differ from float32's by more."
+)
 
 
 @attrs.frozen(repr=False, eq=False, kw_only=True)
@@ -40,6 +44,8 @@ class Report:
     scales: Scales | None
     """For the loss, if a backward pass had gradients in float16."""
     has_16_bit_weights: bool
+    has_backward: bool
+    has_kinks: bool
     is_low: bool
     """Whether anything was computed in 16 bits."""
 
@@ -57,12 +63,12 @@ class Report:
     def loss_scale(self) -> float | None:
         """Where scaling the loss is the cure, a safe power of two to multiply it by."""
         harmful = [each for each in self.findings if each.harmful]
-        forward = {each.kind for each in harmful if each.op_grad_info is None}
-        culprit = self.culprit
-        is_forwards = forward & {Kind.OVERFLOW, Kind.NAN} and culprit and not culprit.op_grad_info
-        if is_forwards or not any(each.op_grad_info for each in harmful):
+        if self.scales is None or not any(each.op_grad_info for each in harmful):
             return None
-        return 2.0**self.scales.best if self.scales and self.scales.needs_scaling else None
+        culprit = harmful[0]
+        if culprit.op_grad_info is None and culprit.kind in (Kind.OVERFLOW, Kind.NAN):
+            return None  # The forward pass has failed already.
+        return 2.0**self.scales.best if self.scales.needs_scaling else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one web page, which plots each op's magnitudes against the dtype's limits."""
@@ -81,13 +87,15 @@ class Report:
         elif self.findings or self.is_low:
             lines = [f"Clean. No culprit: nothing that {self.dtype} does changes the result."]
         else:
-            hint = "." if self.policy else ": run it inside pn.autocast(...)."
+            hint = "." if self.policy else ": run it inside pn.autocast(...), or --autocast."
             lines = [f"Clean. Nothing was computed in 16 bits{hint}"]
         lines += _listed([f"Also harmful: {each}" for each in harmful[1:]], "harmful findings")
         lines += _listed([f"Gap at {each}." for each in self.gaps], "gaps")
         if kinds := Counter(each.kind for each in self.findings if not each.harmful):
             verdict = "Not seen to harm" if self.gaps else "Harmless"
             lines.append(f"{verdict}: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}.")
+        if self.has_kinks and self.ok:
+            lines.append(_KINKS)
         return "\n".join([*lines, *map(self._unmatched_note, self.unmatched)])
 
     def _unmatched_note(self, pattern: str) -> str:
