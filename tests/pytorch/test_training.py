@@ -210,21 +210,36 @@ def test_an_update_by_rebinding_is_judged_too():
     assert pn.audit(pn.torch.wrap(model, step)).culprit.op_name == "aten.sub"
 
 
-@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("is_returned", [False, True])
-def test_kinks_and_biases_with_no_gradient_are_no_culprits(seed, is_returned):
-    torch.manual_seed(seed)
-    layers = [nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()]
-    model = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), *layers, nn.Linear(72, 10))
+def test_a_bias_with_no_true_gradient_is_no_culprit(is_returned):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 10))
 
     def step():
-        loss = nn.functional.cross_entropy(model(X), Y) * 1024
+        loss = loss_of(model) * 1024
         return torch.autograd.grad(loss, model.parameters()) if is_returned else loss.backward()
 
     with pn.autocast(pn.float16):
         report = pn.audit(pn.torch.wrap(model, step))
     assert report.ok, report
-    assert "side of each ReLU" in str(report)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_report_gives_the_error_that_torch_has(seed):
+    def build():
+        torch.manual_seed(seed)
+        return nn.Sequential(
+            nn.Linear(64, 32, bias=False), nn.ReLU(), nn.Linear(32, 10, bias=False)
+        )
+
+    low, wide = build(), build()
+    with torch.autocast("cpu", torch.bfloat16):
+        report = pn.audit(pn.torch.wrap(low, lambda: loss_of(low).backward()))
+    loss_of(wide).backward()
+    pairs = zip(low.parameters(), wide.parameters(), strict=True)
+    error = max((x.grad - true.grad).norm() / true.grad.norm() for x, true in pairs).item()
+    assert report.gradient_error == pytest.approx(error, rel=1e-3)
+    assert report.ok == (error <= 0.1)
 
 
 def test_autocast_covers_neither_the_backward_pass_nor_the_optimizer():

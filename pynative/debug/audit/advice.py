@@ -29,7 +29,7 @@ def fix_for(report: "Report", group: Group) -> str:
 
 
 def _in_turn(report: "Report") -> str:
-    proviso = " if the function returns the gradients" if report.has_backward else ""
+    proviso = "" if report.gradient_error is None else " if the function returns the gradients"
     return f"\n  Later ops may then fail in turn: pn.tune_autocast finds them all{proviso}."
 
 

@@ -172,8 +172,7 @@ class Auditor(Scope[None]):
             ),
             scopes=tuple(self._scopes),
             is_low=bool(ledger.lows),
-            has_backward=self._gradients.has_backward,
-            has_kinks=ledger.has_kinks,
+            gradient_error=self._gradients.worst_error,
             scales=self._gradients.scales,
             has_16_bit_weights=self._has_16_bit_weights,
         )

@@ -15,7 +15,7 @@ from pynative.debug.audit.memory import Memory
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
-_ROUNDING = 3  # Times the tolerance. A backward pass adds its rounding to the forward pass's.
+_ROUNDING = 0.05  # One ReLU that flips costs a small layer's gradient 2% at any scale.
 _NOISE = 10  # A gradient that comes this many times too large was 0 but for rounding.
 _SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The root mean square of rounding to a fixed step.
 _SAFE_ERROR = 0.002
@@ -44,7 +44,8 @@ class Gradients:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
-        self.has_backward = False
+        self.worst_error: float | None = None
+        """That of the worst layer's gradient, once there has been a backward pass."""
         self._greatest, self._least_typical = 0.0, math.inf
 
     @property
@@ -91,7 +92,7 @@ class Gradients:
         So an optimizer is judged on its own arithmetic. Adam divides a gradient by its size, and
         would make a whole step of the rounding in one that is about 0.
         """
-        memories, self.has_backward = self._ledger.memories, True
+        memories, self.worst_error = self._ledger.memories, self.worst_error or 0.0
         sizes = [math.hypot(*(norm(memories.true_values(x)) for x in layer)) for layer in layers]
         greatest = max(filter(math.isfinite, sizes), default=0.0)
         underflows: list[Finding] = []
@@ -125,12 +126,16 @@ class Gradients:
 
         size = size if math.isfinite(size) else norm(true[np.isfinite(true)])
         gap = gap_of(tensor)
-        if gap <= tolerance * size or _NOISE * size < gap < tolerance * greatest:
+        if not gap or _NOISE * size < gap < tolerance * greatest:
+            return Blame()
+        error = gap / size if size else math.inf
+        self.worst_error = max(self.worst_error or 0.0, error)
+        if error <= tolerance:
             return Blame()
         gaps: dict[Fault, float] = {x: gap_of(memory.in_run(tensor, [x])) for x in memory.faulty}
         if proven := [fault for fault, each in gaps.items() if each > tolerance * size]:
             return Blame(proven)
-        if gap <= _ROUNDING * tolerance * size and not self._are_too_small:
+        if error <= max(_ROUNDING, 2 * tolerance) and not self._are_too_small:
             return Blame()
         worst = max(gaps, key=gaps.__getitem__, default=None)
         if worst is not None and (memory.loss is None or gaps[worst] > gap / 2):

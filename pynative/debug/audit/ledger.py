@@ -66,8 +66,6 @@ class Ledger:
         """By its memory, what is wrong with each tensor that no op has used yet."""
         self.weights: dict[object, tuple[object, list[Finding]]] = {}
         """For each cast of a Parameter: which version of it was looked at, and what was found."""
-        self.has_kinks = False
-        """Whether a backward pass went through a ReLU or the like, whose inputs were rounded."""
         self.repeats_passed: Counter[object] = Counter()
         """For a user's op on one line, how often it has given the same answer again. Else -1."""
         self._written: dict[Memory, _Written] = {}

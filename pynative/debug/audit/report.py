@@ -1,5 +1,6 @@
 """The result of an audit, and its diagnosis in words."""
 
+import math
 import os
 from collections import Counter
 from typing import Any
@@ -18,10 +19,6 @@ from pynative.debug.tables import printable
 from pynative.mode import Policy, covering
 
 _LISTED = 3
-_KINKS = (
-    "Note: gradients were judged on the real run's side of each ReLU or maximum. "
-    "Where rounding flips one, they differ from float32's by more."
-)
 
 
 @attrs.frozen(repr=False, eq=False, kw_only=True)
@@ -44,8 +41,8 @@ class Report:
     scales: Scales | None
     """For the loss, if a backward pass had gradients in float16."""
     has_16_bit_weights: bool
-    has_backward: bool
-    has_kinks: bool
+    gradient_error: float | None
+    """That of the worst layer, if there was a backward pass."""
     is_low: bool
     """Whether anything was computed in 16 bits."""
 
@@ -94,8 +91,10 @@ class Report:
         if kinds := Counter(each.kind for each in self.findings if not each.harmful):
             verdict = "Not seen to harm" if self.gaps else "Harmless"
             lines.append(f"{verdict}: {', '.join(f'{n:,} {kind}' for kind, n in kinds.items())}.")
-        if self.has_kinks and self.ok:
-            lines.append(_KINKS)
+        if self.gradient_error and 0.01 < self.gradient_error < math.inf:
+            lines.append(f"The worst layer's gradient is {self.gradient_error:.0%} from float32's.")
+            if self.loss_scale is None:
+                lines[-1] += " On a small batch, ReLUs and maxima that rounding flips can do that."
         return "\n".join([*lines, *map(self._unmatched_note, self.unmatched)])
 
     def _unmatched_note(self, pattern: str) -> str:

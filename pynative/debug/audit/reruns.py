@@ -18,11 +18,6 @@ from pynative.tensor import Tensor, wrap
 
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 _CLAMPS = ("clip", "minimum", "maximum")
-_KINKS = (
-    *("sign", "sgn", "threshold_backward", "leaky_relu_backward", "hardtanh_backward"),
-    *("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"),
-    *("adaptive_max_pool2d_backward", "adaptive_max_pool3d_backward"),
-)
 _NEAR_THE_LIMIT = 0.9
 
 
@@ -49,19 +44,6 @@ def bounds_at_the_limit(info: FrontendOpRunInfo, has_faults: bool) -> dict[Opera
             if is_constant and _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
                 lifted[each] = math.copysign(math.inf, bound)
     return lifted if len(lifted) < len(info.operands) else {}
-
-
-def branches_in(info: FrontendOpRunInfo) -> list[Operand]:
-    """The inputs that tell a backward op which side of a kink it is on, as for a ReLU.
-
-    Every run takes the real run's side. Rounding always flips a few, either side's gradient is
-    right, and the difference, of several per cent, would hide the faults that have a cure.
-    """
-    op = info.op_def
-    if info.op_grad_info is None or not (op.promote == "compare" or op.answers_to(*_KINKS)):
-        return []
-    tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
-    return [each for each in tensors if each.name not in ("grad_output", "g")]
 
 
 def reads_numbers(info: FrontendOpRunInfo) -> bool:

@@ -12,13 +12,7 @@ from pynative.debug.audit.faults import Fault, Run, runs_for, runs_for_write
 from pynative.debug.audit.ledger import Blame, Ledger
 from pynative.debug.audit.measures import has_faded, relative_error, same, values_of
 from pynative.debug.audit.memory import Memory, owner_of, widen
-from pynative.debug.audit.reruns import (
-    RerunError,
-    bounds_at_the_limit,
-    branches_in,
-    reads_numbers,
-    rerun,
-)
+from pynative.debug.audit.reruns import RerunError, bounds_at_the_limit, reads_numbers, rerun
 from pynative.debug.audit.result import Result
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
@@ -42,9 +36,6 @@ class Step:
         self._read = self._tensors[1:] if self._is_setitem else self._tensors
         self._real_inputs: dict[Operand, Tensor] = {}
         self._lifted: dict[Operand, float] = {}
-        self._branches = branches_in(info)
-        if any(self._is_mirrored(each.value) for each in self._branches):
-            ledger.has_kinks = True
 
         if self.op.writes or not self.op.view:
             self._take_in_outside_writes()
@@ -91,14 +82,9 @@ class Step:
 
     def _inputs(self) -> list[Memory]:
         """The memories of the inputs that differ from run to run."""
-        followed = [each for each in self._tensors if each not in self._branches]
-        read = [each.value for each in followed if each.input_rule.reads != "shape"]
+        read = [each.value for each in self._tensors if each.input_rule.reads != "shape"]
         found = dict.fromkeys(map(self._memories.find, read))
         return [each for each in found if each is not None and each.wide is not None]
-
-    def _is_mirrored(self, tensor: Tensor) -> bool:
-        memory = self._memories.find(tensor)
-        return memory is not None and memory.wide is not None
 
     def _take_in_outside_writes(self) -> None:
         for each in self._read:
@@ -202,8 +188,9 @@ class Step:
         return runs
 
     def _in_run(self, operand: Operand, faults: Sequence[Fault] = ()) -> Tensor:
-        if self._is_mirrored(operand.value) and operand not in self._branches:
-            return self._memories.of(operand.value).in_run(operand.value, faults)
+        memory = self._memories.find(operand.value)
+        if memory is not None and memory.wide is not None:
+            return memory.in_run(operand.value, faults)
         # A gather must not cost its whole table.
         return operand.value if self._only_moves_data() else widen(operand.value)
 
