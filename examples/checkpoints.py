@@ -59,5 +59,5 @@ def load_tokenizer(source: str) -> Tokenizer:
     path = locate(source, "tokenizer.json")
     try:
         return Tokenizer.from_file(str(path))
-    except ValueError as error:
+    except Exception as error:  # The library raises no narrower kind.
         raise ValueError(f"cannot read the tokenizer in {path}: {error}") from error
