@@ -9,12 +9,14 @@ from ops import library
 HEAD = """# Op reference
 
 Generated from the registry by `python docs/make_reference.py`. Each op is `pn.<name>`, but for
-`getitem`, `setitem` and `assign_*`, which stand behind operators. An op is listed with
+`getitem`, `setitem` and `assign_*`, which stand behind operators, and `add_at` and `*_windows`,
+which gradient rules call. An op is listed with
 
 - the dtypes that its main group may have after promotion, if not all, and "ints to float" if it
   takes ints and bools to the default float;
 - its [autocast rule](mixed-precision.md#rules-and-levels);
 - "view" if its result may share the memory of its first input;
+- "grad" if it has a [gradient rule](gradients.md#rules);
 - the other names that `pn.run_op` knows it by.
 """
 
@@ -26,6 +28,7 @@ def row(op):
         "ints to float" if op.promote == "to_float" else "",
         op.autocast,
         "view" if op.view else "",
+        "grad" if any(op.grad_rules.values()) else "",
         ", ".join(f"`{each}`" for each in op.aliases),
     ]
     doc = " ".join(op.doc.split())

@@ -65,6 +65,13 @@ class GPT2:
 
     def __call__(self, ids: Sequence[int], cache: Cache) -> pn.Tensor:
         """The logits of the token after `ids`, which follow those in `cache` and join them."""
+        return self.head(self.hidden_states(ids, cache)[-1])
+
+    def loss(self, ids: Sequence[int]) -> pn.Tensor:
+        """The mean cross entropy of each token after the first, to train on."""
+        return pn.cross_entropy(self.head(self.hidden_states(ids[:-1], {})), pn.asarray(ids[1:]))
+
+    def hidden_states(self, ids: Sequence[int], cache: Cache) -> pn.Tensor:
         start = cache["h.0"][0].shape[1] if cache else 0
         stop = start + len(ids)
         with pn.scope("embed"):
@@ -76,7 +83,10 @@ class GPT2:
             with pn.scope(block):
                 x = x + self.attention(self.norm(x, f"{block}.ln_1"), block, visible, cache)
                 x = x + self.mlp(self.norm(x, f"{block}.ln_2"), block)
-        x = self.norm(x[-1], "ln_f")
+        return x
+
+    def head(self, x: pn.Tensor) -> pn.Tensor:
+        x = self.norm(x, "ln_f")
         with pn.scope("lm_head"):
             return pn.linear(x, self.weights["wte.weight"])
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Generic, Literal, ParamSpec, Self, TypeVar
 
@@ -22,6 +22,7 @@ from ops.attributes import check_for
 from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DefinitionError, DispatchError, listed, shown
+from ops.grad_rule import Grad, GradRule, read_rules
 from ops.infer_call import InferCall
 from ops.out_type import OutType, declared_out_type
 
@@ -33,7 +34,7 @@ Widen = bool | Literal["scalars"]
 
 _Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
-_NO_FIELDS = ("trusted", "variant", "is_torch", "part_of")
+_NO_FIELDS = ("trusted", "variant", "is_product", "is_torch", "part_of")
 _CHECKS = {
     "name": check_for(str),
     "_args": check_for(tuple[Arg, ...] | None),
@@ -48,6 +49,7 @@ _CHECKS = {
     "moves": check_for(bool),
     "narrows": check_for(bool),
     "random": check_for(bool),
+    "grad": check_for(Mapping | None),
     "default_dtype": check_for(Callable | None),
 }
 
@@ -99,6 +101,8 @@ class OpDef(Generic[P, R_co]):
     """It is registered under its bare name, and not under its module's."""
     random: bool = attrs.field(default=False, kw_only=True)
     """The kernel gives other answers to the same inputs, so an audit does not run it again."""
+    grad: Grad | None = attrs.field(default=None, kw_only=True)
+    """For each input by name, the function from the result's gradient to the input's."""
 
     trusted: ClassVar[bool] = False
     """True only for what ``of_library`` makes. Such a kernel runs with no warnings and no guards
@@ -107,6 +111,9 @@ class OpDef(Generic[P, R_co]):
     variant: ClassVar[Callable[..., Any] | None] = None
     """For a built-in, ``variant(*input_specs, **attributes)`` may give a quicker kernel for those
     specs and attributes. That takes no keyword-only arguments, and gives the bits of ``kernel``."""
+
+    is_product: ClassVar[bool] = False
+    """For a built-in, that its rules are matrix products too, and run in its forward dtype."""
 
     is_torch: ClassVar[bool] = False
     """True for what ``pn.torch`` makes of a schema. Its kernel takes its inputs with no casts."""
@@ -139,6 +146,9 @@ class OpDef(Generic[P, R_co]):
 
     def __repr__(self) -> str:
         return f"<OpDef {self.name}{self.signature}>"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"random": False, "grad": None} | state)  # Old pickles lack these.
 
     def answers_to(self, *names: str) -> bool:
         """Whether one of these is its name or an alias."""
@@ -269,6 +279,11 @@ class OpDef(Generic[P, R_co]):
         return None if self.infer is None else InferCall.between(self.infer, self.args)
 
     @cached_property
+    def grad_rules(self) -> dict[str, GradRule | None]:
+        """``grad``, matched to the op's parameters."""
+        return read_rules(self.grad or {}, self.args)
+
+    @cached_property
     def signature(self) -> inspect.Signature:
         """The signature as callers see it, with Tensors."""
         parameters = [arg.parameter for arg in self.args]
@@ -313,6 +328,7 @@ class OpDef(Generic[P, R_co]):
             if arg.default is not REQUIRED:
                 arg.check(f"the default of {arg.name}", arg.default)
         self._check_kernel()
+        read_rules(self.grad or {}, self.args)
 
     def _check_kernel(self) -> None:
         try:

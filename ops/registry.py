@@ -18,6 +18,7 @@ from ops.errors import (
     shown,
     suggest,
 )
+from ops.grad_rule import Grad
 from ops.op_def import AnyOp, OpDef, Promote, Widen
 from ops.out_type import OutType, out_type_for_output_num
 
@@ -44,6 +45,7 @@ class Rules(TypedDict, total=False):
     moves: bool
     narrows: bool
     random: bool
+    grad: Grad
     default_dtype: Callable[..., Number]
 
 
@@ -78,6 +80,7 @@ def builtin(
     /,
     *,
     variant: Callable[..., Any] | None = None,
+    is_product: bool = False,
     **own: Unpack[Rules],
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
@@ -86,7 +89,7 @@ def builtin(
         doc = (kernel.__doc__ or "").replace("\n    ", "\n")
         returns = kernel.__annotations__["return"]
         options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
-        options |= {"returns": returns, "variant": variant}
+        options |= {"returns": returns, "variant": variant, "is_product": is_product}
         return register(OpDef.of_library(args=None, kernel=kernel, **options))
 
     return define

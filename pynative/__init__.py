@@ -49,7 +49,9 @@ from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
 from pynative.defining import op
 from pynative.dispatch import explain, run_op
+from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
 from pynative.plan import current_run_info
+from pynative.random import dropout
 from pynative.replay import accelerated
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, device, observe, promotion, scope
@@ -69,6 +71,7 @@ __all__ = [
     "Format",
     "FrontendOpRunInfo",
     "Int",
+    "LossScaler",
     "Number",
     "Parameter",
     "Tensor",
@@ -76,6 +79,7 @@ __all__ = [
     "TypeId",
     "UInt",
     "accelerated",
+    "all_finite",
     "audit",
     "autocast",
     "bfloat16",
@@ -89,6 +93,7 @@ __all__ = [
     "complex64",
     "current_run_info",
     "device",
+    "dropout",
     "e",
     "explain",
     "fft",
@@ -97,6 +102,7 @@ __all__ = [
     "float32",
     "float64",
     "from_dlpack",
+    "grad",
     "iinfo",
     "inf",
     "int16",
@@ -123,6 +129,8 @@ __all__ = [
     "uint32",
     "uint64",
     "uint8",
+    "value_and_grad",
+    "vjp",
 ]
 __all__ += [name for name in vars(_functions) if not name.startswith("_")]
 

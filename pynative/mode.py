@@ -6,8 +6,9 @@ import functools
 import itertools
 import os
 import re
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import attrs
@@ -96,12 +97,35 @@ class Bridge(Protocol):
         """Put an ``autocast`` in force there too. What is returned ends that."""
 
 
+class Tape(Protocol):
+    """Told of each call while a function is differentiated."""
+
+    def record(self, plan: Any, values: Sequence[Any], result: Any, mode: "Mode") -> None:
+        """A call that writes nothing has run."""
+
+    def before_write(self, plan: Any, values: Sequence[Any]) -> Callable[[Any], None]:
+        """A call that writes is about to. What is returned is called with its result."""
+
+    def copied(self, source: Any, copy: Any) -> None:
+        """``Tensor(source)`` has made a tensor."""
+
+    def follows(self, tensor: Any) -> bool:
+        """Whether a gradient flows through a tensor."""
+
+    def check_is_constant(self, tensor: Any, what: str) -> None:
+        """Refuse a tensor that a gradient flows through, since ``what`` would lose that."""
+
+
+TAPED = " taped"
+"""The end of the key of a mode that has tapes."""
+
+
 @attrs.define(eq=False)
 class Mode:
     """A snapshot of the open scopes. A scope makes a new one over the old.
 
     Once current, it changes only if a scope that it holds is left out of turn, or by
-    ``observe_everywhere``.
+    ``observe_everywhere`` and ``open_tape``.
     """
 
     rules: RuleSet = RULE_SETS["default"]
@@ -115,6 +139,10 @@ class Mode:
     observed_stages: frozenset[str] = frozenset()
     watchers: tuple[Watcher, ...] = ()
     bridge: Bridge | None = None
+    tapes: Sequence[Tape] | None = None
+    """A tuple inside functions that are differentiated. Other threads meanwhile have a list."""
+    op_grad_info: Any = None
+    """In a backward pass that is observed, the forward call."""
     layer: Layer | None = None
     outer: "Mode | None" = None
     kept_by: str | None = None
@@ -133,7 +161,7 @@ class Mode:
         mode.rules, mode.policy, mode.keeper = self.rules, self.policy, self.keeper
         mode.scope, mode.device, mode.watchers = self.scope, self.device, self.watchers
         mode.observers, mode.observed_stages = self.observers, self.observed_stages
-        mode.bridge = self.bridge
+        mode.bridge, mode.tapes, mode.op_grad_info = self.bridge, self.tapes, self.op_grad_info
         layer.apply(mode)
 
         key, policy = mode.rules.name, mode.policy
@@ -144,6 +172,8 @@ class Mode:
             key = f"{key} {policy.key}" if mode.kept_by is None else f"{key} {policy.key} kept"
         if mode.device is not None:
             key = f"{key} on {mode.device}"
+        if mode.tapes is not None:
+            key += TAPED
         mode.key = None if DEBUG or mode.observers else key
         return mode
 
@@ -160,7 +190,7 @@ class Mode:
 
 def _unobserve(mode: Mode) -> None:
     mode.observers, mode.observed_stages, mode.watchers = (), frozenset(), ()
-    mode.bridge = None
+    mode.bridge = mode.tapes = None
 
 
 _UNOBSERVED = Layer(None, _unobserve)
@@ -280,9 +310,41 @@ def observe_everywhere(observer: Callable[[Any], object] | None) -> None:
     """Call ``observer`` after each call in every thread and task. None stops that."""
     stages = frozenset(["execute"] if observer else [])
     _ROOT.observers, _ROOT.observed_stages = ((observer, stages),) if observer else (), stages
-    _ROOT.key = None if DEBUG or observer else _ROOT.rules.name
+    _set_roots_key()
     for mode in _open_modes():
         _refresh(mode)
+
+
+def _set_roots_key() -> None:
+    key = _ROOT.rules.name if _ROOT.tapes is None else _ROOT.rules.name + TAPED
+    _ROOT.key = None if DEBUG or _ROOT.observers else key
+
+
+_running_tapes: list[Tape] = []
+_tapes_lock = threading.Lock()
+
+
+def open_tape(owner: object, tape: Tape, keeper: Keeper | None) -> Layer:
+    """The layer that adds a tape. Until it closes, the tape hears from other threads too.
+
+    They did not inherit the mode, and a gradient through a worker's ops would otherwise be lost.
+    """
+
+    def apply(mode: Mode) -> None:
+        mode.tapes = (*mode.tapes, tape) if type(mode.tapes) is tuple else (tape,)
+        mode.keeper = mode.keeper or keeper
+
+    def close() -> None:
+        with _tapes_lock:
+            _running_tapes.remove(tape)
+            _ROOT.tapes = _running_tapes or None
+            _set_roots_key()
+
+    with _tapes_lock:
+        _running_tapes.append(tape)
+        _ROOT.tapes = _running_tapes
+        _set_roots_key()
+    return Layer(owner, apply, close)
 
 
 def _outwards(mode: Mode | None) -> Iterator[Mode]:

@@ -11,7 +11,7 @@ from ops.device import META
 from ops.dtype import Kind, Number, as_dtype
 from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, errors_of, shown
 from ops.infer import checked_shape
-from pynative.api.functions import asarray, empty
+from pynative.api.functions import asarray, empty, where
 from pynative.mode import current_mode
 from pynative.tensor import Tensor
 
@@ -19,6 +19,7 @@ __all__ = ["Generator", "default_rng"]
 
 _Size = int | tuple[int, ...] | None
 _check_size, _check_real, _check_int = check_for(_Size), check_for(float), check_for(int)
+_check_bool = check_for(bool)
 
 
 class Generator:
@@ -95,6 +96,28 @@ class Generator:
 def default_rng(seed: Any = None) -> Generator:
     """A new ``Generator``, under the name that NumPy gives this."""
     return Generator(seed)
+
+
+def dropout(
+    x: Any, p: float = 0.5, generator: Generator | None = None, *, training: bool = True
+) -> Tensor:
+    """x with each element zeroed by chance ``p``, and the others divided by ``1 - p``.
+
+    The mask is drawn from ``generator``, which is needed when ``training``.
+    """
+    with errors_of("dropout"):
+        p, training = _check_real("p", p), _check_bool("training", training)
+        if not 0 <= p <= 1:
+            raise DispatchValueError(f"p must be from 0 to 1, not {p}.")
+        if training and not isinstance(generator, Generator):
+            raise DispatchTypeError(
+                f"generator must come from pn.random.default_rng, not be {shown(generator)}."
+            )
+    tensor = asarray(x)
+    if generator is None or not training or p == 0:
+        return tensor
+    is_kept = generator.uniform(size=tensor.shape) >= p
+    return where(is_kept, tensor / (1 - p if p < 1 else 1.0), 0)
 
 
 def _dtype(dtype: Any, kind: Kind) -> Number:

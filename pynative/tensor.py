@@ -49,8 +49,8 @@ class Tensor:
     def __init__(self, data: Any, dtype: Any = None) -> None:
         try:
             dtype = None if dtype is None else as_dtype(dtype)
-            watchers = current_mode().watchers
-            is_followed = watchers and isinstance(data, Tensor)  # So this copy is no read of it.
+            watchers, tapes = current_mode().watchers, current_mode().tapes or ()
+            is_followed = (watchers or tapes) and isinstance(data, Tensor)  # It is then no read.
             copy = run_unobserved(_copy_of, data, dtype) if is_followed else _copy_of(data, dtype)
         except (DispatchError, MemoryError) as error:
             reraise_if_from_signal(error)
@@ -61,6 +61,8 @@ class Tensor:
             self._origin = getattr(data, "_origin", None)
         for watcher in watchers:
             watcher.copied(data, copy)
+        for tape in tapes:
+            tape.copied(data, self)
 
     if TYPE_CHECKING:  # The same properties as below, with their types.
 
@@ -107,10 +109,14 @@ class Tensor:
         return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
 
     def _on_host(self, is_lent: bool = False) -> Array:
-        for watcher in current_mode().watchers:
+        mode = current_mode()
+        for watcher in mode.watchers:
             watcher.read(self, is_lent)
         view = BACKENDS[self._spec.device].to_numpy(self._data).view()
         if self._master is not None:
+            view.setflags(write=False)
+        elif is_lent and mode.tapes and any(tape.follows(self) for tape in mode.tapes):
+            view = view.copy()  # A constant, which no write reaches and through which none comes.
             view.setflags(write=False)
         return view
 
@@ -130,12 +136,17 @@ class Tensor:
         return self._values().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._check_is_constant("reading it as an array")
         values = self.numpy()
         if copy is False and self.device is not CPU:
             raise DispatchValueError(f"copy is False, but this tensor is on {self.device}.")
         if copy is False and self.size and not np.may_share_memory(values, self._data):
             raise DispatchValueError(f"copy is False, but {self.format} needs a copy to be read.")
         return np.array(values, dtype, copy=copy)
+
+    def _check_is_constant(self, what: str) -> None:
+        for tape in current_mode().tapes or ():
+            tape.check_is_constant(self, what)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -198,6 +209,7 @@ class Tensor:
         return details
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        self._check_is_constant("a pickle, a copy.copy or a deepcopy")
         name = self.name if isinstance(self, Parameter) else None
         buffer = None if self.device is META else run_unobserved(self._on_host)
         state = pickling.pack(buffer, self._spec, name)

@@ -30,7 +30,7 @@ DOCUMENTED = {
         "location render op_grad_info"
     ),
     ops.OpDef: (
-        "name aliases args returns kernel infer promote dtypes autocast widen view doc random"
+        "name aliases args returns kernel infer promote dtypes autocast widen view doc random grad"
     ),
     Cast: "stage arg source target reason",
     Recording: "filter why casts save dropped",
@@ -45,7 +45,7 @@ DOCUMENTED = {
     OpGradInfo: "op_name arg scope location",
     Gap: "location reason",
 }
-OPEN = (pn.Tensor, pn.Parameter, pn.random.Generator)
+OPEN = (pn.LossScaler, pn.Tensor, pn.Parameter, pn.random.Generator)
 NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo,)
 
 

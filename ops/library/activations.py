@@ -10,13 +10,33 @@ from ops.casting import Array
 from ops.dtype import REAL
 from ops.infer import Axes, infer_along_axis
 from ops.library._erf import erfc
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    safe_divide,
+    slope_from_out,
+    slope_from_x,
+    with_reduced_axes,
+)
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
 from ops.library._summation import accurate_sum, drop_reduced_axes, reduce_terms
 from ops.library.reductions import accumulator_dtype, infer_reduction, round_to_dtype_of
 from ops.registry import builtin
 
 
-@builtin(ON_REALS, aliases=["GeLU"])
+def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
+    x = xp.clip(x, -40, 40)  # The slope is 0 or 1 well before that, and x * x stays finite.
+    square = x * x
+    if approximate == "none":
+        density = xp.exp(square * -0.5) / math.sqrt(2 * math.pi)
+        return g * (0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)) + x * density)
+    c = math.sqrt(2 / math.pi)
+    tanh = xp.tanh(x * (c + c * 0.044715 * square))
+    inner_slope = c + 3 * c * 0.044715 * square
+    return g * (0.5 + 0.5 * tanh) * (1 + x * (1 - tanh) * inner_slope)
+
+
+@builtin(ON_REALS, aliases=["GeLU"], grad={"x": _grad_gelu})
 def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the normal distribution's probability below x, exactly or by a tanh."""
     if approximate == "tanh":
@@ -24,7 +44,12 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
-@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["Softmax"])
+def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+    """From the gradient of the probabilities to that of the scores."""
+    return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
+
+
+@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["Softmax"], grad={"x": grad_softmax})
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
     powers = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
@@ -37,7 +62,11 @@ def _log_sum_exp(exponents: Array, axis: Axes) -> Array:
     return np.log(accurate_sum(np.asarray(np.exp(exponents)), axis, keepdims=True))
 
 
-@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["LogSoftmax"])
+def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+    return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
+
+
+@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["LogSoftmax"], grad={"x": _grad_log_softmax})
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
     shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
@@ -45,7 +74,21 @@ def log_softmax(x: In, axis: int = -1) -> Array:
     return shifted
 
 
-@builtin(IN_FLOAT32, infer=infer_reduction, widen=False, autocast="follow", aliases=["LogSumExp"])
+def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
+    g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
+    shares = xp.exp(x - xp.where(out == -math.inf, 0, out))
+    # They would sum to 1 but for the rounding of out, which counts when it is large.
+    return g * safe_divide(xp, shares, xp.sum(shares, axis=axis, keepdims=True))
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=infer_reduction,
+    widen=False,
+    autocast="follow",
+    aliases=["LogSumExp"],
+    grad={"x": _grad_logsumexp},
+)
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
     peak = np.maximum.reduce(x, axis, accumulator_dtype(x), keepdims=True, initial=-np.inf)
@@ -54,31 +97,46 @@ def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     return round_to_dtype_of(drop_reduced_axes(np.asarray(peak + np.log(sums)), axis, keepdims), x)
 
 
-@builtin(EXACT, dtypes=REAL, aliases=["ReLU"])
+@builtin(
+    EXACT, dtypes=REAL, aliases=["ReLU"], grad={"x": lambda xp, g, out: xp.where(out <= 0, 0, g)}
+)
 def relu(x: In) -> Array:
     """x where it is above 0, and 0 elsewhere. NaN stays."""
     return np.maximum(x, x.dtype.type(0))
 
 
-@builtin(ON_REALS, aliases=["LeakyReLU"])
+@builtin(
+    ON_REALS,
+    aliases=["LeakyReLU"],
+    grad={"x": lambda xp, g, x, negative_slope: xp.where(x > 0, g, g * negative_slope)},
+)
 def leaky_relu(x: In, negative_slope: float = 0.01) -> Array:
     """x where it is above 0, and negative_slope * x elsewhere."""
     return np.where(x > 0, x, negative_slope * x)
 
 
-@builtin(FLOATING, aliases=["Sigmoid"])
+@builtin(FLOATING, aliases=["Sigmoid"], grad=slope_from_out(lambda xp, out: out * (1 - out)))
 def sigmoid(x: In) -> Array:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + np.exp(-x))
 
 
-@builtin(ON_REALS, aliases=["SiLU"])
+def _slope_of_silu(xp: Namespace, x: Tensor) -> Tensor:
+    gate = xp.sigmoid(x)
+    return gate * (1 + xp.clip(x, -800, 800) * (1 - gate))  # Past that, inf * 0 must be 0.
+
+
+@builtin(ON_REALS, aliases=["SiLU"], grad=slope_from_x(_slope_of_silu))
 def silu(x: In) -> Array:
     """x * sigmoid(x)."""
     return x / (1 + np.exp(-x))
 
 
-@builtin(ON_REALS, autocast="float32", aliases=["Softplus"])
+def _grad_softplus(xp: Namespace, g: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    return xp.where(beta * x > threshold, g, g * xp.sigmoid(beta * x))
+
+
+@builtin(ON_REALS, autocast="float32", aliases=["Softplus"], grad={"x": _grad_softplus})
 def softplus(x: In, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above threshold."""
     scaled = beta * x

@@ -9,6 +9,13 @@ from ops.casting import Array
 from ops.dtype import NUMERIC, ORDERED, REAL, bool_, int64
 from ops.errors import DispatchValueError
 from ops.infer import infer_real_valued
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    conj,
+    slope_from_x,
+    unchanged,
+)
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import builtin
@@ -38,11 +45,27 @@ add = binary(
     EXACT,
     widen="scalars",
     aliases=["Add"],
+    grad={"x1": unchanged, "x2": unchanged},
 )
 subtract = binary(
-    "subtract", np.subtract, "x1 - x2.", EXACT, widen="scalars", dtypes=NUMERIC, aliases=["Sub"]
+    "subtract",
+    np.subtract,
+    "x1 - x2.",
+    EXACT,
+    widen="scalars",
+    dtypes=NUMERIC,
+    aliases=["Sub"],
+    grad={"x1": unchanged, "x2": lambda g: -g},
 )
-multiply = binary("multiply", np.multiply, "x1 * x2.", EXACT, widen="scalars", aliases=["Mul"])
+multiply = binary(
+    "multiply",
+    np.multiply,
+    "x1 * x2.",
+    EXACT,
+    widen="scalars",
+    aliases=["Mul"],
+    grad={"x1": lambda xp, g, x2: g * conj(xp, x2), "x2": lambda xp, g, x1: g * conj(xp, x1)},
+)
 divide = binary(
     "divide",
     np.divide,
@@ -51,6 +74,10 @@ divide = binary(
     widen="scalars",
     promote="to_float",
     aliases=["Div", "RealDiv"],
+    grad={
+        "x1": lambda xp, g, x2: g / conj(xp, x2),
+        "x2": lambda xp, g, x1, x2: -g * conj(xp, x1 / x2 / x2),
+    },
 )
 floor_divide = binary(
     "floor_divide",
@@ -59,6 +86,7 @@ floor_divide = binary(
     ROUNDED,
     dtypes=REAL,
     aliases=["FloorDiv"],
+    grad={"x1": None, "x2": None},
 )
 remainder = binary(
     "remainder",
@@ -67,6 +95,7 @@ remainder = binary(
     ROUNDED,
     dtypes=REAL,
     aliases=["FloorMod"],
+    grad={"x1": unchanged, "x2": lambda g, x1, x2: -g * (x1 // x2)},
 )
 
 
@@ -82,11 +111,30 @@ def _power(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
     return np.power(x1, x2, **ufunc_options)
 
 
+def _grad_pow_base(xp: Namespace, g: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    return g * conj(xp, x2 * x1 ** xp.where(x2 == 0, 0, x2 - 1))  # 0 ** -1 would make a NaN.
+
+
+def _grad_pow_exponent(xp: Namespace, g: Tensor, x1: Tensor, out: Tensor) -> Tensor:
+    return g * conj(xp, out * xp.log(xp.where(x1 == 0, 1, x1)))
+
+
 pow = binary(
-    "pow", _power, "x1 ** x2.", ROUNDED, dtypes=NUMERIC, autocast="float32", aliases=["Pow"]
+    "pow",
+    _power,
+    "x1 ** x2.",
+    ROUNDED,
+    dtypes=NUMERIC,
+    autocast="float32",
+    aliases=["Pow"],
+    grad={"x1": _grad_pow_base, "x2": _grad_pow_exponent},
 )
-negative = unary("negative", np.negative, "-x.", EXACT, dtypes=NUMERIC, aliases=["Neg"])
-positive = unary("positive", np.positive, "+x: a copy.", EXACT, dtypes=NUMERIC)
+negative = unary(
+    "negative", np.negative, "-x.", EXACT, dtypes=NUMERIC, aliases=["Neg"], grad={"x": lambda g: -g}
+)
+positive = unary(
+    "positive", np.positive, "+x: a copy.", EXACT, dtypes=NUMERIC, grad={"x": unchanged}
+)
 abs = unary(
     "abs",
     np.absolute,
@@ -94,7 +142,15 @@ abs = unary(
     EXACT,
     infer=infer_real_valued,
     aliases=["Abs"],
+    grad={"x": lambda xp, g, x: g * xp.sign(x)},
 )
+
+
+def _unless_less(xp: Namespace, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """g where a is not less than b. At a tie, each side gets half."""
+    return xp.where(a < b, 0, xp.where(a == b, g / 2, g))
+
+
 maximum = binary(
     "maximum",
     np.maximum,
@@ -102,6 +158,10 @@ maximum = binary(
     EXACT,
     dtypes=ORDERED,
     aliases=["Maximum"],
+    grad={
+        "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x1, x2),
+        "x2": lambda xp, g, x1, x2: _unless_less(xp, g, x2, x1),
+    },
 )
 minimum = binary(
     "minimum",
@@ -110,10 +170,34 @@ minimum = binary(
     EXACT,
     dtypes=ORDERED,
     aliases=["Minimum"],
+    grad={
+        "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x2, x1),
+        "x2": lambda xp, g, x1, x2: _unless_less(xp, g, x1, x2),
+    },
 )
 
 
-@builtin(EXACT, dtypes=ORDERED, aliases=["ClipByValue"])
+def _grad_clip(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor) -> Tensor:
+    """At a bound, the gradient goes to x."""
+    if min is not None:
+        g = xp.where(x >= min, g, 0)
+    return g if max is None else xp.where(x <= max, g, 0)
+
+
+def _grad_clip_min(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor) -> Tensor:
+    return xp.where(x < min if max is None else (x < min) & (min < max), g, 0)
+
+
+def _grad_clip_max(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor) -> Tensor:
+    return xp.where(x > max if min is None else (x > max) | (max < min), g, 0)
+
+
+@builtin(
+    EXACT,
+    dtypes=ORDERED,
+    aliases=["ClipByValue"],
+    grad={"x": _grad_clip, "min": _grad_clip_min, "max": _grad_clip_max},
+)
 def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     """x held between min and max. An int bound beyond the dtype's range stops at its limit."""
     if min is None:
@@ -124,7 +208,7 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     return np.clip(x, min, max).astype(x.dtype, copy=False)
 
 
-@builtin(EXACT, infer=_infer_square, aliases=["Square"])
+@builtin(EXACT, infer=_infer_square, aliases=["Square"], grad=slope_from_x(lambda xp, x: 2 * x))
 def square(x: In, /) -> Array:
     """x * x. Bools give int64."""
     return x.astype(np.int64) if x.dtype.kind == "b" else np.multiply(x, x)

@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,7 +10,12 @@ from ops.casting import Array
 from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
 from ops.infer import broadcast_shapes, check_fits, same_size
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+)
 from ops.library._summation import accurate_sum
+from ops.library.activations import grad_softmax
 from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
 from ops.spec import TensorSpec
@@ -38,7 +44,90 @@ def _infer_attention(
     return batched_spec(broadcast_shapes(batch, value_batch), query.dtype, length, value_width)
 
 
-@builtin(infer=_infer_attention, promote="to_float", dtypes=Float(), autocast="low", widen=True)
+def _scale_or_default(query: Any, scale: float | None) -> float:
+    return max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
+def _probabilities(
+    xp: Namespace, query: Tensor, key: Tensor, mask: Tensor, is_causal: bool, scale: float | None
+) -> Tensor:
+    """Those of the forward call, made again: to save them would take length squared of memory."""
+    scores = (query * _scale_or_default(query, scale)) @ key.mT
+    if is_causal:
+        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=xp.bool))
+    if mask is None:
+        return xp.softmax(scores)
+    if mask.dtype is xp.bool:
+        scores = xp.where(mask, scores, -math.inf)
+    else:
+        scores = xp.astype(scores + mask, scores.dtype, copy=False)
+    sees_nothing = xp.all(scores == -math.inf, axis=-1, keepdims=True)
+    return xp.where(sees_nothing, 0, xp.softmax(xp.where(sees_nothing, 0, scores)))
+
+
+def _grad_mask(
+    xp: Namespace,
+    g: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    """That of the scores."""
+    probabilities = _probabilities(xp, query, key, attn_mask, is_causal, scale)
+    return grad_softmax(xp, g @ value.mT, probabilities, axis=-1)
+
+
+def _grad_query(
+    xp: Namespace,
+    g: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    of_scores = _grad_mask(xp, g, query, key, value, attn_mask, is_causal, scale)
+    return of_scores @ (key * _scale_or_default(query, scale))
+
+
+def _grad_key(
+    xp: Namespace,
+    g: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    of_scores = _grad_mask(xp, g, query, key, value, attn_mask, is_causal, scale)
+    return of_scores.mT @ (query * _scale_or_default(query, scale))
+
+
+def _grad_value(
+    xp: Namespace,
+    g: Tensor,
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    return _probabilities(xp, query, key, attn_mask, is_causal, scale).mT @ g
+
+
+@builtin(
+    infer=_infer_attention,
+    promote="to_float",
+    dtypes=Float(),
+    autocast="low",
+    widen=True,
+    grad={"query": _grad_query, "key": _grad_key, "value": _grad_value, "attn_mask": _grad_mask},
+)
 def scaled_dot_product_attention(
     query: In,
     key: In,
@@ -53,7 +142,7 @@ def scaled_dot_product_attention(
     A bool mask is True where a query may attend, and a float mask is added to the scores. A query
     that may attend nowhere gives zeros.
     """
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    scale = _scale_or_default(query, scale)
     scores = (query * scale) @ key.swapaxes(-1, -2)  # Scaled last, the product could overflow.
     if is_causal:
         attn_mask = np.tri(*scores.shape[-2:], dtype=bool)

@@ -8,6 +8,9 @@ from ops.casting import Array, cast, check_keeps_imaginary
 from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DispatchValueError
+from ops.library._grad import (
+    unchanged,
+)
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec
@@ -27,7 +30,9 @@ def _infer_asarray(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorS
     return obj.with_dtype(dtype)
 
 
-@builtin(infer=_infer_asarray, default_dtype=default_dtype_from_data, view=True)
+@builtin(
+    infer=_infer_asarray, default_dtype=default_dtype_from_data, view=True, grad={"obj": unchanged}
+)
 def asarray(
     obj: Source, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
 ) -> Array:
@@ -41,10 +46,16 @@ def _infer_astype(x: TensorSpec, dtype: Number) -> TensorSpec:
     return x.with_dtype(dtype)
 
 
-@builtin(infer=_infer_astype, view=True, aliases=["Cast"])
+@builtin(infer=_infer_astype, view=True, aliases=["Cast"], grad={"x": unchanged})
 def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
     """x in another dtype and its own format.
 
     Float to int truncates, stops at the limits and takes NaN to 0.
     """
     return cast(x, dtype) if copy or x.dtype != dtype.dtype else x
+
+
+@builtin(infer=lambda x: x, autocast="never", grad={"x": None}, aliases=["StopGradient"])
+def stop_gradient(x: Annotated[Any, Input(format=ANY_FORMAT)], /) -> Array:
+    """A copy of x that counts as a constant: no gradient flows through it."""
+    return x.copy()

@@ -13,6 +13,9 @@ from ops.device import Device
 from ops.dtype import Kind, Number, complex128
 from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.infer import checked_shape, shape_of_rank
+from ops.library._grad import (
+    unchanged,
+)
 from ops.library._rules import Data
 from ops.library.conversion import default_dtype_from_data
 from ops.promotion import RuleSet
@@ -58,7 +61,11 @@ def _infer_full(shape: Sizes, fill_value: TensorSpec, dtype: Number) -> TensorSp
 
 
 @builtin(
-    infer=_infer_full, default_dtype=default_dtype_from_data, autocast="never", aliases=["FillV2"]
+    infer=_infer_full,
+    default_dtype=default_dtype_from_data,
+    autocast="never",
+    aliases=["FillV2"],
+    grad={"fill_value": unchanged},
 )
 def full(
     shape: Sizes, fill_value: Data, *, dtype: DType = None, device: Device | None = None
@@ -165,7 +172,7 @@ def _infer_full_like(x: TensorSpec, fill_value: TensorSpec, dtype: Number) -> Te
     return _infer_full((), fill_value, dtype).with_shape(x.shape)
 
 
-@builtin(LIKE, infer=_infer_full_like, aliases=["FullLike"])
+@builtin(LIKE, infer=_infer_full_like, aliases=["FullLike"], grad={"fill_value": unchanged})
 def full_like(
     x: Template, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:

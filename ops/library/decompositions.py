@@ -1,5 +1,6 @@
 """The decompositions of the ``linalg`` extension."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -7,7 +8,14 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import complex_for, real_part
-from ops.errors import LinAlgError
+from ops.errors import DispatchValueError, LinAlgError
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    adjoint,
+    is_complex,
+    safe_divide,
+)
 from ops.library.linalg import (
     LAPACK,
     batched_spec,
@@ -49,7 +57,44 @@ def _min_size(m: Size, n: Size) -> Size:
     return None if m is None or n is None else min(m, n)
 
 
-@builtin(LAPACK, name="linalg.cholesky", infer=infer_square_matrices, aliases=["Cholesky"])
+def _diagonal_matrix(xp: Namespace, vector: Tensor) -> Tensor:
+    return xp.where(xp.eye(vector.shape[-1], dtype=xp.bool), vector[..., None, :], 0)
+
+
+def _onto_lower_triangle(xp: Namespace, gradient: Tensor) -> Tensor:
+    """A Hermitian matrix is read from its lower triangle, so only that has a gradient."""
+    diagonal = _diagonal_matrix(xp, xp.real(xp.linalg.diagonal(gradient)))
+    return xp.tril(gradient + adjoint(xp, gradient), k=-1) + diagonal
+
+
+def _mirrored(xp: Namespace, x: Tensor) -> Tensor:
+    """The Hermitian matrix that has the lower triangle of x."""
+    below = xp.tril(x, k=-1)
+    return below + adjoint(xp, below) + _diagonal_matrix(xp, xp.real(xp.linalg.diagonal(x)))
+
+
+def _times_inverse_adjoint(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
+    """a @ inv(adjoint(b))."""
+    return adjoint(xp, xp.linalg.solve(b, adjoint(xp, a)))
+
+
+def _grad_cholesky(xp: Namespace, g: Tensor, out: Tensor, upper: bool) -> Tensor:
+    if upper:
+        return adjoint(xp, _grad_cholesky(xp, adjoint(xp, g), adjoint(xp, out), upper=False))
+    factor = adjoint(xp, out)
+    middle = _mirrored(xp, factor @ g) / 2
+    return _onto_lower_triangle(
+        xp, _times_inverse_adjoint(xp, xp.linalg.solve(factor, middle), factor)
+    )
+
+
+@builtin(
+    LAPACK,
+    name="linalg.cholesky",
+    infer=infer_square_matrices,
+    aliases=["Cholesky"],
+    grad={"x": _grad_cholesky},
+)
 def cholesky(x: In, /, *, upper: bool = False) -> Array:
     """The lower triangle L for which L @ conj(L).mT is x, or the upper one."""
     return call_lapack("x is not positive definite.", np.linalg.cholesky, x, upper=upper)
@@ -67,7 +112,21 @@ def _checked_finite_triangle(x: Array) -> Array:
     return x
 
 
-@builtin(LAPACK, name="linalg.eigh", infer=_infer_eigh)
+def _grad_eigh(xp: Namespace, g: Sequence[Tensor], out: Sequence[Tensor]) -> Tensor:
+    """An eigenvector turns towards each other one, the faster the nearer their eigenvalues are."""
+    (of_values, of_vectors), (values, vectors) = g, out
+    is_diagonal = xp.eye(values.shape[-1], dtype=xp.bool)
+    gaps = xp.where(is_diagonal, 1, values[..., None, :] - values[..., :, None])
+    turns = safe_divide(xp, _skew(xp, adjoint(xp, vectors) @ of_vectors) / 2, gaps)
+    middle = xp.where(is_diagonal, of_values[..., None, :], turns)
+    return _onto_lower_triangle(xp, vectors @ middle @ adjoint(xp, vectors))
+
+
+def _skew(xp: Namespace, x: Tensor) -> Tensor:
+    return x - adjoint(xp, x)
+
+
+@builtin(LAPACK, name="linalg.eigh", infer=_infer_eigh, grad={"x": _grad_eigh})
 def eigh(x: In, /) -> Eig:
     """The eigenvalues, ascending, and the eigenvectors of a symmetric or Hermitian matrix."""
     return Eig(*call_lapack(_NO_EIGENVALUES, np.linalg.eigh, _checked_finite_triangle(x)))
@@ -77,7 +136,12 @@ def _infer_eigvalsh(x: TensorSpec) -> TensorSpec:
     return _infer_eigh(x)[0]
 
 
-@builtin(LAPACK, name="linalg.eigvalsh", infer=_infer_eigvalsh)
+def _grad_eigvalsh(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
+    vectors = xp.linalg.eigh(x).eigenvectors
+    return _onto_lower_triangle(xp, (vectors * g[..., None, :]) @ adjoint(xp, vectors))
+
+
+@builtin(LAPACK, name="linalg.eigvalsh", infer=_infer_eigvalsh, grad={"x": _grad_eigvalsh})
 def eigvalsh(x: In, /) -> Array:
     """The eigenvalues of a symmetric or Hermitian matrix, ascending."""
     return call_lapack(_NO_EIGENVALUES, np.linalg.eigvalsh, _checked_finite_triangle(x))
@@ -111,7 +175,27 @@ def _infer_qr(x: TensorSpec, mode: str) -> tuple[TensorSpec, TensorSpec]:
     return batched_spec(batch, x.dtype, m, k), batched_spec(batch, x.dtype, k, n)
 
 
-@builtin(LAPACK, name="linalg.qr", infer=_infer_qr, aliases=["Qr"])
+def _first_columns(xp: Namespace, g: Tensor, count: int, option: str) -> Tensor:
+    """The further ones are any basis of what is left, so they have no derivative."""
+    if g.shape[-1] > count and g.device != "meta" and xp.any(g[..., count:]):
+        raise DispatchValueError(
+            f"the vectors past the first {count} have no gradient. Pass {option}."
+        )
+    return g[..., :count]
+
+
+def _grad_qr(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[Tensor]) -> Tensor:
+    """For a wide x, the first k columns are a square problem, and the rest is Q @ R there."""
+    k = min(x.shape[-2:])
+    of_q, of_r = _first_columns(xp, g[0], k, "mode='reduced'"), g[1][..., :k, :]
+    q, r = out[0][..., :k], out[1][..., :k, :k]
+    of_q = of_q + x[..., k:] @ adjoint(xp, of_r[..., k:])
+    middle = _mirrored(xp, r @ adjoint(xp, of_r[..., :k]) - adjoint(xp, of_q) @ q)
+    square = _times_inverse_adjoint(xp, of_q + q @ middle, r)
+    return xp.concat([square, q @ of_r[..., k:]], axis=-1)
+
+
+@builtin(LAPACK, name="linalg.qr", infer=_infer_qr, aliases=["Qr"], grad={"x": _grad_qr})
 def qr(x: In, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     """Q with orthonormal columns and an upper triangle R, for which Q @ R is x."""
     return QR(
@@ -129,7 +213,32 @@ def _infer_svd(x: TensorSpec, full_matrices: bool = False) -> tuple[TensorSpec, 
     )
 
 
-@builtin(LAPACK, name="linalg.svd", infer=_infer_svd, aliases=["Svd"])
+def _grad_svd(xp: Namespace, g: Sequence[Tensor], out: Sequence[Tensor]) -> Tensor:
+    """The vectors turn among themselves as those of ``eigh`` do, and out of their span by 1 / S."""
+    s, k, option = out[1], out[1].shape[-1], "full_matrices=False"
+    u, v = out[0][..., :k], adjoint(xp, out[2])[..., :k]
+    of_u, of_v = (
+        _first_columns(xp, g[0], k, option),
+        _first_columns(xp, adjoint(xp, g[2]), k, option),
+    )
+    in_u, in_v = adjoint(xp, u) @ of_u, adjoint(xp, v) @ of_v
+    by_row, by_column, is_diagonal = s[..., :, None], s[..., None, :], xp.eye(k, dtype=xp.bool)
+    turns = _skew(xp, in_u) * by_column + by_row * _skew(xp, in_v)
+    gaps = xp.where(is_diagonal, 1, by_column * by_column - by_row * by_row)
+    diagonal = g[1][..., None, :]
+    if is_complex(u):  # Each pair of vectors also has a phase.
+        diagonal = diagonal + safe_divide(
+            xp, xp.where(is_diagonal, _skew(xp, in_u), 0), 2 * by_column
+        )
+    gradient = u @ xp.where(is_diagonal, diagonal, safe_divide(xp, turns, gaps)) @ adjoint(xp, v)
+    if u.shape[-2] > k:
+        return gradient + safe_divide(xp, of_u - u @ in_u, by_column) @ adjoint(xp, v)
+    if v.shape[-2] > k:
+        return gradient + u @ adjoint(xp, safe_divide(xp, of_v - v @ in_v, by_column))
+    return gradient
+
+
+@builtin(LAPACK, name="linalg.svd", infer=_infer_svd, aliases=["Svd"], grad={"x": _grad_svd})
 def svd(x: In, /, *, full_matrices: bool = True) -> SVD:
     """The singular value decomposition, with S descending."""
     return SVD(*call_svd_routine(np.linalg.svd, x, full_matrices))
@@ -139,7 +248,12 @@ def _infer_svdvals(x: TensorSpec) -> TensorSpec:
     return _infer_svd(x)[1]
 
 
-@builtin(LAPACK, name="linalg.svdvals", infer=_infer_svdvals)
+def _grad_svdvals(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
+    u, _, vh = xp.linalg.svd(x, full_matrices=False)
+    return (u * g[..., None, :]) @ vh
+
+
+@builtin(LAPACK, name="linalg.svdvals", infer=_infer_svdvals, grad={"x": _grad_svdvals})
 def svdvals(x: In, /) -> Array:
     """The singular values, descending."""
     return singular_values(x)

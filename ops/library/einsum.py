@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import string
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,11 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import same_size
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    conj,
+)
 from ops.library._summation import accurate_sum
 from ops.library.products import CONTRACTION
 from ops.registry import builtin
@@ -127,7 +133,45 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int
     return product.reshape([sizes[label] for label in labels]), labels
 
 
-@builtin(CONTRACTION, infer=_infer_einsum, aliases=["Einsum"])
+def _grad_einsum(
+    xp: Namespace, g: Tensor, equation: str, operands: Sequence[Tensor]
+) -> list[Tensor]:
+    """Each operand's is the product of g with the others, for the labels that those have."""
+    inputs, result = _parse(equation, tuple(each.ndim for each in operands))
+    sizes = _label_sizes(inputs, [each.shape for each in operands])
+    letters = dict(zip(sizes, string.ascii_letters, strict=False))
+    gradients = []
+    for i, own in enumerate(inputs):
+        others = [j for j in range(len(inputs)) if j != i]
+        terms = [result, *(inputs[j] for j in others)]
+        known = tuple(label for label in dict.fromkeys(own) if any(label in x for x in terms))
+        *left, right = ["".join(letters[label] for label in term) for term in (*terms, known)]
+        factors = [conj(xp, operands[j]) for j in others]
+        product = xp.einsum(f"{','.join(left)}->{right}", g, *factors)
+        gradients.append(_onto_labels(xp, product, known, own, operands[i].shape))
+    return gradients
+
+
+def _onto_labels(
+    xp: Namespace, x: Tensor, labels: Labels, wanted: Labels, shape: tuple[int, ...]
+) -> Tensor:
+    """The reverse of ``_reduce_to_labels``: a summed axis is repeated, and a diagonal is filled."""
+    sizes = dict(zip(labels, x.shape, strict=True))
+    x = xp.reshape(x, tuple(sizes.pop(label, 1) for label in wanted))
+    for axis, label in enumerate(wanted):
+        if (first := wanted.index(label)) != axis:
+            square = tuple(size if i in (first, axis) else 1 for i, size in enumerate(shape))
+            x = xp.where(xp.reshape(xp.eye(shape[axis], dtype=xp.bool), square), x, 0)
+    return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, shape))
+
+
+@builtin(
+    CONTRACTION,
+    infer=_infer_einsum,
+    aliases=["Einsum"],
+    is_product=True,
+    grad={"operands": _grad_einsum},
+)
 def einsum(equation: str, *operands: In) -> Array:
     """Products summed over the letters that an equation such as "ij,jk->ik" drops."""
     inputs, result = _parse(equation, tuple(each.ndim for each in operands))

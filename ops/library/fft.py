@@ -12,6 +12,12 @@ from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, same_size
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    resized,
+)
 from ops.library.creation import default_dtype_float
 from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin
@@ -59,7 +65,41 @@ def _infer_transform(
     return spec_of(tuple(sizes), dtype)
 
 
-def _transform_rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) -> Rules:
+_ADJOINT_NORMS = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+def _adjoint(
+    xp: Namespace,
+    g: Tensor,
+    x_spec: Spec,
+    name: str,
+    s: OptionalInts,
+    axes: OptionalInts,
+    norm: str,
+) -> Tensor:
+    """A transform is linear, and its adjoint is the opposite one with the opposite scaling."""
+    axes, adjoint_norm = _transform_axes(s, axes, x_spec.ndim), _ADJOINT_NORMS[norm]
+    if name == "hfft":  # It is irfft(conj(x)) at the opposite scaling.
+        return xp.conj(_adjoint(xp, g, x_spec, "irfft", s, axes, adjoint_norm))
+    if name == "ihfft":
+        return _adjoint(xp, xp.conj(g), x_spec, "rfft", s, axes, adjoint_norm)
+    if name == "irfft":  # Each frequency but the first and the middle also stands for its mirror.
+        half = xp.moveaxis(xp.fft.rfftn(g, axes=axes, norm=adjoint_norm), axes[-1], -1)
+        frequencies = xp.arange(half.shape[-1])
+        is_mirrored = (frequencies > 0) & (2 * frequencies < g.shape[axes[-1]])
+        whole = xp.moveaxis(xp.where(is_mirrored, 2 * half, half), -1, axes[-1])
+    else:
+        lengths = [g.shape[axis] for axis in axes]
+        if name == "rfft":
+            lengths[-1] = x_spec.shape[axes[-1]] if s is None or s[-1] == -1 else s[-1]
+        opposite = xp.fft.fftn if name == "ifft" else xp.fft.ifftn
+        whole = opposite(g, s=tuple(lengths), axes=axes, norm=adjoint_norm)
+    return resized(xp, whole, x_spec.shape)
+
+
+def _transform_rules(
+    name: str, sides: Sides, infer: Callable[..., TensorSpec], grad: Callable[..., Tensor]
+) -> Rules:
     dtypes = Float() if sides == "to half" else INEXACT
     return {
         "name": f"fft.{name}",
@@ -67,6 +107,7 @@ def _transform_rules(name: str, sides: Sides, infer: Callable[..., TensorSpec]) 
         "promote": "to_float",
         "dtypes": dtypes,
         "widen": True,
+        "grad": {"x": grad},
     }
 
 
@@ -76,14 +117,24 @@ def _one_axis_rules(name: str, sides: Sides) -> Rules:
             raise DispatchValueError(f"n must be 1 or more, not {shown(n)}.")
         return _infer_transform(x, None if n is None else (n,), (axis,), sides)
 
-    return _transform_rules(name, sides, infer_one_axis)
+    def grad(
+        xp: Namespace, g: Tensor, x_spec: Spec, n: int | None, axis: int, norm: Norm
+    ) -> Tensor:
+        return _adjoint(xp, g, x_spec, name, None if n is None else (n,), (axis,), norm)
+
+    return _transform_rules(name, sides, infer_one_axis, grad)
 
 
 def _many_axes_rules(name: str, sides: Sides) -> Rules:
     def infer_many_axes(x: TensorSpec, s: OptionalInts, axes: OptionalInts) -> TensorSpec:
         return _infer_transform(x, s, axes, sides)
 
-    return _transform_rules(name, sides, infer_many_axes)
+    def grad(
+        xp: Namespace, g: Tensor, x_spec: Spec, s: OptionalInts, axes: OptionalInts, norm: Norm
+    ) -> Tensor:
+        return _adjoint(xp, g, x_spec, name.removesuffix("n"), s, axes, norm)
+
+    return _transform_rules(name, sides, infer_many_axes, grad)
 
 
 def _pad_if_empty(x: Array, axis: int) -> Array:
@@ -206,13 +257,13 @@ def _infer_shift(x: TensorSpec, axes: Axes) -> TensorSpec:
 SHIFT: Rules = {"infer": _infer_shift, "autocast": "never"}
 
 
-@builtin(SHIFT, name="fft.fftshift")
+@builtin(SHIFT, name="fft.fftshift", grad={"x": lambda xp, g, axes: xp.fft.ifftshift(g, axes=axes)})
 def fftshift(x: In, /, *, axes: Axes = None) -> Array:
     """x rolled so that frequency 0 is in the middle."""
     return np.fft.fftshift(x, axes) if x.ndim and axes != () else x.copy()
 
 
-@builtin(SHIFT, name="fft.ifftshift")
+@builtin(SHIFT, name="fft.ifftshift", grad={"x": lambda xp, g, axes: xp.fft.fftshift(g, axes=axes)})
 def ifftshift(x: In, /, *, axes: Axes = None) -> Array:
     """The inverse of fftshift."""
     return np.fft.ifftshift(x, axes) if x.ndim and axes != () else x.copy()

@@ -9,6 +9,13 @@ from ops.errors import DispatchValueError
 from ops.formats import Format
 from ops.infer import checked_shape
 from ops.layouts import Layout
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    moved_back,
+    unchanged,
+)
 from ops.registry import builtin
 from ops.spec import Shape, TensorSpec, element_count, shape_text
 
@@ -17,7 +24,7 @@ def _infer_to_format(x: TensorSpec, format: Format, c0: int | None, groups: int)
     return TensorSpec(x.shape, x.dtype, format, c0, groups)
 
 
-@builtin(infer=_infer_to_format, view=True, aliases=["TransData"])
+@builtin(infer=_infer_to_format, view=True, aliases=["TransData"], grad={"x": unchanged})
 def to_format(
     x: Annotated[Any, Input(format=ANY_FORMAT)],
     format: FormatLike,
@@ -52,7 +59,14 @@ def _infer_from_format(
     return spec
 
 
-@builtin(infer=_infer_from_format, view=True)
+def _grad_from_format(
+    xp: Namespace, g: Tensor, buffer_spec: Spec, format: Format, c0: int | None, groups: int
+) -> Tensor:
+    c0 = TensorSpec(g.shape, buffer_spec.dtype, format, c0, groups).c0  # The positions are wider.
+    return moved_back(xp, g, buffer_spec, lambda x: xp.from_format(x, format, g.shape, c0, groups))
+
+
+@builtin(infer=_infer_from_format, view=True, grad={"buffer": _grad_from_format})
 def from_format(
     buffer: In,
     format: FormatLike,

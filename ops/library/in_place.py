@@ -9,6 +9,9 @@ from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.infer import check_fits
 from ops.library import arithmetic, bitwise, products
+from ops.library._grad import (
+    unchanged,
+)
 from ops.library._rules import Written
 from ops.op_def import AnyOp
 from ops.registry import Rules, builtin
@@ -20,7 +23,7 @@ def _infer_assign(x: TensorSpec, value: TensorSpec) -> TensorSpec:
     return x
 
 
-@builtin(infer=_infer_assign, view=True, aliases=["Assign"])
+@builtin(infer=_infer_assign, view=True, aliases=["Assign"], grad={"x": None, "value": unchanged})
 def assign(x: Written, value: In, /) -> Array:
     """Write value into x, and return x."""
     x[...] = value
@@ -59,6 +62,7 @@ def _in_place(
 
     kernel.__doc__ = f"Write {op.name}(x1, x2) into x1, and return x1."
     rules: Rules = {"promote": op.promote, "dtypes": op.dtypes, "widen": op.widen}
+    rules["grad"] = op.grad or {}
     return builtin(rules, name=f"assign_{op.name}", aliases=aliases, infer=infer, view=True)(kernel)
 
 

@@ -20,6 +20,16 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    add_at,
+    along,
+    moved_back,
+    resized,
+    unchanged,
+)
 from ops.library._index_shape import out_of_bounds, selected_shape
 from ops.library._rules import Indices, Written
 from ops.registry import builtin
@@ -39,7 +49,12 @@ def _variant_getitem(x: TensorSpec, key: tuple[Any, ...]) -> Callable[..., Array
     return None if may_be_scalar or TensorSpec in kinds else operator.getitem
 
 
-@builtin(infer=_infer_getitem, variant=_variant_getitem, view=True)
+@builtin(
+    infer=_infer_getitem,
+    variant=_variant_getitem,
+    view=True,
+    grad={"x": lambda xp, g, x_spec, key: add_at(xp, g, key, x_spec.shape)},
+)
 def getitem(x: In, key: Key, /) -> Array:
     """x[key], by NumPy's rules. Ints and slices give a view; arrays and masks give a copy."""
     try:
@@ -59,7 +74,61 @@ def _infer_setitem(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> No
         check_fits("value", shape, target)
 
 
-@builtin(infer=_infer_setitem, narrows=True)
+def _infer_add_at(values: TensorSpec, key: tuple[Any, ...], shape: tuple[int, ...]) -> TensorSpec:
+    check_fits("values", values.shape, selected_shape(checked_shape(shape), key))
+    return spec_of(shape, values.dtype)
+
+
+@builtin(
+    infer=_infer_add_at,
+    widen=True,
+    autocast="never",
+    grad={"values": lambda g, key: g[key]},
+    name="add_at",
+)
+def add_at_key(values: In, key: Key, shape: tuple[int, ...], /) -> Array:
+    """Zeros of a shape, with values added where key selects: the gradient of x[key]."""
+    result = np.zeros(shape, values.dtype)
+    indices = [each for each in key if isinstance(each, ndarray) and each.dtype != np.bool_]
+    try:
+        if not indices:  # Then no element is selected twice.
+            result[key] = values
+        elif len(key) == 1 and result.size:  # Whole rows. NumPy is far quicker on a flat array.
+            width = result.size // len(result)
+            check_bounds("key", indices[0], 0, len(result))
+            places = indices[0].astype(np.intp)[..., None] * width + np.arange(width)
+            rows = np.broadcast_to(values, (*indices[0].shape, *shape[1:]))
+            np.add.at(result.ravel(), places.ravel(), rows.ravel())
+        else:
+            np.add.at(result, key, values)
+    except IndexError as error:
+        reraise_if_from_signal(error)
+        raise _index_error(result, key) from None
+    except ValueError as error:  # How much a mask selects is known only now.
+        reraise_if_from_signal(error)
+        raise DispatchValueError("values does not broadcast to what key selects.") from None
+    return result
+
+
+def _grad_setitem(g: Tensor, key: tuple[Any, ...]) -> Tensor:
+    rest = g.copy()
+    rest[key] = 0
+    return rest
+
+
+def _grad_setitem_value(xp: Namespace, g: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """Where an index repeats, the last write wins."""
+    selected = g[key]
+    if all(getattr(each, "dtype", xp.bool) is xp.bool for each in key):
+        return selected
+    order, winners = xp.reshape(xp.arange(selected.size), selected.shape), xp.full(g.shape, -1)
+    winners[key] = order
+    return xp.where(winners[key] == order, selected, 0)
+
+
+@builtin(
+    infer=_infer_setitem, narrows=True, grad={"x": _grad_setitem, "value": _grad_setitem_value}
+)
 def setitem(x: Written, key: Key, value: In, /) -> None:
     """x[key] = value. A wider float is rounded to the dtype of x."""
     while value.ndim and len(value) == 1:  # NumPy takes leading ones with some keys only.
@@ -117,7 +186,11 @@ def _infer_take(x: TensorSpec, indices: TensorSpec, axis: int | None) -> TensorS
     return x.with_shape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
-@builtin(infer=_infer_take, autocast="never", aliases=["Gather"])
+def _grad_take(xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: int | None) -> Tensor:
+    return add_at(xp, g, along(axis or 0, x_spec.ndim, indices), x_spec.shape)
+
+
+@builtin(infer=_infer_take, autocast="never", aliases=["Gather"], grad={"x": _grad_take})
 def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     """The elements at indices along an axis, which the axes of indices replace."""
     axis = (axis or 0) % x.ndim
@@ -133,7 +206,19 @@ def _infer_take_along_axis(x: TensorSpec, indices: TensorSpec, axis: int) -> Ten
     return spec_of(broadcast_shapes(with_size(x.shape, axis, 1), indices.shape), x.dtype)
 
 
-@builtin(infer=_infer_take_along_axis, autocast="never", aliases=["GatherD"])
+def grad_take_along_axis(
+    xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: int
+) -> Tensor:
+    """Each element of g, added where its index says."""
+    return moved_back(xp, g, x_spec, lambda x: xp.take_along_axis(x, indices, axis=axis))
+
+
+@builtin(
+    infer=_infer_take_along_axis,
+    autocast="never",
+    aliases=["GatherD"],
+    grad={"x": grad_take_along_axis},
+)
 def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
     """For each lane of x along an axis, the elements at that lane's indices."""
     check_bounds("indices", indices, axis % x.ndim, x.shape[axis])
@@ -158,7 +243,12 @@ def _infer_embedding(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
     return weight.with_shape(None if indices.shape is None else (*indices.shape, width))
 
 
-@builtin(infer=_infer_embedding, autocast="never", aliases=["Embedding"])
+@builtin(
+    infer=_infer_embedding,
+    autocast="never",
+    aliases=["Embedding"],
+    grad={"weight": lambda xp, g, indices, weight_spec: add_at(xp, g, indices, weight_spec.shape)},
+)
 def embedding(indices: Indices, weight: In) -> Array:
     """The rows of weight at indices, which may not be negative."""
     check_bounds("indices", indices, 0, len(weight), allow_negative=False)
@@ -196,7 +286,19 @@ def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorS
     return x
 
 
-@builtin(infer=_infer_scatter_add, widen=True, aliases=["ScatterAddExt"])
+def _grad_scatter_add_src(
+    xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec
+) -> Tensor:
+    lanes = [slice(None if i == axis % g.ndim else size) for i, size in enumerate(index.shape)]
+    return resized(xp, xp.take_along_axis(g[tuple(lanes)], index, axis=axis), src_spec.shape)
+
+
+@builtin(
+    infer=_infer_scatter_add,
+    widen=True,
+    aliases=["ScatterAddExt"],
+    grad={"x": unchanged, "src": _grad_scatter_add_src},
+)
 def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
     """A copy of x, with each element of src added where index says along an axis."""
     check_bounds("index", index, axis % x.ndim, x.shape[axis], allow_negative=False)

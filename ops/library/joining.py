@@ -15,6 +15,13 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    along,
+    unchanged,
+)
 from ops.library._rules import Unpromoted
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
@@ -60,7 +67,20 @@ def _variant_concat(arrays: Sequence[TensorSpec], axis: int | None) -> Callable[
     return _numpy_concatenate if axis == 0 else None
 
 
-@builtin(infer=infer_concat, variant=_variant_concat, aliases=["Concat"])
+def _grad_concat(
+    xp: Namespace, g: Tensor, arrays_spec: Sequence[Spec], axis: int | None
+) -> list[Tensor]:
+    parts, start = [], 0
+    for spec in arrays_spec:
+        stop = start + (spec.size if axis is None else spec.shape[axis])
+        parts.append(xp.reshape(g[along(axis or 0, g.ndim, slice(start, stop))], spec.shape))
+        start = stop
+    return parts
+
+
+@builtin(
+    infer=infer_concat, variant=_variant_concat, aliases=["Concat"], grad={"arrays": _grad_concat}
+)
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
     return _numpy_concatenate(arrays, axis)
@@ -75,7 +95,11 @@ def _infer_stack(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
     return arrays[0].with_shape((*shape[:axis], len(arrays), *shape[axis:]))
 
 
-@builtin(infer=_infer_stack, aliases=["Stack"])
+@builtin(
+    infer=_infer_stack,
+    aliases=["Stack"],
+    grad={"arrays": lambda xp, g, axis: xp.unstack(g, axis=axis)},
+)
 def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     """Tensors of one shape, joined along a new axis."""
     return np.stack(arrays, axis)
@@ -98,7 +122,12 @@ def _infer_split(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
     return [spec_of(shape, x.dtype)] * output_num
 
 
-@builtin(infer=_infer_split, view=True, aliases=["Split"])
+@builtin(
+    infer=_infer_split,
+    view=True,
+    aliases=["Split"],
+    grad={"x": lambda xp, g, output_num, axis: xp.concat(g, axis=axis) if output_num > 1 else g},
+)
 def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
     """A tuple of output_num equal views along an axis. With an output_num of 1, one Tensor."""
     step = x.shape[axis] // output_num
@@ -119,7 +148,12 @@ def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
     return [spec_of(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)] * count
 
 
-@builtin(infer=_infer_unstack, view=True, aliases=["Unstack"])
+@builtin(
+    infer=_infer_unstack,
+    view=True,
+    aliases=["Unstack"],
+    grad={"x": lambda xp, g, axis: xp.stack(g, axis=axis)},
+)
 def unstack(x: In, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view for each index along an axis."""
     front = np.moveaxis(x, axis, 0)
@@ -133,7 +167,7 @@ def _infer_broadcast_arrays(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec_of(shape, each.dtype) for each in arrays]
 
 
-@builtin(infer=_infer_broadcast_arrays, autocast="never")
+@builtin(infer=_infer_broadcast_arrays, autocast="never", grad={"arrays": unchanged})
 def broadcast_arrays(*arrays: Unpromoted) -> tuple[Array, ...]:
     """A copy of each tensor in their common shape, and in its own dtype."""
     shape: Any = ()
@@ -149,7 +183,17 @@ def _infer_meshgrid(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorS
     return [each.with_shape(sizes) for each in arrays]
 
 
-@builtin(infer=_infer_meshgrid, autocast="never", aliases=["Meshgrid"])
+def _grad_meshgrid(xp: Namespace, g: Sequence[Tensor], indexing: str) -> list[Tensor]:
+    axes = list(range(len(g)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    others = [tuple(axis for axis in axes if axis != own) for own in axes]
+    return [xp.sum(each, axis=axis) for each, axis in zip(g, others, strict=True)]
+
+
+@builtin(
+    infer=_infer_meshgrid, autocast="never", aliases=["Meshgrid"], grad={"arrays": _grad_meshgrid}
+)
 def meshgrid(*arrays: In, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
     """A grid of coordinates for each vector. "xy" swaps the first two axes, as plots do."""
     return tuple(np.meshgrid(*arrays, indexing=indexing))

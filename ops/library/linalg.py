@@ -1,7 +1,7 @@
 """The ``linalg`` extension, but for its decompositions. Each op works on a stack of matrices."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,6 +21,18 @@ from ops.infer import (
     shape_of_rank,
 )
 from ops.library import reductions
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    adjoint,
+    conj,
+    is_complex,
+    moved_back,
+    safe_divide,
+    shared_among_ties,
+    with_reduced_axes,
+)
 from ops.library._summation import drop_reduced_axes, reduce_terms
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
@@ -85,7 +97,17 @@ def _infer_cross(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
     return spec_of(shape, x1.dtype)
 
 
-@builtin(name="linalg.cross", infer=_infer_cross, dtypes=NUMERIC, widen=True, aliases=["Cross"])
+@builtin(
+    name="linalg.cross",
+    infer=_infer_cross,
+    dtypes=NUMERIC,
+    widen=True,
+    aliases=["Cross"],
+    grad={
+        "x1": lambda xp, g, x2, axis: xp.linalg.cross(conj(xp, x2), g, axis=axis),
+        "x2": lambda xp, g, x1, axis: xp.linalg.cross(g, conj(xp, x1), axis=axis),
+    },
+)
 def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The cross products of the vectors of length 3 along an axis."""
     axis = axis if axis < 0 else axis - max(x1.ndim, x2.ndim)
@@ -98,7 +120,14 @@ def _infer_outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of(shape_of_rank("x1", x1, 1) + shape_of_rank("x2", x2, 1), x1.dtype)
 
 
-@builtin(CONTRACTION, name="linalg.outer", infer=_infer_outer, autocast="follow", aliases=["Outer"])
+@builtin(
+    CONTRACTION,
+    name="linalg.outer",
+    infer=_infer_outer,
+    autocast="follow",
+    aliases=["Outer"],
+    grad={"x1": lambda xp, g, x2: g @ conj(xp, x2), "x2": lambda xp, g, x1: conj(xp, x1) @ g},
+)
 def outer(x1: In, x2: In, /) -> Array:
     """The matrix of the products of two vectors' elements."""
     return x1[:, None] * x2
@@ -112,7 +141,16 @@ def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
     return batched_spec(batch, x.dtype, max(length, 0))
 
 
-@builtin(name="linalg.diagonal", infer=_infer_diagonal, autocast="never")
+@builtin(
+    name="linalg.diagonal",
+    infer=_infer_diagonal,
+    autocast="never",
+    grad={
+        "x": lambda xp, g, x_spec, offset: moved_back(
+            xp, g, x_spec, lambda x: xp.linalg.diagonal(x, offset=offset)
+        )
+    },
+)
 def diagonal(x: In, /, *, offset: int = 0) -> Array:
     """A copy of a diagonal of each matrix. A positive offset is above the main one."""
     return x.diagonal(clamp_diagonal(x, offset), -2, -1).copy()
@@ -124,11 +162,16 @@ def _infer_trace(x: TensorSpec, dtype: Number) -> TensorSpec:
     )
 
 
+def _grad_trace(xp: Namespace, g: Tensor, x_spec: Spec, offset: int) -> Tensor:
+    return xp.where(xp.eye(*x_spec.shape[-2:], k=offset, dtype=xp.bool), g[..., None, None], 0)
+
+
 @builtin(
     name="linalg.trace",
     infer=_infer_trace,
     default_dtype=reductions.default_dtype_accumulation,
     aliases=["Trace"],
+    grad={"x": _grad_trace},
 )
 def trace(x: In, /, *, offset: int = 0, dtype: DType = None) -> Array:
     """The sum of a diagonal of each matrix, in the dtype that sum would give."""
@@ -139,7 +182,24 @@ def _infer_det(x: TensorSpec) -> TensorSpec:
     return batched_spec(matrix_dims(x, square=True)[0], x.dtype)
 
 
-@builtin(LAPACK, name="linalg.det", infer=_infer_det, aliases=["MatrixDeterminant"])
+def _grad_det(xp: Namespace, g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """g times the cofactors, which a singular matrix has too, but no inverse to give them."""
+    try:
+        return (g * conj(xp, out))[..., None, None] * adjoint(xp, xp.linalg.inv(x))
+    except LinAlgError:
+        u, s, vh = xp.linalg.svd(x)
+        scale = g * conj(xp, xp.linalg.det(u) * xp.linalg.det(vh))
+        others = reductions.product_of_others(xp, s)
+        return (u * (scale[..., None] * others)[..., None, :]) @ vh
+
+
+@builtin(
+    LAPACK,
+    name="linalg.det",
+    infer=_infer_det,
+    aliases=["MatrixDeterminant"],
+    grad={"x": _grad_det},
+)
 def det(x: In, /) -> Array:
     """The determinant."""
     return np.linalg.det(x)
@@ -156,19 +216,41 @@ def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return _infer_det(x), _infer_det(x).with_dtype(real_part(x.dtype))
 
 
-@builtin(LAPACK, name="linalg.slogdet", infer=_infer_slogdet)
+def _grad_slogdet(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[Tensor]) -> Tensor:
+    of_sign, scale = g
+    if is_complex(x):  # The sign then turns with x.
+        scale = scale + 1j * xp.imag(of_sign * xp.conj(out[0]))
+    return scale[..., None, None] * adjoint(xp, xp.linalg.inv(x))
+
+
+@builtin(LAPACK, name="linalg.slogdet", infer=_infer_slogdet, grad={"x": _grad_slogdet})
 def slogdet(x: In, /) -> Slogdet:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return Slogdet(*np.linalg.slogdet(x))
 
 
-@builtin(LAPACK, name="linalg.inv", infer=infer_square_matrices, aliases=["MatrixInverse"])
+@builtin(
+    LAPACK,
+    name="linalg.inv",
+    infer=infer_square_matrices,
+    aliases=["MatrixInverse"],
+    grad={"x": lambda xp, g, out: -adjoint(xp, out) @ g @ adjoint(xp, out)},
+)
 def inv(x: In, /) -> Array:
     """The inverse."""
     return call_lapack("x is singular, and has no inverse.", np.linalg.inv, x)
 
 
-@builtin(LAPACK, name="linalg.matrix_power", infer=infer_square_matrices)
+def _grad_matrix_power(xp: Namespace, g: Tensor, x: Tensor, n: int) -> Tensor:
+    """The power of the blocks [[A, g], [0, A]] has the derivative of A's, along g, at top right."""
+    a, size = adjoint(xp, x), x.shape[-1]
+    rows = [xp.concat([a, g], axis=-1), xp.concat([xp.zeros_like(a), a], axis=-1)]
+    return xp.linalg.matrix_power(xp.concat(rows, axis=-2), n)[..., :size, size:]
+
+
+@builtin(
+    LAPACK, name="linalg.matrix_power", infer=infer_square_matrices, grad={"x": _grad_matrix_power}
+)
 def matrix_power(x: In, n: int, /) -> Array:
     """x multiplied by itself n times. A negative n inverts it first."""
     return np.array(
@@ -186,7 +268,26 @@ def _infer_solve(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return batched_spec(broadcast_shapes(batch, x2.shape[:-2]), x1.dtype, n, *columns)
 
 
-@builtin(LAPACK, name="linalg.solve", infer=_infer_solve, aliases=["MatrixSolve"])
+def _grad_solve_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec) -> Tensor:
+    if x2_spec.ndim == 1:
+        return xp.linalg.solve(adjoint(xp, x1), g[..., None])[..., 0]
+    return xp.linalg.solve(adjoint(xp, x1), g)
+
+
+def _grad_solve_x1(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Tensor) -> Tensor:
+    of_x2 = _grad_solve_x2(xp, g, x1, x2_spec)
+    if x2_spec.ndim == 1:
+        of_x2, out = of_x2[..., None], out[..., None]
+    return -of_x2 @ adjoint(xp, out)
+
+
+@builtin(
+    LAPACK,
+    name="linalg.solve",
+    infer=_infer_solve,
+    aliases=["MatrixSolve"],
+    grad={"x1": _grad_solve_x1, "x2": _grad_solve_x2},
+)
 def solve(x1: In, x2: In, /) -> Array:
     """The X for which x1 @ X is x2, which is one vector or a stack of matrices."""
     return call_lapack("x1 is singular, so there is no single solution.", np.linalg.solve, x1, x2)
@@ -222,7 +323,26 @@ def _infer_pinv(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
     return batched_spec(batch, x.dtype, columns, rows)
 
 
-@builtin(LAPACK, name="linalg.pinv", infer=_infer_pinv)
+def _grad_pinv(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, rtol: Tensor) -> Tensor:
+    """Golub and Pereyra's formula, and a term for the singular values that rtol drops."""
+    inverse, h = adjoint(xp, out), adjoint(xp, g)
+    left, right = h @ out @ inverse, inverse @ out @ h
+    gradient = -inverse @ g @ inverse + left - x @ (out @ left) + right - right @ out @ x
+    if rtol is None:  # They are then 0 but for rounding.
+        return gradient
+    # Turning a kept direction i towards a dropped one j gains s_j / (s_i ** 2 - s_j ** 2).
+    u, s, vh = xp.linalg.svd(x, full_matrices=False)
+    is_kept = xp.arange(s.shape[-1]) < xp.linalg.matrix_rank(x, rtol=rtol)[..., None]
+    is_pair = is_kept[..., :, None] & ~is_kept[..., None, :]
+    kept = xp.where(is_pair, s[..., :, None], 1)
+    ratio = xp.where(is_pair, s[..., None, :] / kept, 0)
+    gain = ratio / (kept * kept * (1 - ratio * ratio))
+    m = adjoint(xp, u) @ h @ adjoint(xp, vh)
+    turn = (gain * ratio + (gain * ratio).mT) * m + (gain + gain.mT) * adjoint(xp, m)
+    return gradient + u @ turn @ vh
+
+
+@builtin(LAPACK, name="linalg.pinv", infer=_infer_pinv, grad={"x": _grad_pinv, "rtol": None})
 def pinv(x: In, /, *, rtol: Tolerance = None) -> Array:
     """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
     return call_svd_routine(np.linalg.pinv, x, _rtol_or_default(x, rtol))
@@ -235,7 +355,30 @@ def _infer_vector_norm(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
     return spec_of(reduced_shape(x.shape, axis, keepdims), real_part(x.dtype))
 
 
-@builtin(NORM, name="linalg.vector_norm", infer=_infer_vector_norm, aliases=["LinalgVectorNorm"])
+def _grad_vector_norm(
+    xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float
+) -> Tensor:
+    """It is 0 where the norm is, and for an element that is."""
+    if ord == 0:
+        return xp.zeros_like(x)
+    if math.isinf(ord):
+        sizes, pick = xp.abs(x), xp.max if ord > 0 else xp.min
+        return xp.sign(x) * shared_among_ties(xp, g, sizes, pick(sizes, axis=axis), axis)
+    g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
+    if ord == 2:
+        return g * safe_divide(xp, x, out)
+    is_zero = (x == 0) | (out == 0)
+    shares = xp.where(is_zero, 1, xp.abs(x)) / xp.where(is_zero, 1, out)
+    return xp.where(is_zero, 0, g * xp.sign(x) * shares ** (ord - 1))
+
+
+@builtin(
+    NORM,
+    name="linalg.vector_norm",
+    infer=_infer_vector_norm,
+    aliases=["LinalgVectorNorm"],
+    grad={"x": _grad_vector_norm},
+)
 def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     """sum(abs(x) ** ord) ** (1 / ord). inf gives the greatest size, and 0 counts the nonzeros."""
     return reductions.round_to_dtype_of(_norm(x, axis, keepdims, ord), x)
@@ -273,7 +416,29 @@ def _infer_matrix_norm(x: TensorSpec, keepdims: bool, ord: float | str) -> Tenso
     return batched_spec(matrix_dims(x)[0], real_part(x.dtype), *((1, 1) if keepdims else ()))
 
 
-@builtin(NORM, name="linalg.matrix_norm", infer=_infer_matrix_norm, widen=True)
+def _grad_matrix_norm(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, ord: Any) -> Tensor:
+    if ord == "fro":
+        return _grad_vector_norm(xp, g, x, out, (-2, -1), 2)
+    g = xp.reshape(g, x.shape[:-2])
+    pick = xp.min if ord in (-1, -2, -math.inf) else xp.max
+    if ord in ("nuc", 2, -2):
+        u, s, vh = xp.linalg.svd(x, full_matrices=False)
+        of_s = g[..., None] if ord == "nuc" else shared_among_ties(xp, g, s, pick(s, axis=-1), -1)
+        return (u * of_s[..., None, :]) @ vh
+    axis = -2 if abs(ord) == 1 else -1
+    sums = xp.sum(xp.abs(x), axis=axis)
+    return xp.sign(x) * xp.expand_dims(
+        shared_among_ties(xp, g, sums, pick(sums, axis=-1), -1), axis
+    )
+
+
+@builtin(
+    NORM,
+    name="linalg.matrix_norm",
+    infer=_infer_matrix_norm,
+    widen=True,
+    grad={"x": _grad_matrix_norm},
+)
 def matrix_norm(
     x: In, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] = "fro"
 ) -> Array:

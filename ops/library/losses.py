@@ -9,6 +9,10 @@ from ops.casting import Array
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
 from ops.infer import broadcast, check_min_rank, same_size, shape_of_rank
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+)
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum
 from ops.library.activations import log_softmax
@@ -31,7 +35,20 @@ def _infer_mse_loss(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> 
     return unreduced if reduction == "none" else spec_of((), x.dtype)
 
 
-@builtin(IN_FLOAT32, infer=_infer_mse_loss, aliases=["MSELoss"])
+def _grad_mse_loss(g: Tensor, x: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
+    difference = x - target
+    return difference * (g * (2 / max(difference.size, 1) if reduction == "mean" else 2))
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_mse_loss,
+    aliases=["MSELoss"],
+    grad={
+        "x": _grad_mse_loss,
+        "target": lambda g, x, target, reduction: _grad_mse_loss(g, target, x, reduction),
+    },
+)
 def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     """(x - target) ** 2: for each element, or its mean or sum."""
     losses = np.square(x - target)
@@ -72,7 +89,104 @@ def _infer_cross_entropy(
     return spec_of(items if reduction == "none" else (), x.dtype)
 
 
-@builtin(IN_FLOAT32, infer=_infer_cross_entropy, aliases=["CrossEntropyLoss"])
+def _by_class(xp: Namespace, vector: Tensor, x: Tensor) -> Tensor:
+    """A vector along the axis of x that has the classes."""
+    return vector if x.ndim <= 2 else xp.reshape(vector, (-1, *[1] * (x.ndim - 2)))
+
+
+def _items(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+) -> tuple[Tensor, Tensor]:
+    """Each item's target as probabilities, and the gradient of its loss. Both broadcast to x."""
+    axis = min(x.ndim - 1, 1)
+    new_axis = (*[slice(None)] * axis, None)
+    g = g[new_axis] if reduction == "none" else g
+    if target.dtype.category is Kind.FLOAT:
+        return target, g / (x.size // max(x.shape[axis], 1)) if reduction == "mean" else g
+    labels = target[new_axis]
+    is_label, is_counted = (
+        labels == _by_class(xp, xp.arange(x.shape[axis]), x),
+        labels != ignore_index,
+    )
+    if reduction == "mean" and weight is None:
+        g = g / xp.sum(is_counted)
+    elif reduction == "mean":
+        g = g / xp.sum((is_label & is_counted) * _by_class(xp, weight, x))
+    return is_label.astype(x.dtype), xp.where(is_counted, g, 0)
+
+
+def _smoothed(x: Tensor, probabilities: Tensor, label_smoothing: float) -> Tensor:
+    if not label_smoothing:
+        return probabilities
+    return (1 - label_smoothing) * probabilities + label_smoothing / x.shape[min(x.ndim - 1, 1)]
+
+
+def _grad_logits(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+    label_smoothing: float,
+) -> Tensor:
+    axis = min(x.ndim - 1, 1)
+    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
+    wanted, predicted = _smoothed(x, wanted, label_smoothing), xp.softmax(x, axis)
+    if weight is not None:
+        wanted = wanted * _by_class(xp, weight, x)
+    if weight is not None or target.dtype.category is Kind.FLOAT:  # Else they sum to 1.
+        predicted = predicted * xp.sum(wanted, axis=axis, keepdims=True)
+    return (predicted - wanted) * g
+
+
+def _grad_target(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    reduction: Reduction,
+    label_smoothing: float,
+) -> Tensor:
+    _, g = _items(xp, g, x, target, weight, -1, reduction)
+    costs = xp.log_softmax(x, min(x.ndim - 1, 1)) * g * (label_smoothing - 1)
+    return costs if weight is None else costs * _by_class(xp, weight, x)
+
+
+def _grad_weight(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+    label_smoothing: float,
+) -> Tensor:
+    axis = min(x.ndim - 1, 1)
+    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
+    smoothed = _smoothed(x, wanted, label_smoothing)
+    costs = -smoothed * xp.where(smoothed == 0, 0, xp.log_softmax(x, axis))
+    if reduction == "mean" and target.dtype.category is not Kind.FLOAT:
+        costs = costs - wanted * out  # The weights are in the mean's divisor too.
+    return xp.moveaxis(costs * g, axis, -1)
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_cross_entropy,
+    aliases=["CrossEntropyLoss"],
+    grad={"x": _grad_logits, "target": _grad_target, "weight": _grad_weight},
+)
 def cross_entropy(
     x: In,
     target: Annotated[Any, Input(group=None, dtypes=REAL)],

@@ -7,7 +7,13 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
+from ops.grad_rule import Grad
 from ops.infer import check_fits, check_min_rank, same_size, shape_of_rank
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    unchanged,
+)
 from ops.library._rules import IN_FLOAT32
 from ops.library.reductions import unrounded_mean
 from ops.registry import builtin
@@ -44,13 +50,43 @@ def _scale_and_shift(
     return x
 
 
-@builtin(IN_FLOAT32, infer=_infer_last_axis_norm, aliases=["LayerNorm"])
+def _grad_layer_norm(xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    centred = x - xp.mean(x, axis=-1, keepdims=True)
+    gradient = _grad_rms_norm(xp, g, centred, weight, eps)
+    return gradient - xp.mean(gradient, axis=-1, keepdims=True)
+
+
+def _grad_rms_norm(
+    xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None
+) -> Tensor:
+    """The part of g along x is lost, as scaling x changes nothing."""
+    eps = xp.finfo(x.dtype).eps if eps is None else eps
+    scale = xp.rsqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
+    normalised, g = x * scale, g if weight is None else g * weight
+    return (g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)) * scale
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_last_axis_norm,
+    aliases=["LayerNorm"],
+    grad={
+        "x": _grad_layer_norm,
+        "weight": lambda xp, g, x, eps: g * xp.layer_norm(x, eps=eps),
+        "bias": unchanged,
+    },
+)
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
     return _scale_and_shift(_standardised(x, eps), weight, bias)
 
 
-@builtin(IN_FLOAT32, infer=_infer_last_axis_norm, aliases=["RmsNorm"])
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_last_axis_norm,
+    aliases=["RmsNorm"],
+    grad={"x": _grad_rms_norm, "weight": lambda xp, g, x, eps: g * xp.rms_norm(x, eps=eps)},
+)
 def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     """x over its root mean square along the last axis, times weight.
 
@@ -88,7 +124,44 @@ def _infer_batch_norm(
     return x
 
 
-@builtin(IN_FLOAT32, infer=_infer_batch_norm, aliases=["BatchNorm"])
+def _channels_last(xp: Namespace, g: Tensor) -> Tensor:
+    """A gradient for a vector of channels, which is then summed like any that was broadcast."""
+    return xp.moveaxis(g, 1, -1)
+
+
+def _grad_batch_norm(
+    xp: Namespace, g: Tensor, running_var: Tensor, weight: Tensor, eps: float
+) -> Tensor:
+    return xp.batch_norm(g, xp.zeros_like(running_var), running_var, weight, eps=eps)
+
+
+def _grad_running_var(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    eps: float,
+) -> Tensor:
+    scaled = xp.batch_norm(x, running_mean, running_var, weight, eps=eps)
+    return _channels_last(xp, g * scaled) * (-0.5 / (running_var + eps))
+
+
+_BATCH_NORM_GRAD: Grad = {
+    "x": _grad_batch_norm,
+    "running_mean": lambda xp, g, running_var, weight, eps: _channels_last(
+        xp, _grad_batch_norm(xp, -g, running_var, weight, eps)
+    ),
+    "running_var": _grad_running_var,
+    "weight": lambda xp, g, x, running_mean, running_var, eps: _channels_last(
+        xp, g * xp.batch_norm(x, running_mean, running_var, eps=eps)
+    ),
+    "bias": _channels_last,
+}
+
+
+@builtin(IN_FLOAT32, infer=_infer_batch_norm, aliases=["BatchNorm"], grad=_BATCH_NORM_GRAD)
 def batch_norm(
     x: In,
     running_mean: In,
@@ -117,7 +190,28 @@ def _infer_group_norm(
     return x
 
 
-@builtin(IN_FLOAT32, infer=_infer_group_norm, aliases=["GroupNorm"])
+def _grad_group_norm(
+    xp: Namespace, g: Tensor, x: Tensor, num_groups: int, weight: Tensor, eps: float
+) -> Tensor:
+    if weight is not None:
+        g = g * xp.reshape(weight, (-1, *[1] * (x.ndim - 2)))
+    groups = (len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+    gradient = _grad_layer_norm(xp, xp.reshape(g, groups), xp.reshape(x, groups), None, eps)
+    return xp.reshape(gradient, x.shape)
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_group_norm,
+    aliases=["GroupNorm"],
+    grad={
+        "x": _grad_group_norm,
+        "weight": lambda xp, g, x, num_groups, eps: _channels_last(
+            xp, g * xp.group_norm(x, num_groups, eps=eps)
+        ),
+        "bias": _channels_last,
+    },
+)
 def group_norm(
     x: In, num_groups: int, weight: In = None, bias: In = None, eps: float = 1e-5
 ) -> Array:

@@ -19,6 +19,14 @@ from ops.infer import (
     same_size,
     shape_of_rank,
 )
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    adjoint,
+    conj,
+    unchanged,
+)
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
@@ -51,11 +59,34 @@ def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array] | No
     return np.ndarray.dot if _is_small_matrix(x1) and _is_small_matrix(x2) else None
 
 
+def _as_rows(xp: Namespace, x: Tensor) -> Tensor:
+    """One matrix of all the vectors along the last axis."""
+    return x if x.ndim == 2 else xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _grad_matmul_x1(xp: Namespace, g: Tensor, x1_spec: Spec, x2: Tensor) -> Tensor:
+    if x2.ndim == 1:
+        g, x2 = g[..., None], x2[:, None]
+    return (g[..., None, :] if x1_spec.ndim == 1 else g) @ adjoint(xp, x2)
+
+
+def _grad_matmul_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec) -> Tensor:
+    if x2_spec.ndim == 1:
+        return xp.reshape(g, (g.size,)) @ conj(xp, _as_rows(xp, x1))
+    if x2_spec.ndim == 2:  # One large product, in place of a sum of many.
+        return adjoint(xp, _as_rows(xp, x1)) @ _as_rows(xp, g)
+    if x1.ndim == 1:
+        g, x1 = g[..., None, :], x1[None]
+    return adjoint(xp, x1) @ g
+
+
 @builtin(
     CONTRACTION,
     infer=infer_matmul,
     variant=_variant_matmul,
     aliases=["MatMul", "BatchMatMul", "linalg.matmul"],
+    is_product=True,
+    grad={"x1": _grad_matmul_x1, "x2": _grad_matmul_x2},
 )
 def matmul(x1: In, x2: In, /) -> Array:
     """x1 @ x2. Leading axes broadcast, and a vector counts as one row or one column."""
@@ -74,7 +105,17 @@ def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) ->
     return spec_of(shape, x.dtype)
 
 
-@builtin(CONTRACTION, infer=_infer_linear, aliases=["Dense"])
+@builtin(
+    CONTRACTION,
+    infer=_infer_linear,
+    aliases=["Dense"],
+    is_product=True,
+    grad={
+        "x": lambda xp, g, weight: g @ conj(xp, weight),
+        "weight": lambda xp, g, x: _as_rows(xp, g).mT @ conj(xp, _as_rows(xp, x)),
+        "bias": unchanged,
+    },
+)
 def linear(x: In, weight: In, bias: In = None) -> Array:
     """x @ weight.T + bias, with weight as (out, in)."""
     if x.ndim > 2:  # One large product is faster than a stack of small ones.
@@ -111,7 +152,33 @@ def _infer_tensordot(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
     return x1.with_shape(kept + [n for i, n in enumerate(b) if i not in second])
 
 
-@builtin(CONTRACTION, infer=_infer_tensordot, aliases=["linalg.tensordot"])
+def _other_axes(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return tuple(axis for axis in range(rank) if axis not in axes)
+
+
+def _grad_tensordot_x1(xp: Namespace, g: Tensor, x1_spec: Spec, x2: Tensor, axes: Pairs) -> Tensor:
+    first, second = _paired_axes(axes, x1_spec.ndim, x2.ndim)
+    kept = _other_axes(first, x1_spec.ndim)
+    summed = tuple(range(len(kept), g.ndim)), _other_axes(second, x2.ndim)
+    paired = [own for _, own in sorted(zip(second, first, strict=True))]
+    product = xp.tensordot(g, conj(xp, x2), axes=summed)
+    return xp.moveaxis(product, tuple(range(product.ndim)), (*kept, *paired))
+
+
+def _grad_tensordot_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, axes: Pairs) -> Tensor:
+    first, second = _paired_axes(axes, x1.ndim, x2_spec.ndim)
+    count = x1.ndim - len(first)  # Of the axes that g has from x1.
+    swapped = xp.permute_dims(g, (*range(count, g.ndim), *range(count)))
+    return _grad_tensordot_x1(xp, swapped, x2_spec, x1, (second, first))
+
+
+@builtin(
+    CONTRACTION,
+    infer=_infer_tensordot,
+    aliases=["linalg.tensordot"],
+    is_product=True,
+    grad={"x1": _grad_tensordot_x1, "x2": _grad_tensordot_x2},
+)
 def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:
     """The sum of products over the last n axes of x1 and the first n of x2, or over two lists."""
     return np.tensordot(x1, x2, _paired_axes(axes, x1.ndim, x2.ndim))
@@ -134,7 +201,16 @@ def _infer_vecdot(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
     return spec_of(reduced_shape(shape, axis, keepdims=False), x1.dtype)
 
 
-@builtin(CONTRACTION, infer=_infer_vecdot, autocast="follow", aliases=["linalg.vecdot"])
+@builtin(
+    CONTRACTION,
+    infer=_infer_vecdot,
+    autocast="follow",
+    aliases=["linalg.vecdot"],
+    grad={
+        "x1": lambda xp, g, x2, axis: conj(xp, xp.expand_dims(g, axis)) * x2,
+        "x2": lambda xp, g, x1, axis: xp.expand_dims(g, axis) * x1,
+    },
+)
 def vecdot(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The dot products of the vectors along an axis, with x1 conjugated."""
     return _vecdot(x1, x2, axis=axis if axis < 0 else axis - max(x1.ndim, x2.ndim))

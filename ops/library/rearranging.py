@@ -17,6 +17,12 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    moved_back,
+)
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 
@@ -46,7 +52,16 @@ def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpe
     return _with_checked_shape(x, with_size(shape, axis, sum(counts)))
 
 
-@builtin(infer=_infer_repeat, autocast="never", aliases=["RepeatInterleave"])
+@builtin(
+    infer=_infer_repeat,
+    autocast="never",
+    aliases=["RepeatInterleave"],
+    grad={
+        "x": lambda xp, g, x_spec, repeats, axis: moved_back(
+            xp, g, x_spec, lambda x: xp.repeat(x, repeats, axis=axis)
+        )
+    },
+)
 def repeat(x: In, repeats: Counts, /, *, axis: int | None = None) -> Array:
     """Each element repeated, by one count or by its own. With no axis, x is flattened first."""
     return np.repeat(x, np.asarray(repeats, np.intp), axis)
@@ -61,7 +76,16 @@ def _infer_tile(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
     return _with_checked_shape(x, [None if size is None else size * count for size, count in pairs])
 
 
-@builtin(infer=_infer_tile, autocast="never", aliases=["Tile"])
+@builtin(
+    infer=_infer_tile,
+    autocast="never",
+    aliases=["Tile"],
+    grad={
+        "x": lambda xp, g, x_spec, repetitions: moved_back(
+            xp, g, x_spec, lambda x: xp.tile(x, repetitions)
+        )
+    },
+)
 def tile(x: In, repetitions: tuple[int, ...], /) -> Array:
     """x repeated whole along each axis. The shorter of the two shapes gets 1s in front."""
     return np.tile(x, repetitions)
@@ -77,7 +101,12 @@ def _infer_roll(x: TensorSpec, shift: Counts, axis: Axes) -> TensorSpec:
     return x
 
 
-@builtin(infer=_infer_roll, autocast="never", aliases=["Roll"])
+def _grad_roll(xp: Namespace, g: Tensor, shift: Counts, axis: Axes) -> Tensor:
+    back = -shift if isinstance(shift, int) else tuple(-each for each in shift)
+    return xp.roll(g, back, axis=axis)
+
+
+@builtin(infer=_infer_roll, autocast="never", aliases=["Roll"], grad={"x": _grad_roll})
 def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
     """The elements moved along axes, and round from the end. With no axis, in flat order."""
     if axis == () or not x.size:
@@ -97,13 +126,23 @@ def clamp_diagonal(x: Array, k: int) -> int:
     return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
 
 
-@builtin(infer=_infer_triangle, autocast="never", aliases=["Tril"])
+@builtin(
+    infer=_infer_triangle,
+    autocast="never",
+    aliases=["Tril"],
+    grad={"x": lambda xp, g, k: xp.tril(g, k=k)},
+)
 def tril(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros above its k-th diagonal."""
     return np.tril(x, clamp_diagonal(x, k))
 
 
-@builtin(infer=_infer_triangle, autocast="never", aliases=["Triu"])
+@builtin(
+    infer=_infer_triangle,
+    autocast="never",
+    aliases=["Triu"],
+    grad={"x": lambda xp, g, k: xp.triu(g, k=k)},
+)
 def triu(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros below its k-th diagonal."""
     return np.triu(x, clamp_diagonal(x, k))
@@ -150,7 +189,22 @@ def _infer_pad(
     return _with_checked_shape(spec_of(None, x.dtype), sizes)
 
 
-@builtin(infer=_infer_pad, autocast="never", aliases=["PadV3"])
+def _grad_pad(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...], mode: Mode) -> Tensor:
+    if mode == "constant":
+        return xp.pad(g, tuple(-each for each in pad))
+    return moved_back(xp, g, x_spec, lambda x: xp.pad(x, pad, mode))
+
+
+def _grad_pad_value(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...]) -> Tensor:
+    return xp.where(xp.pad(xp.ones(x_spec.shape, dtype=xp.bool), pad), 0, g)
+
+
+@builtin(
+    infer=_infer_pad,
+    autocast="never",
+    aliases=["PadV3"],
+    grad={"x": _grad_pad, "value": _grad_pad_value},
+)
 def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) -> Array:
     """x with widths (before, after) added to its last axis, then to the one before, and so on.
 

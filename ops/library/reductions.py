@@ -25,6 +25,15 @@ from ops.dtype import (
 )
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.infer import Axes, checked_axes, reduced_shape
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    conj,
+    reduced_count,
+    shared_among_ties,
+    with_reduced_axes,
+)
 from ops.library._summation import (
     SHORT,
     accurate_sum,
@@ -108,12 +117,19 @@ def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Ke
     return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
 
 
+def _grad_sum(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
+    if axis is not None:
+        g = with_reduced_axes(xp, g, x_spec.shape, axis)
+    return xp.broadcast_to(g, x_spec.shape)
+
+
 @builtin(
     infer=infer_accumulation,
     default_dtype=default_dtype_accumulation,
     autocast="float32",
     variant=_variant_sum,
     aliases=["ReduceSum", "SumExt"],
+    grad={"x": _grad_sum},
 )
 def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The sum. x is first cast to dtype, which by default is 64 bits wide for ints."""
@@ -130,7 +146,16 @@ def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     return accurate_sum(x, axis, keepdims, accumulator_dtype(x)) / count_along(x, axis)
 
 
-@builtin(infer=infer_reduction, promote="to_float", aliases=["ReduceMean"])
+@builtin(
+    infer=infer_reduction,
+    promote="to_float",
+    aliases=["ReduceMean"],
+    grad={
+        "x": lambda xp, g, x_spec, axis: _grad_sum(
+            xp, g / reduced_count(x_spec.shape, axis), x_spec, axis
+        )
+    },
+)
 def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The arithmetic mean. That of no elements is NaN."""
     return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
@@ -154,7 +179,14 @@ def _squared_deviation(x: Array, centre: Array) -> Array:
     return deviations
 
 
-@builtin(infer=_infer_var_std, promote="to_float", aliases=["Var"])
+def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float) -> Tensor:
+    degrees_of_freedom = reduced_count(x.shape, axis) - correction
+    scale = 2 / degrees_of_freedom if degrees_of_freedom > 0 else np.nan
+    deviations = x - xp.mean(x, axis=axis, keepdims=True)
+    return deviations * with_reduced_axes(xp, g * scale, x.shape, axis)
+
+
+@builtin(infer=_infer_var_std, promote="to_float", aliases=["Var"], grad={"x": _grad_var})
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
     return round_to_dtype_of(unrounded_variance(x, axis, correction, keepdims), x)
@@ -172,6 +204,7 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     dtypes=ORDERED,
     variant=partial(_variant_reduce, np.maximum.reduce),
     aliases=["ReduceMax"],
+    grad={"x": shared_among_ties},
 )
 def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The greatest element. NaN wins."""
@@ -183,6 +216,7 @@ def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     dtypes=ORDERED,
     variant=partial(_variant_reduce, np.minimum.reduce),
     aliases=["ReduceMin"],
+    grad={"x": shared_among_ties},
 )
 def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The least element. NaN wins."""
@@ -201,10 +235,33 @@ def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return x.all(axis, keepdims=keepdims)
 
 
-@builtin(infer=_infer_var_std, promote="to_float", aliases=["Std"])
+def _grad_std(
+    xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float
+) -> Tensor:
+    of_variance = xp.where(out == 0, 0, g / (2 * xp.where(out == 0, 1, out)))
+    return _grad_var(xp, of_variance, x, axis, correction)
+
+
+@builtin(infer=_infer_var_std, promote="to_float", aliases=["Std"], grad={"x": _grad_std})
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
     return round_to_dtype_of(np.sqrt(unrounded_variance(x, axis, correction, keepdims)), x)
+
+
+def product_of_others(xp: Namespace, x: Tensor) -> Tensor:
+    """For each element, that of the others along the last axis. A division would fail at 0."""
+    before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
+    after = xp.cumulative_prod(x[..., ::-1], axis=-1, include_initial=True)[..., -2::-1]
+    return before * after
+
+
+def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
+    axes = checked_axes(axis, x.ndim)
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    moved = xp.moveaxis(x, axes, last)
+    lanes = xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], reduced_count(x.shape, axis)))
+    others = xp.moveaxis(xp.reshape(product_of_others(xp, lanes), moved.shape), last, axes)
+    return with_reduced_axes(xp, g, x.shape, axis) * conj(xp, others)
 
 
 @builtin(
@@ -212,6 +269,7 @@ def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool 
     default_dtype=default_dtype_accumulation,
     autocast="float32",
     aliases=["ReduceProd"],
+    grad={"x": _grad_prod},
 )
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""

@@ -8,6 +8,12 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import NUMERIC, REAL, Float
 from ops.infer import infer_real_valued
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    is_complex,
+    unchanged,
+)
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules, builtin
@@ -21,8 +27,12 @@ def _copy_for_kinds(kinds: str, ufunc: Callable[[Array], Array]) -> Callable[[Ar
     return lambda x: x.copy() if x.dtype.kind in kinds else ufunc(x)
 
 
-ceil = unary("ceil", np.ceil, "x rounded up.", ROUNDED, dtypes=REAL, aliases=["Ceil"])
-floor = unary("floor", np.floor, "x rounded down.", ROUNDED, dtypes=REAL, aliases=["Floor"])
+ceil = unary(
+    "ceil", np.ceil, "x rounded up.", ROUNDED, dtypes=REAL, aliases=["Ceil"], grad={"x": None}
+)
+floor = unary(
+    "floor", np.floor, "x rounded down.", ROUNDED, dtypes=REAL, aliases=["Floor"], grad={"x": None}
+)
 trunc = unary(
     "trunc",
     np.trunc,
@@ -30,6 +40,7 @@ trunc = unary(
     ROUNDED,
     dtypes=REAL,
     aliases=["Trunc"],
+    grad={"x": None},
 )
 round = unary(
     "round",
@@ -38,9 +49,25 @@ round = unary(
     ROUNDED,
     dtypes=NUMERIC,
     aliases=["Round"],
+    grad={"x": None},
 )
+
+
+def _grad_sign(xp: Namespace, g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """A complex sign turns with x, so only the part of g across it counts."""
+    if not is_complex(x):
+        return xp.zeros_like(g)
+    across = (g - out * out * xp.conj(g)) / 2
+    return xp.where(x == 0, 0, across / xp.where(x == 0, 1, xp.abs(x)))
+
+
 sign = unary(
-    "sign", _copy_for_kinds("b", np.sign), "x / abs(x), and 0 for 0.", ROUNDED, aliases=["Sign"]
+    "sign",
+    _copy_for_kinds("b", np.sign),
+    "x / abs(x), and 0 for 0.",
+    ROUNDED,
+    aliases=["Sign"],
+    grad={"x": _grad_sign},
 )
 conj = unary(
     "conj",
@@ -48,24 +75,32 @@ conj = unary(
     "The complex conjugate.",
     EXACT,
     aliases=["Conj"],
+    grad={"x": lambda xp, g: xp.conj(g)},
 )
-copysign = binary("copysign", np.copysign, "The size of x1 with the sign of x2.", BITWISE_FLOAT)
+copysign = binary(
+    "copysign",
+    np.copysign,
+    "The size of x1 with the sign of x2.",
+    BITWISE_FLOAT,
+    grad={"x1": lambda xp, g, x1, out: g * xp.sign(x1) * xp.sign(out), "x2": None},
+)
 nextafter = binary(
     "nextafter",
     np.nextafter,
     "The float next to x1, towards x2.",
     BITWISE_FLOAT,
     aliases=["NextAfter"],
+    grad={"x1": unchanged, "x2": None},
 )
 
 
-@builtin(infer=infer_real_valued, view=True, aliases=["Real"])
+@builtin(infer=infer_real_valued, view=True, aliases=["Real"], grad={"x": unchanged})
 def real(x: In, /) -> Array:
     """A view of the real part."""
     return x.real
 
 
-@builtin(infer=infer_real_valued, view=True, aliases=["Imag"])
+@builtin(infer=infer_real_valued, view=True, aliases=["Imag"], grad={"x": lambda g: g * 1j})
 def imag(x: In, /) -> Array:
     """A view of the imaginary part. That of a real tensor is zeros."""
     return x.imag if x.dtype.kind == "c" else np.zeros_like(x)

@@ -1,5 +1,6 @@
 """Running sums, running products and differences."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,13 @@ from ops.casting import Array, widened
 from ops.dtype import NUMERIC, Number
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    along,
+    conj,
+)
 from ops.library.joining import infer_concat
 from ops.library.reductions import cast_unless_safe, default_dtype_accumulation, infer_accumulation
 from ops.registry import Rules, builtin
@@ -47,7 +55,15 @@ def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial
     return result.astype(dtype.dtype, copy=False)
 
 
-@builtin(CUMULATIVE, aliases=["CumSum"])
+def _grad_cumulative_sum(
+    xp: Namespace, g: Tensor, axis: int | None, include_initial: bool
+) -> Tensor:
+    axis = axis or 0
+    sums = xp.flip(xp.cumulative_sum(xp.flip(g, axis=axis), axis=axis), axis=axis)
+    return sums[along(axis, g.ndim, slice(int(include_initial), None))]
+
+
+@builtin(CUMULATIVE, aliases=["CumSum"], grad={"x": _grad_cumulative_sum})
 def cumulative_sum(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -55,7 +71,25 @@ def cumulative_sum(
     return _scan(np.add, x, axis, dtype, include_initial)
 
 
-@builtin(CUMULATIVE, aliases=["CumProd"])
+def _grad_cumulative_prod(
+    xp: Namespace, g: Tensor, x: Tensor, axis: int | None, include_initial: bool
+) -> Tensor:
+    """The product before each element, times r[i] = g[i] + x[i + 1] * r[i + 1].
+
+    That recurrence is solved in steps that double, with no division, so zeros do no harm.
+    """
+    axis = axis or 0
+    x = xp.moveaxis(conj(xp, x if x.ndim else x[None]), axis, -1)
+    after, distance = xp.moveaxis(g, axis, -1)[..., int(include_initial) :], 1
+    factors = xp.pad(x[..., 1:], (0, 1))
+    while distance < x.shape[-1]:
+        after = after + factors * xp.pad(after, (-distance, distance))
+        factors, distance = factors * xp.pad(factors, (-distance, distance)), 2 * distance
+    before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
+    return xp.moveaxis(before * after, -1, axis)
+
+
+@builtin(CUMULATIVE, aliases=["CumProd"], grad={"x": _grad_cumulative_prod})
 def cumulative_prod(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -79,7 +113,35 @@ def _infer_diff(
     return spec_of(with_size(shape, axis, None if size is None else max(size - n, 0)), x.dtype)
 
 
-@builtin(infer=_infer_diff, dtypes=NUMERIC, widen=True)
+def _grad_diff(part: int) -> Callable[..., Tensor]:
+    """The rule for one of the three parts that are joined."""
+
+    def rule(
+        xp: Namespace,
+        g: Tensor,
+        prepend_spec: Spec,
+        x_spec: Spec,
+        append_spec: Spec,
+        axis: int,
+        n: int,
+    ) -> Tensor:
+        specs = (prepend_spec, x_spec, append_spec)
+        lengths = [0 if each is None else each.shape[axis] if each.shape else 1 for each in specs]
+        g = xp.moveaxis(g, axis, -1)
+        for _ in range(min(n, sum(lengths))):
+            g = -xp.diff(xp.pad(g, (1, 1)))
+        start = sum(lengths[:part])
+        return xp.moveaxis(g[..., start : start + lengths[part]], -1, axis)
+
+    return rule
+
+
+@builtin(
+    infer=_infer_diff,
+    dtypes=NUMERIC,
+    widen=True,
+    grad={"prepend": _grad_diff(0), "x": _grad_diff(1), "append": _grad_diff(2)},
+)
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:
     """The n-th differences of neighbours along an axis, after prepend and append are joined on."""
     edge: Any = with_size(x.shape, axis % x.ndim, 1)

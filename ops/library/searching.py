@@ -18,7 +18,15 @@ from ops.spec import TensorSpec, spec_of
 _numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
 
-@builtin(EXACT, variant=lambda *specs: _numpy_where, aliases=["Select"])
+@builtin(
+    EXACT,
+    variant=lambda *specs: _numpy_where,
+    aliases=["Select"],
+    grad={
+        "x1": lambda xp, g, condition: xp.where(condition, g, 0),
+        "x2": lambda xp, g, condition: xp.where(condition, 0, g),
+    },
+)
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
     return _numpy_where(condition, x1, x2)

@@ -7,6 +7,11 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import bool_, int64
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    add_at,
+)
 from ops.library._rules import bfloat16_as_float32
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
@@ -51,7 +56,13 @@ def _infer_unique_all(x: TensorSpec) -> tuple[TensorSpec, ...]:
     return _infer_unique_values(x), _INT64_VECTOR, x.with_dtype(int64), _INT64_VECTOR
 
 
-@builtin(UNIQUE, infer=_infer_unique_all)
+def _grad_unique(xp: Namespace, g: Any, x: Tensor) -> Tensor:
+    """A value's gradient goes to its first occurrence."""
+    of_values = g[0] if isinstance(g, tuple) else g
+    return xp.reshape(add_at(xp, of_values, xp.unique_all(x).indices, (x.size,)), x.shape)
+
+
+@builtin(UNIQUE, infer=_infer_unique_all, grad={"x": _grad_unique})
 def unique_all(x: In, /) -> UniqueAll:
     """The distinct elements, where each first occurs, which one each element is, and the counts."""
     values, first, inverse, counts = _unique(
@@ -64,7 +75,7 @@ def _infer_unique_counts(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return _infer_unique_values(x), _INT64_VECTOR
 
 
-@builtin(UNIQUE, infer=_infer_unique_counts)
+@builtin(UNIQUE, infer=_infer_unique_counts, grad={"x": _grad_unique})
 def unique_counts(x: In, /) -> UniqueCounts:
     """The distinct elements, and how often each occurs."""
     return UniqueCounts(*_unique(x, return_counts=True))
@@ -74,14 +85,14 @@ def _infer_unique_inverse(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return _infer_unique_values(x), x.with_dtype(int64)
 
 
-@builtin(UNIQUE, infer=_infer_unique_inverse)
+@builtin(UNIQUE, infer=_infer_unique_inverse, grad={"x": _grad_unique})
 def unique_inverse(x: In, /) -> UniqueInverse:
     """The distinct elements, and which of them each element of x is."""
     values, inverse = _unique(x, return_inverse=True)
     return UniqueInverse(values, inverse.reshape(x.shape))
 
 
-@builtin(UNIQUE, infer=_infer_unique_values, aliases=["Unique"])
+@builtin(UNIQUE, infer=_infer_unique_values, aliases=["Unique"], grad={"x": _grad_unique})
 def unique_values(x: In, /) -> Array:
     """The distinct elements, in order."""
     return _unique(x)

@@ -11,7 +11,11 @@ from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, infer_along_axis, with_size
-from ops.library.indexing import take_along_any_rank
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+)
+from ops.library.indexing import grad_take_along_axis, take_along_any_rank
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
@@ -52,7 +56,15 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
     return spec_of(shape, x.dtype), spec_of(shape, int64)
 
 
-@builtin(infer=_infer_top_k, dtypes=ORDERED, widen=True, aliases=["TopK"])
+@builtin(
+    infer=_infer_top_k,
+    dtypes=ORDERED,
+    widen=True,
+    aliases=["TopK"],
+    grad={
+        "x": lambda xp, g, x_spec, out, axis: grad_take_along_axis(xp, g[0], x_spec, out[1], axis)
+    },
+)
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
     indices = stable_argsort(x, axis, largest).take(np.arange(k), axis)
@@ -63,7 +75,14 @@ def _infer_argsort(x: TensorSpec, axis: int) -> TensorSpec:
     return infer_along_axis(x, axis).with_dtype(int64)
 
 
-@builtin(infer=infer_along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"])
+def _grad_sort(xp: Namespace, g: Tensor, x: Tensor, axis: int, descending: bool) -> Tensor:
+    order = xp.argsort(x, axis=axis, descending=descending)
+    return grad_take_along_axis(xp, g, x.spec, order, axis)
+
+
+@builtin(
+    infer=infer_along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"], grad={"x": _grad_sort}
+)
 def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis."""
     kind = "stable" if stable else None  # -0.0 equals 0.0, but differs.

@@ -1,9 +1,19 @@
 """Elementwise roots, exponentials, logarithms and their kin."""
 
+import math
+
 import numpy as np
 
 from ops.casting import Array
 from ops.library import _erf
+from ops.library._grad import (
+    Namespace,
+    Tensor,
+    conj,
+    safe_divide,
+    slope_from_out,
+    slope_from_x,
+)
 from ops.library._rules import FLOATING, ON_REALS
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules
@@ -37,28 +47,219 @@ def _rsqrt(x: Array) -> Array:
     return 1 / np.sqrt(x)
 
 
-sqrt = unary("sqrt", np.sqrt, "The square root.", FLOATING, aliases=["Sqrt"])
-exp = unary("exp", np.exp, "e ** x.", OVERFLOWING, aliases=["Exp"])
-log = unary("log", np.log, "The natural logarithm.", OVERFLOWING, aliases=["Log"])
-tanh = unary("tanh", np.tanh, "The hyperbolic tangent.", FLOATING, aliases=["Tanh"])
-expm1 = unary("expm1", _expm1, "e ** x - 1, accurate near 0.", OVERFLOWING, aliases=["Expm1"])
-log1p = unary("log1p", _log1p, "log(1 + x), accurate near 0.", OVERFLOWING, aliases=["Log1p"])
-log2 = unary("log2", np.log2, "The logarithm to base 2.", OVERFLOWING, aliases=["Log2"])
-log10 = unary("log10", np.log10, "The logarithm to base 10.", OVERFLOWING, aliases=["Log10"])
-sin = unary("sin", np.sin, "The sine.", FLOATING, aliases=["Sin"])
-cos = unary("cos", np.cos, "The cosine.", FLOATING, aliases=["Cos"])
-tan = unary("tan", np.tan, "The tangent.", OVERFLOWING, aliases=["Tan"])
-asin = unary("asin", np.arcsin, "The inverse sine.", OVERFLOWING, aliases=["Asin"])
-acos = unary("acos", np.arccos, "The inverse cosine.", OVERFLOWING, aliases=["ACos"])
-atan = unary("atan", np.arctan, "The inverse tangent.", FLOATING, aliases=["Atan"])
-sinh = unary("sinh", np.sinh, "The hyperbolic sine.", OVERFLOWING, aliases=["Sinh"])
-cosh = unary("cosh", np.cosh, "The hyperbolic cosine.", OVERFLOWING, aliases=["Cosh"])
-asinh = unary("asinh", np.arcsinh, "The inverse hyperbolic sine.", FLOATING, aliases=["Asinh"])
-acosh = unary("acosh", np.arccosh, "The inverse hyperbolic cosine.", FLOATING, aliases=["Acosh"])
-atanh = unary("atanh", np.arctanh, "The inverse hyperbolic tangent.", FLOATING, aliases=["Atanh"])
-reciprocal = unary("reciprocal", _reciprocal, "1 / x.", OVERFLOWING, aliases=["Reciprocal"])
-rsqrt = unary("rsqrt", _rsqrt, "1 / sqrt(x).", OVERFLOWING, aliases=["Rsqrt"])
-erf = unary("erf", _erf.erf, "The error function.", ON_REALS, aliases=["Erf"])
-atan2 = binary("atan2", np.arctan2, "The angle of the point (x2, x1).", ON_REALS, aliases=["Atan2"])
-hypot = binary("hypot", np.hypot, "sqrt(x1 ** 2 + x2 ** 2), with no overflow.", ON_REALS)
-logaddexp = binary("logaddexp", np.logaddexp, "log(exp(x1) + exp(x2)), with no overflow.", ON_REALS)
+sqrt = unary(
+    "sqrt",
+    np.sqrt,
+    "The square root.",
+    FLOATING,
+    aliases=["Sqrt"],
+    grad={"x": lambda xp, g, out: g / conj(xp, 2 * out)},
+)
+exp = unary(
+    "exp", np.exp, "e ** x.", OVERFLOWING, aliases=["Exp"], grad=slope_from_out(lambda xp, out: out)
+)
+log = unary(
+    "log",
+    np.log,
+    "The natural logarithm.",
+    OVERFLOWING,
+    aliases=["Log"],
+    grad={"x": lambda xp, g, x: g / conj(xp, x)},
+)
+tanh = unary(
+    "tanh",
+    np.tanh,
+    "The hyperbolic tangent.",
+    FLOATING,
+    aliases=["Tanh"],
+    grad=slope_from_out(lambda xp, out: 1 - out * out),
+)
+expm1 = unary(
+    "expm1",
+    _expm1,
+    "e ** x - 1, accurate near 0.",
+    OVERFLOWING,
+    aliases=["Expm1"],
+    grad=slope_from_x(lambda xp, x: xp.exp(x)),
+)
+log1p = unary(
+    "log1p",
+    _log1p,
+    "log(1 + x), accurate near 0.",
+    OVERFLOWING,
+    aliases=["Log1p"],
+    grad={"x": lambda xp, g, x: g / conj(xp, 1 + x)},
+)
+log2 = unary(
+    "log2",
+    np.log2,
+    "The logarithm to base 2.",
+    OVERFLOWING,
+    aliases=["Log2"],
+    grad={"x": lambda xp, g, x: g / conj(xp, x * math.log(2))},
+)
+log10 = unary(
+    "log10",
+    np.log10,
+    "The logarithm to base 10.",
+    OVERFLOWING,
+    aliases=["Log10"],
+    grad={"x": lambda xp, g, x: g / conj(xp, x * math.log(10))},
+)
+sin = unary(
+    "sin",
+    np.sin,
+    "The sine.",
+    FLOATING,
+    aliases=["Sin"],
+    grad=slope_from_x(lambda xp, x: xp.cos(x)),
+)
+cos = unary(
+    "cos",
+    np.cos,
+    "The cosine.",
+    FLOATING,
+    aliases=["Cos"],
+    grad=slope_from_x(lambda xp, x: -xp.sin(x)),
+)
+tan = unary(
+    "tan",
+    np.tan,
+    "The tangent.",
+    OVERFLOWING,
+    aliases=["Tan"],
+    grad=slope_from_out(lambda xp, out: 1 + out * out),
+)
+asin = unary(
+    "asin",
+    np.arcsin,
+    "The inverse sine.",
+    OVERFLOWING,
+    aliases=["Asin"],
+    grad=slope_from_x(lambda xp, x: xp.rsqrt(1 - x * x)),
+)
+acos = unary(
+    "acos",
+    np.arccos,
+    "The inverse cosine.",
+    OVERFLOWING,
+    aliases=["ACos"],
+    grad=slope_from_x(lambda xp, x: -xp.rsqrt(1 - x * x)),
+)
+atan = unary(
+    "atan",
+    np.arctan,
+    "The inverse tangent.",
+    FLOATING,
+    aliases=["Atan"],
+    grad={"x": lambda xp, g, x: g / conj(xp, 1 + x * x)},
+)
+sinh = unary(
+    "sinh",
+    np.sinh,
+    "The hyperbolic sine.",
+    OVERFLOWING,
+    aliases=["Sinh"],
+    grad=slope_from_x(lambda xp, x: xp.cosh(x)),
+)
+cosh = unary(
+    "cosh",
+    np.cosh,
+    "The hyperbolic cosine.",
+    OVERFLOWING,
+    aliases=["Cosh"],
+    grad=slope_from_x(lambda xp, x: xp.sinh(x)),
+)
+asinh = unary(
+    "asinh",
+    np.arcsinh,
+    "The inverse hyperbolic sine.",
+    FLOATING,
+    aliases=["Asinh"],
+    grad={"x": lambda xp, g, x: g / conj(xp, xp.cosh(xp.asinh(x)))},
+)
+acosh = unary(
+    "acosh",
+    np.arccosh,
+    "The inverse hyperbolic cosine.",
+    FLOATING,
+    aliases=["Acosh"],
+    grad=slope_from_x(lambda xp, x: xp.rsqrt(x - 1) * xp.rsqrt(x + 1)),
+)
+atanh = unary(
+    "atanh",
+    np.arctanh,
+    "The inverse hyperbolic tangent.",
+    FLOATING,
+    aliases=["Atanh"],
+    grad={"x": lambda xp, g, x: g / conj(xp, 1 - x * x)},
+)
+reciprocal = unary(
+    "reciprocal",
+    _reciprocal,
+    "1 / x.",
+    OVERFLOWING,
+    aliases=["Reciprocal"],
+    grad=slope_from_out(lambda xp, out: -out * out),
+)
+rsqrt = unary(
+    "rsqrt",
+    _rsqrt,
+    "1 / sqrt(x).",
+    OVERFLOWING,
+    aliases=["Rsqrt"],
+    grad=slope_from_out(lambda xp, out: -0.5 * out * out * out),
+)
+erf = unary(
+    "erf",
+    _erf.erf,
+    "The error function.",
+    ON_REALS,
+    aliases=["Erf"],
+    grad=slope_from_x(lambda xp, x: 2 / math.sqrt(math.pi) * xp.exp(-x * x)),
+)
+
+
+def _over_squared_radius(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
+    radius = xp.hypot(a, b)
+    return safe_divide(xp, safe_divide(xp, a, radius), radius)
+
+
+atan2 = binary(
+    "atan2",
+    np.arctan2,
+    "The angle of the point (x2, x1).",
+    ON_REALS,
+    aliases=["Atan2"],
+    grad={
+        "x1": lambda xp, g, x1, x2: g * _over_squared_radius(xp, x2, x1),
+        "x2": lambda xp, g, x1, x2: -g * _over_squared_radius(xp, x1, x2),
+    },
+)
+hypot = binary(
+    "hypot",
+    np.hypot,
+    "sqrt(x1 ** 2 + x2 ** 2), with no overflow.",
+    ON_REALS,
+    grad={
+        "x1": lambda xp, g, x1, out: g * safe_divide(xp, x1, out),
+        "x2": lambda xp, g, x2, out: g * safe_divide(xp, x2, out),
+    },
+)
+
+
+def _share_of_sum(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
+    """exp(a) / (exp(a) + exp(b)). Equal infinities share evenly."""
+    return xp.sigmoid(xp.where(xp.isinf(a) & (a == b), 0, a - b))
+
+
+logaddexp = binary(
+    "logaddexp",
+    np.logaddexp,
+    "log(exp(x1) + exp(x2)), with no overflow.",
+    ON_REALS,
+    grad={
+        "x1": lambda xp, g, x1, x2: g * _share_of_sum(xp, x1, x2),
+        "x2": lambda xp, g, x1, x2: g * _share_of_sum(xp, x2, x1),
+    },
+)

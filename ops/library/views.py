@@ -16,6 +16,9 @@ from ops.infer import (
     checked_shape,
     same_size,
 )
+from ops.library._grad import (
+    unchanged,
+)
 from ops.registry import builtin
 from ops.spec import TensorSpec, element_count, spec_of
 
@@ -43,7 +46,12 @@ def _variant_reshape(x: TensorSpec, shape: Any, copy: bool | None) -> Callable[.
     return np.ndarray.reshape if copy is None else None
 
 
-@builtin(infer=_infer_reshape, variant=_variant_reshape, view=True, aliases=["Reshape"])
+_RESHAPED = {"x": lambda xp, g, x_spec: xp.reshape(g, x_spec.shape)}
+
+
+@builtin(
+    infer=_infer_reshape, variant=_variant_reshape, view=True, aliases=["Reshape"], grad=_RESHAPED
+)
 def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
     """The same elements in another shape, where one size may be -1. A view if one is possible."""
     if copy is None:
@@ -65,7 +73,12 @@ def _infer_permute_dims(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
     return spec_of(tuple([shape[i] for i in checked_axes(axes, len(shape), "axes")]), x.dtype)
 
 
-@builtin(infer=_infer_permute_dims, view=True, aliases=["Transpose"])
+@builtin(
+    infer=_infer_permute_dims,
+    view=True,
+    aliases=["Transpose"],
+    grad={"x": lambda xp, g, axes: xp.moveaxis(g, tuple(range(g.ndim)), axes)},
+)
 def permute_dims(x: In, /, axes: tuple[int, ...]) -> Array:
     """A view with the axes in another order."""
     return x.transpose(axes)
@@ -78,7 +91,12 @@ def _infer_matrix_transpose(x: TensorSpec) -> TensorSpec:
     return spec_of((*x.shape[:-2], x.shape[-1], x.shape[-2]), x.dtype)
 
 
-@builtin(infer=_infer_matrix_transpose, view=True, aliases=["linalg.matrix_transpose"])
+@builtin(
+    infer=_infer_matrix_transpose,
+    view=True,
+    aliases=["linalg.matrix_transpose"],
+    grad={"x": lambda g: g.mT},
+)
 def matrix_transpose(x: In, /) -> Array:
     """A view with the last two axes swapped."""
     return x.swapaxes(-1, -2)
@@ -100,7 +118,11 @@ def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) ->
     return _infer_permute_dims(x, tuple(order))
 
 
-@builtin(infer=_infer_moveaxis, view=True)
+@builtin(
+    infer=_infer_moveaxis,
+    view=True,
+    grad={"x": lambda xp, g, source, destination: xp.moveaxis(g, destination, source)},
+)
 def moveaxis(x: In, source: IntOrInts, destination: IntOrInts, /) -> Array:
     """A view with some axes moved, and the others in their order."""
     return np.moveaxis(x, source, destination)
@@ -114,7 +136,7 @@ def _infer_expand_dims(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     return x.with_shape([1 if i in new else next(sizes) for i in range(rank)])
 
 
-@builtin(infer=_infer_expand_dims, view=True, aliases=["ExpandDims"])
+@builtin(infer=_infer_expand_dims, view=True, aliases=["ExpandDims"], grad=_RESHAPED)
 def expand_dims(x: In, /, axis: IntOrInts = 0) -> Array:
     """A view with new axes of size 1, at these positions of the result."""
     return np.expand_dims(x, axis)
@@ -130,7 +152,7 @@ def _infer_squeeze(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     return spec_of(tuple([size for i, size in enumerate(x.shape) if i not in gone]), x.dtype)
 
 
-@builtin(infer=_infer_squeeze, view=True, aliases=["Squeeze"])
+@builtin(infer=_infer_squeeze, view=True, aliases=["Squeeze"], grad=_RESHAPED)
 def squeeze(x: In, /, axis: IntOrInts) -> Array:
     """A view without some axes of size 1."""
     return x.squeeze(axis)
@@ -143,7 +165,12 @@ def infer_along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
     return x
 
 
-@builtin(infer=infer_along_axes, view=True, aliases=["ReverseV2"])
+@builtin(
+    infer=infer_along_axes,
+    view=True,
+    aliases=["ReverseV2"],
+    grad={"x": lambda xp, g, axis: xp.flip(g, axis=axis)},
+)
 def flip(x: In, /, *, axis: Axes = None) -> Array:
     """A view in reverse order along some axes, or along all."""
     return np.flip(x, axis) if x.ndim else x[...]
@@ -154,7 +181,7 @@ def _infer_broadcast_to(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     return spec_of(shape, x.dtype)
 
 
-@builtin(infer=_infer_broadcast_to, view=True, aliases=["BroadcastTo"])
+@builtin(infer=_infer_broadcast_to, view=True, aliases=["BroadcastTo"], grad={"x": unchanged})
 def broadcast_to(x: In, /, shape: tuple[int, ...]) -> Array:
     """A read-only view that repeats x to fill a shape."""
     return np.broadcast_to(x, shape)

@@ -1,4 +1,4 @@
-"""Convolution and pooling: ops on a window that slides over (N, C, ...), or over (C, ...)."""
+"""A window that slides over the last axes, and the ops that the gradients of such ops need."""
 
 import itertools
 import math
@@ -9,19 +9,17 @@ import numpy as np
 
 from ops.args import In
 from ops.casting import Array
-from ops.dtype import REAL
+from ops.dtype import INEXACT
 from ops.errors import DispatchValueError, shown
-from ops.infer import same_size, shape_of_rank
-from ops.library._rules import ON_REALS
-from ops.library.products import CONTRACTION
+from ops.infer import check_min_rank, checked_shape, same_size
 from ops.registry import builtin
-from ops.spec import Size, TensorSpec, spec_of
+from ops.spec import Size, TensorSpec
 
 Steps = int | tuple[int, ...]
 Padding = Steps | Literal["valid", "same"]
 
 
-class _Window(NamedTuple):
+class Window(NamedTuple):
     """The window along one axis."""
 
     size: int
@@ -50,7 +48,7 @@ class _Window(NamedTuple):
         return count
 
 
-def _per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
+def per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
     values = (steps,) if isinstance(steps, int) else steps
     if len(values) not in (1, rank) or min(values) < least or max(values) >= 2**31:
         raise DispatchValueError(
@@ -59,12 +57,12 @@ def _per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]
     return values * (rank // len(values))
 
 
-def _windows(
+def windows_for(
     sizes: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps, ceil: bool = False
-) -> list[_Window]:
+) -> list[Window]:
     rank = len(sizes)
-    strides = _per_axis("stride", stride, rank, least=1)
-    dilations = _per_axis("dilation", dilation, rank, least=1)
+    strides = per_axis("stride", stride, rank, least=1)
+    dilations = per_axis("dilation", dilation, rank, least=1)
     if padding == "same":
         if max(strides) > 1:
             raise DispatchValueError(f"padding 'same' needs a stride of 1, not {stride}.")
@@ -72,21 +70,21 @@ def _windows(
         ends = [(gap // 2, gap - gap // 2) for gap in gaps]
     else:
         widths = 0 if padding == "valid" else padding
-        ends = [(n, n) for n in _per_axis("padding", widths, rank, least=0)]
+        ends = [(n, n) for n in per_axis("padding", widths, rank, least=0)]
     return [
-        _Window(sizes[i], strides[i], dilations[i], before=before, after=after, ceil=ceil)
+        Window(sizes[i], strides[i], dilations[i], before=before, after=after, ceil=ceil)
         for i, (before, after) in enumerate(ends)
     ]
 
 
-def _output_sizes(space: tuple[Size, ...], windows: list[_Window]) -> tuple[Size, ...]:
+def output_sizes(space: tuple[Size, ...], windows: list[Window]) -> tuple[Size, ...]:
     pairs = list(zip(space, windows, strict=True))
     if math.prod(w.before + (n or 1) + w.after for n, w in pairs) >= 2**48:
         raise DispatchValueError("x with its padding is too large for any memory.")
     return tuple(None if n is None else w.count(n) for n, w in pairs)
 
 
-def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
+def taps_of(x: Array, windows: list[Window], fill: float) -> Iterator[Array]:
     """For each element of the window, a view of the inputs under it at every window position."""
     space = x.shape[-len(windows) :]
     reach = [(w.count(n) - 1) * w.stride + 1 for n, w in zip(space, windows, strict=True)]
@@ -101,182 +99,87 @@ def _taps(x: Array, windows: list[_Window], fill: float) -> Iterator[Array]:
         )
         padded[inside] = x
         x = padded
+    return (x[key] for key in _tap_keys(reach, windows))
+
+
+def _tap_keys(reach: list[int], windows: list[Window]) -> Iterator[Any]:
     slices = [
         [slice(start, start + r, w.stride) for start in range(0, w.span, w.dilation)]
         for r, w in zip(reach, windows, strict=True)
     ]
-    keys: Iterator[Any] = itertools.product([...], *slices)
-    return (x[key] for key in keys)
+    return itertools.product([...], *slices)
 
 
-def _infer_conv_of_rank(rank: int) -> Any:
-    def infer_conv(
-        x: TensorSpec,
-        weight: TensorSpec,
-        bias: TensorSpec | None,
-        stride: Steps,
-        padding: Padding,
-        dilation: Steps,
-        groups: int,
-    ) -> TensorSpec:
-        shape = shape_of_rank("x", x, rank + 2, rank + 1)
-        outputs, per_group, *kernel = shape_of_rank("weight", weight, rank + 2)
-        if groups < 1 or (outputs or 0) % groups:
-            raise DispatchValueError(
-                f"groups must divide the outputs of weight, not be {shown(groups)}."
-            )
-        if 0 in (outputs, *kernel):
-            raise DispatchValueError("weight must have an output, and a window that is not empty.")
-        inputs = None if per_group is None else per_group * groups
-        same_size("the channels of x, and axis 1 of weight times groups,", shape[-rank - 1], inputs)
-        if bias is not None:
-            same_size(
-                "the outputs of weight and the length of bias",
-                outputs,
-                *shape_of_rank("bias", bias, 1),
-            )
-        windows = _windows(tuple(size or 1 for size in kernel), stride, padding, dilation)
-        space = (None,) * rank if None in kernel else _output_sizes(shape[-rank:], windows)
-        if x.shape is None:
-            return spec_of(None, x.dtype)
-        return spec_of((*shape[: -rank - 1], outputs, *space), x.dtype)
-
-    return infer_conv
+Windows = tuple[tuple[int, int, int, int, int, int], ...]
+"""For each of two axes, the fields of a ``Window``."""
 
 
-def _convolve(
-    x: Array, weight: Array, bias: Array | None, windows: list[_Window], groups: int
-) -> Array:
-    """Gather each window into a column, then multiply: one image at a time, to bound the memory."""
-    rank, taps = len(windows), math.prod(weight.shape[2:])
-    space: Any = _output_sizes(x.shape[-rank:], windows)
-    images = x if x.ndim == rank + 2 else x[None]
-    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
-    result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
-    columns = np.empty((images.shape[1], taps, *space), x.dtype)
-    for image, out in zip(images, result, strict=True):
-        for i, tap in enumerate(_taps(image, windows, fill=0)):
-            columns[:, i] = tap
-        np.matmul(filters, columns.reshape(groups, filters.shape[2], out.shape[2]), out=out)
-    if bias is not None:
-        result += bias.reshape(*filters.shape[:2], 1)
-    return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
+def as_attribute(windows: list[Window]) -> Any:
+    """Plain tuples of ints, under which a plan can be filed."""
+    return tuple(tuple(map(int, each)) for each in windows)
 
 
-@builtin(CONTRACTION, infer=_infer_conv_of_rank(1), aliases=["Conv1D"])
-def conv1d(
-    x: In,
-    weight: In,
-    bias: In = None,
-    stride: Steps = 1,
-    padding: Padding = 0,
-    dilation: Steps = 1,
-    groups: int = 1,
-) -> Array:
-    """The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias."""
-    return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
+def _from_attribute(windows: Windows) -> list[Window]:
+    is_valid = all(min(w[:3]) >= 1 and min(w) >= 0 and max(w) < 2**31 for w in windows)
+    if len(windows) != 2 or not is_valid:
+        raise DispatchValueError(f"windows must describe two axes, not be {shown(windows)}.")
+    return [Window(*each[:5], ceil=bool(each[5])) for each in windows]
 
 
-@builtin(CONTRACTION, infer=_infer_conv_of_rank(2), aliases=["Conv2D"])
-def conv2d(
-    x: In,
-    weight: In,
-    bias: In = None,
-    stride: Steps = 1,
-    padding: Padding = 0,
-    dilation: Steps = 1,
-    groups: int = 1,
-) -> Array:
-    """The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias."""
-    return _convolve(x, weight, bias, _windows(weight.shape[2:], stride, padding, dilation), groups)
+def _infer_unfold(x: TensorSpec, windows: Windows) -> TensorSpec:
+    check_min_rank("x", x, 2)
+    down, across = _from_attribute(windows)
+    if x.shape is None:
+        return x
+    space = output_sizes(x.shape[-2:], [down, across])
+    return x.with_shape((*x.shape[:-2], down.size * across.size, *space))
 
 
-def _pool_windows(
-    kernel_size: Steps, stride: Steps | None, padding: Steps, dilation: Steps, ceil_mode: bool
-) -> list[_Window]:
-    sizes = _per_axis("kernel_size", kernel_size, rank=2, least=1)
-    if stride is None or stride == ():
-        stride = sizes
-    windows = _windows(sizes, stride, padding, dilation, ceil_mode)
-    if any(each.before > each.span // 2 for each in windows):
-        raise DispatchValueError(f"padding {shown(padding)} must be at most half the window.")
-    return windows
+@builtin(
+    infer=_infer_unfold,
+    dtypes=INEXACT,
+    autocast="never",
+    grad={
+        "x": lambda xp, g, x_spec, windows: xp.run_op("fold_windows", g, windows, x_spec.shape[-2:])
+    },
+)
+def unfold_windows(x: In, windows: Windows, fill: float = 0.0) -> Array:
+    """From (..., H, W) to (..., elements of a window, its positions down, and across)."""
+    return np.stack(list(taps_of(x, _from_attribute(windows), fill)), -3)
 
 
-def _infer_pool2d(
-    x: TensorSpec,
-    kernel_size: Steps,
-    stride: Steps | None,
-    padding: Steps,
-    ceil_mode: bool,
-    dilation: Steps = 1,
-) -> TensorSpec:
-    shape = shape_of_rank("x", x, 4, 3)
-    space = _output_sizes(
-        shape[-2:], _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
+def fold(columns: Array, windows: list[Window], size: tuple[int, ...]) -> Array:
+    """The reverse of ``taps_of``: each element of each window, added to where it lies."""
+    reach = [(n - 1) * w.stride + 1 for n, w in zip(columns.shape[-2:], windows, strict=True)]
+    room = [max(r + w.span - 1, w.before + n) for r, w, n in zip(reach, windows, size, strict=True)]
+    padded = np.zeros((*columns.shape[:-3], *room), columns.dtype)
+    for i, key in enumerate(_tap_keys(reach, windows)):
+        padded[key] += columns[..., i, :, :]
+    down, across = (slice(w.before, w.before + n) for w, n in zip(windows, size, strict=True))
+    return padded[..., down, across].copy()
+
+
+def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) -> TensorSpec:
+    check_min_rank("columns", columns, 3)
+    down, across = _from_attribute(windows)
+    positions = (
+        down.size * across.size,
+        *output_sizes(checked_shape(size, "size"), [down, across]),
     )
-    return spec_of(None if x.shape is None else (*shape[:-2], *space), x.dtype)
+    if columns.shape is None:
+        return columns
+    for have, wanted in zip(columns.shape[-3:], positions, strict=True):
+        same_size("the last sizes of columns, and those that the windows give,", have, wanted)
+    return columns.with_shape((*columns.shape[:-3], *size))
 
 
-def _infer_avg_pool2d(
-    x: TensorSpec,
-    kernel_size: Steps,
-    stride: Steps | None,
-    padding: Steps,
-    ceil_mode: bool,
-    divisor_override: int | None,
-) -> TensorSpec:
-    if divisor_override is not None and not 0 < abs(divisor_override) < 2**63:
-        raise DispatchValueError(
-            f"divisor_override must be an int64 other than 0, not {shown(divisor_override)}."
-        )
-    return _infer_pool2d(x, kernel_size, stride, padding, ceil_mode)
-
-
-def _reduce_windows(ufunc: np.ufunc, x: Array, windows: list[_Window], fill: float) -> Array:
-    """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
-    down, across = windows
-    identity = _Window(size=1, stride=1, dilation=1, before=0, after=0)
-    for one_way in ([down, identity], [across]):
-        taps = _taps(x, one_way, fill)
-        x = next(taps).copy()
-        for tap in taps:
-            ufunc(x, tap, out=x)
-    return x
-
-
-@builtin(infer=_infer_pool2d, dtypes=REAL, widen=True, aliases=["MaxPool"])
-def max_pool2d(
-    x: In,
-    kernel_size: Steps,
-    stride: Steps | None = None,
-    padding: Steps = 0,
-    dilation: Steps = 1,
-    ceil_mode: bool = False,
-) -> Array:
-    """The greatest element of each window. The stride is by default the window's size."""
-    windows = _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
-    least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _reduce_windows(np.maximum, x, windows, fill=least)
-
-
-@builtin(ON_REALS, infer=_infer_avg_pool2d, elementwise=False, aliases=["AvgPool"])
-def avg_pool2d(
-    x: In,
-    kernel_size: Steps,
-    stride: Steps | None = None,
-    padding: Steps = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Array:
-    """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
-    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
-    counts = []
-    for w, length in zip(windows, x.shape[-2:], strict=True):
-        starts = np.arange(w.count(length)) * w.stride - w.before
-        margin = w.before if count_include_pad else 0
-        counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
-    sums = _reduce_windows(np.add, x, windows, fill=0)
-    sums /= divisor_override or np.outer(*counts).astype(x.dtype)
-    return sums
+@builtin(
+    infer=_infer_fold,
+    dtypes=INEXACT,
+    widen=True,
+    autocast="never",
+    grad={"columns": lambda xp, g, windows: xp.run_op("unfold_windows", g, windows)},
+)
+def fold_windows(columns: In, windows: Windows, size: tuple[int, int]) -> Array:
+    """The gradient of unfold_windows: each element, added to its place in an image of a size."""
+    return fold(columns, _from_attribute(windows), size)

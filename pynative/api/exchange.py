@@ -19,6 +19,8 @@ from pynative.backend.reading import NESTING
 from pynative.mode import current_mode
 from pynative.tensor import Tensor
 
+READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
+
 _CPU = (1, 0)  # DLPack's kDLCPU, device 0.
 _WAY_ROUND = (
     "NumPy does not pass bfloat16 through DLPack. Send it as float32, which is exact, or send its "
@@ -50,6 +52,8 @@ def _as_arrays(value: Any, function_name: str) -> Any:
         return {name: _as_arrays(each, function_name) for name, each in value.items()}
     if not isinstance(value, Tensor):
         return value
+    if function_name not in READ_NO_VALUES:
+        value._check_is_constant(f"NumPy's {function_name}")
     for watcher in current_mode().watchers:
         watcher.computed_by_numpy(value, function_name)
     return value.numpy()
@@ -118,6 +122,7 @@ def __dlpack__(
         raise ExchangeError(_WAY_ROUND)
     if stream is not None or dl_device not in (None, _CPU):
         raise ExchangeError("a tensor is on the CPU: stream must be None, and dl_device the CPU.")
+    self._check_is_constant("DLPack")
     values = self.numpy()
     obstacles = {
         "it is read-only": not values.flags.writeable,

@@ -54,6 +54,7 @@ signbit = _function(_library.comparison.signbit)
 
 asarray = _function(_library.conversion.asarray)
 astype = _function(_library.conversion.astype)
+stop_gradient = _function(_library.conversion.stop_gradient)
 
 arange = _function(_library.creation.arange)
 empty = _function(_library.creation.empty)
@@ -184,7 +185,9 @@ permute_dims = _function(_library.views.permute_dims)
 reshape = _function(_library.views.reshape)
 squeeze = _function(_library.views.squeeze)
 
-avg_pool2d = _function(_library.windows.avg_pool2d)
-conv1d = _function(_library.windows.conv1d)
-conv2d = _function(_library.windows.conv2d)
-max_pool2d = _function(_library.windows.max_pool2d)
+conv1d = _function(_library.convolution.conv1d)
+conv2d = _function(_library.convolution.conv2d)
+conv_transpose2d = _function(_library.convolution.conv_transpose2d)
+
+avg_pool2d = _function(_library.pooling.avg_pool2d)
+max_pool2d = _function(_library.pooling.max_pool2d)

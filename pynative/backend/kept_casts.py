@@ -15,17 +15,24 @@ _OVERHEAD = 128  # What keeping one more cast costs, counted in elements.
 class Master:
     """The memory of one Parameter, and the casts made from it. Each view of it points here."""
 
-    __slots__ = ("__weakref__", "casts", "data", "name", "_size_of_parts")
+    __slots__ = ("__weakref__", "casts", "data", "name", "version", "_size_of_parts")
 
     def __init__(self, data: Any, name: str | None) -> None:
         self.data = data
         self.name = name
         self.casts: dict[object, Array] = {}
         """The whole Parameter's under its converter, and a small view's under its place too."""
+        self.version = 0
+        """It changes at each write."""
         self._size_of_parts = 0
 
+    def note_write(self) -> None:
+        """Before and after the memory is written."""
+        self.version += 1
+        self.drop_casts()
+
     def drop_casts(self) -> None:
-        """Forget the casts, at a write."""
+        """Forget the casts."""
         # A new dict, so a thread that is still casting the old values files them in the old one.
         self.casts = {}
         self._size_of_parts = 0

@@ -12,6 +12,7 @@ from ops.op_def import AnyOp
 from ops.registry import get_op_def
 from ops.spec import TensorSpec
 from pynative import pipeline
+from pynative.debug.differences import gradient_problems
 from pynative.dispatch import explain
 from pynative.mode import current_mode
 from pynative.pipeline.predict import predict
@@ -52,6 +53,8 @@ def _check_sample(op: AnyOp, sample: tuple[Any, ...]) -> Iterator[str]:
     for label, change in _variants(given):
         for problem in _Trial(given, change, must_run=label == "as given").problems():
             yield f"{label}: {' '.join(problem.split())}"
+    if op.grad and not op.trusted:
+        yield from (" ".join(each.split()) for each in gradient_problems(given))
 
 
 def _variants(given: FrontendOpRunInfo) -> Iterator[tuple[str, Change]]:

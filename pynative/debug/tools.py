@@ -56,6 +56,7 @@ def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
     A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
     given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
     must be as predicted and the same on a replay, and no input may be written undeclared.
+    Gradient rules must agree with finite differences.
     """
     from pynative.debug.check import check
 

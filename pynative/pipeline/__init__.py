@@ -45,7 +45,10 @@ def begin(
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
     where, serial, now = where or caller(), next(_serials), perf_counter_ns()
-    return FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where, serial, now)
+    info = FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where, serial, now)
+    if forward := mode.op_grad_info:
+        info.op_grad_info, info.scope, info.location = forward, forward.scope, forward.location
+    return info
 
 
 def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:

@@ -24,8 +24,11 @@ from pynative.tensor import Tensor
 _SURELY_FITS = 2**20  # Elements.
 
 
-def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
-    """Apply the casts, run the kernel and hold its result to the prediction."""
+def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
+    """Apply the casts, run the kernel and hold its result to the prediction.
+
+    It gives the plan, unless that is a write under a tape, which only this stage can tell of.
+    """
     op = info.op_def
     for operand in info.operands:
         if isinstance(operand.value, TensorSpec):
@@ -33,21 +36,25 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan:
                 f"{operand.name} is a spec, which has no data. pn.explain takes specs."
             )
     check_room(op, info.out_specs)
-    plan = plan_of(info)
+    tapes = mode.tapes
+    plan = plan_of(info, is_taped=tapes is not None and not op.writes)
     values: Sequence[Any] = info.values
     if op.attributes:
         inputs = iter(values)
         values = [next(inputs) if arg.input else info.attrs[arg.name] for arg in op.args]
+    after_write = [each.before_write(plan, values) for each in tapes] if tapes and op.writes else []
     try:
         info.result = run_plan(plan, values, lambda: info)
     except Exception as error:
         reraise_if_from_signal(error)
         raise_for_call(error, info)
+    for record in after_write:
+        record(info.result)
     info.outputs = () if plan.out_type is None else _tensors_in(info.result)
     found = tuple([each._spec for each in info.outputs])
     if found != info.out_specs:  # The prediction left sizes unknown, or there was none.
         info.out_specs = found
-    return plan
+    return None if tapes is not None and op.writes else plan
 
 
 def _tensors_in(result: Any) -> tuple[Tensor, ...]:

@@ -54,6 +54,8 @@ def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     given = bind(op, info.args, info.kwargs)
     for i, arg in enumerate(op.args):
         if arg.input is None:
+            if mode.tapes and isinstance(given[i], Tensor):
+                given[i]._check_is_constant(f"{arg.name} is an attribute, and")
             is_exact = type(given[i]) in arg.check.exact
             info.attrs[arg.name] = given[i] if is_exact else arg.check(arg.name, given[i])
     if mode.device is not None and op.takes_device and info.attrs["device"] is None:

@@ -11,12 +11,13 @@ from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 
 
-def plan_of(info: FrontendOpRunInfo) -> Plan:
+def plan_of(info: FrontendOpRunInfo, is_taped: bool = False) -> Plan:
     """The decisions in a run-info, without its data."""
     op = info.op_def
     casts = _casts_of(info.bound, info.casts_by_operand(), _widens(info))
     attributes = {name: info.attrs[name] for name in op.planned}
     plan = Plan(op, info.device, casts, info.inputs, attributes, info.out_type, info.out_specs)
+    plan.is_taped = is_taped
     return prepare(plan)
 
 

@@ -173,7 +173,7 @@ def _target_loader(plan: "Plan", casts: OperandCasts) -> Loader:
                 "Write to a copy: pn.Tensor(...)."
             )
         if tensor._master is not None:  # Now too, in case an interrupt cuts the call short.
-            tensor._master.drop_casts()
+            tensor._master.note_write()
         return tensor._data  # type: ignore[no-any-return]
 
     if casts.layouts and needs_relayout(*casts.layouts):

@@ -29,6 +29,10 @@ class Plan:
     """The planned attributes, checked. The others come with each call."""
     out_type: OutType | None
     out_specs: tuple[TensorSpec, ...] | None
+    is_taped: bool = False
+    """Whether it tells the mode's tapes of each call."""
+    recipe: Any = field(default=None, init=False, repr=False)
+    """What a tape has worked out from the rest."""
 
     # The steps that `run_plan` takes. `prepare` derives them from the fields above.
 

@@ -42,6 +42,8 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
         plan.out_dtype = dtype.dtype if op.trusted else None
         if dtype in HALVES and _is_widened(plan):  # Rounding is quicker here than in `finish`.
             plan.kernel = rounding_to(dtype, plan.kernel)
+    if plan.is_taped:
+        plan.finish, plan.out_dtype = results.recording(plan.finish), None
     return plan
 
 

@@ -1,6 +1,6 @@
 """From a kernel's result to Tensors: rounded once, and held to the prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.casting import Array, cast, widened
@@ -15,6 +15,7 @@ from pynative.backend.cpu import HostArray, as_host_array
 from pynative.backend.ownership import claim_view, may_overlap, overlapping
 from pynative.backend.reading import borrow, is_array, is_native_array
 from pynative.backend.relayout import is_padded, relayout
+from pynative.mode import current_mode
 from pynative.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
@@ -86,6 +87,18 @@ def finish(plan: "Plan", result: Any, values: Values) -> Any:
     ]
     _separate(plan, outputs, values)
     return getattr(out_type.container, "_make", out_type.container)(outputs)
+
+
+def recording(finish: Callable[["Plan", Any, Values], Any]) -> Callable[..., Any]:
+    """``finish``, which then tells the tapes."""
+
+    def finish_and_record(plan: "Plan", result: Any, values: Values) -> Any:
+        result, mode = finish(plan, result, values), current_mode()
+        for tape in mode.tapes or ():
+            tape.record(plan, values, result, mode)
+        return result
+
+    return finish_and_record
 
 
 def written_tensors(op: AnyOp, values: Values) -> list[Tensor]:

@@ -82,7 +82,7 @@ def _call_any_kernel(
         if op.writes:  # Even a kernel that failed may have written.
             for tensor in written_tensors(op, values):
                 if tensor._master is not None:
-                    tensor._master.drop_casts()
+                    tensor._master.note_write()
 
 
 def current_run_info() -> FrontendOpRunInfo | None:

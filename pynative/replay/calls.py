@@ -12,7 +12,7 @@ from ops.binding import bind
 from ops.errors import DispatchError, reraise_if_from_signal
 from ops.op_def import AnyOp
 from pynative import pipeline
-from pynative.mode import Mode, current_mode
+from pynative.mode import TAPED, Mode, current_mode
 from pynative.pipeline.execute import raise_for_call
 from pynative.pipeline.location import caller
 from pynative.plan import Plan, run_plan
@@ -120,8 +120,11 @@ class Calls:
         key = None if values is None else self._key(values)
         info = pipeline.begin(self.op, args, kwargs, mode)
         plan = pipeline.run(info, mode)
-        # The mode's key has changed if a scope ended meanwhile.
-        if plan and key and NO_KEY not in key and key[0] is not None and key[0] == mode.key:
+        # The mode has changed if a scope ended meanwhile, or another thread's tape.
+        is_same_mode = key and isinstance(key[0], str) and key[0] == mode.key
+        if plan and key and is_same_mode and NO_KEY not in key:
+            if plan.is_taped != str(key[0]).endswith(TAPED):
+                return info.result
             self.cache.learn(key, values or (), info, plan)
         return info.result
 

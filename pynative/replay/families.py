@@ -70,7 +70,9 @@ class Family:
             inputs += (_reshaped(earlier.input_specs[len(inputs)], values[position]),)
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype, device)
         check_room(op, out_specs)
-        plan = Plan(op, device, earlier.casts, inputs, attributes, out_type, out_specs)
+        plan = Plan(
+            op, device, earlier.casts, inputs, attributes, out_type, out_specs, earlier.is_taped
+        )
         return prepare(plan, earlier)
 
 

@@ -110,7 +110,7 @@ class Call:
         for operand, target in zip(written, targets, strict=True):
             operand.value = tensor_over(target)  # An `out=` may have been resized.
             if operand.value._master is not None:
-                operand.value._master.drop_casts()
+                operand.value._master.note_write()
         info.outputs = tuple(map(tensor_over, self._outputs(info)))
         info.out_specs = tuple(each.spec for each in info.outputs)
         is_one = len(info.outputs) == 1

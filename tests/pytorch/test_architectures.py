@@ -70,14 +70,14 @@ def test_a_float16_training_step_is_clean_unless_torch_agrees_that_it_is_not(nam
     with pn.autocast(pn.float16):
         report = pn.audit(pn.torch.wrap(model, train_step), model, inputs, 1024.0)
     assert report.gaps == ()
-    if not report.ok:  # In a small ResNet, a ReLU that flips moves a layer's gradient by 5%.
+    if not report.ok:  # In a small ResNet, the ReLUs that flip can move a gradient that far.
         (low, _), (wide, _) = build(name), build(name)
         with torch.autocast("cpu", torch.float16):
             loss = loss_of(low, inputs)
         (loss * 1024).backward()
         (loss_of(wide, inputs) * 1024).backward()
         pairs = zip(gradients(low), gradients(wide), strict=True)
-        assert max((x - true).norm() / true.norm() for x, true in pairs) > 0.04
+        assert max((x - true).norm() / true.norm() for x, true in pairs) > 0.08
         assert name == "resnet"
 
 

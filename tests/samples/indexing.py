@@ -17,5 +17,10 @@ SAMPLES = {
         (floats(2, 3), (slice(None), ROWS[:2]), floats(2, 1)),
         (floats(2, 3), bools(2, 3), 2),
     ],
+    "add_at": [
+        (floats(3), 1, (2, 3)),
+        (floats(3, 2), ROWS, (2, 2)),
+        (floats(2, 3), (slice(None), ROWS), (2, 2)),
+    ],
     "take_along_axis": [(floats(2, 3), ROWS[None]), (floats(2, 3), ROWS[None], {"axis": 0})],
 }

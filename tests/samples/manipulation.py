@@ -2,6 +2,7 @@ from .arrays import floats, ints
 
 SAMPLES = {
     "reshape": [(floats(2, 3), (3, 2)), (floats(2, 3), (-1,), {"copy": True})],
+    "stop_gradient": [(floats(2, 3),)],
     "permute_dims": [(floats(2, 3, 4), (2, 0, 1))],
     "concat": [
         ([floats(2, 3), floats(1, 3)],),

@@ -3,6 +3,7 @@ import numpy as np
 from .arrays import bools, floats
 
 CLASSES = np.array([2, 0])
+WINDOWS = ((2, 2, 1, 1, 1, 0), (2, 1, 2, 0, 0, 0))
 PLACES = np.array([[1, 0, 1], [1, 1, 0]])
 
 SAMPLES = {
@@ -39,6 +40,12 @@ SAMPLES = {
         (floats(2, 2, 4, 4), floats(3, 2, 2, 2), floats(3)),
         (floats(2, 5, 4), floats(2, 1, 2, 2), None, (2, 1), 1, 2, 2),
     ],
+    "conv_transpose2d": [
+        (floats(2, 2, 3, 2), floats(2, 3, 2, 2), floats(3)),
+        (floats(2, 3, 2), floats(2, 1, 2, 3), None, (2, 1), 1, 1, 2, 2),
+    ],
+    "unfold_windows": [(floats(2, 4, 3), WINDOWS)],
+    "fold_windows": [(floats(2, 4, 3, 1), WINDOWS, (4, 3))],
     "max_pool2d": [
         (floats(1, 2, 4, 4), 2),
         (floats(2, 5, 4), (3, 2), {"stride": 2, "padding": 1, "ceil_mode": True}),

@@ -40,7 +40,7 @@ def _cure(report: "Report", group: Group) -> autocast:
     if culprit.scope:
         keep += exact_patterns(list(dict.fromkeys(x.scope for x in group.findings)), report.scopes)
     else:
-        rules[culprit.op_name] = "float32"
+        rules[(culprit.op_grad_info or culprit).op_name] = "float32"
     dtype, level = (policy.dtype, policy.level) if policy else (culprit.dtype, "auto")
     return autocast(dtype, level=level, rules=rules, keep_float32=keep)
 
@@ -52,6 +52,9 @@ def _scale_the_loss(report: "Report") -> str:
     if least > most:
         safe = "A greater scale overflows, and at this one the least gradients still lose digits."
     words = f"multiply the loss by 2**{best}, and divide the gradients by it. {safe}"
+    then = "If you have one, multiply its init_scale."
+    if not report.findings[-1].is_torchs:
+        return f"{words}\n  pn.LossScaler(init_scale=2.0**{best}) does that. {then}"
     if report.has_16_bit_weights:
         return f"{words}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
     if best < 0:
@@ -59,10 +62,7 @@ def _scale_the_loss(report: "Report") -> str:
             f"{words}\n  A torch.amp.GradScaler skips such steps, and so comes down by itself. "
             "To start there, multiply its init_scale."
         )
-    return (
-        f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. "
-        "If you have one, multiply its init_scale."
-    )
+    return f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. {then}"
 
 
 def _in_torchs_words(report: "Report", group: Group) -> str:

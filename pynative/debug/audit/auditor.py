@@ -58,8 +58,8 @@ class Auditor(Scope[None]):
         self._is_matched: dict[str, bool] = {}
         """For each ``keep_float32`` pattern, whether it has covered a call."""
         self._scopes: dict[str, None] = {}
-        self._steps: dict[int, Step] = {}
-        """By thread, the call whose kernel is running."""
+        self._steps: dict[int, list[Step]] = {}
+        """By thread, the call that is running. A tape may make a copy inside it."""
         self._has_seen_a_call = self._is_over = False
         self._outer_call = RUNNING.get()
         self._has_16_bit_weights = False
@@ -95,11 +95,11 @@ class Auditor(Scope[None]):
             MODE.reset(token)
 
     def _watch(self, info: FrontendOpRunInfo) -> None:
-        thread = threading.get_ident()
+        steps = self._steps.setdefault(threading.get_ident(), [])
         if self._is_over:
             return
         if RUNNING.get() is not self._outer_call:  # A user's kernel is audited as a whole.
-            if step := self._steps.get(thread):
+            for step in steps[-1:]:
                 dtypes = [each.spec.dtype for each in info.operands] + [
                     x.dtype for x in info.outputs
                 ]
@@ -108,10 +108,11 @@ class Auditor(Scope[None]):
             self._before(info)
             with self._aside():
                 self._outside.before_call(info)
-                self._steps[thread] = Step(info, self.ledger)
-        elif step := self._steps.pop(thread, None):
+                # An earlier one that writes nothing can only have failed.
+                steps[:] = [*(x for x in steps[-1:] if x.op.writes), Step(info, self.ledger)]
+        elif steps and steps[-1].info is info:
             with self._aside():
-                step.finish()
+                steps.pop().finish()
                 self._gradients.follow(info)
 
     def _before(self, info: FrontendOpRunInfo) -> None:

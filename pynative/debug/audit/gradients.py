@@ -15,7 +15,7 @@ from pynative.debug.audit.memory import Memory
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
-_ROUNDING = 0.05  # One ReLU that flips costs a small layer's gradient 2% at any scale.
+_ROUNDING = 0.1  # The few ReLUs that flip cost a sound network several per cent, at any scale.
 _NOISE = 10  # A gradient that comes this many times too large was 0 but for rounding.
 _SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The root mean square of rounding to a fixed step.
 _SAFE_ERROR = 0.002
@@ -70,14 +70,15 @@ class Gradients:
         """After a call. A backward rule also computes factors, which no scale would change."""
         if info.op_def.answers_to("ones_like"):  # As a backward pass begins.
             self.mark(list(info.outputs))
-        if info.op_grad_info is None or info.op_def.view:
+        if info.op_grad_info is None:
             return
         memories = self._ledger.memories
         tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
         read = [each.value for each in tensors if each.input_rule.reads != "shape"]
         if not any(memories.find(each) in self._memories for each in read):
             return
-        results = [*info.outputs, *(each.value for each in tensors if each.input_rule.write)]
+        results = [each for each in info.outputs if memories.find(each) not in self._memories]
+        results += [each.value for each in tensors if each.input_rule.write]
         self.mark(results)
         for true in (memories.true_values(each) for each in results if each.dtype is float16):
             if sizes := magnitudes(true):
@@ -135,7 +136,7 @@ class Gradients:
         gaps: dict[Fault, float] = {x: gap_of(memory.in_run(tensor, [x])) for x in memory.faulty}
         if proven := [fault for fault, each in gaps.items() if each > tolerance * size]:
             return Blame(proven)
-        if error <= max(_ROUNDING, 2 * tolerance) and not self._are_too_small:
+        if error <= _ROUNDING and not self._are_too_small:
             return Blame()
         worst = max(gaps, key=gaps.__getitem__, default=None)
         if worst is not None and (memory.loss is None or gaps[worst] > gap / 2):

@@ -12,6 +12,7 @@ from ops.binding import bind
 from ops.device import CPU
 from ops.dtype import HALVES
 from ops.errors import DispatchError
+from pynative.api.exchange import READ_NO_VALUES
 from pynative.debug.audit.gradients import Gradients
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.opening import holds_tensors, leaves
@@ -22,7 +23,6 @@ from pynative.plan.inputs import index_parts
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.tensor import Tensor
 
-_READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -66,11 +66,7 @@ class Outside:
 
     def computed_by_numpy(self, tensor: Tensor, function_name: str) -> None:
         """NumPy computes in the tensor's own 16 bits, where we cannot see."""
-        if (
-            self._follows(tensor)
-            and tensor.dtype in HALVES
-            and function_name not in _READ_NO_VALUES
-        ):
+        if self._follows(tensor) and tensor.dtype in HALVES and function_name not in READ_NO_VALUES:
             reason = f"NumPy's {function_name} computed on a {tensor.dtype} tensor"
             self._ledger.add_gap(caller(), reason)
 

@@ -75,7 +75,7 @@ class _Watch(Scope[None]):
             if not has_moved(tensor._data):
                 tensor._data[...] = data
             if tensor._master is not None:
-                tensor._master.drop_casts()
+                tensor._master.note_write()
 
 
 class Trials:

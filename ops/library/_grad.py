@@ -1,0 +1,97 @@
+"""What the gradient rules of several families share.
+
+A rule works on Tensors through the namespace ``xp``, so it is dispatched and can be differentiated
+in turn. For complex numbers it follows PyTorch: the gradient times the conjugate of the derivative.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ops.dtype import Kind
+from ops.grad_rule import Grad
+from ops.infer import Axes, checked_axes
+
+Namespace = Any
+Tensor = Any
+Spec = Any
+"""A ``TensorSpec`` whose sizes are all known."""
+
+
+def unchanged(g: Tensor) -> Tensor:
+    """The rule of an input that the op passes on, maybe broadcast or cast."""
+    return g
+
+
+def is_complex(x: Tensor | Spec) -> bool:
+    """Whether a tensor or a spec has a complex dtype."""
+    return x.dtype.category is Kind.COMPLEX
+
+
+def conj(xp: Namespace, x: Tensor | complex) -> Any:
+    """The conjugate, with no call where it is real."""
+    if isinstance(x, float | int | complex):
+        return x.conjugate()
+    return xp.conj(x) if x.dtype.category is Kind.COMPLEX else x
+
+
+def adjoint(xp: Namespace, x: Tensor) -> Tensor:
+    """The conjugate transpose of each matrix."""
+    return conj(xp, x).mT
+
+
+def slope_from_x(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
+    """For an elementwise op of x, from its derivative."""
+    return {"x": lambda xp, g, x: g * conj(xp, slope(xp, x))}
+
+
+def slope_from_out(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
+    """The same, where the derivative is best had from the result."""
+    return {"x": lambda xp, g, out: g * conj(xp, slope(xp, out))}
+
+
+def safe_divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
+    """a / b, where 0 / 0 is 0."""
+    return a / xp.where((a == 0) & (b == 0), 1, b)
+
+
+def with_reduced_axes(xp: Namespace, reduced: Tensor, shape: tuple[int, ...], axis: Axes) -> Tensor:
+    """A reduction's result or its gradient, as with ``keepdims``."""
+    axes = checked_axes(axis, len(shape))
+    return xp.reshape(reduced, tuple(1 if i in axes else size for i, size in enumerate(shape)))
+
+
+def reduced_count(shape: tuple[int, ...], axis: Axes) -> int:
+    """How many elements go into each element of a reduction."""
+    return math.prod(shape[i] for i in checked_axes(axis, len(shape)))
+
+
+def shared_among_ties(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
+    """The gradient of a greatest or least element, which equal ones share evenly."""
+    g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
+    is_chosen = (x == out) | (x != x)
+    return xp.where(is_chosen, g / xp.sum(is_chosen, axis=axis, keepdims=True), 0)
+
+
+def along(axis: int, rank: int, part: Any) -> tuple[Any, ...]:
+    """The key that takes ``part`` along one axis."""
+    return (*[slice(None)] * (axis % rank), part)
+
+
+def add_at(xp: Namespace, g: Tensor, key: Any, shape: tuple[int, ...]) -> Tensor:
+    """Zeros of a shape, with ``g`` added where ``key`` selects."""
+    return xp.run_op("add_at", g, key, shape)
+
+
+def moved_back(xp: Namespace, g: Tensor, x_spec: Spec, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """The gradient of an op that only copies elements, found by moving their positions."""
+    positions = move(xp.reshape(xp.arange(x_spec.size), x_spec.shape))
+    return xp.reshape(add_at(xp, g, positions, (x_spec.size,)), x_spec.shape)
+
+
+def resized(xp: Namespace, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """x with the end of each axis cut off, or padded with zeros."""
+    if x.shape == shape:
+        return x
+    extra = [wanted - size for wanted, size in zip(shape, x.shape, strict=True)]
+    return xp.pad(x, tuple(width for each in reversed(extra) for width in (0, each)))

@@ -1,0 +1,304 @@
+"""Convolutions over (N, C, ...), or over (C, ...)."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError, shown
+from ops.grad_rule import Grad
+from ops.infer import checked_shape, same_size, shape_of_rank
+from ops.library._grad import (
+    Namespace,
+    Spec,
+    Tensor,
+    conj,
+    resized,
+)
+from ops.library.products import CONTRACTION
+from ops.library.windows import (
+    Padding,
+    Steps,
+    Window,
+    as_attribute,
+    fold,
+    output_sizes,
+    per_axis,
+    taps_of,
+    windows_for,
+)
+from ops.registry import builtin
+from ops.spec import Size, TensorSpec, spec_of
+
+
+def _infer_conv_of_rank(rank: int) -> Any:
+    def infer_conv(
+        x: TensorSpec,
+        weight: TensorSpec,
+        bias: TensorSpec | None,
+        stride: Steps,
+        padding: Padding,
+        dilation: Steps,
+        groups: int,
+    ) -> TensorSpec:
+        shape = shape_of_rank("x", x, rank + 2, rank + 1)
+        outputs, per_group, *kernel = shape_of_rank("weight", weight, rank + 2)
+        if groups < 1 or (outputs or 0) % groups:
+            raise DispatchValueError(
+                f"groups must divide the outputs of weight, not be {shown(groups)}."
+            )
+        if 0 in (outputs, *kernel):
+            raise DispatchValueError("weight must have an output, and a window that is not empty.")
+        inputs = None if per_group is None else per_group * groups
+        same_size("the channels of x, and axis 1 of weight times groups,", shape[-rank - 1], inputs)
+        if bias is not None:
+            same_size(
+                "the outputs of weight and the length of bias",
+                outputs,
+                *shape_of_rank("bias", bias, 1),
+            )
+        windows = windows_for(tuple(size or 1 for size in kernel), stride, padding, dilation)
+        space = (None,) * rank if None in kernel else output_sizes(shape[-rank:], windows)
+        if x.shape is None:
+            return spec_of(None, x.dtype)
+        return spec_of((*shape[: -rank - 1], outputs, *space), x.dtype)
+
+    return infer_conv
+
+
+def _convolve(
+    x: Array, weight: Array, bias: Array | None, windows: list[Window], groups: int
+) -> Array:
+    """Gather each window into a column, then multiply: one image at a time, to bound the memory."""
+    rank, taps = len(windows), math.prod(weight.shape[2:])
+    space: Any = output_sizes(x.shape[-rank:], windows)
+    images = x if x.ndim == rank + 2 else x[None]
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
+    result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
+    columns = np.empty((images.shape[1], taps, *space), x.dtype)
+    for image, out in zip(images, result, strict=True):
+        for i, tap in enumerate(taps_of(image, windows, fill=0)):
+            columns[:, i] = tap
+        np.matmul(filters, columns.reshape(groups, filters.shape[2], out.shape[2]), out=out)
+    if bias is not None:
+        result += bias.reshape(*filters.shape[:2], 1)
+    return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
+
+
+def _as_images(x: Tensor, rank: int) -> Tensor:
+    """With a batch axis, and with two axes of space."""
+    return (x if x.ndim == rank + 2 else x[None])[(..., *[None] * (2 - rank))]
+
+
+def _two_windows(weight: Any, stride: Steps, padding: Padding, dilation: Steps) -> list[Window]:
+    windows = windows_for(weight.shape[2:], stride, padding, dilation)
+    return [*windows, Window(size=1, stride=1, dilation=1, before=0, after=0)][:2]
+
+
+def _grad_conv(
+    xp: Namespace,
+    g: Tensor,
+    x_spec: Spec,
+    weight: Tensor,
+    stride: Steps,
+    padding: Padding,
+    dilation: Steps,
+    groups: int,
+) -> Tensor:
+    """The transposed convolution gives that of the padded x, as far as any window reached."""
+    rank = weight.ndim - 2
+    down, across = _two_windows(weight, stride, padding, dilation)
+    padded = xp.conv_transpose2d(
+        _as_images(g, rank),
+        conj(xp, _as_images(weight, rank)),
+        stride=(down.stride, across.stride),
+        groups=groups,
+        dilation=(down.dilation, across.dilation),
+    )
+    inside = padded[..., down.before :, across.before :]
+    space = (*x_spec.shape[-rank:], 1)[:2]
+    return xp.reshape(resized(xp, inside, (*inside.shape[:2], *space)), x_spec.shape)
+
+
+def _filters_gradient(
+    xp: Namespace,
+    sums: Tensor,
+    images: Tensor,
+    windows: list[Window],
+    groups: int,
+    shape: tuple[int, ...],
+) -> Tensor:
+    """For each output and each element of a window, the sum of their products at every position."""
+    down, across = sums.shape[-2:]
+    columns = xp.run_op("unfold_windows", images, as_attribute(windows))[..., :down, :across]
+    columns = xp.reshape(columns, (len(images), groups, math.prod(shape[1:]), down * across))
+    sums = xp.reshape(sums, (len(images), groups, shape[0] // groups, down * across))
+    return xp.reshape(xp.einsum("ngop,ngip->goi", sums, columns), shape)
+
+
+def _grad_conv_weight(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    weight_spec: Spec,
+    stride: Steps,
+    padding: Padding,
+    dilation: Steps,
+    groups: int,
+) -> Tensor:
+    rank, windows = weight_spec.ndim - 2, _two_windows(weight_spec, stride, padding, dilation)
+    images = conj(xp, _as_images(x, rank))
+    return _filters_gradient(xp, _as_images(g, rank), images, windows, groups, weight_spec.shape)
+
+
+def _grad_bias(xp: Namespace, g: Tensor, weight_spec: Spec) -> Tensor:
+    return xp.moveaxis(g, 1 - weight_spec.ndim, -1)
+
+
+_CONV_GRAD: Grad = {"x": _grad_conv, "weight": _grad_conv_weight, "bias": _grad_bias}
+
+
+@builtin(
+    CONTRACTION, infer=_infer_conv_of_rank(1), aliases=["Conv1D"], is_product=True, grad=_CONV_GRAD
+)
+def conv1d(
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+) -> Array:
+    """The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias."""
+    return _convolve(
+        x, weight, bias, windows_for(weight.shape[2:], stride, padding, dilation), groups
+    )
+
+
+@builtin(
+    CONTRACTION, infer=_infer_conv_of_rank(2), aliases=["Conv2D"], is_product=True, grad=_CONV_GRAD
+)
+def conv2d(
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+) -> Array:
+    """The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias."""
+    return _convolve(
+        x, weight, bias, windows_for(weight.shape[2:], stride, padding, dilation), groups
+    )
+
+
+def _transposed_size(space: tuple[Size, ...], windows: list[Window], output_padding: Steps) -> Any:
+    """That of an image on which these windows have ``space`` positions."""
+    sizes: list[Size] = []
+    for n, w, extra in zip(
+        space, windows, per_axis("output_padding", output_padding, 2, least=0), strict=True
+    ):
+        if extra >= max(w.stride, w.dilation):
+            raise DispatchValueError("output_padding must be less than the stride or the dilation.")
+        size = None if n is None else (n - 1) * w.stride + w.span - 2 * w.before + extra
+        if n == 0 or (size is not None and size < 1):
+            raise DispatchValueError(f"x has size {n}, too small for a padding of {w.before}.")
+        sizes.append(size)
+    checked_shape([size or 0 for size in sizes], "the result's shape")
+    return tuple(sizes)
+
+
+def _infer_conv_transpose2d(
+    x: TensorSpec,
+    weight: TensorSpec,
+    bias: TensorSpec | None,
+    stride: Steps,
+    padding: Steps,
+    output_padding: Steps,
+    groups: int,
+    dilation: Steps,
+) -> TensorSpec:
+    shape = shape_of_rank("x", x, 4, 3)
+    inputs, per_group, *kernel = shape_of_rank("weight", weight, 4)
+    if groups < 1 or (inputs or 0) % groups:
+        raise DispatchValueError(f"groups must divide axis 0 of weight, not be {shown(groups)}.")
+    if 0 in (inputs, *kernel):
+        raise DispatchValueError("weight must have an input, and a window that is not empty.")
+    same_size("the channels of x and axis 0 of weight", shape[-3], inputs)
+    outputs = None if per_group is None else per_group * groups
+    if bias is not None:
+        length = shape_of_rank("bias", bias, 1)
+        same_size("axis 1 of weight times groups, and the length of bias,", outputs, *length)
+    windows = windows_for(tuple(size or 1 for size in kernel), stride, padding, dilation)
+    space = (
+        (None, None) if None in kernel else _transposed_size(shape[-2:], windows, output_padding)
+    )
+    return spec_of(None if x.shape is None else (*shape[:-3], outputs, *space), x.dtype)
+
+
+def _grad_conv_transpose2d(
+    xp: Namespace,
+    g: Tensor,
+    x_spec: Spec,
+    weight: Tensor,
+    stride: Steps,
+    padding: Steps,
+    groups: int,
+    dilation: Steps,
+) -> Tensor:
+    gradient = xp.conv2d(g, conj(xp, weight), None, stride, padding, dilation, groups)
+    return resized(xp, gradient, x_spec.shape)
+
+
+def _grad_conv_transpose2d_weight(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    weight_spec: Spec,
+    stride: Steps,
+    padding: Steps,
+    groups: int,
+    dilation: Steps,
+) -> Tensor:
+    sums, windows = conj(xp, _as_images(x, 2)), _two_windows(weight_spec, stride, padding, dilation)
+    return _filters_gradient(xp, sums, _as_images(g, 2), windows, groups, weight_spec.shape)
+
+
+@builtin(
+    CONTRACTION,
+    infer=_infer_conv_transpose2d,
+    aliases=["Conv2DTranspose"],
+    is_product=True,
+    grad={"x": _grad_conv_transpose2d, "weight": _grad_conv_transpose2d_weight, "bias": _grad_bias},
+)
+def conv_transpose2d(
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    output_padding: Steps = 0,
+    groups: int = 1,
+    dilation: Steps = 1,
+) -> Array:
+    """The transpose of conv2d, for x (N, C, H, W) and weight (C, out / groups, h, w), plus bias.
+
+    A stride maps several sizes to one, and output_padding chooses among them.
+    """
+    windows = windows_for(weight.shape[2:], stride, padding, dilation)
+    size = _transposed_size(x.shape[-2:], windows, output_padding)
+    images, outputs = x if x.ndim == 4 else x[None], weight.shape[1] * groups
+    filters = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:])).mT
+    result = np.empty((len(images), outputs, *size), x.dtype)
+    for image, out in zip(images, result, strict=True):
+        columns = filters @ image.reshape(groups, len(weight) // groups, -1)
+        out[...] = fold(
+            columns.reshape(outputs, math.prod(weight.shape[2:]), *x.shape[-2:]), windows, size
+        )
+    if bias is not None:
+        result += bias[:, None, None]
+    return result if x.ndim == 4 else result[0]

@@ -1,0 +1,293 @@
+"""``grad``, ``value_and_grad`` and ``vjp``."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+from ops.attributes import check_for
+from ops.device import CPU
+from ops.dtype import Kind
+from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, errors_of, shown
+from pynative.backend.kept_casts import Keeper, Master
+from pynative.backend.ownership import owner_of
+from pynative.grad.backward import Backward, laid_out_as, zeros_for
+from pynative.grad.nodes import Node
+from pynative.grad.tape import Tape, copy_saved, saved_tensors
+from pynative.grad.trees import leaves_like, leaves_of, map_tree
+from pynative.mode import MODE, Layer, Mode, current_mode, open_tape, pop, push
+from pynative.pipeline.location import caller
+from pynative.tensor import Tensor, wrap
+
+_pn: Any = sys.modules["pynative"]
+Positions = int | tuple[int, ...] | None
+_check_positions, _check_bool = check_for(Positions), check_for(bool)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], grad_position: Positions = 0, weights: Any = None, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """A function that gives ``fn``'s result, which is a real scalar, and its gradients.
+
+    They are for the arguments at ``grad_position``, for ``weights``, or the pair of both. Either
+    may be nested lists, tuples and dicts. With ``has_aux``, ``fn`` returns ``(loss, aux)``.
+    """
+    return _differentiated("value_and_grad", fn, grad_position, weights, has_aux)
+
+
+def grad(
+    fn: Callable[..., Any], grad_position: Positions = 0, weights: Any = None, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like ``value_and_grad``, for the gradients alone. With ``has_aux``, ``(gradients, aux)``."""
+    both = _differentiated("grad", fn, grad_position, weights, has_aux)
+
+    @functools.wraps(fn, updated=())
+    def gradients_of(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradients_of
+
+
+def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, Callable[..., Any]]:
+    """``fn(*args)``, and the function from a gradient of that result to those of the arguments.
+
+    That pullback gives a tuple with one for each argument, or with ``weights`` the pair of that
+    tuple and the weights' gradients. It may be called many times.
+    """
+    _check_function("vjp", fn)
+    run = _Run("vjp", _as_tree(weights))
+    out = run.forward(fn, args, {}, tuple(range(len(args))), lambda result: result)
+    nodes = run.tape.nodes
+    copy_saved(nodes, lambda each: each._master is None)  # The caller may write them meanwhile.
+    masters = {x._master for node in nodes for x in saved_tensors(node) if x._master is not None}
+    versions = {each: each.version for each in masters}
+
+    def pullback(gradient: Any) -> Any:
+        _check_unwritten(versions)
+        of_args, of_weights = run.backward(run.seeds_from(gradient), nodes.copy())
+        return of_args if weights is None else (of_args, of_weights)
+
+    return out, pullback
+
+
+def _differentiated(
+    tool: str, fn: Callable[..., Any], grad_position: Any, weights: Any, has_aux: bool
+) -> Callable[..., tuple[Any, Any]]:
+    _check_function(tool, fn)
+    with errors_of(tool):
+        grad_position = _check_positions("grad_position", grad_position)
+        has_aux = _check_bool("has_aux", has_aux)
+        if grad_position is None and weights is None:
+            raise DispatchValueError("grad_position and weights are both None. Give one.")
+    positions = (grad_position,) if isinstance(grad_position, int) else grad_position or ()
+    weights = _as_tree(weights)
+
+    @functools.wraps(fn, updated=())
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        run, keeper = _Run(tool, weights), Keeper()
+        try:
+            value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux), keeper)
+            _check_unwritten(run.versions)
+            ((loss, node),) = run.outputs.values()
+            seed = _pn.ones((), dtype=loss.dtype, device=loss.device)
+            of_args, of_weights = run.backward([(node, seed)], run.tape.nodes, keeper)
+        finally:
+            keeper.release()
+        if isinstance(grad_position, int):
+            (of_args,) = of_args
+        if grad_position is None:
+            return value, of_weights
+        return value, of_args if weights is None else (of_args, of_weights)
+
+    return both
+
+
+def _check_function(tool: str, fn: Any) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise DispatchTypeError(f"{tool}: fn must be a plain function, not {shown(fn)}.")
+
+
+def _as_tree(weights: Any) -> Any:
+    """A generator or a dict's values become a list."""
+    is_other = isinstance(weights, Iterator | Collection)
+    is_tree = isinstance(weights, Tensor | list | tuple | Mapping | str)
+    return list(weights) if is_other and not is_tree and not hasattr(weights, "shape") else weights
+
+
+def _check_unwritten(versions: dict[Master, int]) -> None:
+    for master, version in versions.items():
+        if master.version != version:
+            name = "a Parameter" if master.name is None else f"the Parameter {master.name!r}"
+            raise DispatchValueError(
+                f"pullback: {name} has been written since the forward pass, whose values the "
+                f"gradient at {caller()} needs. Take the gradient before the update."
+            )
+
+
+class _Run:
+    """One forward pass under a tape, and backward passes over it."""
+
+    def __init__(self, tool: str, weights: Any) -> None:
+        self._tool, self._weights = tool, weights
+        self.tape = Tape(caller())
+        self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
+        self.versions: dict[Master, int] = {}
+        self._sources: dict[Node, Tensor] = {}
+        self._structure: Any = None
+        self._nodes: Any = None
+        """Those of the arguments and of the weights, in their structure."""
+
+    def forward(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        positions: tuple[int, ...],
+        outputs_of: Callable[[Any], Any],
+        keeper: Keeper | None = None,
+    ) -> Any:
+        """Call ``fn``, and find the nodes of ``outputs_of`` its result."""
+        tape, given = self.tape, list(args)
+        of_weights = map_tree(self._watch_weight, self._weights, "weights")
+        for position in positions:
+            if not -len(args) <= position < len(args):
+                raise self._error(f"grad_position has {position}, but {len(args)} arguments came")
+            if given[position] is args[position]:
+                name = f"argument {position}"
+                given[position] = map_tree(self._watch_argument, args[position], name)
+        of_args = tuple(map_tree(lambda x, _: tape.find(x), given[each]) for each in positions)
+        self._nodes = of_args, of_weights
+
+        push(open_tape(self, tape, keeper))
+        try:
+            result = fn(*given, **kwargs)
+            self._structure = map_tree(lambda leaf, path: path, outputs := outputs_of(result))
+            for path, leaf in leaves_of(outputs).items():
+                if not isinstance(leaf, Tensor):
+                    raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
+                self.outputs[path] = leaf, tape.find(leaf)
+        finally:
+            pop(self, None, False)
+            tape.close()
+        return result
+
+    def _watch_weight(self, weight: Any, path: str) -> Node:
+        if not isinstance(weight, Tensor):
+            raise self._error(f"{path} must be a Parameter or a Tensor, not {shown(weight)}")
+        self._check_floating(weight, path)
+        if weight._master is not None:
+            self.versions[weight._master] = weight._master.version
+        node = self.tape.watch(weight, is_weight=True)
+        self._sources[node] = weight
+        return node
+
+    def _watch_argument(self, value: Any, path: str) -> Tensor:
+        """``fn`` gets a Tensor of its own, as it may also reach this one in another way."""
+        try:
+            tensor = value if isinstance(value, Tensor) else _pn.asarray(value)
+        except DispatchError:
+            raise self._error(f"{path} must be a tensor or a float, not {shown(value)}") from None
+        self._check_floating(tensor, path)
+        alias = wrap(tensor._data, tensor._spec, tensor._master)
+        alias._origin = getattr(tensor, "_origin", None)
+        for tape in (*(current_mode().tapes or ()), self.tape):
+            tape.copied(tensor, alias)
+        self._sources[self.tape.watch(alias)] = tensor
+        return alias
+
+    def _check_floating(self, tensor: Tensor, path: str) -> None:
+        if tensor.dtype.category < Kind.FLOAT:
+            raise self._error(f"{path} is {tensor.spec}, and only floats have gradients")
+
+    def loss_in(self, has_aux: bool) -> Callable[[Any], Tensor]:
+        """The function that checks ``fn``'s result, and gives the scalar in it."""
+
+        def loss_of(result: Any) -> Tensor:
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise self._error(f"with has_aux, fn must return (loss, aux), not {shown(result)}")
+            loss = result[0] if has_aux else result
+            if not isinstance(loss, Tensor):
+                hint = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
+                raise self._error(f"fn's result must be a Tensor, not {shown(loss)}", hint)
+            if loss.shape or loss.dtype.category is not Kind.FLOAT:
+                node, made = self.tape.find(loss), ""
+                if node is not None and node.edges:
+                    made = f" from {node.edges[0][0].op_name} at {node.location}"
+                problem = f"fn's result must be a real scalar, not the {loss.spec}{made}"
+                raise self._error(problem, " Reduce it first, or use pn.vjp.")
+            return loss
+
+        return loss_of
+
+    def seeds_from(self, gradient: Any) -> list[tuple[Node | None, Tensor]]:
+        """Pair the caller's gradient of the result with the result's nodes."""
+        given = leaves_like(self._structure, gradient)
+        needed = [path for path, (x, _) in self.outputs.items() if x.dtype.category >= Kind.FLOAT]
+        if not set(needed) <= set(given):
+            raise self._error("the pullback takes a gradient in the structure of fn's result")
+        seeds = []
+        for path in needed:
+            out, node = self.outputs[path]
+            seed = _pn.asarray(given[path], dtype=out.dtype, copy=True)
+            if seed.shape != out.shape:
+                problem = f"the gradient{path} is {seed.spec}, but the result{path} is {out.spec}"
+                raise DispatchValueError(f"vjp: {problem}, at {caller()}.")
+            seeds.append((node, seed))
+        return seeds
+
+    def backward(
+        self,
+        seeds: list[tuple[Node | None, Tensor]],
+        nodes: list[Node],
+        keeper: Keeper | None = None,
+    ) -> Any:
+        """The gradients of the arguments and of the weights."""
+        mode = current_mode()
+        for watcher in mode.watchers:
+            watcher.backward_begins([seed for _, seed in seeds])
+        owners: set[int] = set()
+        layers: dict[object, list[Tensor]] = {}
+
+        def gradient_for(node: Node, path: str) -> Tensor:
+            gradient = _owned(found[node], owners) if node in found else zeros_for(node.spec)
+            gradient = laid_out_as(gradient, node.spec)
+            if mode.watchers:
+                layers.setdefault(_layer_of(self._sources[node], path), []).append(gradient)
+            return gradient
+
+        def keep_casts(inner: Mode) -> None:
+            inner.keeper = inner.keeper or keeper
+            inner.tapes = inner.tapes if type(inner.tapes) is tuple else None
+
+        try:
+            backward = Backward(mode.under(Layer(None, keep_casts)))
+            found = backward.run(nodes, [(x, g) for x, g in seeds if x], self._sources)
+            gradients = map_tree(gradient_for, self._nodes)
+        finally:
+            MODE.set(mode)
+        for watcher in mode.watchers:
+            watcher.backward_ends(list(layers.values()))
+        return gradients
+
+    def _error(self, problem: str, hint: str = "") -> DispatchError:
+        return DispatchTypeError(f"{self._tool}: {problem}, at {caller()}.{hint}")
+
+
+def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
+    """A copy, unless it has all of some memory that no other gradient has."""
+    data = gradient._data
+    if gradient.device is not CPU:
+        return gradient.copy()
+    owner = owner_of(data)
+    if id(owner) in owners or owner.nbytes != data.nbytes or not data.flags.writeable:
+        return gradient.copy()
+    owners.add(id(owner))
+    return gradient
+
+
+def _layer_of(source: Tensor, path: str) -> str:
+    """An audit judges a bias together with its weight, where their names tell."""
+    name = source._master.name if source._master is not None else None
+    return (name or path).replace("bias", "weight")
