@@ -9,8 +9,8 @@ from ops import library
 HEAD = """# Op reference
 
 Generated from the registry by `python docs/make_reference.py`. Each op is `pn.<name>`, but for
-`getitem`, `setitem` and `assign_*`, which stand behind operators, and `add_at` and `*_windows`,
-which gradient rules call. An op is listed with
+`getitem`, `setitem` and `assign_*`, which stand behind operators, and `add_at`, `label_residuals`
+and `*_windows`, which gradient rules call. An op is listed with
 
 - the dtypes that its main group may have after promotion, if not all, and "ints to float" if it
   takes ints and bools to the default float;

@@ -355,7 +355,7 @@ def test_a_rule_that_does_not_fit_its_op_is_refused_at_once(grad, words):
         (lambda x: x.item(), 1.0, "must be a Tensor, not 1.0, at test_grad"),
         (lambda x: (x, x), 1.0, "has_aux=True"),
         (pn.sum, {"n": 1}, r"argument 0\['n'\] is int64\[\], and only floats .* at test_grad"),
-        (pn.sum, "x", "argument 0 must be a tensor or a float"),
+        (pn.sum, "x", "argument 0 must be a tensor of floats"),
         (lambda x: defined(None)(x, 1), 1.0, "square: it has no gradient rule for x.* test_grad"),
         (lambda x: defined({"x": lambda g: 1})(x, 1), 1.0, "test_grad.* for x must give a Tensor"),
         (

@@ -17,6 +17,8 @@ Tensor = Any
 Spec = Any
 """A ``TensorSpec`` whose sizes are all known."""
 
+_NUMBERS, _COMPLEX = (float, int, complex), Kind.COMPLEX
+
 
 def unchanged(g: Tensor) -> Tensor:
     """The rule of an input that the op passes on, maybe broadcast or cast."""
@@ -30,9 +32,9 @@ def is_complex(x: Tensor | Spec) -> bool:
 
 def conj(xp: Namespace, x: Tensor | complex) -> Any:
     """The conjugate, with no call where it is real."""
-    if isinstance(x, float | int | complex):
+    if isinstance(x, _NUMBERS):
         return x.conjugate()
-    return xp.conj(x) if x.dtype.category is Kind.COMPLEX else x
+    return xp.conj(x) if x.dtype.category is _COMPLEX else x
 
 
 def adjoint(xp: Namespace, x: Tensor) -> Tensor:

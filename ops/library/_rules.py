@@ -2,6 +2,8 @@
 
 from typing import Annotated, Any
 
+import numpy as np
+
 from ops.args import Input
 from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool, Float
@@ -25,6 +27,9 @@ IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "a
 
 PREDICATE: Rules = {"infer": infer_predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
+
+UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+"""By its size in bytes, the dtype that shows an element's bits."""
 
 
 def bfloat16_as_float32(x: Array) -> Array:

@@ -13,9 +13,9 @@ from ops.library._grad import (
     Namespace,
     Tensor,
 )
-from ops.library._rules import IN_FLOAT32
+from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
 from ops.library._summation import accurate_sum
-from ops.library.activations import log_softmax
+from ops.library.activations import grad_softmax, log_softmax, softmax
 from ops.library.indexing import check_bounds
 from ops.registry import builtin
 from ops.spec import TensorSpec, shape_text, spec_of
@@ -89,6 +89,42 @@ def _infer_cross_entropy(
     return spec_of(items if reduction == "none" else (), x.dtype)
 
 
+def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
+    """Whether each label is a class. Seen as unsigned, a negative one is huge."""
+    greatest = np.maximum.reduce(target.view(UNSIGNED[target.itemsize]), initial=0)
+    return not 0 <= ignore_index < classes and greatest < min(
+        classes, 2 ** (8 * target.itemsize - 1)
+    )
+
+
+def _infer_label_residuals(x: TensorSpec, target: TensorSpec) -> TensorSpec:
+    rows, _ = shape_of_rank("x", x, 2)
+    same_size("the lengths of x and target", rows, *shape_of_rank("target", target, 1))
+    return x
+
+
+def _grad_label_residuals(
+    xp: Namespace, g: Tensor, x: Tensor, target: Tensor, ignore_index: int, is_mean: bool
+) -> Tensor:
+    is_counted = (target != ignore_index)[:, None]
+    g = g / xp.sum(is_counted) if is_mean else g
+    return xp.where(is_counted, grad_softmax(xp, g, xp.softmax(x), axis=-1), 0)
+
+
+@builtin(IN_FLOAT32, infer=_infer_label_residuals, grad={"x": _grad_label_residuals})
+def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /) -> Array:
+    """softmax(x) less 1 at each row's label: the gradient of the usual cross_entropy."""
+    residuals, rows = softmax.kernel(x), np.arange(len(x))
+    if not _are_all_counted(target, x.shape[1], ignore_index):
+        is_counted = target != ignore_index
+        residuals[~is_counted], rows, target = 0, rows[is_counted], target[is_counted]
+        check_bounds("target", target, 1, x.shape[1], allow_negative=False)
+    residuals[rows, target] -= 1
+    if is_mean and len(rows):
+        residuals /= len(rows)
+    return residuals
+
+
 def _by_class(xp: Namespace, vector: Tensor, x: Tensor) -> Tensor:
     """A vector along the axis of x that has the classes."""
     return vector if x.ndim <= 2 else xp.reshape(vector, (-1, *[1] * (x.ndim - 2)))
@@ -115,7 +151,7 @@ def _items(
         labels != ignore_index,
     )
     if reduction == "mean" and weight is None:
-        g = g / xp.sum(is_counted)
+        g = g / xp.sum(is_counted, dtype=g.dtype)
     elif reduction == "mean":
         g = g / xp.sum((is_label & is_counted) * _by_class(xp, weight, x))
     return is_label.astype(x.dtype), xp.where(is_counted, g, 0)
@@ -137,6 +173,10 @@ def _grad_logits(
     reduction: Reduction,
     label_smoothing: float,
 ) -> Tensor:
+    has_labels = x.ndim == 2 and target.dtype.category is Kind.INT
+    if has_labels and weight is None and not label_smoothing:
+        residuals = xp.run_op("label_residuals", x, target, ignore_index, reduction == "mean")
+        return residuals * (g[:, None] if reduction == "none" else g)
     axis = min(x.ndim - 1, 1)
     wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
     wanted, predicted = _smoothed(x, wanted, label_smoothing), xp.softmax(x, axis)
@@ -202,6 +242,10 @@ def cross_entropy(
     """
     axis = min(x.ndim - 1, 1)
     classes = x.shape[axis]
+    is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
+    if is_plain and _are_all_counted(target, classes, ignore_index):
+        losses = -log_softmax.kernel(x, axis)[np.arange(len(x)), target]
+        return _reduce_losses(losses, reduction, x.dtype.type(len(x)))
     weight = np.ones(classes, x.dtype) if weight is None else weight
     costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
     if target.dtype.kind not in "iu":

@@ -93,6 +93,12 @@ def matmul(x1: In, x2: In, /) -> Array:
     return np.matmul(x1, x2)
 
 
+def _grad_linear_weight(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
+    if x.ndim != 2:
+        g, x = _as_rows(xp, g), _as_rows(xp, x)
+    return g.mT @ conj(xp, x)
+
+
 def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> TensorSpec:
     check_min_rank("x", x, 1)
     outputs, inputs = shape_of_rank("weight", weight, 2)
@@ -112,7 +118,7 @@ def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) ->
     is_product=True,
     grad={
         "x": lambda xp, g, weight: g @ conj(xp, weight),
-        "weight": lambda xp, g, x: _as_rows(xp, g).mT @ conj(xp, _as_rows(xp, x)),
+        "weight": _grad_linear_weight,
         "bias": unchanged,
     },
 )

@@ -113,7 +113,7 @@ def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
     """A short sum that needs no cast is NumPy's own."""
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
-    is_short = (x.size or 0) <= SHORT
+    is_short = x.shape is not None and reduced_count(x.shape, axis) <= SHORT  # type: ignore[arg-type]
     return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
 
 

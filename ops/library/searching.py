@@ -1,5 +1,6 @@
 """Ops that choose elements, or say where they are."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -8,19 +9,37 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.infer import Axes, check_min_rank, same_size, shape_of_rank
-from ops.library._rules import EXACT, Indices, Mask, bfloat16_as_float32
+from ops.library._rules import EXACT, UNSIGNED, Indices, Mask, bfloat16_as_float32
 from ops.library.indexing import check_bounds
 from ops.library.reductions import infer_extremum, infer_reduction
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
+_FEW = 1024
+
 # This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
 _numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
 
+def _where_by_bits(keep: Array, x: Array, other: Array) -> Array:
+    """With one value for the rest. np.where branches, and so is slow on an irregular mask."""
+    unsigned = UNSIGNED[x.itemsize]
+    bits, fill = x.view(unsigned), other.view(unsigned)
+    return ((bits ^ fill) * keep ^ fill if fill else bits * keep).view(x.dtype)
+
+
+def _variant_where(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
+    is_large = (condition.size or 0) > _FEW and x1.dtype.nbits <= 64
+    if is_large and x2.shape == () and x1.shape == condition.shape:
+        return _where_by_bits
+    if is_large and x1.shape == () and x2.shape == condition.shape:
+        return lambda condition, x1, x2: _where_by_bits(~condition, x2, x1)
+    return _numpy_where
+
+
 @builtin(
     EXACT,
-    variant=lambda *specs: _numpy_where,
+    variant=_variant_where,
     aliases=["Select"],
     grad={
         "x1": lambda xp, g, condition: xp.where(condition, g, 0),

@@ -72,7 +72,7 @@ tanh = unary(
     "The hyperbolic tangent.",
     FLOATING,
     aliases=["Tanh"],
-    grad=slope_from_out(lambda xp, out: 1 - out * out),
+    grad={"x": lambda xp, g, out: g * conj(xp, xp.subtract(1, out * out))},
 )
 expm1 = unary(
     "expm1",

@@ -15,9 +15,8 @@ from ops.casting import Array
 from ops.dtype import Number
 from ops.errors import DispatchValueError
 from ops.spec import TensorSpec, spec_of
-from pynative.grad.nodes import Edge, Node
+from pynative.grad.nodes import Edge, Node, here
 from pynative.grad.steps import Step
-from pynative.pipeline.location import caller
 from pynative.tensor import Tensor
 
 _pn: Any = sys.modules["pynative"]
@@ -77,13 +76,13 @@ class Block:
         edges: list[Edge] = [(_WRITTEN, node, saved)]
         if self._node is not None:
             edges.append((_KEPT, self._node, saved))
-        self._node = Node(spec_of((self._size,), self._dtype), edges, node.scope, node.location)
+        self._node = Node(spec_of((self._size,), self._dtype), edges, node.place)
         return self._node
 
-    def read(self, tensor: Tensor, scope: str) -> Node:
+    def read(self, tensor: Tensor) -> Node:
         """A new node for a tensor in this block."""
         saved = (self._place_of(tensor._data, tensor.spec),)
-        return Node(tensor.spec, [(_READ, self._node, saved)], scope, caller())
+        return Node(tensor.spec, [(_READ, self._node, saved)], here())
 
     def _place_of(self, array: Array, spec: TensorSpec) -> _Place:
         size, problem = array.itemsize, None

@@ -8,6 +8,7 @@ from ops.dtype import HALVES, Kind, Number, float32
 from ops.errors import DefinitionError, DispatchError, DispatchTypeError, reworded, shown
 from ops.promotion import RULE_SETS
 from ops.spec import TensorSpec, shape_text
+from pynative.backend.kept_casts import Keeper
 from pynative.grad.nodes import Node
 from pynative.grad.steps import Step, widen
 from pynative.mode import MODE, Layer, Mode, Policy
@@ -16,15 +17,16 @@ from pynative.tensor import Tensor
 
 _pn: Any = sys.modules["pynative"]
 _POLICIES = {each: Policy(each, "auto", {}, (), key=f"{each} auto ()") for each in HALVES}
+_SHAPES_KEPT = 16
 _DEFAULT_RULES = RULE_SETS["default"]
 
 
 class Backward:
     """One pass over a tape's nodes. It leaves the mode changed, for its caller to put back."""
 
-    def __init__(self, mode: Mode) -> None:
-        self._mode = mode
-        self._plain = self._mode_for(None, None)
+    def __init__(self, mode: Mode, keeper: Keeper | None) -> None:
+        self._mode, self._keeper = mode, keeper
+        self._modes = {None: self._mode_for(None, None)}
         self._gradients: dict[Node, Tensor] = {}
 
     def _mode_for(self, low: Number | None, forward: OpGradInfo | None) -> Mode:
@@ -33,47 +35,67 @@ class Backward:
         def apply(mode: Mode) -> None:
             mode.rules, mode.device, mode.bridge = _DEFAULT_RULES, None, None
             mode.policy = None if low is None else _POLICIES[low]
-            mode.op_grad_info = forward
+            mode.keeper, mode.op_grad_info = mode.keeper or self._keeper, forward
+            if type(mode.tapes) is not tuple:  # Those of other threads.
+                mode.tapes = None
 
         return self._mode.under(Layer(None, apply))
 
     def run(
-        self, nodes: list[Node], seeds: list[tuple[Node, Tensor]], wanted: Collection[Node]
+        self,
+        nodes: list[Node],
+        seeds: list[tuple[Node, Tensor]],
+        wanted: Collection[Node],
+        is_last_pass: bool,
     ) -> dict[Node, Tensor]:
-        """The gradient of each wanted node that has one. It empties ``nodes`` as it goes."""
+        """The gradient of each wanted node that has one."""
         gradients, found, is_observed = self._gradients, {}, bool(self._mode.observers)
-        MODE.set(self._plain)
+        MODE.set(self._modes[None])
         for node, seed in seeds:
             self._add(node, seed)
-        while nodes:
-            node = nodes.pop()
-            g: Any = gradients.get(node) if node.parts is None else self._of_parts(node.parts)
+        for node in reversed(nodes):
+            g: Any = gradients.pop(node, None) if node.parts is None else self._of_parts(node.parts)
             if g is None:
                 continue
-            if node.parts is None:
-                if g._spec.dtype is not node.spec.dtype:  # It was added up in float32.
-                    g = gradients[node] = g.astype(node.spec.dtype)
-                if node in wanted:
-                    found[node] = g
-                if (
-                    node.edges
-                ):  # Else it may be one of several outputs, whose call is still to come.
-                    del gradients[node]
+            if node.parts is None and g._spec is not node.spec:  # It may be a sum in float32.
+                g = g.astype(node.spec.dtype, copy=False)
+            if node in wanted:
+                found[node] = g
+            if not node.edges:  # It may be one of several outputs, whose call is still to come.
+                gradients[node] = g
             for step, parent, saved in node.edges:
-                is_special = is_observed or step.low is not None
-                if is_special:
-                    forward = OpGradInfo(step.op_name, step.arg, node.scope, node.location)
-                    MODE.set(self._mode_for(step.low, forward))
-                result = _call_rule(step, node, g, saved)
-                if step.low is not None:
-                    MODE.set(self._mode_for(None, forward) if is_observed else self._plain)
-                if step.is_sequence:
-                    self._add_each(step, node, parent, result)
-                elif type(result) is Tensor and result._spec is parent.spec and step.is_plain:
-                    self._add(parent, result)
-                else:
-                    self._add(parent, _fitted(step, node, result, parent.spec))
+                if is_observed or not step.is_plain:
+                    self._take_step(step, node, parent, g, saved)
+                    continue
+                try:  # The same, for the many steps that need no cast.
+                    result = step.rule(g, *saved)  # type: ignore[misc]
+                except Exception as error:
+                    raise _noted(error, step, node) from error.__cause__
+                if result._spec is not parent.spec:
+                    fit = _unbroadcast if result._spec.dtype is parent.spec.dtype else _fitted
+                    result = fit(step, node, result, parent.spec)
+                so_far = gradients.get(parent)
+                gradients[parent] = result if so_far is None else so_far + result
+            if is_last_pass:  # What it saved is freed now.
+                node.edges.clear()
         return found
+
+    def _take_step(self, step: Step, node: Node, parent: Any, g: Any, saved: Any) -> None:
+        self._enter(step, node, step.low)
+        result = _call_rule(step, node, g, saved)
+        self._enter(step, node, None)
+        if step.is_sequence:
+            self._add_each(step, node, parent, result)
+        else:
+            self._add(parent, _fitted(step, node, result, parent.spec))
+
+    def _enter(self, step: Step, node: Node, low: Any) -> None:
+        if self._mode.observers:
+            forward = OpGradInfo(step.op_name, step.arg, node.place[0], node.location)
+            MODE.set(self._mode_for(low, forward))
+        else:
+            self._modes[low] = mode = self._modes.get(low) or self._mode_for(low, None)
+            MODE.set(mode)
 
     def _of_parts(self, parts: list[Node | TensorSpec]) -> tuple[Tensor | None, ...] | None:
         """An output that was not used has zeros, and one that is no float has None."""
@@ -133,12 +155,15 @@ def _call_rule(step: Step, node: Node, g: Any, saved: Any) -> Any:
                 saved[index] = prepare(saved[index])
         return step.rule(widen(g) if step.widens else g, *saved)
     except Exception as error:
-        note = f"In the gradient of {step.op_name} for {step.arg}, called at {node.location}."
-        if isinstance(error, DispatchError):
-            reworded(error, after=f"\n{note}")
-        else:
-            error.add_note(note)
-        raise
+        raise _noted(error, step, node) from error.__cause__
+
+
+def _noted(error: Exception, step: Step, node: Node) -> Exception:
+    note = f"In the gradient of {step.op_name} for {step.arg}, called at {node.location}."
+    if isinstance(error, DispatchError):
+        return reworded(error, after=f"\n{note}")
+    error.add_note(note)
+    return error
 
 
 def _bad_rule(step: Step, node: Node, problem: str) -> DefinitionError:
@@ -164,6 +189,20 @@ def _fitted(step: Step, node: Node, gradient: Any, spec: TensorSpec) -> Tensor:
 
 def _unbroadcast(step: Step, node: Node, gradient: Tensor, spec: Any) -> Tensor:
     """Sum over the axes along which the input was repeated."""
+    key = gradient._spec.shape, spec.shape
+    axes = step.summed_axes.get(key)
+    if axes is None:
+        if len(step.summed_axes) > _SHAPES_KEPT:  # One plan serves slices of every length.
+            step.summed_axes.clear()
+        axes = step.summed_axes[key] = _repeated_axes(step, node, gradient, spec)
+    if axes and (step.rounded_to or gradient._spec.dtype not in HALVES):
+        gradient = _pn.sum(gradient, axis=axes)
+    elif axes:  # The input was never in 16 bits, so its sum need not fit them.
+        gradient = _pn.sum(gradient, axis=axes, dtype=spec.dtype)
+    return gradient if gradient.shape == spec.shape else _pn.reshape(gradient, spec.shape)
+
+
+def _repeated_axes(step: Step, node: Node, gradient: Tensor, spec: Any) -> tuple[int, ...]:
     have, rank = gradient.shape, max(gradient.ndim, spec.ndim)
     sizes, wanted = _to_rank(have, rank), _to_rank(spec.shape, rank)
     axes = [i for i in range(rank) if sizes[i] != wanted[i]]
@@ -174,11 +213,7 @@ def _unbroadcast(step: Step, node: Node, gradient: Tensor, spec: Any) -> Tensor:
     if not fits:
         problem = f"gives the shape {shape_text(have)}, but {step.arg} has {shape_text(spec.shape)}"
         raise _bad_rule(step, node, problem)
-    if axes:
-        is_narrow = gradient.dtype in HALVES and step.rounded_to is None
-        dtype = spec.dtype if is_narrow else None
-        gradient = _pn.sum(gradient, axis=tuple([i - rank for i in axes]), dtype=dtype)
-    return gradient if gradient.shape == spec.shape else _pn.reshape(gradient, spec.shape)
+    return tuple(i - rank for i in axes)
 
 
 def _to_rank(shape: tuple[Any, ...], rank: int) -> tuple[Any, ...]:

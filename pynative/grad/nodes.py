@@ -5,6 +5,8 @@ from typing import Any
 
 from ops.spec import TensorSpec
 from pynative.grad.steps import Step
+from pynative.mode import current_mode
+from pynative.pipeline.location import caller
 from pynative.run_info import Location
 from pynative.tensor import Tensor
 
@@ -12,18 +14,35 @@ Edge = tuple[Step, Any, tuple[Any, ...]]
 """A step, the input's node (for a sequence, one or None for each member), and what was saved."""
 
 
+Place = tuple[str, str, int]
+"""A scope, a file and a line. Making a ``Location`` would cost as much as a small op."""
+
+
 class Node:
     """One value that depends on what is being differentiated. It does not keep its tensor alive."""
 
-    __slots__ = ("spec", "edges", "scope", "location", "tensor", "writes", "parts", "viewed")
+    __slots__ = ("spec", "edges", "place", "tensor", "writes", "viewed")
 
     tensor: weakref.ref[Tensor]
     writes: int
     """How many writes the tape had seen when the tensor had this value."""
+    viewed: "tuple[Node, Any]"
+    """Set for what may be a view: its input's node and array."""
+    parts: "list[Node | TensorSpec] | None" = None
 
-    def __init__(self, spec: TensorSpec, edges: list[Edge], scope: str, location: Location) -> None:
-        self.spec, self.edges, self.scope, self.location = spec, edges, scope, location
-        self.parts: list[Node | TensorSpec] | None = None
-        """For a call with several outputs: each one's node, or its spec if it is no float."""
-        self.viewed: tuple[Node, Any] | None = None
-        """For what may be a view: its input's node and array."""
+    def __init__(self, spec: TensorSpec, edges: list[Edge], place: Place) -> None:
+        self.spec, self.edges, self.place = spec, edges, place
+
+    @property
+    def location(self) -> Location:
+        """The line of the call that made it."""
+        return Location(*self.place[1:])
+
+
+class Several(Node):
+    """A call with several outputs. ``parts`` has each one's node, or its spec if it is no float."""
+
+
+def here() -> Place:
+    """That of the call that is running."""
+    return current_mode().scope, *caller()

@@ -71,7 +71,7 @@ class LossScaler:
         return self._map("unscale", gradients, lambda x: laid_out_as(x / self._scale, x.spec))
 
     def _map(self, method: str, tree: Any, function: Any) -> Any:
-        def checked(leaf: Any, path: str) -> Any:
+        def checked(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 raise DispatchTypeError(f"{method}: it takes Tensors, not {shown(leaf)}.")
             return function(leaf)

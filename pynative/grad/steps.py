@@ -3,6 +3,7 @@
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class Step:
     position: int = 0
     """That of the input among the call's values."""
     is_sequence: bool = False
-    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]] = lambda pool: ()
+    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]] | None = None
     """What to save, from the call's values, its result and ``constants``."""
     constants: tuple[Any, ...] = ()
     prepares: tuple[tuple[int, Prepare], ...] = ()
@@ -43,8 +44,10 @@ class Step:
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
     is_trusted: bool = True
-    is_plain: bool = True
-    """Whether a gradient that has the input's spec needs nothing done to it."""
+    summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
+    """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
+    is_plain: bool = False
+    """Whether it is a built-in's rule for one tensor, with no cast before or after it."""
 
 
 @attrs.frozen
@@ -56,6 +59,7 @@ class Recipe:
     readers: tuple[tuple[int, Prepare], ...]
     """For the values that must be brought to the form in which a kernel gets them."""
     attribute_positions: tuple[int, ...]
+    """Of those that may be a 0-d tensor on a replay."""
 
 
 def recipe_for(plan: Plan) -> Recipe:
@@ -76,7 +80,9 @@ def recipe_for(plan: Plan) -> Recipe:
         for i, arg in attributes
         if arg.name not in plan.attributes and any(arg.name in x for x in _saved_names(op))
     ]
-    return Recipe(tuple(steps), tuple(readers), tuple(i for i, _ in attributes))
+    unplanned = tuple(i for i, arg in attributes if arg.name not in plan.attributes)
+    plan.recipe = recipe = Recipe(tuple(steps), tuple(readers), unplanned)
+    return recipe
 
 
 def _is_floating_tensor(casts: OperandCasts | None) -> bool:
@@ -96,7 +102,6 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
     own = specs[arg.name][0] if arg.many else specs[arg.name]
     if own.dtype in HALVES:
         step.rounded_to = own.dtype
-    step.is_plain = op.trusted and step.rounded_to is None
     has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
     if op.is_product:
         step.low = step.rounded_to
@@ -120,6 +125,7 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
             is_attribute = name in plan.attributes
             constants.append(plan.attributes[name] if is_attribute else specs[name[: -len(SPEC)]])
     step.constants, step.prepares = tuple(constants), tuple(prepares)
+    step.is_plain = op.trusted and not (arg.many or has_halves or prepares)
     if places:  # Given one index, itemgetter would give no tuple.
         only = slice(places[0], places[0] + 1)
         step.pick = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(only)
@@ -129,7 +135,7 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
 def _bound(rule: GradRule) -> Callable[..., Any]:
     function = rule.function
     if rule.takes_namespace:
-        function = functools.partial(function, sys.modules["pynative"])
+        function = types.MethodType(function, sys.modules["pynative"])  # Quicker than a partial.
     if rule.is_positional:
         return function
     return lambda g, *saved: function(g, **dict(zip(rule.saves, saved, strict=True)))

@@ -1,6 +1,6 @@
 """The tape: it is told of every call, and keeps those that depend on what is differentiated."""
 
-import threading
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,23 +12,23 @@ from ops.errors import DispatchTypeError, DispatchValueError
 from pynative.backend.kept_casts import Master
 from pynative.backend.ownership import owner_of
 from pynative.grad.aliasing import Block
-from pynative.grad.nodes import Edge, Node
+from pynative.grad.nodes import Edge, Node, Place, Several, here
 from pynative.grad.steps import Recipe, Step, recipe_for
 from pynative.mode import Mode, current_mode
-from pynative.pipeline.location import caller
+from pynative.pipeline.location import caller, users_frame
 from pynative.plan import Plan
 from pynative.plan.results import written_tensors
-from pynative.run_info import Location
-from pynative.tensor import Tensor
+from pynative.tensor import Tensor, new_object
 
+_FLOAT = Kind.FLOAT
+_RESULT = object()  # It stands for the result of a write that is still to run.
 _COPY = Step("Tensor", "data", lambda g: g)
 
 
 class Tape:
     """The calls of one function, in order."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._by_tensor: dict[int, Node] = {}
         self._weights: dict[Master, Tensor] = {}
@@ -41,23 +41,24 @@ class Tape:
         self._saved: dict[int, list[Node]] = {}
         """By the ``id`` of an owner, those among ``nodes[:_indexed]`` that saved part of it."""
         self._indexed = 0
-        self._thread = threading.get_ident()
+        self._users_globals: object = None
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
         self._given.append(tensor)
         if is_weight and tensor._master is not None and tensor._data is tensor._master.data:
             self._weights[tensor._master] = tensor
-        return self.find(tensor, is_exact=True) or self._add(tensor, [], "", self.location)
+        known = self.find(tensor, is_exact=True) if id(tensor) in self._by_tensor else None
+        return known or self._add(tensor, [], ("", "", 0))
 
     def find(self, tensor: Tensor, is_exact: bool = False) -> Node | None:
         """The node for a tensor's present value. None for a constant."""
         node = self._by_tensor.get(id(tensor))
         if node is not None and node.tensor() is not tensor:  # The id was another's.
             node = None
-        if is_exact or not (self._blocks or (node is None and tensor._master in self._weights)):
-            return node
-        return self._find_in_block(tensor, node)
+        if not is_exact and (self._blocks or (node is None and tensor._master in self._weights)):
+            return self._find_in_block(tensor, node)
+        return node
 
     def _find_in_block(self, tensor: Tensor, node: Node | None) -> Node | None:
         """For a view that is older than a write, or one of a weight that is older than the tape."""
@@ -69,8 +70,8 @@ class Tape:
             block = self._new_block(weight._data, self._by_tensor[id(weight)])
         if block is None or (node is not None and node.writes >= block.writes):
             return node
-        read = block.read(tensor, "")
-        return self._add(tensor, read.edges, current_mode().scope, read.location)
+        read = block.read(tensor)
+        return self._add(tensor, read.edges, read.place)
 
     def _new_block(self, array: Array, node: Node) -> Block:
         owner = owner_of(array)
@@ -78,70 +79,78 @@ class Tape:
         self.nodes.append(block.write(node, array))
         return block
 
-    def _add(self, tensor: Tensor, edges: list[Edge], scope: str, location: Location) -> Node:
-        node = self._by_tensor[id(tensor)] = Node(tensor._spec, edges, scope, location)
+    def _add(self, tensor: Tensor, edges: list[Edge], place: Place) -> Node:
+        node = self._by_tensor[id(tensor)] = Node(tensor._spec, edges, place)
         node.tensor, node.writes = weakref.ref(tensor), self._writes
         self.nodes.append(node)
         return node
 
     def record(self, plan: Plan, values: Sequence[Any], result: Any, mode: Mode) -> None:
-        """After a call that writes nothing."""
-        edges = self._edges(plan, values, self._parents(plan, values), result)
+        """After a call that writes nothing. It runs for every op, so it spells out some calls."""
+        edges = self._edges(plan, values, result)
         if not edges:
             self._note_constants(plan, result)
-        elif not isinstance(result, Tensor):
-            self._add_several(plan, values, result, edges, mode.scope)
-        elif result._spec.dtype.category >= Kind.FLOAT and result is not values[0]:
-            node = self._add(result, edges, mode.scope, caller())
+        elif type(result) is not Tensor:
+            self._add_several(plan, values, result, edges)
+        elif result is not values[0] and result._spec.dtype.category >= _FLOAT:
+            frame = sys._getframe(2)  # The first two are surely ours.
+            if frame.f_globals is not self._users_globals:
+                frame = users_frame(frame)
+                self._users_globals = frame.f_globals
+            node = self._by_tensor[id(result)] = new_object(Node)
+            node.place = mode.scope, frame.f_code.co_filename, frame.f_lineno
+            node.spec, node.edges = result._spec, edges
+            node.tensor, node.writes = weakref.ref(result), self._writes
+            self.nodes.append(node)
             if plan.is_view:
                 self._note_view(node, result, plan, values)
 
-    def _parents(self, plan: Plan, values: Sequence[Any]) -> list[tuple[Step, Any]]:
-        recipe: Recipe = plan.recipe
-        if recipe is None:
-            recipe = plan.recipe = recipe_for(plan)
-        for position in recipe.attribute_positions:
+    def _edges(self, plan: Plan, values: Sequence[Any], result: Any) -> list[Edge]:
+        """One for each input that a gradient flows to."""
+        recipe: Recipe = plan.recipe or recipe_for(plan)
+        if recipe.attribute_positions or recipe.readers:
+            values = self._read(plan, values)
+        edges: list[Edge] = []
+        for step in recipe.steps:
+            value = values[step.position]
+            parent: Any = self._by_tensor.get(id(value))
+            if parent is None or parent.tensor() is not value or self._blocks:
+                parent = self._find_each(value) if step.is_sequence else self.find(value)
+                if parent is None:
+                    continue
+            saved = step.pick((*values, result, *step.constants)) if step.pick else ()
+            edges.append((step, parent, saved))
+        return edges
+
+    def _read(self, plan: Plan, values: Sequence[Any]) -> list[Any]:
+        for position in plan.recipe.attribute_positions:
             if isinstance(values[position], Tensor):
                 name = plan.op.args[position].name
                 self.check_is_constant(values[position], f"{name} is an attribute, and")
-        parents: list[tuple[Step, Any]] = []
-        for step in recipe.steps:
-            value = values[step.position]
-            if not step.is_sequence:
-                if (parent := self.find(value)) is not None:
-                    parents.append((step, parent))
-            elif any(nodes := [self.find(x) if isinstance(x, Tensor) else None for x in value]):
-                parents.append((step, nodes))
-        return parents
+        values = list(values)
+        for position, read in plan.recipe.readers:
+            values[position] = read(values[position])
+        return values
 
-    def _edges(
-        self, plan: Plan, values: Sequence[Any], parents: list[tuple[Step, Any]], result: Any
-    ) -> list[Edge]:
-        if parents and plan.recipe.readers:
-            values = list(values)
-            for position, read in plan.recipe.readers:
-                values[position] = read(values[position])
-        edges = []
-        for step, parent in parents:
-            edges.append((step, parent, step.pick((*values, result, *step.constants))))
-        return edges
+    def _find_each(self, members: Sequence[Any]) -> list[Node | None] | None:
+        nodes = [self.find(each) if isinstance(each, Tensor) else None for each in members]
+        return nodes if any(nodes) else None
 
     def _add_several(
-        self, plan: Plan, values: Sequence[Any], result: Any, edges: list[Edge], scope: str
+        self, plan: Plan, values: Sequence[Any], result: Any, edges: list[Edge]
     ) -> None:
         if not isinstance(result, list | tuple) or not result or not isinstance(result[0], Tensor):
             return
         if isinstance(result, list):  # The caller may change it.
-            kept = tuple(result)
-            edges = [(s, p, tuple(kept if x is result else x for x in xs)) for s, p, xs in edges]
-        call = Node(result[0].spec, edges, scope, caller())
+            edges = _with_result(edges, result, tuple(result))
+        call = Several(result[0].spec, edges, here())
         self.nodes.append(call)
         call.parts = []
         for each in result:
             if each.dtype.category < Kind.FLOAT:
                 call.parts.append(each.spec)
                 continue
-            call.parts.append(node := self._add(each, [], scope, call.location))
+            call.parts.append(node := self._add(each, [], call.place))
             if plan.is_view:
                 self._note_view(node, each, plan, values)
 
@@ -166,7 +175,7 @@ class Tape:
         """``Tensor(source)`` has made a tensor, which may share the memory of ``source``."""
         parent = self.find(source) if isinstance(source, Tensor) else None
         if parent is not None and copy.dtype.category >= Kind.FLOAT:
-            node = self._add(copy, [(_COPY, parent, ())], current_mode().scope, caller())
+            node = self._add(copy, [(_COPY, parent, ())], here())
             node.viewed = parent, source._data
         elif copy.device is CPU and copy._data is not getattr(source, "_data", None):
             owner = owner_of(copy._data)
@@ -191,43 +200,35 @@ class Tape:
         return type(current_mode().tapes) is tuple
 
     def before_write(self, plan: Plan, values: Sequence[Any]) -> Callable[[Any], None]:
-        """Copy what was saved of the targets. What is returned records the call, after it."""
-        op, targets = plan.op, written_tensors(plan.op, values)
-        parents = self._parents(plan, values)
-        olds = list(map(self.find, targets))
-        is_differentiated = any(each.dtype.category >= Kind.FLOAT for each in targets) and bool(
-            parents or any(olds)
-        )
-        if is_differentiated and not all(map(self._is_made_here, targets, olds)):
-            if self._is_in_our_scope():
-                raise self._refusal(plan, parents)
-            is_differentiated = False  # It is another thread's own business.
-        owners = [owner_of(each._data) for each in targets]
-        for owner in owners:
-            self._copy_saved(owner)
-        if not is_differentiated and not (parents and plan.out_specs):
-            return lambda result: None
+        """Copy what was saved of the targets. What is returned records the call, after it.
 
-        wanted = [x for step, _ in parents for x in _tensors_in(self._picked(plan, step, values))]
-        before = {id(x): x.copy() for x in wanted if any(owner_of(x._data) is y for y in owners)}
-        values = _replaced(tuple(values), lambda x: before.get(id(x), x))
+        An op that writes one input is differentiated as if it returned that input's new value.
+        """
+        op, targets = plan.op, written_tensors(plan.op, values)
+        edges = self._edges(plan, values, _RESULT)
+        floats = [each for each in targets if each.dtype.category >= _FLOAT]
+        olds = list(map(self.find, floats))
+        if not edges and not any(olds):
+            floats = []
+        elif not all(map(self._is_made_here, floats, olds)):
+            if self._is_in_our_scope():
+                raise _refusal(plan)
+            floats = []  # It is another thread's own business.
         has_other_outputs = plan.out_type is not None and not op.view
-        if len(targets) > 1 or has_other_outputs:  # No rule can say which gradient it gets.
-            parents = [(Step(op.name, step.arg, None), parent) for step, parent in parents]
+        if len(targets) > 1 or has_other_outputs:  # No rule could say which gradient it gets.
+            edges = [(Step(op.name, step.arg, None), parent, ()) for step, parent, _ in edges]
+        call = Node(targets[0].spec, edges, here()) if targets else None
+        for owner in [owner_of(each._data) for each in targets]:
+            self._copy_saved(owner, call)
 
         def after(result: Any) -> None:
-            scope, location = current_mode().scope, caller()
-            for target, old in zip(targets, olds, strict=True):
-                if is_differentiated and target.dtype.category >= Kind.FLOAT:
-                    edges = self._edges(plan, values, parents, target)
-                    self._write(target, old, edges, scope, location)
-            for each in _tensors_in(result) if has_other_outputs else ():
-                self._add(each, self._edges(plan, values, parents, each), scope, location)
+            for target, old in zip(floats, olds, strict=False):
+                assert call is not None
+                self._write(target, old, _with_result(call.edges, _RESULT, target), call.place)
+            for each in _tensors_in(result) if has_other_outputs and edges else ():
+                self._add(each, edges, here())
 
         return after
-
-    def _picked(self, plan: Plan, step: Step, values: Sequence[Any]) -> tuple[Any, ...]:
-        return self._edges(plan, values, [(step, None)], None)[0][2]
 
     def _is_made_here(self, target: Tensor, node: Node | None) -> bool:
         if target.device is not CPU:
@@ -238,26 +239,16 @@ class Tape:
         made = self._made.get(id(owner))
         return node is not None or (made is not None and made() is owner)
 
-    def _refusal(self, plan: Plan, parents: list[tuple[Step, Any]]) -> DispatchValueError:
-        name = plan.op.args[plan.op.written_positions[0]].name
-        return DispatchValueError(
-            f"cannot differentiate the write into {name} at {caller()}, since the function did not "
-            "make that tensor.\nWrite into a copy. To keep a running statistic, pass the value "
-            "through pn.stop_gradient, and update weights after the gradient is taken."
-        )
-
-    def _write(
-        self, target: Tensor, old: Node | None, edges: list[Edge], scope: str, location: Location
-    ) -> None:
+    def _write(self, target: Tensor, old: Node | None, edges: list[Edge], place: Place) -> None:
         self._writes += 1
-        node = self._add(target, edges, scope, location)
+        node = self._add(target, edges, place)
         if target.device is not CPU:
             return
         owner = owner_of(target._data)
         block = self._blocks.get(id(owner))
         if block is None and old is not None:
             array = target._data
-            while old.viewed is not None and owner_of(old.viewed[1]) is owner:
+            while hasattr(old, "viewed") and owner_of(old.viewed[1]) is owner:
                 old, array = old.viewed
             block = self._new_block(array, old)
         elif block is None:
@@ -265,17 +256,34 @@ class Tape:
         self.nodes.append(block.write(node, target._data))
         block.writes = self._writes
 
-    def _copy_saved(self, owner: Array) -> None:
+    def _copy_saved(self, owner: Array, running: Node | None) -> None:
         for node in self.nodes[self._indexed :]:
             self._indexed += 1
             for each in saved_tensors(node):
                 self._saved.setdefault(id(owner_of(each._data)), []).append(node)
-        copy_saved(self._saved.pop(id(owner), []), lambda each: owner_of(each._data) is owner)
+        nodes = [*self._saved.pop(id(owner), []), *filter(None, [running])]
+        copy_saved(nodes, lambda each: owner_of(each._data) is owner)
 
     def close(self) -> None:
         """Forget all but the nodes. A task that outlives the function adds nothing more."""
         for table in (self._by_tensor, self._weights, self._blocks, self._made, self._saved):
             table.clear()
+
+
+def _refusal(plan: Plan) -> DispatchValueError:
+    name = plan.op.args[plan.op.written_positions[0]].name
+    return DispatchValueError(
+        f"cannot differentiate the write into {name} at {caller()}, since the function did not "
+        "make that tensor.\nWrite into a copy. To keep a running statistic, pass the value "
+        "through pn.stop_gradient, and update weights after the gradient is taken."
+    )
+
+
+def _with_result(edges: list[Edge], old: object, new: object) -> list[Edge]:
+    return [
+        (step, parent, tuple(new if each is old else each for each in saved))
+        for step, parent, saved in edges
+    ]
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:

@@ -16,11 +16,12 @@ from pynative.grad.backward import Backward, laid_out_as, zeros_for
 from pynative.grad.nodes import Node
 from pynative.grad.tape import Tape, copy_saved, saved_tensors
 from pynative.grad.trees import leaves_like, leaves_of, map_tree
-from pynative.mode import MODE, Layer, Mode, current_mode, open_tape, pop, push
+from pynative.mode import MODE, current_mode, open_tape, pop, push
 from pynative.pipeline.location import caller
 from pynative.tensor import Tensor, wrap
 
 _pn: Any = sys.modules["pynative"]
+_FLOAT = Kind.FLOAT
 Positions = int | tuple[int, ...] | None
 _check_positions, _check_bool = check_for(Positions), check_for(bool)
 
@@ -66,7 +67,7 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
 
     def pullback(gradient: Any) -> Any:
         _check_unwritten(versions)
-        of_args, of_weights = run.backward(run.seeds_from(gradient), nodes.copy())
+        of_args, of_weights = run.backward(run.seeds_from(gradient), None)
         return of_args if weights is None else (of_args, of_weights)
 
     return out, pullback
@@ -91,8 +92,8 @@ def _differentiated(
             value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux), keeper)
             _check_unwritten(run.versions)
             ((loss, node),) = run.outputs.values()
-            seed = _pn.ones((), dtype=loss.dtype, device=loss.device)
-            of_args, of_weights = run.backward([(node, seed)], run.tape.nodes, keeper)
+            seed = _pn.ones_like(loss)
+            of_args, of_weights = run.backward([(node, seed)], keeper)
         finally:
             keeper.release()
         if isinstance(grad_position, int):
@@ -131,11 +132,12 @@ class _Run:
 
     def __init__(self, tool: str, weights: Any) -> None:
         self._tool, self._weights = tool, weights
-        self.tape = Tape(caller())
+        self.tape = Tape()
         self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
         self.versions: dict[Master, int] = {}
         self._sources: dict[Node, Tensor] = {}
         self._structure: Any = None
+        self._trees = {"weights": weights}
         self._nodes: Any = None
         """Those of the arguments and of the weights, in their structure."""
 
@@ -150,20 +152,21 @@ class _Run:
     ) -> Any:
         """Call ``fn``, and find the nodes of ``outputs_of`` its result."""
         tape, given = self.tape, list(args)
-        of_weights = map_tree(self._watch_weight, self._weights, "weights")
+        of_weights = map_tree(self._watch_weight, self._weights)
         for position in positions:
             if not -len(args) <= position < len(args):
                 raise self._error(f"grad_position has {position}, but {len(args)} arguments came")
             if given[position] is args[position]:
-                name = f"argument {position}"
-                given[position] = map_tree(self._watch_argument, args[position], name)
-        of_args = tuple(map_tree(lambda x, _: tape.find(x), given[each]) for each in positions)
+                self._trees[f"argument {position}"] = args[position]
+                given[position] = map_tree(self._watch_argument, args[position])
+        of_args = tuple(map_tree(tape.find, given[each]) for each in positions)
         self._nodes = of_args, of_weights
 
         push(open_tape(self, tape, keeper))
         try:
             result = fn(*given, **kwargs)
-            self._structure = map_tree(lambda leaf, path: path, outputs := outputs_of(result))
+            outputs = outputs_of(result)
+            self._structure = map_tree(type, outputs)
             for path, leaf in leaves_of(outputs).items():
                 if not isinstance(leaf, Tensor):
                     raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
@@ -173,23 +176,23 @@ class _Run:
             tape.close()
         return result
 
-    def _watch_weight(self, weight: Any, path: str) -> Node:
-        if not isinstance(weight, Tensor):
-            raise self._error(f"{path} must be a Parameter or a Tensor, not {shown(weight)}")
-        self._check_floating(weight, path)
+    def _watch_weight(self, weight: Any) -> Node:
+        if not isinstance(weight, Tensor) or weight._spec.dtype.category < _FLOAT:
+            raise self._not_floating(weight, weight)
         if weight._master is not None:
             self.versions[weight._master] = weight._master.version
         node = self.tape.watch(weight, is_weight=True)
         self._sources[node] = weight
         return node
 
-    def _watch_argument(self, value: Any, path: str) -> Tensor:
+    def _watch_argument(self, value: Any) -> Tensor:
         """``fn`` gets a Tensor of its own, as it may also reach this one in another way."""
         try:
             tensor = value if isinstance(value, Tensor) else _pn.asarray(value)
         except DispatchError:
-            raise self._error(f"{path} must be a tensor or a float, not {shown(value)}") from None
-        self._check_floating(tensor, path)
+            raise self._not_floating(value, value) from None
+        if tensor._spec.dtype.category < _FLOAT:
+            raise self._not_floating(value, tensor)
         alias = wrap(tensor._data, tensor._spec, tensor._master)
         alias._origin = getattr(tensor, "_origin", None)
         for tape in (*(current_mode().tapes or ()), self.tape):
@@ -197,9 +200,12 @@ class _Run:
         self._sources[self.tape.watch(alias)] = tensor
         return alias
 
-    def _check_floating(self, tensor: Tensor, path: str) -> None:
-        if tensor.dtype.category < Kind.FLOAT:
-            raise self._error(f"{path} is {tensor.spec}, and only floats have gradients")
+    def _not_floating(self, leaf: Any, read: Any) -> DispatchError:
+        leaves = [pair for name, x in self._trees.items() for pair in leaves_of(x, name).items()]
+        path = next(path for path, each in leaves if each is leaf)
+        if isinstance(read, Tensor):
+            return self._error(f"{path} is {read.spec}, and only floats have gradients")
+        return self._error(f"{path} must be a tensor of floats, not {shown(leaf)}")
 
     def loss_in(self, has_aux: bool) -> Callable[[Any], Tensor]:
         """The function that checks ``fn``'s result, and gives the scalar in it."""
@@ -237,33 +243,26 @@ class _Run:
             seeds.append((node, seed))
         return seeds
 
-    def backward(
-        self,
-        seeds: list[tuple[Node | None, Tensor]],
-        nodes: list[Node],
-        keeper: Keeper | None = None,
-    ) -> Any:
-        """The gradients of the arguments and of the weights."""
+    def backward(self, seeds: list[tuple[Node | None, Tensor]], keeper: Keeper | None) -> Any:
+        """The gradients of the arguments and the weights. With a ``keeper``, it runs only once."""
         mode = current_mode()
         for watcher in mode.watchers:
             watcher.backward_begins([seed for _, seed in seeds])
         owners: set[int] = set()
         layers: dict[object, list[Tensor]] = {}
 
-        def gradient_for(node: Node, path: str) -> Tensor:
+        def gradient_for(node: Node) -> Tensor:
             gradient = _owned(found[node], owners) if node in found else zeros_for(node.spec)
-            gradient = laid_out_as(gradient, node.spec)
+            if gradient._spec is not node.spec:
+                gradient = laid_out_as(gradient, node.spec)
             if mode.watchers:
-                layers.setdefault(_layer_of(self._sources[node], path), []).append(gradient)
+                layers.setdefault(_layer_of(self._sources[node]), []).append(gradient)
             return gradient
 
-        def keep_casts(inner: Mode) -> None:
-            inner.keeper = inner.keeper or keeper
-            inner.tapes = inner.tapes if type(inner.tapes) is tuple else None
-
+        followed = [(node, seed) for node, seed in seeds if node is not None]
         try:
-            backward = Backward(mode.under(Layer(None, keep_casts)))
-            found = backward.run(nodes, [(x, g) for x, g in seeds if x], self._sources)
+            backward = Backward(mode, keeper)
+            found = backward.run(self.tape.nodes, followed, self._sources, keeper is not None)
             gradients = map_tree(gradient_for, self._nodes)
         finally:
             MODE.set(mode)
@@ -278,16 +277,16 @@ class _Run:
 def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
     """A copy, unless it has all of some memory that no other gradient has."""
     data = gradient._data
-    if gradient.device is not CPU:
+    if gradient._spec.device is not CPU:
         return gradient.copy()
-    owner = owner_of(data)
+    owner = data if data.base is None else owner_of(data)
     if id(owner) in owners or owner.nbytes != data.nbytes or not data.flags.writeable:
         return gradient.copy()
     owners.add(id(owner))
     return gradient
 
 
-def _layer_of(source: Tensor, path: str) -> str:
+def _layer_of(source: Tensor) -> object:
     """An audit judges a bias together with its weight, where their names tell."""
     name = source._master.name if source._master is not None else None
-    return (name or path).replace("bias", "weight")
+    return name.replace("bias", "weight") if name else id(source)

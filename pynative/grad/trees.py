@@ -3,29 +3,34 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pynative.tensor import Tensor
 
-def map_tree(function: Callable[[Any, str], Any], tree: Any, path: str = "") -> Any:
-    """The same structure, with ``function(leaf, path)`` for each leaf. None stays None."""
-    if isinstance(tree, list | tuple):
-        members = [map_tree(function, each, f"{path}[{i}]") for i, each in enumerate(tree)]
-        if isinstance(tree, list):
-            return members
-        return getattr(tree, "_make", tuple)(members)
-    if isinstance(tree, Mapping):
-        return {key: map_tree(function, each, f"{path}[{key!r}]") for key, each in tree.items()}
-    return None if tree is None else function(tree, path)
+
+def map_tree(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same structure, with ``function(leaf)`` for each leaf. None stays None."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, list):
+        return [map_tree(function, each) for each in tree]
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)([map_tree(function, each) for each in tree])
+    if _is_mapping(tree):
+        return {key: map_tree(function, each) for key, each in tree.items()}
+    return None if tree is None else function(tree)
+
+
+def _is_mapping(tree: Any) -> bool:
+    return hasattr(tree, "items") and isinstance(tree, Mapping)  # The second is slow.
 
 
 def leaves_of(tree: Any, path: str = "") -> dict[str, Any]:
     """Each leaf under its path, in order."""
-    found: dict[str, Any] = {}
-    map_tree(lambda leaf, where: found.setdefault(where, leaf), tree, path)
-    return found
+    return leaves_like(tree, tree, path)
 
 
 def leaves_like(model: Any, tree: Any, path: str = "") -> dict[str, Any]:
     """What ``tree`` has at each path where ``model`` has a leaf. What it lacks is left out."""
-    if isinstance(model, Mapping) and isinstance(tree, Mapping):
+    if _is_mapping(model) and _is_mapping(tree):
         pairs = [(f"[{key!r}]", each, tree.get(key)) for key, each in model.items()]
     elif isinstance(model, list | tuple) and isinstance(tree, list | tuple):
         is_as_long = len(model) == len(tree)

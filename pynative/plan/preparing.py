@@ -43,7 +43,7 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
         if dtype in HALVES and _is_widened(plan):  # Rounding is quicker here than in `finish`.
             plan.kernel = rounding_to(dtype, plan.kernel)
     if plan.is_taped:
-        plan.finish, plan.out_dtype = results.recording(plan.finish), None
+        plan.finish, plan.out_dtype = results.recording(plan), None
     return plan
 
 

@@ -64,5 +64,6 @@ SAMPLES = {
         (floats(2, 3), CLASSES, floats(3), {"ignore_index": 0, "label_smoothing": 0.1}),
         (floats(2, 3), floats(2, 3), {"reduction": "none"}),
     ],
+    "label_residuals": [(floats(2, 3), CLASSES, -100, True), (floats(2, 3), CLASSES, 0, False)],
     "mse_loss": [(floats(2, 3), floats(2, 3)), (floats(2, 3), floats(3), {"reduction": "none"})],
 }
