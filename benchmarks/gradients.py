@@ -10,6 +10,7 @@ import torch
 import transformers
 from threadpoolctl import threadpool_limits
 from timing import interleaved, load_example, machine, table
+from torch import nn
 from torch.nn import functional as F
 
 import pynative as pn
@@ -38,6 +39,7 @@ def mlp_loss(xp, weights, x, labels):
 
 
 def mlps():
+    """Against torch's functions, with none of the cost of its modules."""
     example = load_example("train_digits")
     weights = example.MLP([64, 128, 128, 10], pn.relu).weights
     batch = example.IMAGES[:32], example.LABELS[:32]
@@ -45,6 +47,17 @@ def mlps():
     theirs = [torch.tensor(each.numpy()) for each in batch]
     gradients = pn.grad(lambda: mlp_loss(pn, weights, *batch), None, weights)
     return gradients, lambda: torch.autograd.grad(mlp_loss(F, leaves, *theirs), leaves)
+
+
+def mlps_as_modules():
+    layers = [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
+    model, x, labels = nn.Sequential(*layers), torch.rand(32, 64), torch.arange(32) % 10
+
+    def torchs():
+        model.zero_grad()
+        F.cross_entropy(model(x), labels).backward()
+
+    return mlps()[0], torchs
 
 
 def gpt2s():
@@ -67,7 +80,8 @@ def main() -> None:
     with threadpool_limits(1):
         for label, make, rounds in (
             ("100 ops on 16 elements", chains, 100),
-            ("The digits MLP, batch 32", mlps, 100),
+            ("An MLP at batch 32, `torch.nn`", mlps_as_modules, 100),
+            ("The same, `torch.nn.functional`", mlps, 100),
             ("distilgpt2, 32 tokens", gpt2s, 6),
         ):
             timers = dict(zip(("ours", "torch"), map(Timer, make()), strict=True))

@@ -100,7 +100,7 @@ class Bridge(Protocol):
 class Tape(Protocol):
     """Told of each call while a function is differentiated."""
 
-    def record(self, plan: Any, values: Sequence[Any], result: Any, mode: "Mode") -> None:
+    def record(self, plan: Any, values: Sequence[Any], result: Any) -> None:
         """A call that writes nothing has run."""
 
     def before_write(self, plan: Any, values: Sequence[Any]) -> Callable[[Any], None]:

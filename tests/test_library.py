@@ -16,7 +16,9 @@ import pynative as pn
 
 BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
 # The others are reached through operators.
+FOR_RULES = ("add_at", "label_residuals", "fold_windows", "unfold_windows")
 EXPORTED = [name for name in BUILTINS if not name.startswith(("assign_", "getitem", "setitem"))]
+EXPORTED = [name for name in EXPORTED if name not in FOR_RULES]
 # NumPy's answer, for the ops that it spells in another way.
 SPELLED = {
     "astype": lambda x, dtype: x.astype(dtype),
@@ -41,6 +43,7 @@ SPELLED = {
 }
 # Tested by themselves.
 UNLIKE_NUMPY = {"pad", "split", "top_k", "getitem", "setitem", "cumulative_sum", "cumulative_prod"}
+UNLIKE_NUMPY |= {"add_at", "stop_gradient"}
 LIKE_NUMPY = [
     name
     for family in FAMILIES

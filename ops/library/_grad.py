@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ops.dtype import Kind
+from ops.dtype import complex64, complex128
 from ops.grad_rule import Grad
 from ops.infer import Axes, checked_axes
 
@@ -17,7 +17,7 @@ Tensor = Any
 Spec = Any
 """A ``TensorSpec`` whose sizes are all known."""
 
-_NUMBERS, _COMPLEX = (float, int, complex), Kind.COMPLEX
+_COMPLEX = frozenset({complex64, complex128})
 
 
 def unchanged(g: Tensor) -> Tensor:
@@ -27,14 +27,15 @@ def unchanged(g: Tensor) -> Tensor:
 
 def is_complex(x: Tensor | Spec) -> bool:
     """Whether a tensor or a spec has a complex dtype."""
-    return x.dtype.category is Kind.COMPLEX
+    return x.dtype in _COMPLEX
 
 
-def conj(xp: Namespace, x: Tensor | complex) -> Any:
+def conj(xp: Namespace, x: Tensor) -> Any:
     """The conjugate, with no call where it is real."""
-    if isinstance(x, _NUMBERS):
+    dtype = getattr(x, "dtype", None)
+    if dtype is None:
         return x.conjugate()
-    return xp.conj(x) if x.dtype.category is _COMPLEX else x
+    return xp.conj(x) if dtype in _COMPLEX else x
 
 
 def adjoint(xp: Namespace, x: Tensor) -> Tensor:

@@ -36,6 +36,8 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     """
     if x.size <= SHORT or (axis is None and x.flags.forc) or axis == ():
         return add_reduce(x, axis, dtype, None, keepdims)
+    if axis in (-1, x.ndim - 1) and x.flags.c_contiguous:  # The usual case of those below.
+        return add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
     # NumPy is already accurate for ints, and along the trailing axes of a C-contiguous array.

@@ -44,6 +44,10 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     return 0.5 * x * erfc(x * -math.sqrt(0.5))
 
 
+def _less_peak(x: Array, axis: int) -> Array:
+    return x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+
+
 def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
     """From the gradient of the probabilities to that of the scores."""
     return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
@@ -52,7 +56,7 @@ def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
 @builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["Softmax"], grad={"x": grad_softmax})
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
-    powers = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    powers = _less_peak(x, axis)
     np.exp(powers, out=powers)
     powers /= accurate_sum(powers, axis, keepdims=True)
     return powers
@@ -69,7 +73,7 @@ def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tenso
 @builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["LogSoftmax"], grad={"x": _grad_log_softmax})
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
-    shifted = x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    shifted = _less_peak(x, axis)
     shifted -= _log_sum_exp(shifted, axis)
     return shifted
 

@@ -91,7 +91,7 @@ def _infer_cross_entropy(
 
 def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
     """Whether each label is a class. Seen as unsigned, a negative one is huge."""
-    greatest = np.maximum.reduce(target.view(UNSIGNED[target.itemsize]), initial=0)
+    greatest = int(np.maximum.reduce(target.view(UNSIGNED[target.itemsize]), initial=0))
     return not 0 <= ignore_index < classes and greatest < min(
         classes, 2 ** (8 * target.itemsize - 1)
     )
@@ -245,7 +245,7 @@ def cross_entropy(
     is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
     if is_plain and _are_all_counted(target, classes, ignore_index):
         losses = -log_softmax.kernel(x, axis)[np.arange(len(x)), target]
-        return _reduce_losses(losses, reduction, x.dtype.type(len(x)))
+        return _reduce_losses(losses, reduction, len(x))
     weight = np.ones(classes, x.dtype) if weight is None else weight
     costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
     if target.dtype.kind not in "iu":

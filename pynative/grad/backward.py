@@ -54,16 +54,18 @@ class Backward:
         for node, seed in seeds:
             self._add(node, seed)
         for node in reversed(nodes):
-            g: Any = gradients.pop(node, None) if node.parts is None else self._of_parts(node.parts)
+            g: Any = gradients.pop(node, None)
             if g is None:
-                continue
-            if node.parts is None and g._spec is not node.spec:  # It may be a sum in float32.
+                if node.parts is None or (g := self._of_parts(node.parts)) is None:
+                    continue
+            elif g._spec is not node.spec:  # It may be a sum in float32.
                 g = g.astype(node.spec.dtype, copy=False)
             if node in wanted:
                 found[node] = g
-            if not node.edges:  # It may be one of several outputs, whose call is still to come.
+            edges = node.edges
+            if not edges:  # It may be one of several outputs, whose call is still to come.
                 gradients[node] = g
-            for step, parent, saved in node.edges:
+            for step, parent, saved in edges:
                 if is_observed or not step.is_plain:
                     self._take_step(step, node, parent, g, saved)
                     continue
@@ -77,7 +79,7 @@ class Backward:
                 so_far = gradients.get(parent)
                 gradients[parent] = result if so_far is None else so_far + result
             if is_last_pass:  # What it saved is freed now.
-                node.edges.clear()
+                edges.clear()
         return found
 
     def _take_step(self, step: Step, node: Node, parent: Any, g: Any, saved: Any) -> None:

@@ -1,8 +1,7 @@
 """The tape: it is told of every call, and keeps those that depend on what is differentiated."""
 
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ops.casting import Array
@@ -13,12 +12,14 @@ from pynative.backend.kept_casts import Master
 from pynative.backend.ownership import owner_of
 from pynative.grad.aliasing import Block
 from pynative.grad.nodes import Edge, Node, Place, Several, here
+from pynative.grad.saved import copy_saved, saved_tensors, tensors_in, with_result
+from pynative.grad.shortcut import is_usual, quick_finish
 from pynative.grad.steps import Recipe, Step, recipe_for
-from pynative.mode import Mode, current_mode
-from pynative.pipeline.location import caller, users_frame
+from pynative.mode import current_mode
+from pynative.pipeline.location import caller
 from pynative.plan import Plan
 from pynative.plan.results import written_tensors
-from pynative.tensor import Tensor, new_object
+from pynative.tensor import Tensor
 
 _FLOAT = Kind.FLOAT
 _RESULT = object()  # It stands for the result of a write that is still to run.
@@ -30,9 +31,9 @@ class Tape:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._by_tensor: dict[int, Node] = {}
+        self.by_tensor: dict[int, Node] = {}
         self._weights: dict[Master, Tensor] = {}
-        self._blocks: dict[int, Block] = {}
+        self.blocks: dict[int, Block] = {}
         """By the ``id`` of its owner, each block that was written or is a weight's."""
         self._writes = 0
         self._given: list[Tensor] = []
@@ -41,22 +42,23 @@ class Tape:
         self._saved: dict[int, list[Node]] = {}
         """By the ``id`` of an owner, those among ``nodes[:_indexed]`` that saved part of it."""
         self._indexed = 0
-        self._users_globals: object = None
+        self.users_globals: object = None
+        """Those of the last frame that was found to be the user's."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
         self._given.append(tensor)
         if is_weight and tensor._master is not None and tensor._data is tensor._master.data:
             self._weights[tensor._master] = tensor
-        known = self.find(tensor, is_exact=True) if id(tensor) in self._by_tensor else None
+        known = self.find(tensor, is_exact=True) if id(tensor) in self.by_tensor else None
         return known or self._add(tensor, [], ("", "", 0))
 
     def find(self, tensor: Tensor, is_exact: bool = False) -> Node | None:
         """The node for a tensor's present value. None for a constant."""
-        node = self._by_tensor.get(id(tensor))
+        node = self.by_tensor.get(id(tensor))
         if node is not None and node.tensor() is not tensor:  # The id was another's.
             node = None
-        if not is_exact and (self._blocks or (node is None and tensor._master in self._weights)):
+        if not is_exact and (self.blocks or (node is None and tensor._master in self._weights)):
             return self._find_in_block(tensor, node)
         return node
 
@@ -64,10 +66,10 @@ class Tape:
         """For a view that is older than a write, or one of a weight that is older than the tape."""
         if tensor.device is not CPU or tensor.dtype.category < Kind.FLOAT:
             return node
-        block = self._blocks.get(id(owner_of(tensor._data)))
+        block = self.blocks.get(id(owner_of(tensor._data)))
         if block is None and node is None and tensor._master in self._weights:
             weight = self._weights[tensor._master]
-            block = self._new_block(weight._data, self._by_tensor[id(weight)])
+            block = self._new_block(weight._data, self.by_tensor[id(weight)])
         if block is None or (node is not None and node.writes >= block.writes):
             return node
         read = block.read(tensor)
@@ -75,33 +77,28 @@ class Tape:
 
     def _new_block(self, array: Array, node: Node) -> Block:
         owner = owner_of(array)
-        block = self._blocks[id(owner)] = Block(owner, node.spec.dtype)
+        block = self.blocks[id(owner)] = Block(owner, node.spec.dtype)
         self.nodes.append(block.write(node, array))
         return block
 
     def _add(self, tensor: Tensor, edges: list[Edge], place: Place) -> Node:
-        node = self._by_tensor[id(tensor)] = Node(tensor._spec, edges, place)
+        node = self.by_tensor[id(tensor)] = Node(tensor._spec, edges, place)
         node.tensor, node.writes = weakref.ref(tensor), self._writes
         self.nodes.append(node)
         return node
 
-    def record(self, plan: Plan, values: Sequence[Any], result: Any, mode: Mode) -> None:
-        """After a call that writes nothing. It runs for every op, so it spells out some calls."""
+    def record(self, plan: Plan, values: Sequence[Any], result: Any) -> None:
+        """After a call that writes nothing."""
+        is_first = plan.recipe is None
         edges = self._edges(plan, values, result)
+        if is_first and is_usual(plan):
+            plan.finish = quick_finish(plan)
         if not edges:
             self._note_constants(plan, result)
         elif type(result) is not Tensor:
             self._add_several(plan, values, result, edges)
         elif result is not values[0] and result._spec.dtype.category >= _FLOAT:
-            frame = sys._getframe(2)  # The first two are surely ours.
-            if frame.f_globals is not self._users_globals:
-                frame = users_frame(frame)
-                self._users_globals = frame.f_globals
-            node = self._by_tensor[id(result)] = new_object(Node)
-            node.place = mode.scope, frame.f_code.co_filename, frame.f_lineno
-            node.spec, node.edges = result._spec, edges
-            node.tensor, node.writes = weakref.ref(result), self._writes
-            self.nodes.append(node)
+            node = self._add(result, edges, here())
             if plan.is_view:
                 self._note_view(node, result, plan, values)
 
@@ -113,13 +110,10 @@ class Tape:
         edges: list[Edge] = []
         for step in recipe.steps:
             value = values[step.position]
-            parent: Any = self._by_tensor.get(id(value))
-            if parent is None or parent.tensor() is not value or self._blocks:
-                parent = self._find_each(value) if step.is_sequence else self.find(value)
-                if parent is None:
-                    continue
-            saved = step.pick((*values, result, *step.constants)) if step.pick else ()
-            edges.append((step, parent, saved))
+            parent = self._find_each(value) if step.is_sequence else self.find(value)
+            if parent is not None:
+                saved = step.pick((*values, result, *step.constants)) if step.pick else ()
+                edges.append((step, parent, saved))
         return edges
 
     def _read(self, plan: Plan, values: Sequence[Any]) -> list[Any]:
@@ -142,7 +136,7 @@ class Tape:
         if not isinstance(result, list | tuple) or not result or not isinstance(result[0], Tensor):
             return
         if isinstance(result, list):  # The caller may change it.
-            edges = _with_result(edges, result, tuple(result))
+            edges = with_result(edges, result, tuple(result))
         call = Several(result[0].spec, edges, here())
         self.nodes.append(call)
         call.parts = []
@@ -224,8 +218,8 @@ class Tape:
         def after(result: Any) -> None:
             for target, old in zip(floats, olds, strict=False):
                 assert call is not None
-                self._write(target, old, _with_result(call.edges, _RESULT, target), call.place)
-            for each in _tensors_in(result) if has_other_outputs and edges else ():
+                self._write(target, old, with_result(call.edges, _RESULT, target), call.place)
+            for each in tensors_in(result) if has_other_outputs and edges else ():
                 self._add(each, edges, here())
 
         return after
@@ -245,14 +239,14 @@ class Tape:
         if target.device is not CPU:
             return
         owner = owner_of(target._data)
-        block = self._blocks.get(id(owner))
+        block = self.blocks.get(id(owner))
         if block is None and old is not None:
             array = target._data
             while hasattr(old, "viewed") and owner_of(old.viewed[1]) is owner:
                 old, array = old.viewed
             block = self._new_block(array, old)
         elif block is None:
-            block = self._blocks[id(owner)] = Block(owner, target.dtype)
+            block = self.blocks[id(owner)] = Block(owner, target.dtype)
         self.nodes.append(block.write(node, target._data))
         block.writes = self._writes
 
@@ -266,7 +260,7 @@ class Tape:
 
     def close(self) -> None:
         """Forget all but the nodes. A task that outlives the function adds nothing more."""
-        for table in (self._by_tensor, self._weights, self._blocks, self._made, self._saved):
+        for table in (self.by_tensor, self._weights, self.blocks, self._made, self._saved):
             table.clear()
 
 
@@ -277,45 +271,3 @@ def _refusal(plan: Plan) -> DispatchValueError:
         "make that tensor.\nWrite into a copy. To keep a running statistic, pass the value "
         "through pn.stop_gradient, and update weights after the gradient is taken."
     )
-
-
-def _with_result(edges: list[Edge], old: object, new: object) -> list[Edge]:
-    return [
-        (step, parent, tuple(new if each is old else each for each in saved))
-        for step, parent, saved in edges
-    ]
-
-
-def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """Those that a node's rules will get."""
-    for _, _, saved in node.edges:
-        yield from _tensors_in(saved)
-
-
-def copy_saved(nodes: list[Node], is_at_risk: Callable[[Tensor], bool]) -> None:
-    """Put copies in the place of saved tensors."""
-    copies: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor, tensor.copy() if is_at_risk(tensor) else tensor
-        return copies[id(tensor)][1]
-
-    for node in nodes:
-        node.edges = [(step, parent, _replaced(saved, copy)) for step, parent, saved in node.edges]
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for each in value:
-            yield from _tensors_in(each)
-
-
-def _replaced(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return replace(value)
-    if not isinstance(value, tuple | list) or next(_tensors_in(value), None) is None:
-        return value
-    return getattr(value, "_make", tuple)(_replaced(each, replace) for each in value)

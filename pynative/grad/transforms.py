@@ -14,7 +14,8 @@ from pynative.backend.kept_casts import Keeper, Master
 from pynative.backend.ownership import owner_of
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
 from pynative.grad.nodes import Node
-from pynative.grad.tape import Tape, copy_saved, saved_tensors
+from pynative.grad.saved import copy_saved, saved_tensors
+from pynative.grad.tape import Tape
 from pynative.grad.trees import leaves_like, leaves_of, map_tree
 from pynative.mode import MODE, current_mode, open_tape, pop, push
 from pynative.pipeline.location import caller

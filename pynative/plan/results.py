@@ -16,7 +16,7 @@ from pynative.backend.ownership import claim_view, may_overlap, overlapping
 from pynative.backend.reading import borrow, is_array, is_native_array
 from pynative.backend.relayout import is_padded, relayout
 from pynative.mode import current_mode
-from pynative.tensor import Tensor, new_object, wrap
+from pynative.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
     from pynative.plan.plan import Plan
@@ -90,19 +90,13 @@ def finish(plan: "Plan", result: Any, values: Values) -> Any:
 
 
 def recording(plan: "Plan") -> Callable[["Plan", Any, Values], Any]:
-    """A plan's ``finish``, which then tells the tapes."""
-    finish_alone, dtype = plan.finish, None if plan.is_view else plan.out_dtype
+    """A plan's ``finish``, which then tells the tapes. A tape may swap it for a quicker one."""
+    finish_alone = plan.finish
 
     def finish_and_record(plan: "Plan", result: Any, values: Values) -> Any:
-        is_ready = type(result) is HostArray and result.dtype is dtype
-        if is_ready and result.shape == plan.out_spec.shape:
-            output = new_object(Tensor)
-            output._data, output._spec, output._master = result, plan.out_spec, None
-        else:
-            output = finish_alone(plan, result, values)
-        mode = current_mode()
-        for tape in mode.tapes or ():
-            tape.record(plan, values, output, mode)
+        output = finish_alone(plan, result, values)
+        for tape in current_mode().tapes or ():
+            tape.record(plan, values, output)
         return output
 
     return finish_and_record
