@@ -94,6 +94,13 @@ def test_a_constant_does_not_pass_through_float32():
     )
 
 
+def test_a_call_that_is_cast_block_by_block():
+    gradient = pn.grad(lambda x: pn.sum(pn.sin(x) * 2, dtype=pn.float32))(
+        pn.zeros(10**6, dtype=pn.float16)
+    )
+    assert pn.all(gradient == 2)
+
+
 def test_gradients_add_up_in_float32():
     pytest.importorskip("ml_dtypes")
     w, table = pn.Parameter([[1.0]]), pn.Parameter([[1.0]], pn.bfloat16)

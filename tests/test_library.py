@@ -16,9 +16,8 @@ import pynative as pn
 
 BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
 # The others are reached through operators.
-FOR_RULES = ("add_at", "label_residuals", "fold_windows", "unfold_windows")
-EXPORTED = [name for name in BUILTINS if not name.startswith(("assign_", "getitem", "setitem"))]
-EXPORTED = [name for name in EXPORTED if name not in FOR_RULES]
+UNEXPORTED = ("assign_", "getitem", "setitem", "add_at", "label_residuals", "fold_", "unfold_")
+EXPORTED = [name for name in BUILTINS if not name.startswith(UNEXPORTED)]
 # NumPy's answer, for the ops that it spells in another way.
 SPELLED = {
     "astype": lambda x, dtype: x.astype(dtype),

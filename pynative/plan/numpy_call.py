@@ -25,6 +25,7 @@ class NumpyCall:
         out_specs = plan.out_specs and tuple(map(_of_any_shape, plan.out_specs))
         casts = _from_cpu(plan.casts)
         twin = attrs.evolve(plan, device=CPU, casts=casts, input_specs=(), out_specs=out_specs)
+        twin.is_taped = False  # A tape hears of the whole call.
         self.plan = prepare(twin)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
