@@ -113,10 +113,10 @@ class Tensor:
         for watcher in mode.watchers:
             watcher.read(self, is_lent)
         view = BACKENDS[self._spec.device].to_numpy(self._data).view()
-        if self._master is not None:
-            view.setflags(write=False)
-        elif is_lent and mode.tapes and any(tape.follows(self) for tape in mode.tapes):
+        is_followed = is_lent and mode.tapes and any(tape.follows(self) for tape in mode.tapes)
+        if is_followed:
             view = view.copy()  # A constant, which no write reaches and through which none comes.
+        if is_followed or self._master is not None:
             view.setflags(write=False)
         return view
 

@@ -66,6 +66,7 @@ def blind_attention(x):
         (lambda x: pn.gelu(x) + pn.silu(x), [-1e30, 1e30], [0, 2]),
         (lambda x: x * pn.stop_gradient(x) + x.item() * 0, [3], [3]),
         (lambda x: x * pn.asarray(x.numpy()), [3], [3]),
+        (lambda x: pn.ones((1, 1)).flatten().__imul__(x), [3], [1]),
         (lambda x: pn.Tensor(x, pn.float64) * pn.Parameter(x), [3], [6]),
     ],
 )
@@ -155,6 +156,8 @@ def test_a_view_of_a_weight_that_was_made_earlier_counts():
     w = pn.Parameter([[1.0, 2.0], [3.0, 4.0]])
     column = w.T[1]
     assert pn.grad(lambda: pn.sum(column * w[0]), None, w)().tolist() == [[2, 5], [0, 2]]
+    with_a_constant = pn.grad(lambda: pn.sum(column * pn.asarray(w.numpy())[0]), None, w)
+    assert with_a_constant().tolist() == [[0, 1], [0, 2]]
 
 
 def test_gradients_own_their_memory_and_have_their_inputs_format():
@@ -240,6 +243,8 @@ def test_a_write_into_what_the_function_did_not_make_is_refused_before_it_happen
     for write in (lambda x: outer[:].__iadd__(x), lambda x: x.__imul__(2), lambda x: w.__imul__(2)):
         with pytest.raises(ValueError, match=r"^assign_\w+: cannot .* x1 at test_grad.py:\d+"):
             pn.grad(lambda x, write=write: pn.sum(write(x)), 0, w)(pn.ones(2))
+    with pytest.raises(ValueError, match="cannot differentiate the write"):
+        pn.grad(lambda x: pn.sum(pn.assign(outer, 1) * x))(outer)
     assert (outer.tolist(), w.tolist()) == ([0, 0], [1, 1])
     assert of_sum(lambda x: x * outer.__iadd__(pn.stop_gradient(x)), [2, 3]) == [2, 3]
 

@@ -9,7 +9,7 @@ from ops.device import CPU
 from ops.dtype import Kind
 from ops.errors import DispatchTypeError, DispatchValueError
 from pynative.backend.kept_casts import Master
-from pynative.backend.ownership import owner_of
+from pynative.backend.ownership import may_overlap, owner_of
 from pynative.grad.aliasing import Block
 from pynative.grad.nodes import Edge, Node, Place, Several, here
 from pynative.grad.saved import copy_saved, saved_tensors, tensors_in, with_result
@@ -94,7 +94,7 @@ class Tape:
         if is_first and is_usual(plan):
             plan.finish = quick_finish(plan)
         if not edges:
-            self._note_constants(plan, result)
+            self._note_constants(plan, values, result)
         elif type(result) is not Tensor:
             self._add_several(plan, values, result, edges)
         elif result is not values[0] and result._spec.dtype.category >= _FLOAT:
@@ -153,17 +153,19 @@ class Tape:
         if getattr(view._data, "base", None) is not None and (parent := self.find(first, True)):
             node.viewed = parent, first._data
 
-    def _note_constants(self, plan: Plan, result: Any) -> None:
-        """``asarray`` counts as making its result, though it may not have."""
-        if plan.is_view and plan.op.name != "asarray" and isinstance(result, Tensor):
-            if getattr(result._data, "base", None) is not None:
-                return
-        elif plan.is_view and not isinstance(result, Tensor):
-            return
-        for each in result if isinstance(result, list | tuple) else (result,):
-            if isinstance(each, Tensor) and each._master is None and each._spec.device is CPU:
-                owner = owner_of(each._data)
-                self._made[id(owner)] = weakref.ref(owner)
+    def _note_constants(self, plan: Plan, values: Sequence[Any], result: Any) -> None:
+        """``asarray`` counts as making its result, since its input may be a list's new array."""
+        viewed = None
+        if plan.is_view and plan.op.name != "asarray":
+            viewed = owner_of(getattr(values[plan.op.input_positions[0]], "_data", None))  # type: ignore[arg-type]
+        for each in tensors_in(result):
+            if each._master is None and each._spec.device is CPU:
+                self._note_made(each, unless=viewed)
+
+    def _note_made(self, tensor: Tensor, unless: object = None) -> None:
+        owner = owner_of(tensor._data)
+        if owner is not unless:
+            self._made[id(owner)] = weakref.ref(owner)
 
     def copied(self, source: Any, copy: Tensor) -> None:
         """``Tensor(source)`` has made a tensor, which may share the memory of ``source``."""
@@ -172,8 +174,7 @@ class Tape:
             node = self._add(copy, [(_COPY, parent, ())], here())
             node.viewed = parent, source._data
         elif copy.device is CPU and copy._data is not getattr(source, "_data", None):
-            owner = owner_of(copy._data)
-            self._made[id(owner)] = weakref.ref(owner)
+            self._note_made(copy)
 
     def check_is_constant(self, tensor: Tensor, what: str) -> None:
         """Refuse to let values leave where their gradient would silently be lost."""
@@ -202,7 +203,7 @@ class Tape:
         edges = self._edges(plan, values, _RESULT)
         floats = [each for each in targets if each.dtype.category >= _FLOAT]
         olds = list(map(self.find, floats))
-        if not edges and not any(olds):
+        if not edges and not any(olds) and not any(map(self._is_given, floats)):
             floats = []
         elif not all(map(self._is_made_here, floats, olds)):
             if self._is_in_our_scope():
@@ -224,14 +225,20 @@ class Tape:
 
         return after
 
-    def _is_made_here(self, target: Tensor, node: Node | None) -> bool:
+    def _is_given(self, target: Tensor) -> bool:
+        """Whether it shares memory with something that is differentiated."""
         if target.device is not CPU:
-            return not any(target is each for each in self._given)
-        owner = owner_of(target._data)
-        if any(owner is owner_of(each._data) for each in self._given):
+            return any(target._data is each._data for each in self._given)
+        return any(x.device is CPU and may_overlap(x._data, target._data) for x in self._given)
+
+    def _is_made_here(self, target: Tensor, node: Node | None) -> bool:
+        if self._is_given(target):
             return False
+        if node is not None or target.device is not CPU:
+            return True
+        owner = owner_of(target._data)
         made = self._made.get(id(owner))
-        return node is not None or (made is not None and made() is owner)
+        return made is not None and made() is owner
 
     def _write(self, target: Tensor, old: Node | None, edges: list[Edge], place: Place) -> None:
         self._writes += 1

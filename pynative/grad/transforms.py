@@ -59,7 +59,7 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     tuple and the weights' gradients. It may be called many times.
     """
     _check_function("vjp", fn)
-    run = _Run("vjp", _as_tree(weights))
+    run = _Run("vjp", _as_tree(weights), keeper=None)
     out = run.forward(fn, args, {}, tuple(range(len(args))), lambda result: result)
     nodes = run.tape.nodes
     copy_saved(nodes, lambda each: each._master is None)  # The caller may write them meanwhile.
@@ -68,7 +68,7 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
 
     def pullback(gradient: Any) -> Any:
         _check_unwritten(versions)
-        of_args, of_weights = run.backward(run.seeds_from(gradient), None)
+        of_args, of_weights = run.backward(run.seeds_from(gradient), is_last_pass=False)
         return of_args if weights is None else (of_args, of_weights)
 
     return out, pullback
@@ -88,13 +88,14 @@ def _differentiated(
 
     @functools.wraps(fn, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        run, keeper = _Run(tool, weights), Keeper()
+        keeper = Keeper()
+        run = _Run(tool, weights, keeper)
         try:
-            value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux), keeper)
+            value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux))
             _check_unwritten(run.versions)
             ((loss, node),) = run.outputs.values()
             seed = _pn.ones_like(loss)
-            of_args, of_weights = run.backward([(node, seed)], keeper)
+            of_args, of_weights = run.backward([(node, seed)], is_last_pass=True)
         finally:
             keeper.release()
         if isinstance(grad_position, int):
@@ -131,8 +132,10 @@ def _check_unwritten(versions: dict[Master, int]) -> None:
 class _Run:
     """One forward pass under a tape, and backward passes over it."""
 
-    def __init__(self, tool: str, weights: Any) -> None:
+    def __init__(self, tool: str, weights: Any, keeper: Keeper | None) -> None:
         self._tool, self._weights = tool, weights
+        self._keeper = keeper
+        """It keeps the Parameters' casts for the backward pass, if no autocast outside does."""
         self.tape = Tape()
         self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
         self.versions: dict[Master, int] = {}
@@ -149,7 +152,6 @@ class _Run:
         kwargs: dict[str, Any],
         positions: tuple[int, ...],
         outputs_of: Callable[[Any], Any],
-        keeper: Keeper | None = None,
     ) -> Any:
         """Call ``fn``, and find the nodes of ``outputs_of`` its result."""
         tape, given = self.tape, list(args)
@@ -163,7 +165,7 @@ class _Run:
         of_args = tuple(map_tree(tape.find, given[each]) for each in positions)
         self._nodes = of_args, of_weights
 
-        push(open_tape(self, tape, keeper))
+        push(open_tape(self, tape, self._keeper))
         try:
             result = fn(*given, **kwargs)
             outputs = outputs_of(result)
@@ -244,8 +246,8 @@ class _Run:
             seeds.append((node, seed))
         return seeds
 
-    def backward(self, seeds: list[tuple[Node | None, Tensor]], keeper: Keeper | None) -> Any:
-        """The gradients of the arguments and the weights. With a ``keeper``, it runs only once."""
+    def backward(self, seeds: list[tuple[Node | None, Tensor]], is_last_pass: bool) -> Any:
+        """The gradients of the arguments and of the weights."""
         mode = current_mode()
         for watcher in mode.watchers:
             watcher.backward_begins([seed for _, seed in seeds])
@@ -262,8 +264,8 @@ class _Run:
 
         followed = [(node, seed) for node, seed in seeds if node is not None]
         try:
-            backward = Backward(mode, keeper)
-            found = backward.run(self.tape.nodes, followed, self._sources, keeper is not None)
+            backward = Backward(mode, self._keeper)
+            found = backward.run(self.tape.nodes, followed, self._sources, is_last_pass)
             gradients = map_tree(gradient_for, self._nodes)
         finally:
             MODE.set(mode)
