@@ -140,7 +140,7 @@ class Mode:
     watchers: tuple[Watcher, ...] = ()
     bridge: Bridge | None = None
     tapes: Sequence[Tape] | None = None
-    """A tuple inside functions that are differentiated. Other threads meanwhile have a list."""
+    """Those of the functions that are being differentiated, in any thread."""
     op_grad_info: Any = None
     """In a backward pass that is observed, the forward call."""
     layer: Layer | None = None
@@ -324,14 +324,14 @@ _running_tapes: list[Tape] = []
 _tapes_lock = threading.Lock()
 
 
-def open_tape(owner: object, tape: Tape, keeper: Keeper | None) -> Layer:
+def open_tape(tape: Tape, keeper: Keeper | None) -> Layer:
     """The layer that adds a tape. Until it closes, the tape hears from other threads too.
 
     They did not inherit the mode, and a gradient through a worker's ops would otherwise be lost.
     """
 
     def apply(mode: Mode) -> None:
-        mode.tapes = (*mode.tapes, tape) if type(mode.tapes) is tuple else (tape,)
+        mode.tapes = tuple(dict.fromkeys((*(mode.tapes or ()), tape)))
         mode.keeper = mode.keeper or keeper
 
     def close() -> None:
@@ -344,7 +344,12 @@ def open_tape(owner: object, tape: Tape, keeper: Keeper | None) -> Layer:
         _running_tapes.append(tape)
         _ROOT.tapes = _running_tapes
         _set_roots_key()
-    return Layer(owner, apply, close)
+    return Layer(tape, apply, close)
+
+
+def is_inside(owner: object) -> bool:
+    """Whether this context is inside a layer that ``owner`` opened."""
+    return any(mode.layer and mode.layer.owner is owner for mode in _outwards(MODE.get()))
 
 
 def _outwards(mode: Mode | None) -> Iterator[Mode]:

@@ -18,7 +18,7 @@ from pynative.tensor import Tensor
 __all__ = ["Generator", "default_rng"]
 
 _Size = int | tuple[int, ...] | None
-_check_size, _check_real, _check_int = check_for(_Size), check_for(float), check_for(int)
+_check_size, _check_float, _check_int = check_for(_Size), check_for(float), check_for(int)
 _check_bool = check_for(bool)
 
 
@@ -118,6 +118,12 @@ def dropout(
         return tensor
     is_kept = generator.uniform(size=tensor.shape) >= p
     return where(is_kept, tensor / (1 - p if p < 1 else 1.0), 0)
+
+
+def _check_real(name: str, value: Any) -> float:
+    if isinstance(value, Tensor):
+        value._check_is_constant(f"{name} is a number, and")
+    return float(_check_float(name, value))
 
 
 def _dtype(dtype: Any, kind: Kind) -> Number:

@@ -374,4 +374,6 @@ def _restore(cls: type[Tensor], state: dict[str, Any]) -> Tensor:
     tensor._master = Master(tensor._data, name) if issubclass(cls, Parameter) else None
     for watcher in current_mode().watchers:
         watcher.unpickled(state["data"], tensor)
+    for tape in current_mode().tapes or ():
+        tape.copied(None, tensor)
     return tensor

@@ -7,6 +7,7 @@ import inspect
 import pickle
 import random
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
@@ -37,6 +38,13 @@ def with_a_later_write(x):
     return y
 
 
+def with_a_moving_slice(x):
+    i = pn.asarray(0)
+    y = x[i : i + 1]
+    i += 2
+    return y
+
+
 def blind_attention(x):
     q = pn.reshape(x, (2, 1))
     return pn.scaled_dot_product_attention(q, q, q, pn.zeros((2, 2), dtype=pn.bool))
@@ -56,6 +64,9 @@ def blind_attention(x):
         (lambda x: pn.gelu(x.astype(pn.float16), "tanh"), [700], [1]),
         (with_a_later_write, [1], [3]),
         (lambda x: pn.where(x > 0, pn.sqrt(x), x), [-9, 4], [nan, 0.25]),
+        (with_a_moving_slice, [1, 2, 3], [1, 0, 0]),
+        (lambda x: pn.max(pn.tile(x.astype(pn.float16), (2**17,))), [1], [1]),
+        (lambda x: copy.deepcopy(pn.ones(1)).__imul__(x), [3], [1]),
         (pn.prod, [0, 2, 3], [6, 0, 0]),
         (pn.cumulative_prod, [2, 0, 3], [1, 8, 0]),
         (lambda x: pn.linalg.det(pn.reshape(x, (2, 2))), [1, 2, 2, 4], [4, -2, -2, 1]),
@@ -156,6 +167,8 @@ def test_a_view_of_a_weight_that_was_made_earlier_counts():
     w = pn.Parameter([[1.0, 2.0], [3.0, 4.0]])
     column = w.T[1]
     assert pn.grad(lambda: pn.sum(column * w[0]), None, w)().tolist() == [[2, 5], [0, 2]]
+    rows = pn.grad(lambda: pn.sum(w * w), None, [w[0], w[1]])()
+    assert [each.tolist() for each in rows] == [[2, 4], [6, 8]]
     with_a_constant = pn.grad(lambda: pn.sum(column * pn.asarray(w.numpy())[0]), None, w)
     assert with_a_constant().tolist() == [[0, 1], [0, 2]]
 
@@ -276,6 +289,7 @@ def test_a_pullback_can_be_called_again_whatever_is_written_but_a_parameter():
         lambda x: pn.Tensor([x]),
         lambda x: pn.ones(1) + [x],  # noqa: RUF005
         lambda x: pn.leaky_relu(-1.0, x),
+        lambda x: pn.random.default_rng(0).normal(x),
     ],
 )
 def test_no_silent_zero(leak):
@@ -284,15 +298,39 @@ def test_no_silent_zero(leak):
 
 
 def test_a_worker_threads_ops_are_differentiated_and_other_threads_are_free():
-    w = pn.Parameter(2.0)
+    w, outer = pn.Parameter(2.0), pn.zeros(())
     with ThreadPoolExecutor(2) as pool:
 
         def loss(x):
             assert pickle.loads(pool.submit(pickle.dumps, w).result()).item() == 2
+            assert pool.submit(lambda: np.asarray(w * 2)).result() == 4
+            with pytest.raises(TypeError, match="would lose"):
+                pool.submit(lambda: np.asarray(w * x)).result()
+            with pytest.raises(ValueError, match="cannot differentiate the write"):
+                pool.submit(outer.__iadd__, x).result()
             assert pool.submit(pn.grad(lambda: w * w, None, w)).result().item() == 4
             return sum(pool.map(lambda k: x * w * k, [1, 2]))
 
         assert [each.item() for each in pn.grad(loss, 0, w)(5.0)] == [6, 15]
+        cube = pn.grad(lambda y: y**3)
+        assert pn.grad(lambda x: pool.submit(cube, x).result())(2.0).item() == 12
+
+
+def test_a_pullback_is_differentiated_for_its_gradient_but_not_for_an_earlier_pass():
+    w = pn.Parameter(2.0)
+    _, pullback = pn.vjp(lambda: w * w * w, weights=w)
+    assert pn.grad(lambda g: pullback(g)[1])(1.0).item() == 12
+    with pytest.raises(ValueError, match="Call pn.vjp inside"):
+        pn.grad(lambda: pullback(1.0)[1], None, w)()
+
+
+def test_gradients_are_freed_without_the_collector():
+    gc.disable()
+    try:
+        gradient = weakref.ref(pn.grad(pn.sin)(1.0))
+        assert gradient() is None
+    finally:
+        gc.enable()
 
 
 @pn.op(
@@ -369,6 +407,7 @@ def test_a_rule_that_does_not_fit_its_op_is_refused_at_once(grad, words):
         (pn.sum, {"n": 1}, r"argument 0\['n'\] is int64\[\], and only floats .* at test_grad"),
         (pn.sum, "x", "argument 0 must be a tensor of floats"),
         (lambda x: defined(None)(x, 1), 1.0, "square: it has no gradient rule for x.* test_grad"),
+        (lambda x: defined({"x": lambda g: g.__imul__(2)})(x, 1), 1.0, "read-only"),
         (lambda x: defined({"x": lambda g: 1})(x, 1), 1.0, "test_grad.* for x must give a Tensor"),
         (
             lambda x: defined({"x": lambda g: g + pn.ones(2)})(x, 1),

@@ -73,7 +73,8 @@ def shared_among_ties(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Ax
     """The gradient of a greatest or least element, which equal ones share evenly."""
     g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
     is_chosen = (x == out) | (x != x)
-    return xp.where(is_chosen, g / xp.sum(is_chosen, axis=axis, keepdims=True), 0)
+    ties = xp.sum(is_chosen, axis=axis, keepdims=True, dtype=xp.float32)  # Too many for 16 bits.
+    return xp.where(is_chosen, g / ties, 0)
 
 
 def along(axis: int, rank: int, part: Any) -> tuple[Any, ...]:

@@ -9,13 +9,7 @@ from ops.casting import Array
 from ops.dtype import NUMERIC, ORDERED, REAL, bool_, int64
 from ops.errors import DispatchValueError
 from ops.infer import infer_real_valued
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    conj,
-    slope_from_x,
-    unchanged,
-)
+from ops.library._grad import Namespace, Tensor, conj, slope_from_x, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import builtin

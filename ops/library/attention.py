@@ -10,10 +10,7 @@ from ops.casting import Array
 from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
 from ops.infer import broadcast_shapes, check_fits, same_size
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-)
+from ops.library._grad import Namespace, Tensor
 from ops.library._summation import accurate_sum
 from ops.library.activations import grad_softmax
 from ops.library.linalg import batched_spec, matrix_dims

@@ -8,9 +8,7 @@ from ops.casting import Array, cast, check_keeps_imaginary
 from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DispatchValueError
-from ops.library._grad import (
-    unchanged,
-)
+from ops.library._grad import unchanged
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec

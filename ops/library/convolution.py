@@ -10,13 +10,7 @@ from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
 from ops.infer import checked_shape, same_size, shape_of_rank
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    conj,
-    resized,
-)
+from ops.library._grad import Namespace, Spec, Tensor, conj, resized
 from ops.library.products import CONTRACTION
 from ops.library.windows import (
     Padding,

@@ -13,9 +13,7 @@ from ops.device import Device
 from ops.dtype import Kind, Number, complex128
 from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.infer import checked_shape, shape_of_rank
-from ops.library._grad import (
-    unchanged,
-)
+from ops.library._grad import unchanged
 from ops.library._rules import Data
 from ops.library.conversion import default_dtype_from_data
 from ops.promotion import RuleSet

@@ -9,13 +9,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import complex_for, real_part
 from ops.errors import DispatchValueError, LinAlgError
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    adjoint,
-    is_complex,
-    safe_divide,
-)
+from ops.library._grad import Namespace, Tensor, adjoint, is_complex, safe_divide
 from ops.library.linalg import (
     LAPACK,
     batched_spec,

@@ -12,11 +12,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import same_size
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    conj,
-)
+from ops.library._grad import Namespace, Tensor, conj
 from ops.library._summation import accurate_sum
 from ops.library.products import CONTRACTION
 from ops.registry import builtin

@@ -12,12 +12,7 @@ from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, same_size
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    resized,
-)
+from ops.library._grad import Namespace, Spec, Tensor, resized
 from ops.library.creation import default_dtype_float
 from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin

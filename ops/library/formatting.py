@@ -9,13 +9,7 @@ from ops.errors import DispatchValueError
 from ops.formats import Format
 from ops.infer import checked_shape
 from ops.layouts import Layout
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    moved_back,
-    unchanged,
-)
+from ops.library._grad import Namespace, Spec, Tensor, moved_back, unchanged
 from ops.registry import builtin
 from ops.spec import Shape, TensorSpec, element_count, shape_text
 

@@ -9,9 +9,7 @@ from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.infer import check_fits
 from ops.library import arithmetic, bitwise, products
-from ops.library._grad import (
-    unchanged,
-)
+from ops.library._grad import unchanged
 from ops.library._rules import Written
 from ops.op_def import AnyOp
 from ops.registry import Rules, builtin

@@ -20,16 +20,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    add_at,
-    along,
-    moved_back,
-    resized,
-    unchanged,
-)
+from ops.library._grad import Namespace, Spec, Tensor, add_at, along, moved_back, resized, unchanged
 from ops.library._index_shape import out_of_bounds, selected_shape
 from ops.library._rules import Indices, Written
 from ops.registry import builtin

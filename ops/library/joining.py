@@ -15,13 +15,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    along,
-    unchanged,
-)
+from ops.library._grad import Namespace, Spec, Tensor, along, unchanged
 from ops.library._rules import Unpromoted
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of

@@ -9,10 +9,7 @@ from ops.casting import Array
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
 from ops.infer import broadcast, check_min_rank, same_size, shape_of_rank
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-)
+from ops.library._grad import Namespace, Tensor
 from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
 from ops.library._summation import accurate_sum
 from ops.library.activations import grad_softmax, log_softmax, softmax

@@ -9,11 +9,7 @@ from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
 from ops.infer import check_fits, check_min_rank, same_size, shape_of_rank
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    unchanged,
-)
+from ops.library._grad import Namespace, Tensor, unchanged
 from ops.library._rules import IN_FLOAT32
 from ops.library.reductions import unrounded_mean
 from ops.registry import builtin

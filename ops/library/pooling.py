@@ -9,11 +9,7 @@ from ops.casting import Array
 from ops.dtype import REAL
 from ops.errors import DispatchValueError, shown
 from ops.infer import shape_of_rank
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-)
+from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import ON_REALS
 from ops.library.windows import (
     Steps,

@@ -19,14 +19,7 @@ from ops.infer import (
     same_size,
     shape_of_rank,
 )
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    adjoint,
-    conj,
-    unchanged,
-)
+from ops.library._grad import Namespace, Spec, Tensor, adjoint, conj, unchanged
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 

@@ -17,12 +17,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    moved_back,
-)
+from ops.library._grad import Namespace, Spec, Tensor, moved_back
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 

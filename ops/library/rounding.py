@@ -8,12 +8,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import NUMERIC, REAL, Float
 from ops.infer import infer_real_valued
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    is_complex,
-    unchanged,
-)
+from ops.library._grad import Namespace, Tensor, is_complex, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules, builtin

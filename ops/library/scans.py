@@ -11,13 +11,7 @@ from ops.casting import Array, widened
 from ops.dtype import NUMERIC, Number
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    along,
-    conj,
-)
+from ops.library._grad import Namespace, Spec, Tensor, along, conj
 from ops.library.joining import infer_concat
 from ops.library.reductions import cast_unless_safe, default_dtype_accumulation, infer_accumulation
 from ops.registry import Rules, builtin

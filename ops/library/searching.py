@@ -23,6 +23,8 @@ _numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
 def _where_by_bits(keep: Array, x: Array, other: Array) -> Array:
     """With one value for the rest. np.where branches, and so is slow on an irregular mask."""
+    if not (x.flags.c_contiguous and keep.flags.c_contiguous):  # It would lie in another order.
+        return _numpy_where(keep, x, other)
     unsigned = UNSIGNED[x.itemsize]
     bits, fill = x.view(unsigned), other.view(unsigned)
     return ((bits ^ fill) * keep ^ fill if fill else bits * keep).view(x.dtype)

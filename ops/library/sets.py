@@ -7,11 +7,7 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import bool_, int64
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    add_at,
-)
+from ops.library._grad import Namespace, Tensor, add_at
 from ops.library._rules import bfloat16_as_float32
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of

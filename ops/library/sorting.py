@@ -11,10 +11,7 @@ from ops.casting import Array
 from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, infer_along_axis, with_size
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-)
+from ops.library._grad import Namespace, Tensor
 from ops.library.indexing import grad_take_along_axis, take_along_any_rank
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of

@@ -6,14 +6,7 @@ import numpy as np
 
 from ops.casting import Array
 from ops.library import _erf
-from ops.library._grad import (
-    Namespace,
-    Tensor,
-    conj,
-    safe_divide,
-    slope_from_out,
-    slope_from_x,
-)
+from ops.library._grad import Namespace, Tensor, conj, safe_divide, slope_from_out, slope_from_x
 from ops.library._rules import FLOATING, ON_REALS
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules

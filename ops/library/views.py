@@ -16,9 +16,7 @@ from ops.infer import (
     checked_shape,
     same_size,
 )
-from ops.library._grad import (
-    unchanged,
-)
+from ops.library._grad import unchanged
 from ops.registry import builtin
 from ops.spec import TensorSpec, element_count, spec_of
 

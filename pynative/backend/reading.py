@@ -53,6 +53,11 @@ def is_array(value: object) -> bool:
     return not isinstance(value, type) and any(hasattr(value, each) for each in _PROTOCOLS)
 
 
+def is_int(value: object) -> bool:
+    """Whether it is an int of Python's or NumPy's. A bool or a duration only subclasses one."""
+    return isinstance(value, INTS) and not isinstance(value, bool | np.timedelta64)
+
+
 def is_native_array(value: object) -> bool:
     """Whether ``value`` is a plain ndarray that a tensor can hold as it is."""
     return type(value) is np.ndarray and value.dtype in NATIVE

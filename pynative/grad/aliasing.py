@@ -88,7 +88,7 @@ class Block:
         size, problem = array.itemsize, None
         if spec.dtype is not self._dtype:
             problem = "a real or an imaginary part"
-        elif spec.layout is not None:
+        elif not spec.same_layout(spec_of(spec.shape, spec.dtype)):
             problem = f"a tensor in {spec.format}"
         strides = tuple(each // size for each in array.strides)
         offset = (array.ctypes.data - self._start) // size

@@ -11,6 +11,7 @@ from ops.spec import TensorSpec, shape_text
 from pynative.backend.kept_casts import Keeper
 from pynative.grad.nodes import Node
 from pynative.grad.steps import Step, widen
+from pynative.grad.trees import map_tree
 from pynative.mode import MODE, Layer, Mode, Policy
 from pynative.run_info import OpGradInfo
 from pynative.tensor import Tensor
@@ -32,12 +33,12 @@ class Backward:
     def _mode_for(self, low: Number | None, forward: OpGradInfo | None) -> Mode:
         """Autocast is off, but for a product that ran in 16 bits."""
 
+        keeper = self._keeper  # If `apply` held `self`, a cycle would keep the gradients alive.
+
         def apply(mode: Mode) -> None:
             mode.rules, mode.device, mode.bridge = _DEFAULT_RULES, None, None
             mode.policy = None if low is None else _POLICIES[low]
-            mode.keeper, mode.op_grad_info = mode.keeper or self._keeper, forward
-            if type(mode.tapes) is not tuple:  # Those of other threads.
-                mode.tapes = None
+            mode.keeper, mode.op_grad_info = mode.keeper or keeper, forward
 
         return self._mode.under(Layer(None, apply))
 
@@ -155,9 +156,15 @@ def _call_rule(step: Step, node: Node, g: Any, saved: Any) -> Any:
             saved = list(saved)
             for index, prepare in step.prepares:
                 saved[index] = prepare(saved[index])
-        return step.rule(widen(g) if step.widens else g, *saved)
+        g = widen(g) if step.widens else g
+        return step.rule(g if step.is_trusted else map_tree(_read_only, g), *saved)
     except Exception as error:
         raise _noted(error, step, node) from error.__cause__
+
+
+def _read_only(g: Tensor) -> Any:
+    """Other rules may get the same tensor."""
+    return _pn.broadcast_to(g, g.shape)
 
 
 def _noted(error: Exception, step: Step, node: Node) -> Exception:

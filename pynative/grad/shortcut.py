@@ -34,7 +34,8 @@ def quick_finish(plan: Plan) -> Callable[[Plan, Any, Sequence[Any]], Any]:
         mode = current_mode()
         tapes: Any = mode.tapes
         is_ready = type(result) is HostArray and result.dtype is dtype and result.shape == shape
-        if not is_ready or type(tapes) is not tuple or len(tapes) != 1 or tapes[0].blocks:
+        is_alone = type(tapes) is tuple and len(tapes) == 1  # Other threads see a list of tapes.
+        if not is_ready or not is_alone or tapes[0].blocks:
             return general(plan, result, values)
         tape, edges, output = tapes[0], [], new_object(Tensor)
         output._data, output._spec, output._master = result, spec, None

@@ -14,6 +14,7 @@ from ops.casting import widened
 from ops.dtype import HALVES, Kind, Number
 from ops.grad_rule import OUT, SPEC, GradRule
 from ops.op_def import AnyOp
+from pynative.pipeline.implicit_cast import checked_slice
 from pynative.plan import Plan
 from pynative.plan.inputs import OperandCasts, index_parts
 from pynative.tensor import Tensor
@@ -69,7 +70,7 @@ def recipe_for(plan: Plan) -> Recipe:
     for position, arg, casts in zip(op.input_positions, op.inputs, plan.casts, strict=True):
         assert arg.input is not None
         if isinstance(casts, tuple):
-            readers.append((position, index_parts if arg.input.reads == "index" else tuple))
+            readers.append((position, _read_index if arg.input.reads == "index" else tuple))
         members = casts if isinstance(casts, tuple) else (casts,)
         has_gradient = op.grad_rules.get(arg.name, True) and arg.input.reads != "shape"
         if has_gradient and any(map(_is_floating_tensor, members)):
@@ -83,6 +84,11 @@ def recipe_for(plan: Plan) -> Recipe:
     unplanned = tuple(i for i, arg in attributes if arg.name not in plan.attributes)
     plan.recipe = recipe = Recipe(tuple(steps), tuple(readers), unplanned)
     return recipe
+
+
+def _read_index(index: Any) -> tuple[Any, ...]:
+    """A slice's ends may be tensors, which may be written later."""
+    return tuple(checked_slice("key", x) if type(x) is slice else x for x in index_parts(index))
 
 
 def _is_floating_tensor(casts: OperandCasts | None) -> bool:

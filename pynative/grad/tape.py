@@ -1,5 +1,6 @@
 """The tape: it is told of every call, and keeps those that depend on what is differentiated."""
 
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from pynative.grad.nodes import Edge, Node, Place, Several, here
 from pynative.grad.saved import copy_saved, saved_tensors, tensors_in, with_result
 from pynative.grad.shortcut import is_usual, quick_finish
 from pynative.grad.steps import Recipe, Step, recipe_for
-from pynative.mode import current_mode
+from pynative.mode import is_inside
 from pynative.pipeline.location import caller
 from pynative.plan import Plan
 from pynative.plan.results import written_tensors
@@ -32,7 +33,8 @@ class Tape:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.by_tensor: dict[int, Node] = {}
-        self._weights: dict[Master, Tensor] = {}
+        self._weights: dict[Master, list[tuple[Array, Node]]] = {}
+        """For each Parameter, the parts of it that are weights."""
         self.blocks: dict[int, Block] = {}
         """By the ``id`` of its owner, each block that was written or is a weight's."""
         self._writes = 0
@@ -42,16 +44,21 @@ class Tape:
         self._saved: dict[int, list[Node]] = {}
         """By the ``id`` of an owner, those among ``nodes[:_indexed]`` that saved part of it."""
         self._indexed = 0
+        self._unrelated: set[Node] = set()
+        """The weights' nodes, and what other threads compute from those alone, as to evaluate."""
+        self._thread, self._lock = threading.get_ident(), threading.RLock()
         self.users_globals: object = None
         """Those of the last frame that was found to be the user's."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
         self._given.append(tensor)
-        if is_weight and tensor._master is not None and tensor._data is tensor._master.data:
-            self._weights[tensor._master] = tensor
         known = self.find(tensor, is_exact=True) if id(tensor) in self.by_tensor else None
-        return known or self._add(tensor, [], ("", "", 0))
+        node = known or self._add(tensor, [], ("", "", 0))
+        if is_weight and not known and tensor._master is not None:
+            self._weights.setdefault(tensor._master, []).append((tensor._data, node))
+            self._unrelated.add(node)
+        return node
 
     def find(self, tensor: Tensor, is_exact: bool = False) -> Node | None:
         """The node for a tensor's present value. None for a constant."""
@@ -67,25 +74,41 @@ class Tape:
         if tensor.device is not CPU or tensor.dtype.category < Kind.FLOAT:
             return node
         block = self.blocks.get(id(owner_of(tensor._data)))
-        if block is None and node is None and tensor._master in self._weights:
-            weight = self._weights[tensor._master]
-            block = self._new_block(weight._data, self.by_tensor[id(weight)])
+        if block is None and node is None and tensor._master is not None:
+            for array, weight in self._weights.get(tensor._master, ()):
+                block = self._write_block(array, weight)
         if block is None or (node is not None and node.writes >= block.writes):
             return node
         read = block.read(tensor)
         return self._add(tensor, read.edges, read.place)
 
-    def _new_block(self, array: Array, node: Node) -> Block:
+    def _write_block(self, array: Array, node: Node) -> Block:
+        """Give the part of a block that lies under ``array`` the value of ``node``."""
         owner = owner_of(array)
-        block = self.blocks[id(owner)] = Block(owner, node.spec.dtype)
-        self.nodes.append(block.write(node, array))
+        block = self.blocks.get(id(owner)) or Block(owner, node.spec.dtype)
+        self.blocks[id(owner)] = block
+        self.nodes.append(written := block.write(node, array))
+        if node in self._unrelated:
+            self._unrelated.add(written)
         return block
 
     def _add(self, tensor: Tensor, edges: list[Edge], place: Place) -> Node:
         node = self.by_tensor[id(tensor)] = Node(tensor._spec, edges, place)
         node.tensor, node.writes = weakref.ref(tensor), self._writes
         self.nodes.append(node)
+        if edges and self._is_unrelated(edges):
+            self._unrelated.add(node)
         return node
+
+    def _is_unrelated(self, edges: list[Edge]) -> bool:
+        """Whether another thread makes a call from nothing of ours but weights."""
+        if self._is_ours():
+            return False
+        parents = [x for _, each, _ in edges for x in (each if isinstance(each, list) else [each])]
+        return self._unrelated.issuperset(filter(None, parents))
+
+    def _is_ours(self) -> bool:
+        return threading.get_ident() == self._thread or is_inside(self)
 
     def record(self, plan: Plan, values: Sequence[Any], result: Any) -> None:
         """After a call that writes nothing."""
@@ -145,6 +168,8 @@ class Tape:
                 call.parts.append(each.spec)
                 continue
             call.parts.append(node := self._add(each, [], call.place))
+            if self._is_unrelated(edges):
+                self._unrelated.add(node)
             if plan.is_view:
                 self._note_view(node, each, plan, values)
 
@@ -187,12 +212,8 @@ class Tape:
 
     def follows(self, tensor: Tensor) -> bool:
         """Whether a gradient flows through it. Another thread may do as it likes with a weight."""
-        if tensor._master is not None and not self._is_in_our_scope():
-            return False
-        return self.find(tensor) is not None
-
-    def _is_in_our_scope(self) -> bool:
-        return type(current_mode().tapes) is tuple
+        node = self.find(tensor)
+        return node is not None and (self._is_ours() or node not in self._unrelated)
 
     def before_write(self, plan: Plan, values: Sequence[Any]) -> Callable[[Any], None]:
         """Copy what was saved of the targets. What is returned records the call, after it.
@@ -206,7 +227,7 @@ class Tape:
         if not edges and not any(olds) and not any(map(self._is_given, floats)):
             floats = []
         elif not all(map(self._is_made_here, floats, olds)):
-            if self._is_in_our_scope():
+            if not self._is_unrelated(edges):
                 raise _refusal(plan)
             floats = []  # It is another thread's own business.
         has_other_outputs = plan.out_type is not None and not op.view
@@ -246,24 +267,21 @@ class Tape:
         if target.device is not CPU:
             return
         owner = owner_of(target._data)
-        block = self.blocks.get(id(owner))
-        if block is None and old is not None:
+        if id(owner) not in self.blocks and old is not None:
             array = target._data
             while hasattr(old, "viewed") and owner_of(old.viewed[1]) is owner:
                 old, array = old.viewed
-            block = self._new_block(array, old)
-        elif block is None:
-            block = self.blocks[id(owner)] = Block(owner, target.dtype)
-        self.nodes.append(block.write(node, target._data))
-        block.writes = self._writes
+            self._write_block(array, old)
+        self._write_block(target._data, node).writes = self._writes
 
     def _copy_saved(self, owner: Array, running: Node | None) -> None:
-        for node in self.nodes[self._indexed :]:
-            self._indexed += 1
-            for each in saved_tensors(node):
-                self._saved.setdefault(id(owner_of(each._data)), []).append(node)
-        nodes = [*self._saved.pop(id(owner), []), *filter(None, [running])]
-        copy_saved(nodes, lambda each: owner_of(each._data) is owner)
+        with self._lock:
+            for node in self.nodes[self._indexed :]:
+                self._indexed += 1
+                for each in saved_tensors(node):
+                    self._saved.setdefault(id(owner_of(each._data)), []).append(node)
+            nodes = [*self._saved.pop(id(owner), []), *filter(None, [running])]
+            copy_saved(nodes, lambda each: owner_of(each._data) is owner)
 
     def close(self) -> None:
         """Forget all but the nodes. A task that outlives the function adds nothing more."""

@@ -63,11 +63,21 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     out = run.forward(fn, args, {}, tuple(range(len(args))), lambda result: result)
     nodes = run.tape.nodes
     copy_saved(nodes, lambda each: each._master is None)  # The caller may write them meanwhile.
-    masters = {x._master for node in nodes for x in saved_tensors(node) if x._master is not None}
-    versions = {each: each.version for each in masters}
+    saved = [each for node in nodes for each in saved_tensors(node)]
+    versions = {x._master: x._master.version for x in saved if x._master is not None}
+    parameters = (
+        [x for x in (*saved, *run.sources.values()) if x._master is not None] if saved else []
+    )
+    outer_tapes = set(current_mode().tapes or ())
 
     def pullback(gradient: Any) -> Any:
-        _check_unwritten(versions)
+        _check_unwritten("pullback", versions)
+        for tape in set(current_mode().tapes or ()) - outer_tapes:
+            if any(map(tape.follows, parameters)):
+                raise DispatchValueError(
+                    f"pullback: at {caller()} it is differentiated for a Parameter, but its "
+                    "forward pass was not. Call pn.vjp inside the function that is differentiated."
+                )
         of_args, of_weights = run.backward(run.seeds_from(gradient), is_last_pass=False)
         return of_args if weights is None else (of_args, of_weights)
 
@@ -92,7 +102,7 @@ def _differentiated(
         run = _Run(tool, weights, keeper)
         try:
             value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux))
-            _check_unwritten(run.versions)
+            _check_unwritten(tool, run.versions)
             ((loss, node),) = run.outputs.values()
             seed = _pn.ones_like(loss)
             of_args, of_weights = run.backward([(node, seed)], is_last_pass=True)
@@ -119,12 +129,12 @@ def _as_tree(weights: Any) -> Any:
     return list(weights) if is_other and not is_tree and not hasattr(weights, "shape") else weights
 
 
-def _check_unwritten(versions: dict[Master, int]) -> None:
+def _check_unwritten(tool: str, versions: dict[Master, int]) -> None:
     for master, version in versions.items():
         if master.version != version:
             name = "a Parameter" if master.name is None else f"the Parameter {master.name!r}"
             raise DispatchValueError(
-                f"pullback: {name} has been written since the forward pass, whose values the "
+                f"{tool}: {name} has been written since the forward pass, whose values the "
                 f"gradient at {caller()} needs. Take the gradient before the update."
             )
 
@@ -139,7 +149,7 @@ class _Run:
         self.tape = Tape()
         self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
         self.versions: dict[Master, int] = {}
-        self._sources: dict[Node, Tensor] = {}
+        self.sources: dict[Node, Tensor] = {}
         self._structure: Any = None
         self._trees = {"weights": weights}
         self._nodes: Any = None
@@ -165,7 +175,7 @@ class _Run:
         of_args = tuple(map_tree(tape.find, given[each]) for each in positions)
         self._nodes = of_args, of_weights
 
-        push(open_tape(self, tape, self._keeper))
+        push(open_tape(tape, self._keeper))
         try:
             result = fn(*given, **kwargs)
             outputs = outputs_of(result)
@@ -175,7 +185,7 @@ class _Run:
                     raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
                 self.outputs[path] = leaf, tape.find(leaf)
         finally:
-            pop(self, None, False)
+            pop(tape, None, False)
             tape.close()
         return result
 
@@ -185,7 +195,7 @@ class _Run:
         if weight._master is not None:
             self.versions[weight._master] = weight._master.version
         node = self.tape.watch(weight, is_weight=True)
-        self._sources[node] = weight
+        self.sources[node] = weight
         return node
 
     def _watch_argument(self, value: Any) -> Tensor:
@@ -200,7 +210,7 @@ class _Run:
         alias._origin = getattr(tensor, "_origin", None)
         for tape in (*(current_mode().tapes or ()), self.tape):
             tape.copied(tensor, alias)
-        self._sources[self.tape.watch(alias)] = tensor
+        self.sources[self.tape.watch(alias)] = tensor
         return alias
 
     def _not_floating(self, leaf: Any, read: Any) -> DispatchError:
@@ -259,13 +269,13 @@ class _Run:
             if gradient._spec is not node.spec:
                 gradient = laid_out_as(gradient, node.spec)
             if mode.watchers:
-                layers.setdefault(_layer_of(self._sources[node]), []).append(gradient)
+                layers.setdefault(_layer_of(self.sources[node]), []).append(gradient)
             return gradient
 
         followed = [(node, seed) for node, seed in seeds if node is not None]
         try:
             backward = Backward(mode, self._keeper)
-            found = backward.run(self.tape.nodes, followed, self._sources, is_last_pass)
+            found = backward.run(self.tape.nodes, followed, self.sources, is_last_pass)
             gradients = map_tree(gradient_for, self._nodes)
         finally:
             MODE.set(mode)

@@ -32,10 +32,10 @@ from ops.spec import TensorSpec
 from pynative.backend import BACKENDS
 from pynative.backend.reading import (
     BOOLS,
-    INTS,
     NESTING,
     can_share,
     is_array,
+    is_int,
     is_native_array,
     number_spec,
     read,
@@ -163,7 +163,7 @@ class _Reader:
         """An index's array becomes an operand, and the rest stays as it is."""
         if isinstance(part, slice):
             return checked_slice(name, part)
-        if isinstance(part, INTS) and not isinstance(part, bool):
+        if is_int(part):
             return int(part)
         if part is None or part is ...:
             return part

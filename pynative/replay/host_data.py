@@ -7,7 +7,7 @@ from ops.args import Arg
 from ops.dtype import Number
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet
-from pynative.backend.reading import INTS, is_native_array, read
+from pynative.backend.reading import is_int, is_native_array, read
 from pynative.tensor import wrap
 
 Reader = Callable[[Any, Sequence[Any], RuleSet], Any]
@@ -43,7 +43,7 @@ def _read_index(index: Any, *_: Any) -> Any:
 
 
 def _read_index_part(part: Any) -> Any:
-    return int(part) if isinstance(part, INTS) and type(part) is not bool else _read_operand(part)
+    return int(part) if is_int(part) else _read_operand(part)
 
 
 def _data_reader(name: str, dtype_position: int, copy_position: int) -> Reader:

@@ -6,6 +6,7 @@ from ops.dtype import float16
 from pynative.debug.audit.findings import Finding, Kind
 from pynative.debug.audit.grouping import Group
 from pynative.debug.audit.patterns import exact_patterns
+from pynative.grad.scaling import FLOOR
 from pynative.scopes import autocast
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ def _scale_the_loss(report: "Report") -> str:
     words = f"multiply the loss by 2**{best}, and divide the gradients by it. {safe}"
     then = "If you have one, multiply its init_scale."
     if not report.findings[-1].is_torchs:
+        if 2.0**best < FLOOR:
+            return words
         return f"{words}\n  pn.LossScaler(init_scale=2.0**{best}) does that. {then}"
     if report.has_16_bit_weights:
         return f"{words}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
