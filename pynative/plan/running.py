@@ -35,22 +35,22 @@ def run_plan(plan: "Plan", values: Sequence[Any], get_run_info: GetRunInfo | Non
         result = _call_any_kernel(plan, arguments, values, get_run_info)
     elif not plan.needs_quiet:
         result = kernel(*arguments)
+    elif len(arguments) == 2:  # Passing *arguments would cost half as much as a small add.
+        result = quiet().run(kernel, arguments[0], arguments[1])
+    elif len(arguments) == 1:
+        result = quiet().run(kernel, arguments[0])
+    elif len(arguments) == 3:
+        result = quiet().run(kernel, arguments[0], arguments[1], arguments[2])
     else:
-        match arguments:  # Passing *arguments to `run` would cost half as much as a small add.
-            case [a, b]:
-                result = quiet().run(kernel, a, b)
-            case [a]:
-                result = quiet().run(kernel, a)
-            case [a, b, c]:
-                result = quiet().run(kernel, a, b, c)
-            case _:
-                result = quiet().run(kernel, *arguments)
+        result = quiet().run(kernel, *arguments)
 
     # Most often a built-in's array is just as predicted, and needs only a Tensor around it.
-    is_ready = type(result) is HostArray and result.dtype is plan.out_dtype
-    if is_ready and plan.is_view:
-        is_ready = values[0]._master is None and values[0]._data is not result
-    if not is_ready or result.shape != plan.out_spec.shape:
+    if (
+        type(result) is not HostArray
+        or result.dtype is not plan.out_dtype
+        or result.shape != plan.out_spec.shape
+        or (plan.is_view and (values[0]._master is not None or values[0]._data is result))
+    ):
         return plan.finish(plan, result, values)
     tensor = new_object(Tensor)
     tensor._data = result

@@ -63,18 +63,19 @@ def python_replay(entry: Entry) -> Callable[..., Any]:
             return calls.first_call(args, kwargs)
         try:
             values = calls.bind(args, kwargs) if kwargs or len(args) != calls.arity else args
-            found, position = calls.plans.get(mode_key), 0
-            for value in values:
-                if found is None:
-                    break
-                if type(value) is Tensor:
-                    found = found.get(value._spec.key)
-                elif value is None:
-                    found = found.get(None)
-                else:
-                    found = found.get(calls.key_functions[position](value))
-                position += 1  # noqa: SIM113  # `enumerate` would cost as much as the lookup.
-            if found is not None:
+            try:
+                found, position = calls.plans[mode_key], 0
+                for value in values:
+                    if type(value) is Tensor:
+                        found = found[value._spec.key]
+                    elif value is None:
+                        found = found[None]
+                    else:
+                        found = found[calls.key_functions[position](value)]
+                    position += 1  # noqa: SIM113  # `enumerate` would cost as much as the lookup.
+            except KeyError:
+                pass  # No plan yet.
+            else:
                 if calls.trusted:
                     return run_plan(found, values)
                 return calls.run(found, values, args, kwargs)
