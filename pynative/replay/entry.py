@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ops import registry
+from ops.errors import reraise_if_from_signal
 from ops.op_def import AnyOp
 from pynative.mode import current_mode
 from pynative.plan import run_plan
@@ -73,8 +74,8 @@ def python_replay(entry: Entry) -> Callable[..., Any]:
                     else:
                         found = found[calls.key_functions[position](value)]
                     position += 1  # noqa: SIM113  # `enumerate` would cost as much as the lookup.
-            except KeyError:
-                pass  # No plan yet.
+            except KeyError as error:  # There is no plan yet.
+                reraise_if_from_signal(error)
             else:
                 if calls.trusted:
                     return run_plan(found, values)
