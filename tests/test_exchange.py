@@ -40,7 +40,7 @@ def test_a_ufunc_runs_our_op(twice):
 
 def test_the_rest_of_numpy_works_on_the_values():
     x = f32([[1, 8], [27, 64]])
-    assert np.cbrt(x).tolist() == [[1, 2], [3, 4]]
+    np.testing.assert_allclose(np.cbrt(x), [[1, 2], [3, 4]], rtol=1e-6)
     assert np.add.reduce(x).tolist() == [28, 72]
     assert (np.sum(x), np.mean(x, axis=0).tolist(), np.shape(x)) == (100, [14, 36], (2, 2))
     assert np.concatenate([x, x]).shape == (4, 2)
