@@ -18,7 +18,7 @@ from ops.formats import Format, as_format
 from ops.layouts import Layout
 
 AutocastRule = Literal["low", "float32", "follow", "never"]
-Reading = Literal["operand", "bound", "data", "index", "shape"]
+Reading = Literal["operand", "bound", "data", "fill", "index", "shape"]
 MAIN_GROUP = "T"
 ANY_FORMAT = "any"
 REQUIRED: Any = inspect.Parameter.empty
@@ -64,8 +64,10 @@ class Input:
     as it lies, and its result is taken to lie the same way."""
     reads: Reading = attrs.field(default="operand", validator=_checked(Reading))
     """How Python values are read. An int "bound" stops at the dtype's limits. "data" goes straight
-    to the op's ``dtype`` attribute. An "index" is what may stand between square brackets. Of a
-    "shape" the kernel reads no values, so none are moved between devices."""
+    to the op's ``dtype`` attribute. A "fill" takes the main group's dtype and has no say in it,
+    but a fill for ints that may not fit them is left for the kernel to check. An "index" is what
+    may stand between square brackets. Of a "shape" the kernel reads no values, so none are moved
+    between devices."""
 
 
 In = Annotated[Any, Input()]

@@ -9,7 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ops.dtype import HALVES, Kind, Number, float16, float32, float64, from_numpy, int_range
+from ops import halves
+from ops.dtype import (
+    FLOAT8,
+    HALVES,
+    NARROW,
+    Kind,
+    Number,
+    float16,
+    float32,
+    float64,
+    from_numpy,
+    int_range,
+)
 from ops.errors import DispatchOverflowError, DispatchTypeError, shown
 
 Array = NDArray[Any]
@@ -38,14 +50,25 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
         return lambda array: quiet().run(_saturate, array.real, target)
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: quiet().run(array.real.astype, numpy_dtype)
+    if source in HALVES and target is float32:
+        return halves.widen if is_silent_cast(source, target) else _quietly(halves.widen)
+    if source is float32 and target in HALVES:
+        return lambda array: quiet().run(halves.narrow, array, numpy_dtype)
+    if source in NARROW and target in NARROW and source is not target:
+        to_float32, to_target = converter(source, float32), converter(float32, target)
+        return lambda array: to_target(to_float32(array))
     if is_silent_cast(source, target):
         return lambda array: array.astype(numpy_dtype)
     return lambda array: quiet().run(array.astype, numpy_dtype)
 
 
+def _quietly(convert: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda array: quiet().run(convert, array)
+
+
 @functools.cache
 def is_silent_cast(source: Number, target: Number) -> bool:
-    """Whether the cast is NumPy's own ``astype``, and can never warn."""
+    """Whether NumPy's own ``astype`` makes the cast, and can never warn."""
     if target is not float32 and target is not float64:
         return False
     return source.category < Kind.FLOAT or (target is float32 and _widens_silently(source))
@@ -87,16 +110,34 @@ def check_keeps_imaginary(name: str, source: Number, target: Number) -> None:
         )
 
 
+def check_computes_in(dtype: Number) -> None:
+    """Refuse a ``dtype`` attribute that asks for arithmetic in float8."""
+    if dtype in FLOAT8:
+        raise DispatchTypeError(
+            f"dtype is {dtype}, which is for storage and not for arithmetic.\n"
+            "Compute in float32, and cast the result with pn.astype."
+        )
+
+
 def widened(dtype: Number) -> Number:
-    """The dtype that arithmetic on ``dtype`` is done in."""
-    return float32 if dtype in HALVES else dtype
+    """The dtype that arithmetic on the values of ``dtype`` is done in."""
+    return float32 if dtype in NARROW else dtype
+
+
+def is_narrow(array: Array) -> bool:
+    """Whether an array holds floats of under 32 bits."""
+    return from_numpy(array.dtype) in NARROW
+
+
+def widen(array: Array) -> Array:
+    """An array in float32 if it is narrow, which is exact. Any other is given back."""
+    return cast(array, float32) if is_narrow(array) else array
 
 
 def _saturate(floats: Array, dtype: Number) -> Array:
     """Truncate, stop at the limits and take NaN to 0. C leaves the last two undefined."""
     low, high = int_range(dtype)
-    if floats.itemsize == 2:
-        floats = floats.astype(np.float32)
+    floats = widen(floats)
     ints = floats.astype(dtype.dtype)
     # high + 1 and low are 0 or powers of two, so every float holds them exactly.
     ints[floats >= float(high + 1)] = high

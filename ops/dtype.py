@@ -1,9 +1,9 @@
-"""The dtypes: the ``Number`` hierarchy, its 15 concrete members and their spellings."""
+"""The dtypes: the ``Number`` hierarchy, its concrete members, their facts and their spellings."""
 
 import enum
 import functools
 import typing
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class TypeId(enum.Enum):
     kNumberTypeFloat32 = 43
     kNumberTypeFloat64 = 44
     kNumberTypeBFloat16 = 45
+    kNumberTypeFloat8E4M3FN = 46
+    kNumberTypeFloat8E5M2 = 47
     kNumberTypeComplex = 50
     kNumberTypeComplex64 = 51
     kNumberTypeComplex128 = 52
@@ -76,7 +78,7 @@ class Number:
     """MindSpore's ``generic_type_id``, the family's TypeId. Unlike there, bfloat16 is a Float."""
 
     def __new__(cls, nbits: int = 0) -> Self:
-        family = [each for each in _BY_NAME.values() if type(each) is cls]
+        family = [each for each in _BY_NAME.values() if type(each) is cls and each not in FLOAT8]
         for each in family:
             if isinstance(nbits, int) and (nbits == each.nbits or (cls is Bool and nbits == 0)):
                 return each
@@ -102,15 +104,15 @@ class Number:
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         """NumPy's dtype. NumPy looks for this name, so it takes our dtypes as its own."""
-        if self is not bfloat16:
+        if self not in FROM_ML_DTYPES:
             return np.dtype(as_dtype(self).name)
         try:
             import ml_dtypes
         except ImportError:
             raise MissingExtraError(
-                "bfloat16 data needs ml_dtypes. Install pynative with its bf16 extra."
+                f"{self} data needs ml_dtypes. Install pynative with its bf16 extra."
             ) from None
-        return typing.cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
+        return typing.cast(np.dtype[Any], np.dtype(getattr(ml_dtypes, self.name)))
 
     @property
     def __numpy_dtype__(self) -> np.dtype[Any]:
@@ -152,10 +154,11 @@ _BY_NAME: dict[str, Number] = {}
 
 def _define(family: type[Number], nbits: int, label: str, dump_text: str) -> Number:
     prefix = "kObjectType" if family is Number else "kNumberType"
-    dtype = _BY_NAME[label.lower()] = object.__new__(family)
+    name = label.lower().replace("float8", "float8_")
+    dtype = _BY_NAME[name] = object.__new__(family)
     vars(dtype).update(
         nbits=nbits,
-        name=label.lower(),
+        name=name,
         label=label,
         dump_text=dump_text,
         type_id=TypeId[prefix + label],
@@ -181,7 +184,71 @@ complex64 = _define(Complex, 64, "Complex64", "C64")
 complex128 = _define(Complex, 128, "Complex128", "C128")
 
 DTYPES = tuple(_BY_NAME.values())
-HALVES = (float16, bfloat16)
+"""Those that promote, and that ops compute on."""
+
+float8_e4m3fn = _define(Float, 8, "Float8E4M3FN", "F8E4M3FN")
+float8_e5m2 = _define(Float, 8, "Float8E5M2", "F8E5M2")
+
+ALL_DTYPES = tuple(_BY_NAME.values())
+FROM_ML_DTYPES = (bfloat16, float8_e4m3fn, float8_e5m2)
+
+
+class FloatFacts(NamedTuple):
+    """What a float is made of. Its limits follow from that."""
+
+    exponent_bits: int
+    mantissa_bits: int
+    has_inf: bool
+    """Without one, the greatest exponent holds numbers too, but for one pattern that is NaN."""
+    computed_in: Number | None
+    """None for a float that is only for storage."""
+
+    @property
+    def eps(self) -> float:
+        """The gap between 1 and the next float."""
+        return 2.0**-self.mantissa_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        """Below this, digits are lost."""
+        return 2.0 ** (1 - self._bias)
+
+    @property
+    def smallest(self) -> float:
+        """The least value above 0. Half of it rounds to 0."""
+        return self.smallest_normal * self.eps
+
+    @property
+    def max(self) -> float:
+        """The greatest finite value."""
+        if self.has_inf:
+            return (2 - self.eps) * 2.0**self._bias
+        return (2 - 2 * self.eps) * 2.0 ** (self._bias + 1)
+
+    @property
+    def overflows(self) -> float:
+        """The least float32 that rounds past ``max``. A tie goes to the even mantissa."""
+        if self.has_inf:
+            return self.max + self.eps / 2 * 2.0**self._bias
+        return self.max + (self.eps / 2 + 2.0**-23) * 2.0 ** (self._bias + 1)
+
+    @property
+    def _bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - 1
+
+
+FLOATS = {
+    float8_e4m3fn: FloatFacts(4, 3, has_inf=False, computed_in=None),
+    float8_e5m2: FloatFacts(5, 2, has_inf=True, computed_in=None),
+    float16: FloatFacts(5, 10, has_inf=True, computed_in=float32),
+    bfloat16: FloatFacts(8, 7, has_inf=True, computed_in=float32),
+    float32: FloatFacts(8, 23, has_inf=True, computed_in=float32),
+    float64: FloatFacts(11, 52, has_inf=True, computed_in=float64),
+}
+NARROW = tuple(each for each, facts in FLOATS.items() if facts.computed_in is not each)
+"""The floats that are not computed in. float32 holds every value of each."""
+FLOAT8 = tuple(each for each in NARROW if FLOATS[each].computed_in is None)
+HALVES = tuple(each for each in NARROW if each not in FLOAT8)
 
 for _family in (Number, Int, UInt, Float, Complex):
     _define(_family, 0, _family.__name__, _family.__name__)
@@ -192,6 +259,7 @@ INEXACT = (Float(), Complex())
 REAL = (*INTEGRAL, Float())
 NUMERIC = (*REAL, Complex())
 ORDERED = (bool_, *REAL)
+STORED = (Number(), *FLOAT8)
 
 _SPELLINGS: dict[object, Number] = {
     spelling: dtype
@@ -224,7 +292,7 @@ def as_generic(value: object) -> Number:
             return from_numpy(np.dtype(value))
         except TypeError as error:  # An abstract type, such as np.floating.
             reraise_if_from_signal(error)
-    hint = suggest(value, [each.name for each in DTYPES]) if isinstance(value, str) else ""
+    hint = suggest(value, [each.name for each in ALL_DTYPES]) if isinstance(value, str) else ""
     raise DispatchTypeError(f"{shown(value)} is not a dtype.{hint}")
 
 
@@ -239,7 +307,9 @@ def as_dtype(value: object) -> Number:
 
 @functools.lru_cache(maxsize=1024)
 def accepts(accepted: tuple[Number, ...], dtype: Number) -> bool:
-    """Whether ``dtype`` is in one of ``accepted``. An empty tuple accepts every dtype."""
+    """Whether ``dtype`` is in one of ``accepted``, or that is empty. float8 must be named."""
+    if dtype in FLOAT8:
+        return dtype in accepted
     return not accepted or any(dtype in each for each in accepted)
 
 
@@ -258,3 +328,17 @@ def int_range(dtype: Number) -> tuple[int, int]:
     """The least and the greatest value of an integer dtype."""
     low = -(1 << (dtype.nbits - 1)) if isinstance(dtype, Int) else 0
     return low, low + (1 << dtype.nbits) - 1
+
+
+def holds_every(target: Number, source: Number) -> bool:
+    """Whether every value of ``source`` survives a cast to ``target``."""
+    if source.category is Kind.BOOL or target.category < source.category:
+        return source.category is Kind.BOOL
+    if target.category is Kind.INT:
+        (low, high), (least, most) = int_range(source), int_range(target)
+        return least <= low and high <= most
+    wanted = FLOATS[real_part(target)]
+    if source.category is Kind.INT:
+        return source.nbits - isinstance(source, Int) <= wanted.mantissa_bits + 1
+    own = FLOATS[real_part(source)]
+    return own.exponent_bits <= wanted.exponent_bits and own.mantissa_bits <= wanted.mantissa_bits

@@ -8,7 +8,7 @@ import numbers
 from typing import TypeVar
 
 from ops import formats
-from ops.dtype import DTYPES, Float, Int, Number, TypeId, UInt, as_generic
+from ops.dtype import ALL_DTYPES, Float, Int, Number, TypeId, UInt, as_generic
 from ops.errors import DispatchTypeError, DispatchValueError, shown, suggest
 
 __all__ = [
@@ -180,7 +180,7 @@ class Format(enum.IntEnum):
 
 _IRREGULAR_NAMES = {"float32": "FLOAT", "float64": "DOUBLE", "bfloat16": "BF16"}
 _DTYPE_BY_GE_NAME: dict[str, Number | TypeId] = {
-    **{f"DT_{_IRREGULAR_NAMES.get(each.name, each.name.upper())}": each for each in DTYPES},
+    **{f"DT_{_IRREGULAR_NAMES.get(each.name, each.name.upper())}": each for each in ALL_DTYPES},
     "DT_STRING": TypeId.kObjectTypeString,
     "DT_UNDEFINED": TypeId.kTypeUnknown,
 }

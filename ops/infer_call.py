@@ -31,7 +31,9 @@ class InferCall(NamedTuple):
     """Whether it takes every input in order, and then ``result_dtype`` alone. Most do."""
 
     @classmethod
-    def between(cls, function: Callable[..., Any], args: Sequence[Arg]) -> Self:
+    def between(
+        cls, function: Callable[..., Any], args: Sequence[Arg], role: str = "infer"
+    ) -> Self:
         """Match ``function`` to an op's arguments. Raise DefinitionError if they do not fit."""
         parameters = inspect.signature(function).parameters.values()
         inputs = [arg for arg in args if arg.input]
@@ -70,14 +72,14 @@ class InferCall(NamedTuple):
                 skipped_a_default = True
                 continue
             else:
-                raise DefinitionError(f"infer takes {parameter.name}, which the op does not have.")
+                raise DefinitionError(f"{role} takes {parameter.name}, which the op does not have.")
             if skipped_a_default or is_keyword_only:
                 keywords[parameter.name] = source
             else:
                 positional.append((source, False))
         if unmatched_inputs and not by_name:
             raise DefinitionError(
-                f"infer has no parameter for the input {inputs[unmatched_inputs[0]].name}."
+                f"{role} has no parameter for the input {inputs[unmatched_inputs[0]].name}."
             )
         sources = {*keywords.values(), *(each for each, _ in positional)}
         needed = frozenset(name for name in attributes if name in sources)

@@ -34,7 +34,7 @@ Widen = bool | Literal["scalars"]
 
 _Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
-_NO_FIELDS = ("trusted", "variant", "is_product", "is_torch", "part_of")
+_NO_FIELDS = ("trusted", "variant", "is_product", "is_same_widened", "is_torch", "part_of")
 _CHECKS = {
     "name": check_for(str),
     "_args": check_for(tuple[Arg, ...] | None),
@@ -46,6 +46,7 @@ _CHECKS = {
     "widen": check_for(Widen),
     "view": check_for(bool),
     "elementwise": check_for(bool),
+    "whole_axes": check_for(Callable | None),
     "moves": check_for(bool),
     "narrows": check_for(bool),
     "random": check_for(bool),
@@ -89,6 +90,9 @@ class OpDef(Generic[P, R_co]):
     """The result may share the first input's memory."""
     elementwise: bool = attrs.field(default=False, kw_only=True)
     """Each element of the result depends on that element of the inputs alone."""
+    whole_axes: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
+    """The axes that the kernel must see whole: those of every input, or a dict by the inputs'
+    names. It is called as ``infer`` is. Along other axes, a call may be made block by block."""
     moves: bool = attrs.field(default=False, kw_only=True)
     """Accepted, and has no effect."""
     narrows: bool = attrs.field(default=False, kw_only=True)
@@ -114,6 +118,9 @@ class OpDef(Generic[P, R_co]):
 
     is_product: ClassVar[bool] = False
     """For a built-in, that its rules are matrix products too, and run in its forward dtype."""
+
+    is_same_widened: ClassVar[bool] = False
+    """For a built-in that does not widen, that it would give the same values if it did."""
 
     is_torch: ClassVar[bool] = False
     """True for what ``pn.torch`` makes of a schema. Its kernel takes its inputs with no casts."""
@@ -148,7 +155,8 @@ class OpDef(Generic[P, R_co]):
         return f"<OpDef {self.name}{self.signature}>"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"random": False, "grad": None} | state)  # Old pickles lack these.
+        lacking_in_old_pickles = {"random": False, "grad": None, "whole_axes": None}
+        vars(self).update(lacking_in_old_pickles | state)
 
     def answers_to(self, *names: str) -> bool:
         """Whether one of these is its name or an alias."""
@@ -230,6 +238,8 @@ class OpDef(Generic[P, R_co]):
             deciding.add("device")
         if self.infer_call:
             deciding |= self.infer_call.attributes
+        if self.whole_axes_call:
+            deciding |= self.whole_axes_call.attributes
         if self.default_dtype and not self.trusted:
             parameters = inspect.signature(self.default_dtype).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -279,6 +289,13 @@ class OpDef(Generic[P, R_co]):
         return None if self.infer is None else InferCall.between(self.infer, self.args)
 
     @cached_property
+    def whole_axes_call(self) -> InferCall | None:
+        """``whole_axes``, matched to the op's parameters."""
+        if self.whole_axes is None:
+            return None
+        return InferCall.between(self.whole_axes, self.args, "whole_axes")
+
+    @cached_property
     def grad_rules(self) -> dict[str, GradRule | None]:
         """``grad``, matched to the op's parameters."""
         return read_rules(self.grad or {}, self.args)
@@ -304,6 +321,8 @@ class OpDef(Generic[P, R_co]):
             return "an op needs a name."
         if not self.infer_call and self.widen:
             return "widen needs infer, which gives the dtype to round to."
+        if self.whole_axes_call and (self.elementwise or not self.infer):
+            return "whole_axes needs infer, and is not for an elementwise op, which has none."
         if self.view and (not self.inputs or self.inputs[0].many):
             return "view=True needs one tensor as the first input."
         if self.view and self.widen and not self.input_rules[0].write:

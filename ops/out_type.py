@@ -78,6 +78,8 @@ def out_type_for_output_num(
     count = attributes.get("output_num")
     if declared is not ANY or count is None:
         return declared
+    if isinstance(count, list | tuple):  # The size of each output.
+        return OutType("Tuple", len(count) or None)
     if isinstance(count, bool) or not isinstance(count, int | np.integer):
         raise DispatchTypeError(f"output_num must be an int, not {shown(count)}.")
     if count < 1:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from ops.dtype import (
+    FLOAT8,
     Int,
     Kind,
     Number,
@@ -86,6 +87,8 @@ class RuleSet:
     def _refusal(self, labels: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
         common = _lattice(a, b)
         why = "no integer type holds both" if common is None else f"the {self.name} rules refuse it"
+        if a in FLOAT8 or b in FLOAT8:
+            common, why = float32, "float8 is for storage, and never promotes"
         return DispatchTypeError(
             f"cannot promote {listed(labels, 'with')}: {why}.\n"
             f"Cast one of them first, as in pn.astype({name}, pn.{common or int64})."
@@ -113,9 +116,13 @@ def _promote_members(
         if tier == _SCALAR_TIER:
             by_tier.setdefault(tier, rules.default_dtype(dtype.category))
             so_far = next(iter(by_tier.values()))
-            if rules.refuses_scalar(so_far, dtype.category):
+            would_promote_float8 = so_far in FLOAT8 and dtype.category is Kind.COMPLEX
+            if would_promote_float8 or rules.refuses_scalar(so_far, dtype.category):
                 return so_far, member
             continue
+        for other in by_tier.values():
+            if other is not dtype and (other in FLOAT8 or dtype in FLOAT8):
+                return other, member
         if by_tier.get(_TENSOR_TIER) is bool_:  # Nothing yields to bool, so the table decides.
             tier = _TENSOR_TIER
         so_far = by_tier.get(tier, dtype)

@@ -42,6 +42,7 @@ class Rules(TypedDict, total=False):
     widen: Widen
     view: bool
     elementwise: bool
+    whole_axes: Callable[..., Any]
     moves: bool
     narrows: bool
     random: bool
@@ -81,6 +82,7 @@ def builtin(
     *,
     variant: Callable[..., Any] | None = None,
     is_product: bool = False,
+    is_same_widened: bool = False,
     **own: Unpack[Rules],
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
@@ -90,6 +92,7 @@ def builtin(
         returns = kernel.__annotations__["return"]
         options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
         options |= {"returns": returns, "variant": variant, "is_product": is_product}
+        options["is_same_widened"] = is_same_widened
         return register(OpDef.of_library(args=None, kernel=kernel, **options))
 
     return define

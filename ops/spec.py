@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from ops.attributes import check_for
 from ops.device import CPU, Device
-from ops.dtype import DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
+from ops.dtype import ALL_DTYPES, Kind, Number, as_dtype, bool_, complex128, float64, int64
 from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.formats import Format, as_format
 from ops.layouts import Layout
@@ -176,7 +176,7 @@ def _build(
     return spec
 
 
-_INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in DTYPES}
+_INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in ALL_DTYPES}
 
 
 def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:

@@ -4,7 +4,6 @@ import contextvars
 import fnmatch
 import functools
 import itertools
-import os
 import re
 import threading
 import weakref
@@ -16,15 +15,11 @@ import attrs
 from ops.args import AutocastRule
 from ops.device import Device
 from ops.dtype import Number
+from ops.extensions import is_set
 from ops.promotion import RULE_SETS, RuleSet
 from pynative.backend.kept_casts import Keeper
 
 T = TypeVar("T")
-
-
-def is_set(variable: str) -> bool:
-    """Whether an environment variable turns its option on."""
-    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 DEBUG = is_set("PYNATIVE_DEBUG")

@@ -1,5 +1,6 @@
 """Seeded random tensors, from NumPy's generator and with its numbers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,15 @@ import numpy as np
 from ops.attributes import check_for
 from ops.casting import Array, cast, check_holds
 from ops.device import META
-from ops.dtype import Kind, Number, as_dtype
-from ops.errors import DispatchTypeError, DispatchValueError, as_refusal, errors_of, shown
+from ops.dtype import FLOATS, Kind, Number, as_dtype
+from ops.errors import (
+    DispatchOverflowError,
+    DispatchTypeError,
+    DispatchValueError,
+    as_refusal,
+    errors_of,
+    shown,
+)
 from ops.infer import checked_shape
 from pynative.api.functions import asarray, empty, where
 from pynative.mode import current_mode
@@ -45,6 +53,7 @@ class Generator:
             )
             if not scale >= 0:
                 raise DispatchValueError(f"scale must be 0 or more, not {scale}.")
+            _check_reaches(dtype, loc=loc, scale=scale)
             shape = _shape(size)
         return _draw("normal", lambda: self._source.normal(loc, scale, shape), shape, dtype)
 
@@ -62,16 +71,13 @@ class Generator:
                 raise DispatchValueError(
                     f"low to high must be a finite range, not {low} to {high}."
                 )
+            least, most = _values_within(low, high, dtype)
             shape = _shape(size)
 
-        def below_high() -> Array:
-            values = cast(np.asarray(self._source.uniform(low, high, shape)), dtype)
-            if low < high:  # Rounding to a narrow dtype can reach high.
-                reached = values.astype(np.float64) >= high
-                values[reached] = np.nextafter(values[reached], cast(np.array(-np.inf), dtype))
-            return values
+        def within() -> Array:  # Rounding to a narrow dtype could pass either end.
+            return np.clip(self._source.uniform(low, high, shape), least, most)
 
-        return _draw("uniform", below_high, shape, dtype)
+        return _draw("uniform", within, shape, dtype)
 
     def integers(
         self, low: int, high: int | None = None, size: _Size = None, *, dtype: Any = None
@@ -118,6 +124,31 @@ def dropout(
         return tensor
     is_kept = generator.uniform(size=tensor.shape) >= p
     return where(is_kept, tensor / (1 - p if p < 1 else 1.0), 0)
+
+
+def _check_reaches(dtype: Number, **values: float) -> None:
+    facts = FLOATS[dtype]
+    for name, value in values.items():
+        if facts.max * (1 + facts.eps) < abs(value) < np.inf:
+            raise DispatchOverflowError(f"{name} is {value}, and {dtype} ends at {facts.max}.")
+
+
+def _values_within(low: float, high: float, dtype: Number) -> tuple[float, float]:
+    """The least and the greatest value of a float dtype from ``low`` up to below ``high``."""
+    _check_reaches(dtype, low=low, high=high)
+    if low == high:
+        return low, high
+    facts = FLOATS[dtype]
+
+    def gap_at(x: float) -> float:
+        return max(math.ldexp(facts.eps, math.frexp(x)[1] - 1), facts.smallest)
+
+    below = math.nextafter(high, -math.inf)
+    least = max(math.ceil(low / gap_at(low)) * gap_at(low), -facts.max)
+    most = min(math.floor(below / gap_at(below)) * gap_at(below), facts.max)
+    if least > most:
+        raise DispatchValueError(f"{dtype} has no value from {low} up to {high}.")
+    return least, most
 
 
 def _check_real(name: str, value: Any) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 from ops import casting
 from ops.casting import Array
 from ops.device import CPU, META, Device
-from ops.dtype import Kind, Number, as_dtype, bfloat16, float32, from_numpy
+from ops.dtype import FROM_ML_DTYPES, Kind, Number, as_dtype, float32, from_numpy
 from ops.errors import (
     DispatchError,
     DispatchTypeError,
@@ -185,7 +185,7 @@ class Tensor:
         if self.device is not CPU:  # Its values may be costly to get, or not exist.
             return f"{opening}{', '.join(['...', *self._details()])})"
         values = self._values()
-        if self.dtype is bfloat16:  # NumPy does not print it as a float.
+        if self.dtype in FROM_ML_DTYPES:  # NumPy does not print it as a float.
             values = casting.cast(values, float32)
         text = np.array2string(values, separator=", ", prefix=opening)
         return f"{opening}{', '.join([text, *self._details()])})"

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from ops.args import Input
-from ops.casting import Array
-from ops.dtype import INTEGRAL, Bool, Float
+from ops.casting import Array, cast, widen
+from ops.dtype import INTEGRAL, STORED, Bool, Float, from_numpy, int_range
+from ops.errors import DispatchValueError
 from ops.infer import broadcast, infer_predicate
 from ops.registry import Rules
 
@@ -28,14 +29,14 @@ IN_FLOAT32: Rules = {"promote": "to_float", "dtypes": Float(), "widen": True, "a
 PREDICATE: Rules = {"infer": infer_predicate, "elementwise": True, "autocast": "never"}
 """Elementwise, from any dtype to bool."""
 
+VIEW: Rules = {"view": True, "dtypes": STORED}
+"""For ops that show the same memory in another way, and so take float8 too."""
+
+MOVING: Rules = {"autocast": "never", "dtypes": STORED}
+"""For ops that only copy elements."""
+
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 """By its size in bytes, the dtype that shows an element's bits."""
-
-
-def bfloat16_as_float32(x: Array) -> Array:
-    """Convert bfloat16 to float32, exactly, for NumPy functions that lack it. Others stay."""
-    return x.astype("float32") if x.dtype.kind == "V" else x
-
 
 Unpromoted = Annotated[Any, Input(group=None)]
 """An input that keeps its own dtype."""
@@ -44,5 +45,23 @@ Mask = Annotated[Any, Input(group=None, dtypes=Bool())]
 Indices = Annotated[Any, Input(group=None, dtypes=INTEGRAL)]
 Written = Annotated[Any, Input(write=True)]
 
-Data = Annotated[Any, Input(group=None, reads="data")]
+Data = Annotated[Any, Input(group=None, dtypes=STORED, reads="data")]
 """An input whose Python numbers go straight to the op's ``dtype``."""
+
+Fill = Annotated[Any, Input(group=None, dtypes=STORED, reads="fill")]
+"""Values to put into a tensor, whose dtype they do not change. Pass them through ``as_fill``."""
+
+
+def as_fill(name: str, values: Array, x: Array) -> Array:
+    """A ``Fill`` in the dtype of x. Ints refuse what they cannot hold exactly."""
+    if values.dtype == x.dtype:
+        return values
+    dtype = from_numpy(x.dtype)
+    ints = cast(values, dtype)
+    is_lost = np.ravel((ints != widen(values)) | (widen(values) >= int_range(dtype)[1] + 1))
+    if is_lost.any():
+        raise DispatchValueError(
+            f"{name} has {values.ravel()[is_lost][0]}, which {x.dtype} cannot hold.\n"
+            "Cast x first, with pn.astype."
+        )
+    return ints

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array
+from ops.casting import Array, is_narrow, widen
 from ops.infer import Axes
 
 _BLOCK = 64
 SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
-_SLAB = 1 << 18  # Elements whose terms stay in the processor's cache.
+_ROW = 1024  # Terms that einsum sums in one go. It keeps 16 or more partial sums.
+_SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
+_NOTHING = np.zeros(())
 add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
@@ -34,9 +36,16 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
-    if x.size <= SHORT or (axis is None and x.flags.forc) or axis == ():
+    if x.size <= SHORT or axis == ():
+        return add_reduce(x, axis, dtype, None, keepdims)
+    if dtype == np.float32 and is_narrow(x):
+        sums = reduce_terms(lambda part, _: part, x, _NOTHING, axis)
+        return drop_reduced_axes(sums, axis, keepdims)
+    if axis is None and x.flags.forc:
         return add_reduce(x, axis, dtype, None, keepdims)
     if axis in (-1, x.ndim - 1) and x.flags.c_contiguous:  # The usual case of those below.
+        if x.shape[-1] > SHORT and x.dtype == np.float32 and (dtype is None or dtype == x.dtype):
+            return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
         return add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
@@ -46,6 +55,24 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     for each in sorted(axes, key=lambda i: -x.shape[i]):  # The longest first leaves the least.
         x = _sum_in_blocks(x, each, dtype)
     return x if keepdims else x.squeeze(axes)
+
+
+def _sum_rows(x: Array) -> Array:
+    """einsum is twice as quick as a reduction. Unlike BLAS, it sums each row in the same order."""
+    length = x.shape[-1]
+    rows = x.reshape(-1, length)
+    if length <= _ROW:
+        return np.einsum("ij->i", rows).reshape(x.shape[:-1])
+    head, tail = _split_at(rows, 1, length - length % _ROW)
+    parts = np.einsum("ijk->ij", head.reshape(len(rows), -1, _ROW))
+    return (add_reduce(parts, -1) + np.einsum("ij->i", tail)).reshape(x.shape[:-1])
+
+
+def sum_of_squares(x: Array) -> Array:
+    """Along the last axis, which is kept. BLAS needs no array of the squares."""
+    if x.shape[-1] > 8 * _ROW or x.strides[-1] != x.itemsize:
+        return accurate_sum(x * x, -1, keepdims=True)
+    return np.vecdot(x, x)[..., None]
 
 
 def _split_at(x: Array, axis: int, at: int) -> tuple[Array, Array]:
@@ -78,7 +105,7 @@ def reduce_terms(
     ``operand`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
     """
     if x.size <= _SLAB:
-        values = np.asarray(terms(x.astype(np.float32) if x.itemsize == 2 else x, operand))
+        values = np.asarray(terms(widen(x), operand))
         if combine is np.add:
             return np.asarray(accurate_sum(values, axis, keepdims=True))
         reduce: Callable[..., Array] = combine.reduce
@@ -95,6 +122,11 @@ def reduce_terms(
     first = reduce_terms(terms, x1, operand1, axis, combine, **initial)
     second = reduce_terms(terms, x2, operand2, axis, combine, **initial)
     return combine(first, second) if is_reduced else np.concatenate([first, second], split_axis)
+
+
+def extremum(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
+    """The greatest or least along axes, which are kept. 16-bit floats give float32."""
+    return reduce_terms(lambda part, _: part, x, _NOTHING, axis, pick, **initial)
 
 
 def drop_reduced_axes(result: Array, axis: Axes, keepdims: bool) -> Array:

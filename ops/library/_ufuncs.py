@@ -24,10 +24,17 @@ def unary(
 
 
 def binary(
-    name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
+    name: str,
+    ufunc: Callable[..., Any],
+    doc: str,
+    shared: Rules,
+    /,
+    is_same_widened: bool = False,
+    **own: Unpack[Rules],
 ) -> OpDef[[Any, Any], Array]:
     """Register the built-in ``name(x1, x2, /)``."""
-    return _define(name, _BINARY_ARGS, ufunc, doc, {**shared, **own})
+    rules = {**shared, **own, "is_same_widened": is_same_widened}
+    return _define(name, _BINARY_ARGS, ufunc, doc, rules)
 
 
 def _define(

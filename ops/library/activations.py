@@ -1,15 +1,17 @@
 """Activation functions."""
 
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
 from ops.args import In
-from ops.casting import Array
+from ops.casting import Array, is_narrow
 from ops.dtype import REAL
-from ops.infer import Axes, infer_along_axis
-from ops.library._erf import erfc
+from ops.errors import DispatchValueError
+from ops.infer import Axes, checked_axis, infer_along_axis, with_size
+from ops.library._erf import times_normal_cdf
 from ops.library._grad import (
     Namespace,
     Tensor,
@@ -19,9 +21,14 @@ from ops.library._grad import (
     with_reduced_axes,
 )
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
-from ops.library._summation import accurate_sum, drop_reduced_axes, reduce_terms
-from ops.library.reductions import accumulator_dtype, infer_reduction, round_to_dtype_of
+from ops.library._summation import accurate_sum, drop_reduced_axes, extremum, reduce_terms
+from ops.library.reductions import infer_reduction, round_to_dtype_of
 from ops.registry import builtin
+from ops.spec import TensorSpec
+from ops.whole_axes import along_axis
+
+_TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_FEW = 512
 
 
 def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
@@ -30,18 +37,37 @@ def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
     if approximate == "none":
         density = xp.exp(square * -0.5) / math.sqrt(2 * math.pi)
         return g * (0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)) + x * density)
-    c = math.sqrt(2 / math.pi)
-    tanh = xp.tanh(x * (c + c * 0.044715 * square))
-    inner_slope = c + 3 * c * 0.044715 * square
-    return g * (0.5 + 0.5 * tanh) * (1 + x * (1 - tanh) * inner_slope)
+    z = x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * square)
+    slope_of_z = 2 * _TANH_SCALE + 6 * _TANH_SCALE * _TANH_CUBIC * square
+    gate = xp.sigmoid(z)
+    return g * gate * (1 + x * (1 - gate) * slope_of_z)
+
+
+def _times_sigmoid(factor: Any, z: Array) -> Array:
+    """factor * sigmoid(z), also where exp(-z) overflows. Where z is -inf it is 0."""
+    result = np.negative(z, out=...)
+    np.exp(result, out=result)
+    has_tail = z.dtype.kind == "f" and not np.maximum.reduce(result, None, initial=0) < np.inf
+    is_tail = result == np.inf if has_tail else None
+    result += 1
+    np.divide(factor, result, out=result)
+    if is_tail is not None:  # There 1 + exp(z) is 1. In two halves, no digit is lost as subnormal.
+        half = np.exp(0.5 * z)
+        tail = np.where(half == 0, np.sign(factor), factor) * half * half
+        np.copyto(result, tail, where=is_tail)
+    return result
 
 
 @builtin(ON_REALS, aliases=["GeLU"], grad={"x": _grad_gelu})
 def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the normal distribution's probability below x, exactly or by a tanh."""
-    if approximate == "tanh":
-        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+    if approximate == "none":
+        return times_normal_cdf(x)
+    z = np.multiply(x, x, out=...)  # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel.
+    z *= 2 * _TANH_SCALE * _TANH_CUBIC
+    z += 2 * _TANH_SCALE
+    z *= x
+    return _times_sigmoid(x, z)
 
 
 def _less_peak(x: Array, axis: int) -> Array:
@@ -53,7 +79,13 @@ def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
     return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
 
 
-@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["Softmax"], grad={"x": grad_softmax})
+@builtin(
+    IN_FLOAT32,
+    infer=infer_along_axis,
+    whole_axes=along_axis,
+    aliases=["Softmax"],
+    grad={"x": grad_softmax},
+)
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
     powers = _less_peak(x, axis)
@@ -62,19 +94,34 @@ def softmax(x: In, axis: int = -1) -> Array:
     return powers
 
 
-def _log_sum_exp(exponents: Array, axis: Axes) -> Array:
-    return np.log(accurate_sum(np.asarray(np.exp(exponents)), axis, keepdims=True))
+def _without_ones(powers: Array) -> Array:
+    return powers * (powers != 1)
+
+
+def _log_of_sums(sums: Array, sum_others: Callable[[], Array]) -> Array:
+    """For sums whose peak's term is 1. Where that is most of a sum, it rounds the rest away."""
+    if np.minimum.reduce(sums, None, initial=2) >= 2:
+        return np.log(sums)
+    return np.where((sums >= 1) & (sums < 2), np.log1p(sum_others()), np.log(sums))
 
 
 def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
     return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
 
 
-@builtin(IN_FLOAT32, infer=infer_along_axis, aliases=["LogSoftmax"], grad={"x": _grad_log_softmax})
+@builtin(
+    IN_FLOAT32,
+    infer=infer_along_axis,
+    whole_axes=along_axis,
+    aliases=["LogSoftmax"],
+    grad={"x": _grad_log_softmax},
+)
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
     shifted = _less_peak(x, axis)
-    shifted -= _log_sum_exp(shifted, axis)
+    powers = np.exp(shifted)
+    sums = accurate_sum(powers, axis, keepdims=True)
+    shifted -= _log_of_sums(sums, lambda: accurate_sum(_without_ones(powers), axis, keepdims=True))
     return shifted
 
 
@@ -95,10 +142,15 @@ def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes
 )
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
-    peak = np.maximum.reduce(x, axis, accumulator_dtype(x), keepdims=True, initial=-np.inf)
+    peak = extremum(np.maximum, x, axis, initial=-np.inf)
     peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would turn an infinite sum into NaN.
+
+    def sum_others() -> Array:
+        return reduce_terms(lambda part, peak: _without_ones(np.exp(part - peak)), x, peak, axis)
+
     sums = reduce_terms(lambda part, peak: np.exp(part - peak), x, peak, axis)
-    return round_to_dtype_of(drop_reduced_axes(np.asarray(peak + np.log(sums)), axis, keepdims), x)
+    result = np.asarray(peak + _log_of_sums(sums, sum_others))
+    return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
 
 
 @builtin(
@@ -106,7 +158,16 @@ def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
 )
 def relu(x: In) -> Array:
     """x where it is above 0, and 0 elsewhere. NaN stays."""
-    return np.maximum(x, x.dtype.type(0))
+    if is_narrow(x):  # As ints, the negative floats are negative too, and so is a NaN with a sign.
+        bits, least = x.view(np.uint16), np.array(-np.inf, x.dtype).view(np.uint16)
+        result = relu.kernel(x.view(np.int16)).view(x.dtype)
+        if np.maximum.reduce(bits, None, initial=0) > least:
+            return np.where(bits > least, x, result)
+        return result
+    if x.size <= _FEW:
+        return np.maximum(x, x.dtype.type(0))
+    zeros = np.zeros(x.shape[-1:] if x.shape[-1] > _FEW // 2 else x.shape, x.dtype)
+    return np.maximum(x, zeros)  # Beside one number, NumPy uses no vector instructions.
 
 
 @builtin(
@@ -116,13 +177,17 @@ def relu(x: In) -> Array:
 )
 def leaky_relu(x: In, negative_slope: float = 0.01) -> Array:
     """x where it is above 0, and negative_slope * x elsewhere."""
+    if negative_slope == 0:  # -inf times 0 must be 0.
+        return relu.kernel(x)
+    if 0 < negative_slope <= 1:  # Choosing by a mask would take several times as long.
+        return np.maximum(x, negative_slope * x)
     return np.where(x > 0, x, negative_slope * x)
 
 
 @builtin(FLOATING, aliases=["Sigmoid"], grad=slope_from_out(lambda xp, out: out * (1 - out)))
 def sigmoid(x: In) -> Array:
     """1 / (1 + exp(-x))."""
-    return 1 / (1 + np.exp(-x))
+    return _times_sigmoid(1, x)
 
 
 def _slope_of_silu(xp: Namespace, x: Tensor) -> Tensor:
@@ -133,7 +198,7 @@ def _slope_of_silu(xp: Namespace, x: Tensor) -> Tensor:
 @builtin(ON_REALS, aliases=["SiLU"], grad=slope_from_x(_slope_of_silu))
 def silu(x: In) -> Array:
     """x * sigmoid(x)."""
-    return x / (1 + np.exp(-x))
+    return _times_sigmoid(x, x)
 
 
 def _grad_softplus(xp: Namespace, g: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
@@ -144,4 +209,45 @@ def _grad_softplus(xp: Namespace, g: Tensor, x: Tensor, beta: float, threshold: 
 def softplus(x: In, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above threshold."""
     scaled = beta * x
-    return np.where(scaled > threshold, x, np.logaddexp(scaled, 0) / beta)
+    smooth = (np.maximum(scaled, 0) + np.log1p(np.exp(-np.abs(scaled)))) / beta
+    return np.where(scaled > threshold, x, smooth)
+
+
+def _grad_elu(xp: Namespace, g: Tensor, x: Tensor, alpha: float) -> Tensor:
+    return xp.where(x > 0, g, g * alpha * xp.exp(xp.clip(x, max=0)))
+
+
+@builtin(ON_REALS, aliases=["Elu"], grad={"x": _grad_elu})
+def elu(x: In, alpha: float = 1.0) -> Array:
+    """x where it is above 0, and alpha * (exp(x) - 1) elsewhere."""
+    return np.where(x > 0, x, alpha * np.expm1(np.minimum(x, 0)))
+
+
+def _infer_glu(x: TensorSpec, axis: int) -> TensorSpec:
+    if x.shape is None:
+        return x
+    axis = checked_axis(axis, len(x.shape))
+    size = x.shape[axis]
+    if size and size % 2:
+        raise DispatchValueError(f"x has size {size} along axis {axis}, which cannot be halved.")
+    return x.with_shape(with_size(x.shape, axis, size and size // 2))
+
+
+def _grad_glu(xp: Namespace, g: Tensor, x: Tensor, axis: int) -> Tensor:
+    first, second = xp.split(x, 2, axis=axis)
+    of_first = g * xp.sigmoid(second)
+    return xp.concat([of_first, of_first * first * xp.sigmoid(-second)], axis=axis)
+
+
+@builtin(
+    ON_REALS,
+    infer=_infer_glu,
+    elementwise=False,
+    whole_axes=along_axis,
+    aliases=["GLU"],
+    grad={"x": _grad_glu},
+)
+def glu(x: In, axis: int = -1) -> Array:
+    """The first half of x along an axis, times the sigmoid of the second half."""
+    first, second = np.split(x, 2, axis)
+    return _times_sigmoid(first, second)

@@ -151,6 +151,7 @@ maximum = binary(
     "The greater of x1 and x2. NaN wins.",
     EXACT,
     dtypes=ORDERED,
+    is_same_widened=True,
     aliases=["Maximum"],
     grad={
         "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x1, x2),
@@ -163,6 +164,7 @@ minimum = binary(
     "The lesser of x1 and x2. NaN wins.",
     EXACT,
     dtypes=ORDERED,
+    is_same_widened=True,
     aliases=["Minimum"],
     grad={
         "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x2, x1),
@@ -189,6 +191,7 @@ def _grad_clip_max(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor
 @builtin(
     EXACT,
     dtypes=ORDERED,
+    is_same_widened=True,
     aliases=["ClipByValue"],
     grad={"x": _grad_clip, "min": _grad_clip_min, "max": _grad_clip_max},
 )
@@ -202,7 +205,13 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     return np.clip(x, min, max).astype(x.dtype, copy=False)
 
 
-@builtin(EXACT, infer=_infer_square, aliases=["Square"], grad=slope_from_x(lambda xp, x: 2 * x))
+@builtin(
+    EXACT,
+    infer=_infer_square,
+    is_same_widened=True,
+    aliases=["Square"],
+    grad=slope_from_x(lambda xp, x: 2 * x),
+)
 def square(x: In, /) -> Array:
     """x * x. Bools give int64."""
     return x.astype(np.int64) if x.dtype.kind == "b" else np.multiply(x, x)

@@ -1,6 +1,7 @@
 """Scaled dot-product attention."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,9 +10,9 @@ from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
-from ops.infer import broadcast_shapes, check_fits, same_size
+from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, with_size
+from ops.library._attention_kernel import attend
 from ops.library._grad import Namespace, Tensor
-from ops.library._summation import accurate_sum
 from ops.library.activations import grad_softmax
 from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
@@ -20,13 +21,27 @@ from ops.spec import TensorSpec
 AttentionMask = Annotated[Any, Input(group=None, dtypes=(Bool(), Float()), autocast="never")]
 
 
+def _with_heads_of(query: TensorSpec, name: str, x: TensorSpec) -> TensorSpec:
+    """The spec of key or value, once each of its heads is repeated for its group of queries."""
+    check_min_rank("with enable_gqa, query", query, 3)
+    check_min_rank(f"with enable_gqa, {name}", x, 3)
+    if x.shape is None:
+        return x
+    heads, own = query.shape[-3] if query.shape else None, x.shape[-3]
+    if heads is not None and own is not None and heads != own and (not own or heads % own):
+        raise DispatchValueError(f"the {own} heads of {name} must divide the {heads} of query.")
+    return x.with_shape(with_size(x.shape, len(x.shape) - 3, heads))
+
+
 def _infer_attention(
     query: TensorSpec,
     key: TensorSpec,
     value: TensorSpec,
     attn_mask: TensorSpec | None,
-    is_causal: bool,
+    enable_gqa: bool,
 ) -> TensorSpec:
+    if enable_gqa:
+        key, value = _with_heads_of(query, "key", key), _with_heads_of(query, "value", value)
     query_batch, length, width = matrix_dims(query, name="query")
     key_batch, count, key_width = matrix_dims(key, name="key")
     value_batch, value_count, value_width = matrix_dims(value, name="value")
@@ -34,8 +49,6 @@ def _infer_attention(
     count = same_size("the lengths of key and value", count, value_count)
     batch = broadcast_shapes(query_batch, key_batch)
     if attn_mask is not None:
-        if is_causal:
-            raise DispatchValueError("attn_mask and is_causal exclude each other. Give one.")
         scores = batched_spec(batch, query.dtype, length, count)
         check_fits("attn_mask", attn_mask.shape, scores.shape)
     return batched_spec(broadcast_shapes(batch, value_batch), query.dtype, length, value_width)
@@ -45,76 +58,68 @@ def _scale_or_default(query: Any, scale: float | None) -> float:
     return max(query.shape[-1], 1) ** -0.5 if scale is None else scale
 
 
+def _repeated(xp: Namespace, x: Any, heads: int) -> Any:
+    """Each head of x, once for every query head of its group."""
+    return x if x.shape[-3] == heads else xp.repeat(x, heads // x.shape[-3], axis=-3)
+
+
+def _by_group(xp: Namespace, g: Tensor, heads: int) -> Tensor:
+    """The gradient of ``_repeated``."""
+    if g.shape[-3] == heads:
+        return g
+    groups = (*g.shape[:-3], heads, g.shape[-3] // heads, *g.shape[-2:])
+    return xp.sum(xp.reshape(g, groups), axis=-3, dtype=g.dtype)
+
+
 def _probabilities(
-    xp: Namespace, query: Tensor, key: Tensor, mask: Tensor, is_causal: bool, scale: float | None
+    xp: Namespace, query: Tensor, key: Tensor, mask: Tensor, is_causal: bool
 ) -> Tensor:
     """Those of the forward call, made again: to save them would take length squared of memory."""
-    scores = (query * _scale_or_default(query, scale)) @ key.mT
-    if is_causal:
-        mask = xp.tril(xp.ones(scores.shape[-2:], dtype=xp.bool))
-    if mask is None:
+    scores = query @ key.mT
+    if mask is None and not is_causal:
         return xp.softmax(scores)
-    if mask.dtype is xp.bool:
-        scores = xp.where(mask, scores, -math.inf)
-    else:
-        scores = xp.astype(scores + mask, scores.dtype, copy=False)
+    if mask is not None and mask.dtype is not xp.bool:
+        scores, mask = xp.astype(scores + mask, scores.dtype, copy=False), mask != -math.inf
+    if is_causal:
+        is_earlier = xp.tril(xp.ones(scores.shape[-2:], dtype=xp.bool))
+        mask = is_earlier if mask is None else mask & is_earlier
+    scores = xp.where(mask, scores, -math.inf)
     sees_nothing = xp.all(scores == -math.inf, axis=-1, keepdims=True)
     return xp.where(sees_nothing, 0, xp.softmax(xp.where(sees_nothing, 0, scores)))
 
 
-def _grad_mask(
-    xp: Namespace,
-    g: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    """That of the scores."""
-    probabilities = _probabilities(xp, query, key, attn_mask, is_causal, scale)
-    return grad_softmax(xp, g @ value.mT, probabilities, axis=-1)
+def _grad_attention(name: str) -> Callable[..., Tensor]:
+    """The rule for one input."""
 
+    def rule(
+        xp: Namespace,
+        g: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor,
+        is_causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Tensor:
+        own = key if name == "key" else value
+        if enable_gqa:
+            key, value = (_repeated(xp, each, query.shape[-3]) for each in (key, value))
+        scale = _scale_or_default(query, scale)
+        probabilities = _probabilities(xp, query * scale, key, attn_mask, is_causal)
+        if name == "value":
+            gradient = probabilities.mT @ g
+        else:  # What no query sees may be inf or NaN, which 0 would not cancel.
+            of_probabilities = xp.where(probabilities == 0, 0, g @ value.mT)
+            of_scores = grad_softmax(xp, of_probabilities, probabilities, axis=-1)
+            if name == "attn_mask":
+                return of_scores
+            if name == "query":
+                return of_scores @ xp.where(xp.isfinite(key), key * scale, 0)
+            gradient = of_scores.mT @ xp.where(xp.isfinite(query), query * scale, 0)
+        return _by_group(xp, gradient, own.shape[-3]) if enable_gqa else gradient
 
-def _grad_query(
-    xp: Namespace,
-    g: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    of_scores = _grad_mask(xp, g, query, key, value, attn_mask, is_causal, scale)
-    return of_scores @ (key * _scale_or_default(query, scale))
-
-
-def _grad_key(
-    xp: Namespace,
-    g: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    of_scores = _grad_mask(xp, g, query, key, value, attn_mask, is_causal, scale)
-    return of_scores.mT @ (query * _scale_or_default(query, scale))
-
-
-def _grad_value(
-    xp: Namespace,
-    g: Tensor,
-    query: Tensor,
-    key: Tensor,
-    attn_mask: Tensor,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    return _probabilities(xp, query, key, attn_mask, is_causal, scale).mT @ g
+    return rule
 
 
 @builtin(
@@ -123,7 +128,7 @@ def _grad_value(
     dtypes=Float(),
     autocast="low",
     widen=True,
-    grad={"query": _grad_query, "key": _grad_key, "value": _grad_value, "attn_mask": _grad_mask},
+    grad={name: _grad_attention(name) for name in ("query", "key", "value", "attn_mask")},
 )
 def scaled_dot_product_attention(
     query: In,
@@ -133,21 +138,14 @@ def scaled_dot_product_attention(
     *,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Array:
     """softmax(query @ key.mT * scale) @ value, with scale by default 1 / sqrt(width).
 
-    A bool mask is True where a query may attend, and a float mask is added to the scores. A query
-    that may attend nowhere gives zeros.
+    A bool mask is True where a query may attend, and a float mask is added to the scores. Either
+    may go with is_causal. A query that may attend nowhere gives zeros. With enable_gqa, each head
+    of key and value serves a group of query's heads.
     """
-    scale = _scale_or_default(query, scale)
-    scores = (query * scale) @ key.swapaxes(-1, -2)  # Scaled last, the product could overflow.
-    if is_causal:
-        attn_mask = np.tri(*scores.shape[-2:], dtype=bool)
-    if attn_mask is not None:
-        scores += np.where(attn_mask, 0, -np.inf) if attn_mask.dtype == bool else attn_mask
-    peak = scores.max(-1, keepdims=True, initial=-np.inf)
-    scores -= np.where(peak == -np.inf, 0, peak)
-    np.exp(scores, out=scores)
-    sums = accurate_sum(scores, -1, keepdims=True)
-    scores /= np.where(sums == 0, 1, sums)
-    return scores @ value
+    if enable_gqa:
+        key, value = (_repeated(np, each, query.shape[-3]) for each in (key, value))
+    return attend(query, key, value, attn_mask, is_causal, _scale_or_default(query, scale))

@@ -6,14 +6,15 @@ from ops.args import ANY_FORMAT, Input
 from ops.attributes import DType
 from ops.casting import Array, cast, check_keeps_imaginary
 from ops.device import Device
-from ops.dtype import Number
+from ops.dtype import STORED, Number
 from ops.errors import DispatchValueError
 from ops.library._grad import unchanged
+from ops.library._rules import MOVING
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec
 
-Source = Annotated[Any, Input(group=None, reads="data", format=ANY_FORMAT)]
+Source = Annotated[Any, Input(group=None, dtypes=STORED, reads="data", format=ANY_FORMAT)]
 
 
 def default_dtype_from_data(rules: RuleSet, data: TensorSpec, **attributes: Any) -> Number:
@@ -53,7 +54,7 @@ def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | No
     return cast(x, dtype) if copy or x.dtype != dtype.dtype else x
 
 
-@builtin(infer=lambda x: x, autocast="never", grad={"x": None}, aliases=["StopGradient"])
+@builtin(MOVING, infer=lambda x: x, grad={"x": None}, aliases=["StopGradient"])
 def stop_gradient(x: Annotated[Any, Input(format=ANY_FORMAT)], /) -> Array:
     """A copy of x that counts as a constant: no gradient flows through it."""
     return x.copy()

@@ -1,11 +1,13 @@
 """Convolutions over (N, C, ...), or over (C, ...)."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ops.args import In
+from ops.blocks import block_keys
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
@@ -25,6 +27,8 @@ from ops.library.windows import (
 )
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
+
+_SCRATCH = 1 << 21  # Elements of windows that are gathered at once.
 
 
 def _infer_conv_of_rank(rank: int) -> Any:
@@ -65,17 +69,21 @@ def _infer_conv_of_rank(rank: int) -> Any:
 def _convolve(
     x: Array, weight: Array, bias: Array | None, windows: list[Window], groups: int
 ) -> Array:
-    """Gather each window into a column, then multiply: one image at a time, to bound the memory."""
+    """Gather each window into a column, then multiply: a part at a time, to bound the memory."""
     rank, taps = len(windows), math.prod(weight.shape[2:])
     space: Any = output_sizes(x.shape[-rank:], windows)
     images = x if x.ndim == rank + 2 else x[None]
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
     result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
-    columns = np.empty((images.shape[1], taps, *space), x.dtype)
+    most = max(_SCRATCH // max(images.shape[1] * taps, 1), 16)
     for image, out in zip(images, result, strict=True):
-        for i, tap in enumerate(taps_of(image, windows, fill=0)):
-            columns[:, i] = tap
-        np.matmul(filters, columns.reshape(groups, filters.shape[2], out.shape[2]), out=out)
+        views, start = list(taps_of(image, windows, fill=0)), 0
+        for key in block_keys(space, most):
+            columns = np.stack([each[(slice(None), *key)] for each in views], 1)
+            count = math.prod(columns.shape[2:])
+            columns = columns.reshape(groups, filters.shape[2], count)
+            np.matmul(filters, columns, out=out[..., start : start + count])
+            start += count
     if bias is not None:
         result += bias.reshape(*filters.shape[:2], 1)
     return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
@@ -116,6 +124,14 @@ def _grad_conv(
     return xp.reshape(resized(xp, inside, (*inside.shape[:2], *space)), x_spec.shape)
 
 
+def _part_of_window(window: Window, part: int | slice, positions: int) -> tuple[slice, Window]:
+    """What some elements of a window reach of a padded axis, and those elements as a window."""
+    start, stop, _ = (slice(part, part + 1) if isinstance(part, int) else part).indices(window.size)
+    smaller = window._replace(size=stop - start, before=0, after=0)
+    first = start * window.dilation
+    return slice(first, first + (positions - 1) * window.stride + smaller.span), smaller
+
+
 def _filters_gradient(
     xp: Namespace,
     sums: Tensor,
@@ -125,11 +141,21 @@ def _filters_gradient(
     shape: tuple[int, ...],
 ) -> Tensor:
     """For each output and each element of a window, the sum of their products at every position."""
-    down, across = sums.shape[-2:]
-    columns = xp.run_op("unfold_windows", images, as_attribute(windows))[..., :down, :across]
-    columns = xp.reshape(columns, (len(images), groups, math.prod(shape[1:]), down * across))
-    sums = xp.reshape(sums, (len(images), groups, shape[0] // groups, down * across))
-    return xp.reshape(xp.einsum("ngop,ngip->goi", sums, columns), shape)
+    positions, (down, across) = sums.shape[-2:], windows
+    count = math.prod(positions)
+    sums = xp.reshape(sums, (len(images), groups, shape[0] // groups, count))
+    images = xp.pad(images, (across.before, across.after, down.before, down.after))
+    parts = []
+    for key in block_keys((down.size, across.size), _SCRATCH // max(images.size, 1)):
+        reached, smaller = zip(
+            *map(_part_of_window, windows, (*key, slice(None), slice(None)), positions), strict=True
+        )
+        columns = xp.run_op("unfold_windows", images[(..., *reached)], as_attribute(list(smaller)))
+        taps = columns.shape[-3]
+        columns = xp.reshape(columns, (len(images), groups, shape[1] * taps, count))
+        part = xp.einsum("ngop,ngip->goi", sums, columns)
+        parts.append(xp.reshape(part, (*shape[:2], taps)))
+    return xp.reshape(xp.concat(parts, axis=-1), shape)
 
 
 def _grad_conv_weight(
@@ -286,13 +312,21 @@ def conv_transpose2d(
     windows = windows_for(weight.shape[2:], stride, padding, dilation)
     size = _transposed_size(x.shape[-2:], windows, output_padding)
     images, outputs = x if x.ndim == 4 else x[None], weight.shape[1] * groups
-    filters = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:])).mT
+    taps, inputs = math.prod(weight.shape[2:]), len(weight) // groups
+    filters = weight.reshape(groups, inputs, weight.shape[1], taps).transpose(0, 3, 2, 1)
+
+    def columns(image: Array) -> Iterator[Array]:
+        """For each element of the window, what it adds at every position."""
+        for key in block_keys((taps,), _SCRATCH // max(outputs * image[0].size, 1)):
+            some = filters[(slice(None), *key)]
+            rows = some.reshape(groups, some.shape[1] * some.shape[2], inputs)
+            products = rows @ image.reshape(groups, inputs, -1)
+            for each in products.reshape(*some.shape[:3], *image.shape[1:]).swapaxes(0, 1):
+                yield each.reshape(outputs, *image.shape[1:])
+
     result = np.empty((len(images), outputs, *size), x.dtype)
     for image, out in zip(images, result, strict=True):
-        columns = filters @ image.reshape(groups, len(weight) // groups, -1)
-        out[...] = fold(
-            columns.reshape(outputs, math.prod(weight.shape[2:]), *x.shape[-2:]), windows, size
-        )
+        out[...] = fold(columns(image), windows, size)
     if bias is not None:
         result += bias[:, None, None]
     return result if x.ndim == 4 else result[0]

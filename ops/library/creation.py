@@ -10,7 +10,7 @@ from ops.args import Input
 from ops.attributes import DType
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
 from ops.device import Device
-from ops.dtype import Kind, Number, complex128
+from ops.dtype import STORED, Kind, Number, complex128, float64
 from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.infer import checked_shape, shape_of_rank
 from ops.library._grad import unchanged
@@ -20,7 +20,7 @@ from ops.promotion import RuleSet
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
-Template = Annotated[Any, Input(reads="shape")]
+Template = Annotated[Any, Input(dtypes=STORED, reads="shape")]
 Sizes = int | tuple[int, ...]
 
 
@@ -208,10 +208,27 @@ def _infer_linspace(
     for name, end in (("start", start), ("stop", stop)):
         if isinstance(end, complex):
             check_keeps_imaginary(name, complex128, dtype)
-        is_included = endpoint or name == "start"
-        if is_included and dtype.category is Kind.INT and math.isfinite(end.real):
-            check_holds(dtype, int(end.real), name)
+        elif isinstance(end, int):
+            check_holds(float64, end, name)
+        if dtype.category is Kind.INT and not math.isfinite(end.real):
+            raise DispatchValueError(f"{name} is {end}, which does not fit {dtype}.")
+    if dtype.category is Kind.INT:
+        check_holds(dtype, int(start.real), "start")
+        if endpoint:
+            check_holds(dtype, int(stop.real), "stop")
+        elif num > 0:
+            total = int(start.real) + int(stop.real) * (num - 1)
+            check_holds(dtype, total // num if total > 0 else -(-total // num), "the last value")
     return spec_of(checked_shape(num, "num"), dtype)
+
+
+def _spaced_ints(start: int, stop: int, num: int, steps: int) -> Array:
+    """Truncated, with no float on the way: one could land just under a whole number."""
+    fits_int64 = (abs(start) + abs(stop)) * (steps + 1) < 2**62
+    totals = (
+        np.arange(num, dtype=np.int64 if fits_int64 else object) * (stop - start) + start * steps
+    )
+    return np.where(totals < 0, -(-totals // steps), totals // steps)
 
 
 @builtin(
@@ -221,8 +238,8 @@ def _infer_linspace(
     aliases=["LinSpace"],
 )
 def linspace(
-    start: float | complex,
-    stop: float | complex,
+    start: int | float | complex,
+    stop: int | float | complex,
     /,
     num: int,
     *,
@@ -231,6 +248,10 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """num evenly spaced values from start to stop, which is left out unless endpoint."""
+    if dtype.category is Kind.INT and start.real % 1 == stop.real % 1 == 0:
+        steps = max(num - 1 if endpoint else num, 1)
+        return _spaced_ints(int(start.real), int(stop.real), num, steps).astype(dtype.dtype)
+    start, stop = start * 1.0, stop * 1.0
     if cmath.isinf(stop - start):  # Half of the distance between two floats never overflows.
         return cast(np.linspace(start / 2, stop / 2, num, endpoint=endpoint) * 2, dtype)
     return cast(np.linspace(start, stop, num, endpoint=endpoint), dtype)

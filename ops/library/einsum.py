@@ -1,9 +1,11 @@
 """``einsum``, as a chain of matrix products, so that BLAS does the work."""
 
 import functools
+import itertools
 import math
 import re
 import string
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +21,7 @@ from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 
 Labels = tuple[str, ...]  # A letter, or ".1", ".2" and so on for the ellipsis, from its end.
+_CANDIDATES = 24  # Of more operands, only the first are looked at for each product.
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
@@ -129,6 +132,25 @@ def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int
     return product.reshape([sizes[label] for label in labels]), labels
 
 
+def _next_pair(
+    terms: list[set[str]], result: Labels, sizes: dict[str, int]
+) -> tuple[int, int, set[str]]:
+    """Greedily, the operands whose product shrinks the data most, and the labels that it keeps."""
+    uses = Counter(itertools.chain(result, *terms))
+
+    def kept(i: int, j: int) -> set[str]:
+        return {x for x in terms[i] | terms[j] if uses[x] > (x in terms[i]) + (x in terms[j])}
+
+    def size(labels: set[str]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    def growth(pair: tuple[int, int]) -> int:
+        return size(kept(*pair)) - size(terms[pair[0]]) - size(terms[pair[1]])
+
+    i, j = min(itertools.combinations(range(min(len(terms), _CANDIDATES)), 2), key=growth)
+    return i, j, kept(i, j)
+
+
 def _grad_einsum(
     xp: Namespace, g: Tensor, equation: str, operands: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -177,16 +199,9 @@ def einsum(equation: str, *operands: In) -> Array:
         kept = [i for i, label in enumerate(labels) if x.shape[i] == sizes[label]]
         pending.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
 
-    def needed(i: int) -> set[str]:
-        """The labels that must outlast the contraction of operands 0 and i."""
-        return set(result).union(*(each[1] for j, each in enumerate(pending) if j not in (0, i)))
-
-    def cost(i: int) -> int:
-        return math.prod(sizes[label] for label in needed(i) & {*pending[0][1], *pending[i][1]})
-
-    while len(pending) > 1:  # Greedily, take in the operand that leaves the smallest product.
-        i = min(range(1, len(pending)), key=cost)
-        pending[0] = _contract(pending[0], pending[i], needed(i), sizes)
-        del pending[i]
+    while len(pending) > 1:
+        i, j, needed = _next_pair([set(labels) for _, labels in pending], result, sizes)
+        pending[i] = _contract(pending[i], pending[j], needed, sizes)
+        del pending[j]
     final = _reduce_to_labels(*pending[0], result)
     return final.copy() if len(operands) == 1 else final

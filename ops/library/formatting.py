@@ -10,6 +10,7 @@ from ops.formats import Format
 from ops.infer import checked_shape
 from ops.layouts import Layout
 from ops.library._grad import Namespace, Spec, Tensor, moved_back, unchanged
+from ops.library._rules import VIEW
 from ops.registry import builtin
 from ops.spec import Shape, TensorSpec, element_count, shape_text
 
@@ -18,7 +19,7 @@ def _infer_to_format(x: TensorSpec, format: Format, c0: int | None, groups: int)
     return TensorSpec(x.shape, x.dtype, format, c0, groups)
 
 
-@builtin(infer=_infer_to_format, view=True, aliases=["TransData"], grad={"x": unchanged})
+@builtin(VIEW, infer=_infer_to_format, aliases=["TransData"], grad={"x": unchanged})
 def to_format(
     x: Annotated[Any, Input(format=ANY_FORMAT)],
     format: FormatLike,
@@ -60,7 +61,7 @@ def _grad_from_format(
     return moved_back(xp, g, buffer_spec, lambda x: xp.from_format(x, format, g.shape, c0, groups))
 
 
-@builtin(infer=_infer_from_format, view=True, grad={"buffer": _grad_from_format})
+@builtin(VIEW, infer=_infer_from_format, grad={"buffer": _grad_from_format})
 def from_format(
     buffer: In,
     format: FormatLike,

@@ -10,7 +10,8 @@ from ops.errors import DispatchValueError
 from ops.infer import check_fits
 from ops.library import arithmetic, bitwise, products
 from ops.library._grad import unchanged
-from ops.library._rules import Written
+from ops.library._rules import VIEW, Written
+from ops.library.indexing import write
 from ops.op_def import AnyOp
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, shape_text
@@ -21,10 +22,10 @@ def _infer_assign(x: TensorSpec, value: TensorSpec) -> TensorSpec:
     return x
 
 
-@builtin(infer=_infer_assign, view=True, aliases=["Assign"], grad={"x": None, "value": unchanged})
+@builtin(VIEW, infer=_infer_assign, aliases=["Assign"], grad={"x": None, "value": unchanged})
 def assign(x: Written, value: In, /) -> Array:
     """Write value into x, and return x."""
-    x[...] = value
+    write(x, ..., value)
     return x
 
 
@@ -60,7 +61,7 @@ def _in_place(
 
     kernel.__doc__ = f"Write {op.name}(x1, x2) into x1, and return x1."
     rules: Rules = {"promote": op.promote, "dtypes": op.dtypes, "widen": op.widen}
-    rules["grad"] = op.grad or {}
+    rules |= {"elementwise": op.elementwise, "grad": op.grad or {}}
     return builtin(rules, name=f"assign_{op.name}", aliases=aliases, infer=infer, view=True)(kernel)
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing elements by index: ``x[key]``, ``x[key] = value``, gathers and scatters."""
+"""Reading and writing elements by index: ``x[key]``, ``x[key] = value``, and gathers."""
 
 import operator
 from collections.abc import Callable
@@ -8,8 +8,8 @@ import numpy as np
 from numpy import ndarray
 
 from ops.args import In, Input
-from ops.casting import Array
-from ops.dtype import int64
+from ops.casting import Array, cast
+from ops.dtype import STORED, from_numpy, int64
 from ops.errors import DispatchError, DispatchIndexError, DispatchValueError, reraise_if_from_signal
 from ops.infer import (
     broadcast_shapes,
@@ -20,9 +20,10 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import Namespace, Spec, Tensor, add_at, along, moved_back, resized, unchanged
+from ops.library._grad import Namespace, Spec, Tensor, add_at, along, moved_back
 from ops.library._index_shape import out_of_bounds, selected_shape
-from ops.library._rules import Indices, Written
+from ops.library._rules import MOVING, VIEW, Indices, Written
+from ops.library._summation import SHORT
 from ops.registry import builtin
 from ops.spec import MAX_RANK, TensorSpec, shape_text, spec_of
 
@@ -41,9 +42,9 @@ def _variant_getitem(x: TensorSpec, key: tuple[Any, ...]) -> Callable[..., Array
 
 
 @builtin(
+    VIEW,
     infer=_infer_getitem,
     variant=_variant_getitem,
-    view=True,
     grad={"x": lambda xp, g, x_spec, key: add_at(xp, g, key, x_spec.shape)},
 )
 def getitem(x: In, key: Key, /) -> Array:
@@ -81,6 +82,9 @@ def add_at_key(values: In, key: Key, shape: tuple[int, ...], /) -> Array:
     """Zeros of a shape, with values added where key selects: the gradient of x[key]."""
     result = np.zeros(shape, values.dtype)
     indices = [each for each in key if isinstance(each, ndarray) and each.dtype != np.bool_]
+    if indices and values.dtype == np.float32 and values.size > SHORT * result.size:
+        wide = add_at_key.kernel(values.astype(np.float64), key, shape)  # These sums are long.
+        return wide.astype(np.float32)
     try:
         if not indices:  # Then no element is selected twice.
             result[key] = values
@@ -118,14 +122,17 @@ def _grad_setitem_value(xp: Namespace, g: Tensor, key: tuple[Any, ...]) -> Tenso
 
 
 @builtin(
-    infer=_infer_setitem, narrows=True, grad={"x": _grad_setitem, "value": _grad_setitem_value}
+    infer=_infer_setitem,
+    dtypes=STORED,
+    narrows=True,
+    grad={"x": _grad_setitem, "value": _grad_setitem_value},
 )
 def setitem(x: Written, key: Key, value: In, /) -> None:
     """x[key] = value. A wider float is rounded to the dtype of x."""
     while value.ndim and len(value) == 1:  # NumPy takes leading ones with some keys only.
         value = value[0, ...]
     try:
-        x[key] = value
+        write(x, key, value)
     except IndexError as error:
         reraise_if_from_signal(error)
         raise _index_error(x, key) from None
@@ -135,6 +142,15 @@ def setitem(x: Written, key: Key, value: In, /) -> None:
             f"value has shape {shape_text(value.shape)}, which does not broadcast to the "
             f"{shape_text(x[key].shape)} that key selects."
         ) from None
+
+
+def write(x: Array, key: Any, value: Array) -> None:
+    """``x[key] = value``, as if value were read first. NumPy misses overlaps of vectors."""
+    if value.dtype != x.dtype:
+        value = cast(value, from_numpy(x.dtype))
+    elif value.ndim == 1 and np.may_share_memory(x, value):
+        value = value.copy()
+    x[key] = value
 
 
 def _index_error(x: Array, key: tuple[Any, ...]) -> DispatchError:
@@ -181,7 +197,7 @@ def _grad_take(xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: in
     return add_at(xp, g, along(axis or 0, x_spec.ndim, indices), x_spec.shape)
 
 
-@builtin(infer=_infer_take, autocast="never", aliases=["Gather"], grad={"x": _grad_take})
+@builtin(MOVING, infer=_infer_take, aliases=["Gather"], grad={"x": _grad_take})
 def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     """The elements at indices along an axis, which the axes of indices replace."""
     axis = (axis or 0) % x.ndim
@@ -205,8 +221,8 @@ def grad_take_along_axis(
 
 
 @builtin(
+    MOVING,
     infer=_infer_take_along_axis,
-    autocast="never",
     aliases=["GatherD"],
     grad={"x": grad_take_along_axis},
 )
@@ -235,8 +251,8 @@ def _infer_embedding(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
 
 
 @builtin(
+    MOVING,
     infer=_infer_embedding,
-    autocast="never",
     aliases=["Embedding"],
     grad={"weight": lambda xp, g, indices, weight_spec: add_at(xp, g, indices, weight_spec.shape)},
 )
@@ -263,38 +279,3 @@ def one_hot(x: Indices, num_classes: int = -1) -> Array:
     hot = np.zeros(checked_shape((*x.shape, num_classes), "the result's shape"), np.int64)
     hot.reshape(x.size, num_classes)[np.arange(x.size), x.astype(np.intp).ravel()] = 1
     return hot
-
-
-def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
-    ranks = [each.ndim for each in (x, index, src)]
-    if (rank := same_size("the ranks of x, index and src", *ranks)) is not None:
-        axis = checked_axis(axis, rank)
-    for name, spec in (("src", src), ("x", x)):
-        for i, (n, limit) in enumerate(zip(index.shape or (), spec.shape or (), strict=False)):
-            is_scatter_axis = name == "x" and i == axis
-            if n is not None and limit is not None and n > limit and not is_scatter_axis:
-                raise DispatchValueError(f"index is longer than {name} along axis {i}.")
-    return x
-
-
-def _grad_scatter_add_src(
-    xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec
-) -> Tensor:
-    lanes = [slice(None if i == axis % g.ndim else size) for i, size in enumerate(index.shape)]
-    return resized(xp, xp.take_along_axis(g[tuple(lanes)], index, axis=axis), src_spec.shape)
-
-
-@builtin(
-    infer=_infer_scatter_add,
-    widen=True,
-    aliases=["ScatterAddExt"],
-    grad={"x": unchanged, "src": _grad_scatter_add_src},
-)
-def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
-    """A copy of x, with each element of src added where index says along an axis."""
-    check_bounds("index", index, axis % x.ndim, x.shape[axis], allow_negative=False)
-    places = list(np.indices(index.shape, sparse=True))
-    added, result = src[tuple(places)], x.copy()
-    places[axis] = index.astype(np.intp, copy=False)
-    np.add.at(result, tuple(places), added)
-    return result

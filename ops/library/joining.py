@@ -1,12 +1,14 @@
 """Ops that join tensors, or take one apart."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from ops.args import In
+from ops.args import In, Input
 from ops.casting import Array
+from ops.dtype import STORED
 from ops.errors import DispatchValueError, shown
 from ops.infer import (
     broadcast_shapes,
@@ -16,7 +18,7 @@ from ops.infer import (
     with_size,
 )
 from ops.library._grad import Namespace, Spec, Tensor, along, unchanged
-from ops.library._rules import Unpromoted
+from ops.library._rules import VIEW
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
@@ -73,7 +75,11 @@ def _grad_concat(
 
 
 @builtin(
-    infer=infer_concat, variant=_variant_concat, aliases=["Concat"], grad={"arrays": _grad_concat}
+    infer=infer_concat,
+    dtypes=STORED,
+    variant=_variant_concat,
+    aliases=["Concat"],
+    grad={"arrays": _grad_concat},
 )
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
@@ -91,6 +97,7 @@ def _infer_stack(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
 
 @builtin(
     infer=_infer_stack,
+    dtypes=STORED,
     aliases=["Stack"],
     grad={"arrays": lambda xp, g, axis: xp.unstack(g, axis=axis)},
 )
@@ -99,7 +106,21 @@ def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     return np.stack(arrays, axis)
 
 
-def _infer_split(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
+def _infer_split_by_sizes(x: TensorSpec, sizes: tuple[int, ...], axis: int) -> list[TensorSpec]:
+    if not sizes or min(sizes) < 0:
+        raise DispatchValueError(f"sizes must be one or more ints from 0 up, not {shown(sizes)}.")
+    if x.shape is None:
+        return [x] * len(sizes)
+    axis = checked_axis(axis, len(x.shape))
+    same_size(
+        f"the size of x along axis {axis} and the sum of the sizes", x.shape[axis], sum(sizes)
+    )
+    return [spec_of(with_size(x.shape, axis, size), x.dtype) for size in sizes]
+
+
+def _infer_split(x: TensorSpec, output_num: int | tuple[int, ...], axis: int) -> list[TensorSpec]:
+    if isinstance(output_num, tuple):
+        return _infer_split_by_sizes(x, output_num, axis)
     if not 1 <= output_num <= _MAX_OUTPUTS:
         raise DispatchValueError(
             f"output_num must be from 1 to {_MAX_OUTPUTS}, not {shown(output_num)}."
@@ -117,17 +138,22 @@ def _infer_split(x: TensorSpec, output_num: int, axis: int) -> list[TensorSpec]:
 
 
 @builtin(
+    VIEW,
     infer=_infer_split,
-    view=True,
     aliases=["Split"],
-    grad={"x": lambda xp, g, output_num, axis: xp.concat(g, axis=axis) if output_num > 1 else g},
+    grad={"x": lambda xp, g, output_num, axis: xp.concat(g, axis=axis) if output_num != 1 else g},
 )
-def split(x: In, /, output_num: int, *, axis: int = 0) -> Any:
-    """A tuple of output_num equal views along an axis. With an output_num of 1, one Tensor."""
-    step = x.shape[axis] // output_num
-    before = (slice(None),) * (axis % x.ndim)
-    parts = [x[(*before, slice(i * step, (i + 1) * step))] for i in range(output_num)]
-    return parts if output_num > 1 else parts[0]
+def split(x: In, /, output_num: int | tuple[int, ...], *, axis: int = 0) -> Any:
+    """A tuple of views along an axis: output_num equal ones, or one for each of a list of sizes.
+
+    With an output_num of 1, one Tensor.
+    """
+    sizes = output_num
+    if isinstance(sizes, int):
+        sizes = (x.shape[axis] // sizes,) * sizes
+    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    parts = [x[along(axis, x.ndim, slice(start, stop))] for start, stop in ends]
+    return parts if output_num != 1 else parts[0]
 
 
 def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
@@ -143,8 +169,8 @@ def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
 
 
 @builtin(
+    VIEW,
     infer=_infer_unstack,
-    view=True,
     aliases=["Unstack"],
     grad={"x": lambda xp, g, axis: xp.stack(g, axis=axis)},
 )
@@ -162,7 +188,9 @@ def _infer_broadcast_arrays(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
 
 
 @builtin(infer=_infer_broadcast_arrays, autocast="never", grad={"arrays": unchanged})
-def broadcast_arrays(*arrays: Unpromoted) -> tuple[Array, ...]:
+def broadcast_arrays(
+    *arrays: Annotated[Any, Input(group=None, dtypes=STORED)],
+) -> tuple[Array, ...]:
     """A copy of each tensor in their common shape, and in its own dtype."""
     shape: Any = ()
     for each in arrays:  # NumPy's own broadcast_shapes stops at rank 32.

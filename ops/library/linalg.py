@@ -33,6 +33,7 @@ from ops.library._grad import (
     shared_among_ties,
     with_reduced_axes,
 )
+from ops.library._rules import MOVING
 from ops.library._summation import drop_reduced_axes, reduce_terms
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
@@ -142,9 +143,9 @@ def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
 
 
 @builtin(
+    MOVING,
     name="linalg.diagonal",
     infer=_infer_diagonal,
-    autocast="never",
     grad={
         "x": lambda xp, g, x_spec, offset: moved_back(
             xp, g, x_spec, lambda x: xp.linalg.diagonal(x, offset=offset)
@@ -355,7 +356,7 @@ def _infer_vector_norm(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
     return spec_of(reduced_shape(x.shape, axis, keepdims), real_part(x.dtype))
 
 
-def _grad_vector_norm(
+def grad_vector_norm(
     xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float
 ) -> Tensor:
     """It is 0 where the norm is, and for an element that is."""
@@ -377,7 +378,7 @@ def _grad_vector_norm(
     name="linalg.vector_norm",
     infer=_infer_vector_norm,
     aliases=["LinalgVectorNorm"],
-    grad={"x": _grad_vector_norm},
+    grad={"x": grad_vector_norm},
 )
 def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
     """sum(abs(x) ** ord) ** (1 / ord). inf gives the greatest size, and 0 counts the nonzeros."""
@@ -418,7 +419,7 @@ def _infer_matrix_norm(x: TensorSpec, keepdims: bool, ord: float | str) -> Tenso
 
 def _grad_matrix_norm(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, ord: Any) -> Tensor:
     if ord == "fro":
-        return _grad_vector_norm(xp, g, x, out, (-2, -1), 2)
+        return grad_vector_norm(xp, g, x, out, (-2, -1), 2)
     g = xp.reshape(g, x.shape[:-2])
     pick = xp.min if ord in (-1, -2, -math.inf) else xp.max
     if ord in ("nuc", 2, -2):

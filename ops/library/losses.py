@@ -1,15 +1,17 @@
 """Loss functions."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
 
 from ops.args import In, Input
+from ops.blocks import BLOCK, block_keys
 from ops.casting import Array
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
-from ops.infer import broadcast, check_min_rank, same_size, shape_of_rank
-from ops.library._grad import Namespace, Tensor
+from ops.infer import broadcast, check_fits, check_min_rank, same_size, shape_of_rank
+from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
 from ops.library._summation import accurate_sum
 from ops.library.activations import grad_softmax, log_softmax, softmax
@@ -25,6 +27,14 @@ def _reduce_losses(losses: Array, reduction: Reduction, count: Any) -> Array:
         return losses
     summed = accurate_sum(np.asarray(losses), None)
     return summed if reduction == "sum" else summed / count
+
+
+def _weighted(costs: Array, weights: Any) -> Array:
+    """Their product, in which a weight of 0 cancels an infinite cost."""
+    product = costs * weights
+    if np.isnan(product).any():
+        return np.where((weights == 0) & np.isinf(costs), 0, product)
+    return product
 
 
 def _infer_mse_loss(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
@@ -50,6 +60,72 @@ def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     """(x - target) ** 2: for each element, or its mean or sum."""
     losses = np.square(x - target)
     return _reduce_losses(losses, reduction, losses.size)
+
+
+def _infer_binary(
+    x: TensorSpec,
+    target: TensorSpec,
+    weight: TensorSpec | None,
+    pos_weight: TensorSpec | None,
+    reduction: Reduction,
+) -> TensorSpec:
+    if x.shape is not None and target.shape is not None:  # Broadcasting would hide a mistake.
+        same_size("the ranks of x and target", len(x.shape), len(target.shape))
+        for axis, sizes in enumerate(zip(x.shape, target.shape, strict=True)):
+            same_size(f"the sizes of x and target along axis {axis}", *sizes)
+    for name, spec in (("weight", weight), ("pos_weight", pos_weight)):
+        if spec is not None:
+            check_fits(name, spec.shape, x.shape)
+    return spec_of(x.shape if reduction == "none" else (), x.dtype)
+
+
+def _grad_binary(name: str) -> Callable[..., Tensor]:
+    """The rule for one input."""
+
+    def rule(
+        xp: Namespace,
+        g: Tensor,
+        x: Tensor,
+        target: Tensor,
+        weight: Tensor,
+        pos_weight: Tensor,
+        reduction: Reduction,
+    ) -> Tensor:
+        g = g / max(x.size, 1) if reduction == "mean" else g
+        if name == "weight":
+            return g * xp.binary_cross_entropy_with_logits(
+                x, target, pos_weight=pos_weight, reduction="none"
+            )
+        g, pos_weight = g if weight is None else g * weight, 1 if pos_weight is None else pos_weight
+        if name == "x":
+            return g * ((1 - target) * xp.sigmoid(x) - pos_weight * target * xp.sigmoid(-x))
+        if name == "target":
+            return g * (pos_weight * xp.logaddexp(-x, 0) - xp.logaddexp(x, 0))
+        return g * target * xp.where(target == 0, 0, xp.logaddexp(-x, 0))
+
+    return rule
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_binary,
+    aliases=["BCEWithLogitsLoss"],
+    grad={name: _grad_binary(name) for name in ("x", "target", "weight", "pos_weight")},
+)
+def binary_cross_entropy_with_logits(
+    x: In, target: In, weight: In = None, *, reduction: Reduction = "mean", pos_weight: In = None
+) -> Array:
+    """The cross entropy of sigmoid(x) with probabilities of the same shape.
+
+    weight scales each loss, and pos_weight the part of it for the positive class.
+    """
+    shared = np.log1p(np.exp(-np.abs(x)))
+    positive = target if pos_weight is None else target * pos_weight
+    losses = _weighted(shared - np.minimum(x, 0), positive)
+    losses = losses + _weighted(shared + np.maximum(x, 0), 1 - target)
+    return _reduce_losses(
+        losses if weight is None else _weighted(losses, weight), reduction, x.size
+    )
 
 
 def _infer_cross_entropy(
@@ -151,7 +227,7 @@ def _items(
         g = g / xp.sum(is_counted, dtype=g.dtype)
     elif reduction == "mean":
         g = g / xp.sum((is_label & is_counted) * _by_class(xp, weight, x))
-    return is_label.astype(x.dtype), xp.where(is_counted, g, 0)
+    return is_label.astype(g.dtype), xp.where(is_counted, g, 0)
 
 
 def _smoothed(x: Tensor, probabilities: Tensor, label_smoothing: float) -> Tensor:
@@ -218,6 +294,34 @@ def _grad_weight(
     return xp.moveaxis(costs * g, axis, -1)
 
 
+def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
+    """The peak's own term of 1 is left out of each sum, where it would round the others away."""
+    losses = np.empty(len(x), x.dtype)
+    for key in block_keys(losses.shape, BLOCK // x.shape[1]):
+        block = x[key]
+        rows = np.arange(len(block))
+        peaks = rows, block.argmax(1)
+        shifted = block - block[peaks][:, None]
+        picked = shifted[rows, labels[key]]
+        powers = np.exp(shifted, out=shifted)
+        powers[peaks] -= 1
+        losses[key] = np.log1p(accurate_sum(powers, -1)) - picked
+    return losses
+
+
+def _picked(
+    logs: Array, target: Array, weight: Array, ignore_index: int, axis: int
+) -> tuple[Array, Array]:
+    """Each item's loss, from log-probabilities with the classes last, and the weights' sum."""
+    is_counted = target != ignore_index
+    check_bounds("target", target[is_counted], axis, len(weight), allow_negative=False)
+    labels = target[is_counted].astype(np.intp)
+    picked = logs[(*np.nonzero(is_counted), labels) if target.ndim else labels]
+    losses = np.zeros(target.shape, logs.dtype)
+    losses[is_counted] = _weighted(picked, -weight[labels])
+    return losses, weight[labels].sum()
+
+
 @builtin(
     IN_FLOAT32,
     infer=_infer_cross_entropy,
@@ -240,22 +344,73 @@ def cross_entropy(
     axis = min(x.ndim - 1, 1)
     classes = x.shape[axis]
     is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
-    if is_plain and _are_all_counted(target, classes, ignore_index):
-        losses = -log_softmax.kernel(x, axis)[np.arange(len(x)), target]
-        return _reduce_losses(losses, reduction, len(x))
+    if is_plain and x.size and _are_all_counted(target, classes, ignore_index):
+        return _reduce_losses(_cross_entropy_of_rows(x, target), reduction, len(x))
+    logs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1)
     weight = np.ones(classes, x.dtype) if weight is None else weight
-    costs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1) * -weight
     if target.dtype.kind not in "iu":
         probabilities = np.moveaxis(target, axis, -1).astype(x.dtype)
         probabilities = (1 - label_smoothing) * probabilities + label_smoothing / max(classes, 1)
-        losses = accurate_sum(costs * probabilities, -1)
+        losses = accurate_sum(_weighted(logs, -probabilities * weight), -1)
         return _reduce_losses(losses, reduction, losses.size)
-    counted = target != ignore_index
-    check_bounds("target", target[counted], axis, classes, allow_negative=False)
-    labels = target[counted].astype(np.intp)
-    losses = np.zeros(target.shape, x.dtype)
-    losses[counted] = costs[(*np.nonzero(counted), labels) if target.ndim else labels]
+    losses, total_weight = _picked(logs, target, weight, ignore_index, axis)
     if label_smoothing:
-        uniform = np.where(counted, accurate_sum(costs, -1) / classes, 0)
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return _reduce_losses(losses, reduction, weight[labels].sum())
+        uniform = accurate_sum(_weighted(logs, -weight), -1) / classes
+        uniform = np.where(target != ignore_index, uniform, 0)
+        losses = _weighted(losses, 1 - label_smoothing) + label_smoothing * uniform
+    return _reduce_losses(losses, reduction, total_weight)
+
+
+def _infer_nll_loss(
+    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction
+) -> TensorSpec:
+    return _infer_cross_entropy(x, target, weight, -1, reduction, label_smoothing=0)
+
+
+def _grad_nll_loss(
+    xp: Namespace,
+    g: Tensor,
+    x_spec: Spec,
+    target: Tensor,
+    weight: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+) -> Tensor:
+    wanted, g = _items(xp, g, x_spec, target, weight, ignore_index, reduction)
+    return -g * (wanted if weight is None else wanted * _by_class(xp, weight, x_spec))
+
+
+def _grad_nll_weight(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    ignore_index: int,
+    reduction: Reduction,
+) -> Tensor:
+    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
+    costs = -x - out if reduction == "mean" else -x  # The weights are in the mean's divisor too.
+    return xp.moveaxis(xp.where(wanted == 0, 0, costs) * g, min(x.ndim - 1, 1), -1)
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_nll_loss,
+    aliases=["NLLLoss"],
+    grad={"x": _grad_nll_loss, "weight": _grad_nll_weight},
+)
+def nll_loss(
+    x: In,
+    target: Indices,
+    weight: In = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+) -> Array:
+    """cross_entropy with int classes, for an x that holds log-probabilities already."""
+    axis = min(x.ndim - 1, 1)
+    weight = np.ones(x.shape[axis], x.dtype) if weight is None else weight
+    losses, total_weight = _picked(np.moveaxis(x, axis, -1), target, weight, ignore_index, axis)
+    return _reduce_losses(losses, reduction, total_weight)

@@ -8,12 +8,17 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
-from ops.infer import check_fits, check_min_rank, same_size, shape_of_rank
+from ops.infer import check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
 from ops.library._grad import Namespace, Tensor, unchanged
+from ops.library._moments import is_in_range, lanes_of, scaled_rows
 from ops.library._rules import IN_FLOAT32
-from ops.library.reductions import unrounded_mean
+from ops.library._summation import accurate_sum, sum_of_squares
+from ops.library.linalg import grad_vector_norm, vector_norm
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
+from ops.whole_axes import along_axis, last_axis
+
+_FAR = 16  # A squared mean of more variances than this shows its own rounding in the result.
 
 
 def _infer_last_axis_norm(
@@ -28,11 +33,24 @@ def _infer_last_axis_norm(
     return spec_of(x.shape, x.dtype)
 
 
-def _standardised(x: Array, eps: float) -> Array:
-    """A copy with mean 0 and variance 1 along the last axis."""
-    centred = x - unrounded_mean(x, -1, keepdims=True)
-    centred /= np.sqrt(unrounded_mean(centred * centred, -1, keepdims=True) + eps)
-    return centred
+def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
+    """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0."""
+    count = x.shape[-1]
+    if is_centred:
+        mean = accurate_sum(x, -1, keepdims=True) / count
+        result = x - mean
+        variance = sum_of_squares(result) / count
+        square = variance + eps
+        result /= np.sqrt(square)
+        is_sure = is_in_range(square) & (mean * mean <= _FAR * variance)
+    else:
+        square = sum_of_squares(x) / count + eps
+        result, is_sure = x / np.sqrt(square), is_in_range(square)
+    if x.size and not is_sure.all():
+        rows, mean_squares, scale = scaled_rows(lanes_of(x, -1, ~is_sure), is_centred)
+        redone = rows / np.hypot(np.sqrt(mean_squares), np.sqrt(eps) / scale)
+        np.place(result, np.broadcast_to(~is_sure, x.shape), redone.astype(x.dtype))
+    return result
 
 
 def _scale_and_shift(
@@ -46,25 +64,31 @@ def _scale_and_shift(
     return x
 
 
+def _across(xp: Namespace, g: Tensor, weight: Tensor, normalised: Tensor) -> Tensor:
+    """The part of g along x is lost, as scaling x changes nothing."""
+    g = g if weight is None else g * weight
+    return g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)
+
+
 def _grad_layer_norm(xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    centred = x - xp.mean(x, axis=-1, keepdims=True)
-    gradient = _grad_rms_norm(xp, g, centred, weight, eps)
-    return gradient - xp.mean(gradient, axis=-1, keepdims=True)
+    gradient = _across(xp, g, weight, xp.layer_norm(x, eps=eps))
+    size = xp.hypot(xp.std(x, axis=-1, keepdims=True), math.sqrt(eps))
+    return (gradient - xp.mean(gradient, axis=-1, keepdims=True)) / size
 
 
 def _grad_rms_norm(
     xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None
 ) -> Tensor:
-    """The part of g along x is lost, as scaling x changes nothing."""
     eps = xp.finfo(x.dtype).eps if eps is None else eps
-    scale = xp.rsqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
-    normalised, g = x * scale, g if weight is None else g * weight
-    return (g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)) * scale
+    rms = xp.linalg.vector_norm(x, axis=-1, keepdims=True) / math.sqrt(x.shape[-1])
+    size = xp.hypot(rms, math.sqrt(eps))
+    return _across(xp, g, weight, x / size) / size
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_last_axis_norm,
+    whole_axes=last_axis,
     aliases=["LayerNorm"],
     grad={
         "x": _grad_layer_norm,
@@ -74,12 +98,13 @@ def _grad_rms_norm(
 )
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
-    return _scale_and_shift(_standardised(x, eps), weight, bias)
+    return _scale_and_shift(_standardised(x, eps, is_centred=True), weight, bias)
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_last_axis_norm,
+    whole_axes=last_axis,
     aliases=["RmsNorm"],
     grad={"x": _grad_rms_norm, "weight": lambda xp, g, x, eps: g * xp.rms_norm(x, eps=eps)},
 )
@@ -89,8 +114,7 @@ def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     eps is by default the machine epsilon of float32, or of float64 for float64.
     """
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    mean_square = unrounded_mean(x * x, -1, keepdims=True)
-    return _scale_and_shift(x / np.sqrt(mean_square + eps), weight, bias=None)
+    return _scale_and_shift(_standardised(x, eps, is_centred=False), weight, bias=None)
 
 
 def _checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
@@ -213,4 +237,29 @@ def group_norm(
 ) -> Array:
     """x of shape (N, C, ...) normalised over each group of channels, times weight, plus bias."""
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    return _scale_and_shift(_standardised(groups, eps).reshape(x.shape), weight, bias, x.ndim - 2)
+    standardised = _standardised(groups, eps, is_centred=True)
+    return _scale_and_shift(standardised.reshape(x.shape), weight, bias, x.ndim - 2)
+
+
+def _grad_normalize(xp: Namespace, g: Tensor, x: Tensor, p: float, axis: int, eps: float) -> Tensor:
+    norm = xp.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
+    size = xp.clip(norm, min=eps)
+    of_norm = xp.where(norm >= eps, -xp.sum(g * (x / size), axis=axis, keepdims=True), 0)
+    return (g + grad_vector_norm(xp, of_norm, x, norm, axis, p)) / size
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=infer_along_axis,
+    whole_axes=along_axis,
+    aliases=["L2Normalize"],
+    grad={"x": _grad_normalize},
+)
+def normalize(x: In, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Array:
+    """x over its p-norm along an axis, or over eps where that is greater."""
+    norm = vector_norm.kernel(x, axis=axis, keepdims=True, ord=p)
+    if np.isinf(norm).any():  # A norm can be out of range where no element is.
+        shrink = np.where(np.isinf(norm), 2.0**-64, 1).astype(x.dtype)
+        x = x * shrink
+        norm = vector_norm.kernel(x, axis=axis, keepdims=True, ord=p)
+    return x / np.maximum(norm, eps)

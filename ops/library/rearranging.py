@@ -18,6 +18,7 @@ from ops.infer import (
     with_size,
 )
 from ops.library._grad import Namespace, Spec, Tensor, moved_back
+from ops.library._rules import MOVING, Fill, as_fill
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 
@@ -48,8 +49,8 @@ def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpe
 
 
 @builtin(
+    MOVING,
     infer=_infer_repeat,
-    autocast="never",
     aliases=["RepeatInterleave"],
     grad={
         "x": lambda xp, g, x_spec, repeats, axis: moved_back(
@@ -72,8 +73,8 @@ def _infer_tile(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
 
 
 @builtin(
+    MOVING,
     infer=_infer_tile,
-    autocast="never",
     aliases=["Tile"],
     grad={
         "x": lambda xp, g, x_spec, repetitions: moved_back(
@@ -101,7 +102,7 @@ def _grad_roll(xp: Namespace, g: Tensor, shift: Counts, axis: Axes) -> Tensor:
     return xp.roll(g, back, axis=axis)
 
 
-@builtin(infer=_infer_roll, autocast="never", aliases=["Roll"], grad={"x": _grad_roll})
+@builtin(MOVING, infer=_infer_roll, aliases=["Roll"], grad={"x": _grad_roll})
 def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
     """The elements moved along axes, and round from the end. With no axis, in flat order."""
     if axis == () or not x.size:
@@ -122,8 +123,8 @@ def clamp_diagonal(x: Array, k: int) -> int:
 
 
 @builtin(
+    MOVING,
     infer=_infer_triangle,
-    autocast="never",
     aliases=["Tril"],
     grad={"x": lambda xp, g, k: xp.tril(g, k=k)},
 )
@@ -133,8 +134,8 @@ def tril(x: In, /, *, k: int = 0) -> Array:
 
 
 @builtin(
+    MOVING,
     infer=_infer_triangle,
-    autocast="never",
     aliases=["Triu"],
     grad={"x": lambda xp, g, k: xp.triu(g, k=k)},
 )
@@ -195,15 +196,16 @@ def _grad_pad_value(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...]
 
 
 @builtin(
+    MOVING,
     infer=_infer_pad,
-    autocast="never",
     aliases=["PadV3"],
     grad={"x": _grad_pad, "value": _grad_pad_value},
 )
-def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) -> Array:
+def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: Fill = None) -> Array:
     """x with widths (before, after) added to its last axis, then to the one before, and so on.
 
-    A negative width crops. value is for the mode "constant", and is by default 0.
+    A negative width crops. value is for the mode "constant", is by default 0, and takes the dtype
+    of x.
     """
     widths = _pad_widths(pad, x.ndim)
     added = [(max(before, 0), max(after, 0)) for before, after in widths]
@@ -212,7 +214,7 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: In = None) 
         widths = added
     if mode == "constant" or not x.size:
         shape = [size + sum(ends) for size, ends in zip(x.shape, added, strict=True)]
-        whole = np.full(shape, 0 if value is None else value, x.dtype)
+        whole = np.full(shape, 0 if value is None else as_fill("value", value, x), x.dtype)
         whole[tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, added, strict=True))] = x
     else:
         whole = np.pad(x, added, _NUMPY_MODES[mode]) if x.ndim else x.copy()

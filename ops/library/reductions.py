@@ -8,7 +8,15 @@ import numpy as np
 
 from ops.args import In
 from ops.attributes import DType
-from ops.casting import Array, cast, check_keeps_imaginary, widened
+from ops.casting import (
+    Array,
+    cast,
+    check_computes_in,
+    check_keeps_imaginary,
+    is_narrow,
+    widen,
+    widened,
+)
 from ops.dtype import (
     HALVES,
     ORDERED,
@@ -16,9 +24,8 @@ from ops.dtype import (
     Kind,
     Number,
     UInt,
-    bfloat16,
     bool_,
-    float16,
+    from_numpy,
     int64,
     real_part,
     uint64,
@@ -34,12 +41,14 @@ from ops.library._grad import (
     shared_among_ties,
     with_reduced_axes,
 )
+from ops.library._moments import is_in_range, lanes_of, scaled_rows
 from ops.library._summation import (
     SHORT,
     accurate_sum,
     add_reduce,
     count_along,
     drop_reduced_axes,
+    extremum,
     reduce_terms,
 )
 from ops.promotion import RuleSet
@@ -47,6 +56,7 @@ from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
 Kernel = Callable[..., Array]
+_HUGE = 2.0**18  # A squared mean of this many variances shows its own rounding in them.
 
 
 def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -74,6 +84,7 @@ def _infer_var_std(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
 def infer_accumulation(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> TensorSpec:
     """The spec of a reduction that has a ``dtype``."""
     check_keeps_imaginary("x", x.dtype, dtype)
+    check_computes_in(dtype)
     if isinstance(dtype, Bool):
         raise DispatchTypeError("dtype must be a number, not bool. Use pn.any or pn.all.")
     return spec_of(reduced_shape(x.shape, axis, keepdims), dtype)
@@ -88,7 +99,7 @@ def default_dtype_accumulation(rules: RuleSet, x: TensorSpec, **attributes: Any)
 
 def accumulator_dtype(x: Array) -> Any:
     """The dtype to accumulate a float array in: float32 for 16 bits, else None for its own."""
-    return np.float32 if x.itemsize == 2 else None
+    return np.float32 if is_narrow(x) else None
 
 
 def cast_unless_safe(x: Array, dtype: Number) -> Array:
@@ -98,7 +109,7 @@ def cast_unless_safe(x: Array, dtype: Number) -> Array:
 
 def round_to_dtype_of(result: Array, like: Array) -> Array:
     """Round a result from ``accumulator_dtype(like)`` back to the dtype of ``like``."""
-    return result.astype(like.dtype) if like.itemsize == 2 else result
+    return cast(result, from_numpy(like.dtype)) if is_narrow(like) else result
 
 
 def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
@@ -136,8 +147,8 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
     target = dtype.dtype
     if x.dtype is not target:
         x = cast_unless_safe(x, dtype)
-    if dtype is float16 or dtype is bfloat16:
-        return accurate_sum(x, axis, keepdims, np.float32).astype(target)
+    if dtype in HALVES:
+        return cast(accurate_sum(x, axis, keepdims, np.float32), dtype)
     return accurate_sum(x, axis, keepdims, target)
 
 
@@ -161,14 +172,24 @@ def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
 
 
-def unrounded_variance(x: Array, axis: Axes, correction: float, keepdims: bool) -> Array:
-    """The variance of a float array, not yet rounded. Two passes keep a large mean harmless."""
+def _spread(x: Array, axis: Axes, correction: float, keepdims: bool, is_root: bool) -> Array:
+    """The variance or its root. Two passes keep a large mean harmless, unless it is huge."""
+    count = count_along(x, axis)
+    degrees_of_freedom = count - correction if count > correction else np.nan
     centre = np.asarray(unrounded_mean(x, axis, keepdims=True))
     squares = reduce_terms(_squared_deviation, x, centre, axis)
-    degrees_of_freedom = count_along(x, axis) - correction
-    return drop_reduced_axes(squares, axis, keepdims) / (
-        degrees_of_freedom if degrees_of_freedom > 0 else np.nan
+    result = np.asarray(squares / degrees_of_freedom)
+    if is_root:
+        np.sqrt(result, out=result)
+    is_sure = is_in_range(squares / count) & (
+        np.abs(centre) ** 2 <= squares * (_HUGE / (count or 1))
     )
+    if x.size and not is_sure.all():
+        _, mean_squares, scale = scaled_rows(lanes_of(x, axis, ~is_sure), is_centred=True)
+        variances = mean_squares * (count / degrees_of_freedom)
+        redone = np.sqrt(variances) * scale if is_root else variances * scale * scale
+        np.place(result, ~is_sure, redone.astype(result.dtype))
+    return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
 
 
 def _squared_deviation(x: Array, centre: Array) -> Array:
@@ -189,14 +210,13 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
 @builtin(infer=_infer_var_std, promote="to_float", aliases=["Var"], grad={"x": _grad_var})
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
-    return round_to_dtype_of(unrounded_variance(x, axis, correction, keepdims), x)
+    return _spread(x, axis, correction, keepdims, is_root=False)
 
 
 def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
-    # The arguments are (x, axis, dtype, out, keepdims): by position is the quickest.
-    if x.dtype.kind in "iu":
-        return ufunc.reduce(x, axis, None, None, keepdims)
-    return round_to_dtype_of(ufunc.reduce(x, axis, accumulator_dtype(x), None, keepdims), x)
+    if not is_narrow(x):
+        return ufunc.reduce(x, axis, keepdims=keepdims)
+    return round_to_dtype_of(drop_reduced_axes(extremum(ufunc, x, axis), axis, keepdims), x)
 
 
 @builtin(
@@ -245,7 +265,7 @@ def _grad_std(
 @builtin(infer=_infer_var_std, promote="to_float", aliases=["Std"], grad={"x": _grad_std})
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
-    return round_to_dtype_of(np.sqrt(unrounded_variance(x, axis, correction, keepdims)), x)
+    return _spread(x, axis, correction, keepdims, is_root=True)
 
 
 def product_of_others(xp: Namespace, x: Tensor) -> Tensor:
@@ -273,5 +293,5 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
 )
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
-    product = cast_unless_safe(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
+    product = widen(cast_unless_safe(x, dtype)).prod(axis, widened(dtype).dtype, keepdims=keepdims)
     return product.astype(dtype.dtype, copy=False)

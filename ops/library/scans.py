@@ -7,8 +7,8 @@ import numpy as np
 
 from ops.args import In
 from ops.attributes import DType
-from ops.casting import Array, widened
-from ops.dtype import NUMERIC, Number
+from ops.casting import Array, cast, widen, widened
+from ops.dtype import HALVES, NUMERIC, Kind, Number, complex128, float64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
 from ops.library._grad import Namespace, Spec, Tensor, along, conj
@@ -40,13 +40,14 @@ CUMULATIVE: Rules = {
 
 
 def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
-    axis = axis or 0
-    result: Array = ufunc.accumulate(
-        np.atleast_1d(cast_unless_safe(x, dtype)), axis, widened(dtype).dtype
-    )
+    """Floats run in double precision, since each step's rounding is carried into all later ones."""
+    axis, running = axis or 0, {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(dtype.category)
+    terms = widen(np.atleast_1d(cast_unless_safe(x, dtype)))
+    result: Array = ufunc.accumulate(terms, axis, (running or dtype).dtype)
     if include_initial:
         result = np.insert(result, 0, ufunc.identity, axis)
-    return result.astype(dtype.dtype, copy=False)
+    result = result.astype(widened(dtype).dtype, copy=False)
+    return cast(result, dtype) if dtype in HALVES else result
 
 
 def _grad_cumulative_sum(
@@ -103,6 +104,8 @@ def _infer_diff(
     given = [each for each in (prepend, x, append) if each is not None]
     parts = [edge if each.shape == () else each for each in given]
     shape = infer_concat(parts, axis).shape or ()
+    if n == 0:
+        return spec_of(x.shape, x.dtype)
     size = shape[axis]
     return spec_of(with_size(shape, axis, None if size is None else max(size - n, 0)), x.dtype)
 
@@ -120,6 +123,8 @@ def _grad_diff(part: int) -> Callable[..., Tensor]:
         n: int,
     ) -> Tensor:
         specs = (prepend_spec, x_spec, append_spec)
+        if n == 0:
+            return g if part == 1 else xp.zeros(specs[part].shape, dtype=g.dtype)
         lengths = [0 if each is None else each.shape[axis] if each.shape else 1 for each in specs]
         g = xp.moveaxis(g, axis, -1)
         for _ in range(min(n, sum(lengths))):
@@ -137,7 +142,12 @@ def _grad_diff(part: int) -> Callable[..., Tensor]:
     grad={"prepend": _grad_diff(0), "x": _grad_diff(1), "append": _grad_diff(2)},
 )
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:
-    """The n-th differences of neighbours along an axis, after prepend and append are joined on."""
+    """The n-th differences of neighbours along an axis, after prepend and append are joined on.
+
+    With an n of 0 it is x, with nothing joined on, as in NumPy and PyTorch.
+    """
+    if n == 0:
+        return x.copy()
     edge: Any = with_size(x.shape, axis % x.ndim, 1)
     given = [each for each in (prepend, x, append) if each is not None]
     parts = [each if each.ndim else np.broadcast_to(each, edge) for each in given]

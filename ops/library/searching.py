@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from ops.args import In
-from ops.casting import Array
-from ops.dtype import ORDERED, int64
-from ops.infer import Axes, check_min_rank, same_size, shape_of_rank
-from ops.library._rules import EXACT, UNSIGNED, Indices, Mask, bfloat16_as_float32
+from ops.casting import Array, widen
+from ops.dtype import FLOATS, ORDERED, STORED, from_numpy, int64
+from ops.infer import Axes, broadcast, check_min_rank, same_size, shape_of_rank
+from ops.library._rules import EXACT, MOVING, UNSIGNED, Fill, Indices, Mask, as_fill
 from ops.library.indexing import check_bounds
 from ops.library.reductions import infer_extremum, infer_reduction
 from ops.registry import builtin
@@ -41,6 +41,7 @@ def _variant_where(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Cal
 
 @builtin(
     EXACT,
+    dtypes=STORED,
     variant=_variant_where,
     aliases=["Select"],
     grad={
@@ -53,6 +54,45 @@ def where(condition: Mask, x1: In, x2: In, /) -> Array:
     return _numpy_where(condition, x1, x2)
 
 
+def _infer_masked_fill(x: TensorSpec, mask: TensorSpec, value: TensorSpec) -> TensorSpec:
+    shape_of_rank("value", value, 0)
+    return broadcast(x, mask)
+
+
+@builtin(
+    MOVING,
+    infer=_infer_masked_fill,
+    elementwise=True,
+    aliases=["MaskedFill"],
+    grad={
+        "x": lambda xp, g, mask: xp.where(mask, 0, g),
+        "value": lambda xp, g, mask: xp.where(mask, g, 0),
+    },
+)
+def masked_fill(x: In, mask: Mask, value: Fill) -> Array:
+    """x with one value where mask holds. The dtype stays that of x."""
+    return _numpy_where(mask, as_fill("value", value, x), x)
+
+
+@builtin(
+    EXACT,
+    dtypes=ORDERED,
+    autocast="never",
+    aliases=["NanToNum"],
+    grad={"x": lambda xp, g, x: xp.where(xp.isfinite(x), g, 0)},
+)
+def nan_to_num(
+    x: In, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Array:
+    """x with numbers for NaN and the infinities, which by default become the dtype's limits."""
+    result, dtype = x.copy(), from_numpy(x.dtype)
+    if dtype in FLOATS and not np.isfinite(wide := widen(x)).all():
+        result[np.isnan(wide)] = np.float64(nan)
+        result[wide == np.inf] = np.float64(FLOATS[dtype].max if posinf is None else posinf)
+        result[wide == -np.inf] = np.float64(-FLOATS[dtype].max if neginf is None else neginf)
+    return result
+
+
 def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> TensorSpec:
     return infer_extremum(x, axis, keepdims).with_dtype(int64)
 
@@ -60,13 +100,13 @@ def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> Tens
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmax"])
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
-    return x.argmax(axis, keepdims=keepdims)
+    return np.argmax(widen(x), axis, keepdims=keepdims)
 
 
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmin"])
 def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN. With no axis, a flat index."""
-    return x.argmin(axis, keepdims=keepdims)
+    return np.argmin(widen(x), axis, keepdims=keepdims)
 
 
 def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -107,4 +147,4 @@ def searchsorted(
         x1 = x1[sorter]
     if isinstance(x2, int):  # One that the dtype of x1 cannot hold. NumPy would compare as floats.
         return np.asarray((x1 < x2).sum(dtype=np.int64))
-    return np.searchsorted(bfloat16_as_float32(x1), bfloat16_as_float32(x2), side)
+    return np.searchsorted(widen(x1), widen(x2), side)

@@ -12,9 +12,13 @@ from ops.dtype import ORDERED, int64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, infer_along_axis, with_size
 from ops.library._grad import Namespace, Tensor
+from ops.library._rules import UNSIGNED
 from ops.library.indexing import grad_take_along_axis, take_along_any_rank
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import along_axis
+
+_SHORT = 32  # A row of up to this length is sorted whole as quickly as it is partitioned.
 
 
 class TopK(NamedTuple):
@@ -24,21 +28,57 @@ class TopK(NamedTuple):
     indices: Array
 
 
-def _sort_any_rank(routine: Callable[..., Array], x: Array, axis: int, kind: str | None) -> Array:
-    """Call ``np.sort`` or ``np.argsort``, working around their limit of rank 32."""
-    if x.ndim <= 32:
-        return routine(x, axis, kind)
-    lanes = np.moveaxis(x, axis, -1)
-    rows = lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1])
-    return np.moveaxis(routine(rows, -1, kind).reshape(lanes.shape), -1, axis).copy()
+def _on_rows(function: Callable[[Array], Array], x: Array, axis: int) -> Array:
+    """Apply a function of a matrix's rows along an axis. NumPy sorts no rank above 32."""
+    lanes = x.swapaxes(axis, -1)
+    rows = function(lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1]))
+    return np.ascontiguousarray(rows.reshape(*lanes.shape[:-1], rows.shape[1]).swapaxes(axis, -1))
+
+
+def _argsort_rows(rows: Array, descending: bool) -> Array:
+    if not descending:
+        return rows.argsort(kind="stable")
+    return rows.shape[1] - 1 - rows[:, ::-1].argsort(kind="stable")[:, ::-1]
 
 
 def stable_argsort(x: Array, axis: int, descending: bool) -> Array:
     """The indices that sort x, with equal elements in their original order."""
-    if not descending:
-        return _sort_any_rank(np.argsort, x, axis, "stable")
-    backwards = _sort_any_rank(np.argsort, np.flip(x, axis), axis, "stable")
-    return x.shape[axis] - 1 - np.flip(backwards, axis)
+    return _on_rows(lambda rows: _argsort_rows(rows, descending), x, axis)
+
+
+def _sort_rows(rows: Array, descending: bool) -> Array:
+    """NumPy's quickest sort is not stable, which only zeros of both signs and NaNs can show."""
+    ascending = np.sort(rows)
+    result = ascending[:, ::-1] if descending else ascending
+    if rows.dtype.kind == "f":
+        bits = rows.view(UNSIGNED[rows.itemsize])
+        if (bits == 1 << (8 * rows.itemsize - 1)).any():
+            result[result == 0] = rows[rows == 0]
+        if np.isnan(ascending[:, -1:]).any():
+            result[np.isnan(result)] = rows[np.isnan(rows)]
+    return result
+
+
+def _top_of_rows(rows: Array, k: int, largest: bool) -> Array:
+    """The indices of the first k in order. Only what lies beyond the k-th is sorted."""
+    length = rows.shape[1]
+    place = length - k if largest else k - 1
+    is_worth_it = 0 < 4 * k <= length and length > _SHORT
+    if not is_worth_it or np.isnan(kth := np.partition(rows, place)[:, place, None]).any():
+        return _argsort_rows(rows, largest)[:, :k]
+    is_chosen = ~(rows < kth) if largest else rows <= kth
+    if np.count_nonzero(is_chosen) > len(rows) * k:  # Of those equal to the k-th, the last ones go.
+        places = np.flatnonzero(is_chosen)
+        row, column = np.divmod(places, length)
+        is_tied = rows[row, column] == kth[row, 0]
+        ties_through_row = np.cumsum(np.bincount(row[is_tied], minlength=len(rows)))
+        ties_after = ties_through_row[row] - np.cumsum(is_tied)
+        is_extra = is_tied & (ties_after < np.bincount(row)[row] - k)
+        chosen = column[~is_extra].reshape(len(rows), k)
+    else:
+        chosen = np.flatnonzero(is_chosen).reshape(len(rows), k) % length
+    order = _argsort_rows(np.take_along_axis(rows, chosen, 1), largest)
+    return np.take_along_axis(chosen, order, 1)
 
 
 def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:
@@ -56,6 +96,7 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
 @builtin(
     infer=_infer_top_k,
     dtypes=ORDERED,
+    whole_axes=along_axis,
     widen=True,
     aliases=["TopK"],
     grad={
@@ -64,7 +105,7 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
 )
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
-    indices = stable_argsort(x, axis, largest).take(np.arange(k), axis)
+    indices = _on_rows(lambda rows: _top_of_rows(rows, k, largest), x, axis)
     return TopK(take_along_any_rank(x, indices, axis), indices)
 
 
@@ -78,17 +119,21 @@ def _grad_sort(xp: Namespace, g: Tensor, x: Tensor, axis: int, descending: bool)
 
 
 @builtin(
-    infer=infer_along_axis, dtypes=ORDERED, widen=True, aliases=["Sort"], grad={"x": _grad_sort}
+    infer=infer_along_axis,
+    dtypes=ORDERED,
+    whole_axes=along_axis,
+    widen=True,
+    aliases=["Sort"],
+    grad={"x": _grad_sort},
 )
 def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
-    """The elements in order along an axis."""
-    kind = "stable" if stable else None  # -0.0 equals 0.0, but differs.
-    if descending:
-        return np.flip(_sort_any_rank(np.sort, np.flip(x, axis), axis, kind), axis).copy()
-    return _sort_any_rank(np.sort, x, axis, kind)
+    """The elements in order along an axis. Equal elements always keep their order."""
+    return _on_rows(lambda rows: _sort_rows(rows, descending), x, axis)
 
 
-@builtin(infer=_infer_argsort, dtypes=ORDERED, widen=True, aliases=["ArgSort"])
+@builtin(
+    infer=_infer_argsort, dtypes=ORDERED, whole_axes=along_axis, widen=True, aliases=["ArgSort"]
+)
 def argsort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The indices that put x in order along an axis. Equal elements always keep their order."""
     return stable_argsort(x, axis, descending)

@@ -13,10 +13,12 @@ from ops.infer import (
     check_fits,
     check_min_rank,
     checked_axes,
+    checked_axis,
     checked_shape,
     same_size,
 )
 from ops.library._grad import unchanged
+from ops.library._rules import VIEW
 from ops.registry import builtin
 from ops.spec import TensorSpec, element_count, spec_of
 
@@ -47,9 +49,7 @@ def _variant_reshape(x: TensorSpec, shape: Any, copy: bool | None) -> Callable[.
 _RESHAPED = {"x": lambda xp, g, x_spec: xp.reshape(g, x_spec.shape)}
 
 
-@builtin(
-    infer=_infer_reshape, variant=_variant_reshape, view=True, aliases=["Reshape"], grad=_RESHAPED
-)
+@builtin(VIEW, infer=_infer_reshape, variant=_variant_reshape, aliases=["Reshape"], grad=_RESHAPED)
 def reshape(x: In, /, shape: int | tuple[int, ...], *, copy: bool | None = None) -> Array:
     """The same elements in another shape, where one size may be -1. A view if one is possible."""
     if copy is None:
@@ -72,8 +72,8 @@ def _infer_permute_dims(x: TensorSpec, axes: tuple[int, ...]) -> TensorSpec:
 
 
 @builtin(
+    VIEW,
     infer=_infer_permute_dims,
-    view=True,
     aliases=["Transpose"],
     grad={"x": lambda xp, g, axes: xp.moveaxis(g, tuple(range(g.ndim)), axes)},
 )
@@ -90,14 +90,33 @@ def _infer_matrix_transpose(x: TensorSpec) -> TensorSpec:
 
 
 @builtin(
+    VIEW,
     infer=_infer_matrix_transpose,
-    view=True,
     aliases=["linalg.matrix_transpose"],
     grad={"x": lambda g: g.mT},
 )
 def matrix_transpose(x: In, /) -> Array:
     """A view with the last two axes swapped."""
     return x.swapaxes(-1, -2)
+
+
+def _infer_swapaxes(x: TensorSpec, axis1: int, axis2: int) -> TensorSpec:
+    if x.shape is None:
+        return x
+    sizes = list(x.shape)
+    i, j = checked_axis(axis1, len(sizes), "axis1"), checked_axis(axis2, len(sizes), "axis2")
+    sizes[i], sizes[j] = sizes[j], sizes[i]
+    return spec_of(tuple(sizes), x.dtype)
+
+
+@builtin(
+    VIEW,
+    infer=_infer_swapaxes,
+    grad={"x": lambda xp, g, axis1, axis2: xp.swapaxes(g, axis1, axis2)},
+)
+def swapaxes(x: In, /, axis1: int, axis2: int) -> Array:
+    """A view with two axes swapped, as PyTorch's transpose gives."""
+    return x.swapaxes(axis1, axis2)
 
 
 IntOrInts = int | tuple[int, ...]
@@ -117,8 +136,8 @@ def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) ->
 
 
 @builtin(
+    VIEW,
     infer=_infer_moveaxis,
-    view=True,
     grad={"x": lambda xp, g, source, destination: xp.moveaxis(g, destination, source)},
 )
 def moveaxis(x: In, source: IntOrInts, destination: IntOrInts, /) -> Array:
@@ -134,7 +153,7 @@ def _infer_expand_dims(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     return x.with_shape([1 if i in new else next(sizes) for i in range(rank)])
 
 
-@builtin(infer=_infer_expand_dims, view=True, aliases=["ExpandDims"], grad=_RESHAPED)
+@builtin(VIEW, infer=_infer_expand_dims, aliases=["ExpandDims"], grad=_RESHAPED)
 def expand_dims(x: In, /, axis: IntOrInts = 0) -> Array:
     """A view with new axes of size 1, at these positions of the result."""
     return np.expand_dims(x, axis)
@@ -150,7 +169,7 @@ def _infer_squeeze(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
     return spec_of(tuple([size for i, size in enumerate(x.shape) if i not in gone]), x.dtype)
 
 
-@builtin(infer=_infer_squeeze, view=True, aliases=["Squeeze"], grad=_RESHAPED)
+@builtin(VIEW, infer=_infer_squeeze, aliases=["Squeeze"], grad=_RESHAPED)
 def squeeze(x: In, /, axis: IntOrInts) -> Array:
     """A view without some axes of size 1."""
     return x.squeeze(axis)
@@ -164,8 +183,8 @@ def infer_along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
 
 
 @builtin(
+    VIEW,
     infer=infer_along_axes,
-    view=True,
     aliases=["ReverseV2"],
     grad={"x": lambda xp, g, axis: xp.flip(g, axis=axis)},
 )
@@ -179,7 +198,7 @@ def _infer_broadcast_to(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
     return spec_of(shape, x.dtype)
 
 
-@builtin(infer=_infer_broadcast_to, view=True, aliases=["BroadcastTo"], grad={"x": unchanged})
+@builtin(VIEW, infer=_infer_broadcast_to, aliases=["BroadcastTo"], grad={"x": unchanged})
 def broadcast_to(x: In, /, shape: tuple[int, ...]) -> Array:
     """A read-only view that repeats x to fill a shape."""
     return np.broadcast_to(x, shape)

@@ -148,13 +148,14 @@ def unfold_windows(x: In, windows: Windows, fill: float = 0.0) -> Array:
     return np.stack(list(taps_of(x, _from_attribute(windows), fill)), -3)
 
 
-def fold(columns: Array, windows: list[Window], size: tuple[int, ...]) -> Array:
+def fold(taps: Iterator[Array], windows: list[Window], size: tuple[int, ...]) -> Array:
     """The reverse of ``taps_of``: each element of each window, added to where it lies."""
-    reach = [(n - 1) * w.stride + 1 for n, w in zip(columns.shape[-2:], windows, strict=True)]
+    first = next(taps)
+    reach = [(n - 1) * w.stride + 1 for n, w in zip(first.shape[-2:], windows, strict=True)]
     room = [max(r + w.span - 1, w.before + n) for r, w, n in zip(reach, windows, size, strict=True)]
-    padded = np.zeros((*columns.shape[:-3], *room), columns.dtype)
-    for i, key in enumerate(_tap_keys(reach, windows)):
-        padded[key] += columns[..., i, :, :]
+    padded = np.zeros((*first.shape[:-2], *room), first.dtype)
+    for key, tap in zip(_tap_keys(reach, windows), itertools.chain([first], taps), strict=True):
+        padded[key] += tap
     down, across = (slice(w.before, w.before + n) for w, n in zip(windows, size, strict=True))
     return padded[..., down, across].copy()
 
@@ -182,4 +183,4 @@ def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) ->
 )
 def fold_windows(columns: In, windows: Windows, size: tuple[int, int]) -> Array:
     """The gradient of unfold_windows: each element, added to its place in an image of a size."""
-    return fold(columns, _from_attribute(windows), size)
+    return fold(iter(np.moveaxis(columns, -3, 0)), _from_attribute(windows), size)

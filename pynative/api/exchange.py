@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ops.device import CPU
-from ops.dtype import bfloat16
+from ops.dtype import FROM_ML_DTYPES, Number
 from ops.errors import (
     DispatchError,
     DispatchTypeError,
@@ -22,11 +22,6 @@ from pynative.tensor import Tensor
 READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
 
 _CPU = (1, 0)  # DLPack's kDLCPU, device 0.
-_WAY_ROUND = (
-    "NumPy does not pass bfloat16 through DLPack. Send it as float32, which is exact, or send its "
-    "bits: torch.from_numpy(x.numpy().view('uint16')).view(torch.bfloat16) going out, and "
-    "pn.asarray(t.view(torch.uint16).numpy().view(pn.bfloat16)) coming in."
-)
 _RENAMED = {
     "absolute": "abs",
     "conjugate": "conj",
@@ -118,8 +113,8 @@ def __dlpack__(
     PyTorch ignores DLPack's read-only flag, and aborts on a negative stride.
     """
     __dlpack_device__(self)
-    if self.dtype is bfloat16:
-        raise ExchangeError(_WAY_ROUND)
+    if self.dtype in FROM_ML_DTYPES:
+        raise ExchangeError(_way_round(self.dtype))
     if stream is not None or dl_device not in (None, _CPU):
         raise ExchangeError("a tensor is on the CPU: stream must be None, and dl_device the CPU.")
     self._check_is_constant("DLPack")
@@ -136,6 +131,15 @@ def __dlpack__(
         raise ExchangeError(f"copy is False, but this tensor cannot be shared: {obstacle}.")
     # NumPy makes the copy, so that the capsule carries DLPack's flag for one.
     return values.__dlpack__(max_version=max_version, copy=bool(copy or obstacle))
+
+
+def _way_round(dtype: Number) -> str:
+    bits = f"uint{dtype.nbits}"
+    return (
+        f"NumPy does not pass {dtype} through DLPack. Send it as float32, which is exact, or send "
+        f"its bits: torch.from_numpy(x.numpy().view('{bits}')).view(torch.{dtype}) going out, and "
+        f"pn.asarray(t.view(torch.{bits}).numpy().view(pn.{dtype})) coming in."
+    )
 
 
 def __dlpack_device__(self: Tensor, /) -> tuple[int, int]:
@@ -171,7 +175,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         reraise_if_from_signal(error)
-        why = _WAY_ROUND if "bfloat16" in str(getattr(x, "dtype", "")) else error
+        name = str(getattr(x, "dtype", "")).rpartition(".")[2]
+        why = next((_way_round(each) for each in FROM_ML_DTYPES if each.name == name), error)
         raise ExchangeError(f"from_dlpack: cannot read x: {why}") from error
     return functions.asarray(array, device=target, copy=copy)
 

@@ -3,7 +3,9 @@
 from ops import library as _library
 from pynative.defining import function as _function
 
+elu = _function(_library.activations.elu)
 gelu = _function(_library.activations.gelu)
+glu = _function(_library.activations.glu)
 leaky_relu = _function(_library.activations.leaky_relu)
 log_softmax = _function(_library.activations.log_softmax)
 logsumexp = _function(_library.activations.logsumexp)
@@ -41,9 +43,11 @@ logical_not = _function(_library.bitwise.logical_not)
 logical_or = _function(_library.bitwise.logical_or)
 logical_xor = _function(_library.bitwise.logical_xor)
 
+allclose = _function(_library.comparison.allclose)
 equal = _function(_library.comparison.equal)
 greater = _function(_library.comparison.greater)
 greater_equal = _function(_library.comparison.greater_equal)
+isclose = _function(_library.comparison.isclose)
 isfinite = _function(_library.comparison.isfinite)
 isinf = _function(_library.comparison.isinf)
 isnan = _function(_library.comparison.isnan)
@@ -77,7 +81,6 @@ assign = _function(_library.in_place.assign)
 
 embedding = _function(_library.indexing.embedding)
 one_hot = _function(_library.indexing.one_hot)
-scatter_add = _function(_library.indexing.scatter_add)
 take = _function(_library.indexing.take)
 take_along_axis = _function(_library.indexing.take_along_axis)
 
@@ -88,12 +91,15 @@ split = _function(_library.joining.split)
 stack = _function(_library.joining.stack)
 unstack = _function(_library.joining.unstack)
 
+binary_cross_entropy_with_logits = _function(_library.losses.binary_cross_entropy_with_logits)
 cross_entropy = _function(_library.losses.cross_entropy)
 mse_loss = _function(_library.losses.mse_loss)
+nll_loss = _function(_library.losses.nll_loss)
 
 batch_norm = _function(_library.normalization.batch_norm)
 group_norm = _function(_library.normalization.group_norm)
 layer_norm = _function(_library.normalization.layer_norm)
+normalize = _function(_library.normalization.normalize)
 rms_norm = _function(_library.normalization.rms_norm)
 
 linear = _function(_library.products.linear)
@@ -133,9 +139,14 @@ cumulative_prod = _function(_library.scans.cumulative_prod)
 cumulative_sum = _function(_library.scans.cumulative_sum)
 diff = _function(_library.scans.diff)
 
+scatter = _function(_library.scattering.scatter)
+scatter_add = _function(_library.scattering.scatter_add)
+
 argmax = _function(_library.searching.argmax)
 argmin = _function(_library.searching.argmin)
 count_nonzero = _function(_library.searching.count_nonzero)
+masked_fill = _function(_library.searching.masked_fill)
+nan_to_num = _function(_library.searching.nan_to_num)
 nonzero = _function(_library.searching.nonzero)
 searchsorted = _function(_library.searching.searchsorted)
 where = _function(_library.searching.where)
@@ -184,6 +195,7 @@ moveaxis = _function(_library.views.moveaxis)
 permute_dims = _function(_library.views.permute_dims)
 reshape = _function(_library.views.reshape)
 squeeze = _function(_library.views.squeeze)
+swapaxes = _function(_library.views.swapaxes)
 
 conv1d = _function(_library.convolution.conv1d)
 conv2d = _function(_library.convolution.conv2d)
@@ -191,3 +203,6 @@ conv_transpose2d = _function(_library.convolution.conv_transpose2d)
 
 avg_pool2d = _function(_library.pooling.avg_pool2d)
 max_pool2d = _function(_library.pooling.max_pool2d)
+
+adaptive_avg_pool2d = _function(_library.resizing.adaptive_avg_pool2d)
+interpolate = _function(_library.resizing.interpolate)

@@ -3,14 +3,14 @@
 import functools
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ops import infer
 from ops.attributes import check_for
 from ops.device import CPU, META, Device
 from ops.dtype import (
     DTYPES,
+    FLOATS,
     INTEGRAL,
+    NARROW,
     NUMERIC,
     Bool,
     Complex,
@@ -19,10 +19,8 @@ from ops.dtype import (
     Kind,
     Number,
     UInt,
-    accepts,
     as_dtype,
     as_generic,
-    bfloat16,
     int64,
     int_range,
     real_part,
@@ -90,7 +88,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     with errors_of("isdtype"):
         dtype = as_dtype(dtype)
         kinds = [_kind(each) for each in (kind if isinstance(kind, tuple) else (kind,))]
-    return any(accepts(each, dtype) for each in kinds)
+    return any(dtype in member for members in kinds for member in members)
 
 
 def _kind(kind: Any) -> tuple[Number, ...]:
@@ -127,11 +125,8 @@ def finfo(type: Any, /) -> FloatInfo:
         dtype = real_part(_spec_of(type).dtype)
         if dtype.category is not Kind.FLOAT:
             raise DispatchTypeError(f"type must be a float or a complex, not {dtype}.")
-    if dtype is bfloat16:  # float32's exponent, and 8 digits.
-        return FloatInfo(16, 2.0**-7, 255 * 2.0**120, -255 * 2.0**120, 2.0**-126, dtype)
-    info = np.finfo(dtype.dtype)
-    eps, most, least = float(info.eps), float(info.max), float(info.smallest_normal)
-    return FloatInfo(dtype.nbits, eps, most, -most, least, dtype)
+    facts = FLOATS[dtype]
+    return FloatInfo(dtype.nbits, facts.eps, facts.max, -facts.max, facts.smallest_normal, dtype)
 
 
 def iinfo(type: Any, /) -> IntInfo:
@@ -181,7 +176,7 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Number]:
-        """The standard's dtypes by name, which leaves out the two 16-bit floats."""
+        """The standard's dtypes by name, which leaves out the floats under 32 bits."""
         _check_device("device", device)
-        standard = [each for each in DTYPES if each.nbits > 16 or each.category < Kind.FLOAT]
+        standard = [each for each in DTYPES if each not in NARROW]
         return {each.name: each for each in standard if kind is None or isdtype(each, kind)}

@@ -1,41 +1,80 @@
-"""Running an elementwise kernel block by block, so that no input is cast or widened whole."""
+"""Running a kernel block by block, so that no input is cast whole and the work stays in cache."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ops.casting import Array
-from ops.dtype import Number
-from ops.infer import broadcast_shapes
+from ops import halves
+from ops.blocks import BLOCK, block_keys
+from ops.casting import Array, is_narrow
+from ops.spec import TensorSpec
+from pynative.backend.converting import Convert, unchanged
 
-BLOCK = 1 << 16
-"""Elements. A few blocks of float32 stay in the processor's cache."""
+Kernel = Callable[..., Array]
 
 
-def in_blocks(call: Callable[..., Array], input_count: int, dtype: Number) -> Callable[..., Array]:
-    """``call``, made on one block of its inputs at a time. They are its first arguments."""
+def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec) -> Kernel:
+    """An elementwise kernel, whose arrays are at the positions of ``converts`` and not yet cast."""
+    shape: Any = out.shape
 
     def run(*args: Any, **kwargs: Any) -> Array:
-        inputs, attributes = args[:input_count], args[input_count:]
-        shape: Any = ()
-        for each in inputs:  # NumPy's own broadcast_shapes stops at rank 32.
-            shape = broadcast_shapes(shape, np.shape(each))
-        result = np.empty(shape, dtype.dtype)
-        whole = [np.broadcast_to(each, shape) if np.ndim(each) else each for each in inputs]
-        for key in _blocks(shape):
-            parts = [each[key] if np.ndim(each) else each for each in whole]
-            result[key] = call(*parts, *attributes, **kwargs)
+        arguments, to_cut = list(args), {}
+        for position, convert in converts.items():
+            x = args[position]
+            if x.shape == shape:
+                to_cut[position] = x, convert
+            elif x.size > BLOCK:
+                to_cut[position] = np.broadcast_to(x, shape), convert
+            elif x.ndim:
+                to_cut[position] = np.broadcast_to(convert(x), shape), unchanged
+            else:
+                arguments[position] = convert(x)
+        model = next((args[each] for each in converts if args[each].shape == shape), None)
+        if model is None or model.flags.c_contiguous or 0 in model.strides:
+            result = in_order = np.empty(shape, out.dtype.dtype)
+        else:  # As for a transposed matrix: the blocks follow its memory.
+            result = np.empty_like(model, out.dtype.dtype)
+            axes = sorted(range(result.ndim), key=result.strides.__getitem__, reverse=True)
+            in_order = result.transpose(axes)
+            to_cut = {i: (x.transpose(axes), convert) for i, (x, convert) in to_cut.items()}
+        for key in block_keys(in_order.shape):
+            for position, (x, convert) in to_cut.items():
+                arguments[position] = convert(x[key])
+            _store(in_order[key], kernel(*arguments, **kwargs))
         return result
 
     return run
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover a large shape in C order, each selecting at most ``BLOCK`` elements."""
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= BLOCK)
-    step = BLOCK // math.prod(shape[axis + 1 :])
-    for outer in np.ndindex(shape[:axis]):
-        for start in range(0, shape[axis], step):
-            yield (*outer, slice(start, start + step))
+def by_rows(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec, rank: int) -> Kernel:
+    """The same for a kernel whose first argument has ``rank`` axes of batch in front."""
+    shape: Any = out.shape
+
+    def run(x: Array, *args: Any, **kwargs: Any) -> Array:
+        others = [converts.get(i, unchanged)(each) for i, each in enumerate(args, 1)]
+        result = np.empty(shape, out.dtype.dtype)
+        for key in block_keys(x.shape[:rank], BLOCK // math.prod(x.shape[rank:])):
+            key = (*(slice(i, i + 1) if type(i) is int else i for i in key), ...)  # Axes must stay.
+            _store(result[key], kernel(converts[0](x[key]), *others, **kwargs))
+        return result
+
+    return run
+
+
+def then_written(kernel: Kernel) -> Kernel:
+    """The result goes into the first argument in one step, which no interrupt can split."""
+
+    def run(target: Array, *args: Any) -> Array:
+        target[...] = kernel(target, *args)
+        return target
+
+    return run
+
+
+def _store(target: Array, block: Array) -> None:
+    if block.dtype != target.dtype and is_narrow(target):
+        halves.narrow_into(target, block)
+    else:
+        target[...] = block

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ops import halves
 from ops.casting import Array, cast, check_holds, converter, quiet
-from ops.dtype import Kind, Number, float16, int64, int_range
+from ops.dtype import FLOATS, HALVES, Kind, Number, float32, int64, int_range, real_part
 from ops.spec import TensorSpec
 
 Convert = Callable[[Array], Array]
@@ -15,7 +16,6 @@ Overflow = Literal["refuse", "saturate", "exact"]
 """What becomes of a Python int that an integer dtype cannot hold."""
 
 _CONSTANTS_KEPT = 32
-_SMALL_INT = 60000  # Every float dtype reaches this.
 
 
 def unchanged(value: Any) -> Any:
@@ -30,6 +30,9 @@ def cast_through(*dtypes: Number) -> Convert:
         return unchanged
     if len(dtypes) == 2:
         return converter(*dtypes)
+    if len(dtypes) == 3 and dtypes[0] is dtypes[2] is float32 and dtypes[1] in HALVES:
+        through = dtypes[1].dtype
+        return lambda array: quiet().run(halves.round_through, array, through)
     before, last = cast_through(*dtypes[:-1]), converter(*dtypes[-2:])
     return lambda array: last(before(array))
 
@@ -37,7 +40,7 @@ def cast_through(*dtypes: Number) -> Convert:
 def rounding_to(dtype: Number, kernel: Callable[..., Array]) -> Callable[..., Array]:
     """``kernel``, with its float32 result rounded to 16 bits. The caller silences warnings."""
     numpy_dtype = dtype.dtype
-    return lambda *args, **kwargs: kernel(*args, **kwargs).astype(numpy_dtype)
+    return lambda *args, **kwargs: halves.narrow(kernel(*args, **kwargs), numpy_dtype)
 
 
 def numpy_scalar_converter(*dtypes: Number) -> Callable[[Any], Array]:
@@ -65,7 +68,7 @@ def number_converter(
             kept[value] = array
         return array
 
-    most = 6e4 if dtype is float16 else 3e38
+    most = FLOATS[real_part(dtype)].max if dtype.category >= Kind.FLOAT else 0.0
 
     def convert_float(value: Any) -> Any:
         if type(value) is float:
@@ -75,7 +78,8 @@ def number_converter(
                 return convert_in_range(value)
         return quiet().run(np.array, float(value), numpy_dtype)
 
-    low, high = int_range(dtype) if dtype.category is Kind.INT else (-_SMALL_INT, _SMALL_INT)
+    safe = int(min(most, 2**24))  # float32 holds these, so none is rounded twice on its way.
+    low, high = int_range(dtype) if dtype.category is Kind.INT else (-safe, safe)
 
     def convert_int(value: Any) -> Any:
         if type(value) is int and value in kept:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary, quiet
-from ops.dtype import DTYPES, Kind, Number, bfloat16, float32, float64, from_numpy, int64
+from ops.dtype import DTYPES, FROM_ML_DTYPES, Kind, Number, float32, float64, from_numpy, int64
 from ops.errors import (
     DispatchError,
     DispatchMemoryError,
@@ -24,7 +24,7 @@ from ops.spec import MAX_RANK, TensorSpec, spec_of, weak_spec
 
 PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind.COMPLEX}
 NESTING = (list, tuple, range)
-NATIVE = frozenset(each.dtype for each in DTYPES if each is not bfloat16)
+NATIVE = frozenset(each.dtype for each in DTYPES if each not in FROM_ML_DTYPES)
 """The NumPy dtypes that need no closer look."""
 NUMPY_SCALARS = (np.number, np.bool_)
 BOOLS = (bool, np.bool_)

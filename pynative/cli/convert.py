@@ -1,6 +1,6 @@
 """``pynative convert``: move a file's elements from one memory format to another.
 
-No value is ever computed, so every bit survives, and bfloat16 travels as uint16.
+No value is ever computed, so every bit survives, and bfloat16 and float8 travel as unsigned ints.
 """
 
 import argparse
@@ -15,8 +15,8 @@ import attrs
 import numpy as np
 
 from ops.casting import Array
-from ops.dtype import Number, bfloat16, from_numpy
-from ops.errors import DispatchError
+from ops.dtype import FROM_ML_DTYPES, Number, from_numpy
+from ops.errors import DispatchError, listed
 from ops.formats import Format
 from ops.layouts import Layout
 from ops.spec import TensorSpec, shape_text
@@ -27,7 +27,7 @@ from pynative.cli.usage import Parser, UsageError, output_path
 from pynative.debug.files import write_whole
 
 _IN_PLACE = (Format.DEFAULT, Format.ND, Format.NCHW, Format.NCDHW)
-_NPY_BFLOAT16 = np.dtype("V2")  # .npy has no bfloat16, and this is what np.save makes of one.
+_HEADER = 32  # Bytes of a .npy file, which reach past its dtype.
 
 
 def run(parser: Parser, words: list[str]) -> int:
@@ -104,13 +104,21 @@ def _sizes(spec: TensorSpec) -> tuple[int, ...]:
 
 
 def _stored(dtype: Number) -> np.dtype[Any]:
-    return np.dtype("<u2") if dtype is bfloat16 else dtype.dtype.newbyteorder("<")
+    if dtype in FROM_ML_DTYPES:
+        return np.dtype(f"<u{dtype.nbits // 8}")
+    return dtype.dtype.newbyteorder("<")
+
+
+def _untyped(size: int) -> np.dtype[Any]:
+    """What .npy has for a dtype that NumPy lacks."""
+    return np.dtype(f"V{size}")
 
 
 def _read_npy(name: str, data: bytes, dtype: Number | None) -> tuple[Array, Number]:
     if not data.startswith(np.lib.format.MAGIC_PREFIX):
         raise UsageError(f"{name} is not a .npy file. If it is a raw dump, rename it to .bin.")
-    stream = io.BytesIO(data)
+    # np.save writes float8_e5m2 as a 1-byte float, which NumPy then cannot read.
+    stream = io.BytesIO(data[:_HEADER].replace(b"'<f1'", b"'|V1'") + data[_HEADER:])
     try:
         with warnings.catch_warnings(action="ignore"):  # About headers that Python 2 wrote.
             array = np.lib.format.read_array(stream, allow_pickle=False)
@@ -121,12 +129,16 @@ def _read_npy(name: str, data: bytes, dtype: Number | None) -> tuple[Array, Numb
     if extra := len(data) - stream.tell():
         raise UsageError(f"{name} has {extra:,} bytes after its array. Save one array a file.")
 
-    if array.dtype == _NPY_BFLOAT16:
-        if dtype is not bfloat16:
-            raise UsageError(f"{name} holds untyped 2-byte items. Did you mean --dtype bfloat16?")
-        return array.view("<u2"), dtype
+    lookalikes = [each for each in FROM_ML_DTYPES if each.nbits == 8 * array.itemsize]
+    if lookalikes and array.dtype == _untyped(array.itemsize):
+        if dtype is None or dtype not in lookalikes:
+            raise UsageError(
+                f"{name} holds untyped {array.itemsize}-byte items. "
+                f"Did you mean --dtype {listed(lookalikes)}?"
+            )
+        return array.view(_stored(dtype)), dtype
     held = from_numpy(array.dtype)
-    is_bits = dtype is bfloat16 and held.name in ("int16", "uint16")
+    is_bits = dtype in lookalikes and array.dtype.kind in "iu"
     if dtype not in (None, held) and not is_bits:
         raise UsageError(f"{name} holds {held}, not {dtype}. convert never casts: drop --dtype.")
     return array.astype(_stored(held), copy=False).view(_stored(dtype or held)), dtype or held
@@ -178,5 +190,7 @@ def _encoded(array: Array, dtype: Number, as_npy: bool) -> bytes:
     if not as_npy:
         return array.tobytes()
     stream = io.BytesIO()
-    np.save(stream, array.view(_NPY_BFLOAT16) if dtype is bfloat16 else array, allow_pickle=False)
+    if dtype in FROM_ML_DTYPES:
+        array = array.view(_untyped(array.itemsize))
+    np.save(stream, array, allow_pickle=False)
     return stream.getvalue()

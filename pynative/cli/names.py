@@ -1,6 +1,6 @@
 """Dtypes, ops and rule sets, by any name that a person would type."""
 
-from ops.dtype import DTYPES, Number, as_dtype, float16, float32, float64, int64
+from ops.dtype import ALL_DTYPES, Number, as_dtype, float16, float32, float64, int64
 from ops.errors import shown, suggest
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet, get_rule_set
@@ -8,7 +8,7 @@ from ops.registry import UnknownOpError, get_op_def, list_ops
 from pynative.cli.usage import UsageError
 
 DTYPE_NAMES: dict[str, Number] = {
-    **{name.lower(): each for each in DTYPES for name in (each.name, each.dump_text)},
+    **{name.lower(): each for each in ALL_DTYPES for name in (each.name, each.dump_text)},
     **{f"fp{each.nbits}": each for each in (float16, float32, float64)},
     "half": float16,
     "single": float32,

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ops.attributes import check_for
+from ops.casting import widen
 from ops.device import META
-from ops.dtype import HALVES
+from ops.dtype import NARROW
 from ops.errors import errors_of
 from pynative.backend.reading import is_array
 from pynative.foreign import name_of_op
@@ -34,7 +35,7 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
     if made - had == {"NaN"} or not had:
         return bool(made)
     # An inf may change sign. Yet in 16 bits, +inf beside a mask of -inf is an overflow.
-    is_low = any(each.dtype in HALVES for each in (*info.outputs, *written))
+    is_low = any(each.dtype in NARROW for each in (*info.outputs, *written))
     return "NaN" not in had and ("NaN" in made or (is_low and "inf" in made - had))
 
 
@@ -42,8 +43,9 @@ def _specials(values: list[Any]) -> set[str]:
     """Which of NaN, inf and -inf there are among tensors and numbers."""
     found = set()
     with np.errstate(all="ignore"):
-        for x in (np.asarray(each) for each in values if is_array(each) or isinstance(each, float)):
-            if x.dtype.kind in "fcV" and not np.isfinite(x).all():
+        for value in (each for each in values if is_array(each) or isinstance(each, float)):
+            x = widen(np.asarray(value))
+            if x.dtype.kind in "fc" and not np.isfinite(x).all():
                 tests = {
                     "NaN": np.isnan(x),
                     "inf": np.isinf(x) & (x.real >= 0),

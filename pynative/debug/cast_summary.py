@@ -6,14 +6,11 @@ from collections.abc import Iterable
 import attrs
 
 from ops.device import Device
-from ops.dtype import Int, Kind, Number, bfloat16, float16, float32, float64, int_range, real_part
+from ops.dtype import Number, float64, holds_every, real_part
 from ops.formats import Format
 from ops.spec import element_count
 from pynative.debug.tables import table
 from pynative.run_info import FrontendOpRunInfo, Location
-
-_FLOAT_BITS = {float16: (5, 11), bfloat16: (8, 8), float32: (8, 24), float64: (11, 53)}
-"""The bits of the exponent, and the digits of precision."""
 
 
 @attrs.frozen
@@ -72,17 +69,3 @@ def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
             counts[key] += 1
             made[key] += (element_count(spec.device_shape) or 0) * dtype.nbits // 8
     return CastSummary(CastRow(*key, counts[key], size) for key, size in made.most_common())
-
-
-def holds_every(target: Number, source: Number) -> bool:
-    """Whether every value of ``source`` survives a cast to ``target``."""
-    if source.category is Kind.BOOL or target.category < source.category:
-        return source.category is Kind.BOOL
-    if target.category is Kind.INT:
-        (low, high), (least, most) = int_range(source), int_range(target)
-        return least <= low and high <= most
-    exponent, digits = _FLOAT_BITS[real_part(target)]
-    if source.category is Kind.INT:
-        return source.nbits - isinstance(source, Int) <= digits
-    own_exponent, own_digits = _FLOAT_BITS[real_part(source)]
-    return own_exponent <= exponent and own_digits <= digits

@@ -15,7 +15,7 @@ from ops.casting import Array
 from ops.dtype import Number
 from ops.errors import DispatchValueError
 from ops.spec import TensorSpec, spec_of
-from pynative.grad.nodes import Edge, Node, here
+from pynative.grad.nodes import Edge, Node, gradient_spec, here
 from pynative.grad.steps import Step
 from pynative.tensor import Tensor
 
@@ -62,10 +62,10 @@ _WRITTEN, _KEPT = Step("a write", "value", _out_of_block), Step("a write", "x", 
 class Block:
     """One block of memory, as of its last write. It keeps that memory alive."""
 
-    def __init__(self, owner: Array, dtype: Number) -> None:
+    def __init__(self, owner: Array, dtype: Number, itemsize: int) -> None:
         self._owner, self._dtype = owner, dtype
         self._start, stop = byte_bounds(owner)
-        self._size = (stop - self._start) // dtype.dtype.itemsize
+        self._size = (stop - self._start) // itemsize
         self._node: Node | None = None
         self.writes = 0
         """The tape's count of writes, at the last one here."""
@@ -86,7 +86,7 @@ class Block:
 
     def _place_of(self, array: Array, spec: TensorSpec) -> _Place:
         size, problem = array.itemsize, None
-        if spec.dtype is not self._dtype:
+        if gradient_spec(spec).dtype is not self._dtype:
             problem = "a real or an imaginary part"
         elif not spec.same_layout(spec_of(spec.shape, spec.dtype)):
             problem = f"a tensor in {spec.format}"

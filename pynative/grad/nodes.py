@@ -3,7 +3,8 @@
 import weakref
 from typing import Any
 
-from ops.spec import TensorSpec
+from ops.dtype import FLOAT8, float32
+from ops.spec import TensorSpec, spec_of
 from pynative.grad.steps import Step
 from pynative.mode import current_mode
 from pynative.pipeline.location import caller
@@ -16,6 +17,11 @@ Edge = tuple[Step, Any, tuple[Any, ...]]
 
 Place = tuple[str, str, int]
 """A scope, a file and a line. Making a ``Location`` would cost as much as a small op."""
+
+
+def gradient_spec(spec: TensorSpec) -> TensorSpec:
+    """That of a tensor's gradient. float8 has no arithmetic, so its gradient is in float32."""
+    return spec_of(spec.shape, float32).with_device(spec.device) if spec.dtype in FLOAT8 else spec
 
 
 class Node:
@@ -31,7 +37,7 @@ class Node:
     parts: "list[Node | TensorSpec] | None" = None
 
     def __init__(self, spec: TensorSpec, edges: list[Edge], place: Place) -> None:
-        self.spec, self.edges, self.place = spec, edges, place
+        self.spec, self.edges, self.place = gradient_spec(spec), edges, place
 
     @property
     def location(self) -> Location:

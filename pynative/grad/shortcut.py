@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ops.dtype import Kind
+from ops.dtype import FLOAT8, Kind
 from pynative.backend.cpu import HostArray
 from pynative.grad.nodes import Node
 from pynative.mode import current_mode
@@ -21,7 +21,9 @@ def is_usual(plan: Plan) -> bool:
     if not op.trusted or op.view or not plan.out_specs or not is_plain(plan):
         return False
     has_only_tensors = not recipe.readers and not recipe.attribute_positions
-    return has_only_tensors and bool(recipe.steps) and plan.out_spec.dtype.category >= Kind.FLOAT
+    dtype = plan.out_spec.dtype
+    has_own_gradient = dtype.category >= Kind.FLOAT and dtype not in FLOAT8
+    return has_only_tensors and bool(recipe.steps) and has_own_gradient
 
 
 def quick_finish(plan: Plan) -> Callable[[Plan, Any, Sequence[Any]], Any]:

@@ -85,7 +85,7 @@ class Tape:
     def _write_block(self, array: Array, node: Node) -> Block:
         """Give the part of a block that lies under ``array`` the value of ``node``."""
         owner = owner_of(array)
-        block = self.blocks.get(id(owner)) or Block(owner, node.spec.dtype)
+        block = self.blocks.get(id(owner)) or Block(owner, node.spec.dtype, array.itemsize)
         self.blocks[id(owner)] = block
         self.nodes.append(written := block.write(node, array))
         if node in self._unrelated:

@@ -8,12 +8,12 @@ from typing import Any
 
 from ops.attributes import check_for
 from ops.device import CPU
-from ops.dtype import Kind
+from ops.dtype import FLOAT8, Kind
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.backend.kept_casts import Keeper, Master
 from pynative.backend.ownership import owner_of
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
-from pynative.grad.nodes import Node
+from pynative.grad.nodes import Node, gradient_spec
 from pynative.grad.saved import copy_saved, saved_tensors
 from pynative.grad.tape import Tape
 from pynative.grad.trees import leaves_like, leaves_of, map_tree
@@ -22,7 +22,6 @@ from pynative.pipeline.location import caller
 from pynative.tensor import Tensor, wrap
 
 _pn: Any = sys.modules["pynative"]
-_FLOAT = Kind.FLOAT
 Positions = int | tuple[int, ...] | None
 _check_positions, _check_bool = check_for(Positions), check_for(bool)
 
@@ -190,7 +189,7 @@ class _Run:
         return result
 
     def _watch_weight(self, weight: Any) -> Node:
-        if not isinstance(weight, Tensor) or weight._spec.dtype.category < _FLOAT:
+        if not isinstance(weight, Tensor) or not _has_gradient(weight):
             raise self._not_floating(weight, weight)
         if weight._master is not None:
             self.versions[weight._master] = weight._master.version
@@ -204,7 +203,7 @@ class _Run:
             tensor = value if isinstance(value, Tensor) else _pn.asarray(value)
         except DispatchError:
             raise self._not_floating(value, value) from None
-        if tensor._spec.dtype.category < _FLOAT:
+        if not _has_gradient(tensor):
             raise self._not_floating(value, tensor)
         alias = wrap(tensor._data, tensor._spec, tensor._master)
         alias._origin = getattr(tensor, "_origin", None)
@@ -216,6 +215,8 @@ class _Run:
     def _not_floating(self, leaf: Any, read: Any) -> DispatchError:
         leaves = [pair for name, x in self._trees.items() for pair in leaves_of(x, name).items()]
         path = next(path for path, each in leaves if each is leaf)
+        if isinstance(read, Tensor) and read.dtype in FLOAT8:
+            return self._error(f"{path} is {read.spec}, which is for storage", " Use pn.astype.")
         if isinstance(read, Tensor):
             return self._error(f"{path} is {read.spec}, and only floats have gradients")
         return self._error(f"{path} must be a tensor of floats, not {shown(leaf)}")
@@ -249,7 +250,7 @@ class _Run:
         seeds = []
         for path in needed:
             out, node = self.outputs[path]
-            seed = _pn.asarray(given[path], dtype=out.dtype, copy=True)
+            seed = _pn.asarray(given[path], dtype=gradient_spec(out.spec).dtype, copy=True)
             if seed.shape != out.shape:
                 problem = f"the gradient{path} is {seed.spec}, but the result{path} is {out.spec}"
                 raise DispatchValueError(f"vjp: {problem}, at {caller()}.")
@@ -285,6 +286,10 @@ class _Run:
 
     def _error(self, problem: str, hint: str = "") -> DispatchError:
         return DispatchTypeError(f"{self._tool}: {problem}, at {caller()}.{hint}")
+
+
+def _has_gradient(tensor: Tensor) -> bool:
+    return tensor._spec.dtype.category >= Kind.FLOAT and tensor._spec.dtype not in FLOAT8
 
 
 def _owned(gradient: Tensor, owners: set[int]) -> Tensor:

@@ -1,7 +1,7 @@
 """Stage 2: inside ``autocast``, cast the floating inputs."""
 
 from ops.args import MAIN_GROUP
-from ops.dtype import Float, Number, accepts, float32
+from ops.dtype import FLOAT8, Float, Number, accepts, float32
 from pynative.mode import Mode, Policy
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Parameter
@@ -24,7 +24,7 @@ def _cast_operand(
     """MindSpore's ``DoParamMixPrecisionCast``, and its ``DoParamMixPrecisionCastTuple``."""
     op, spec, rule = info.op_def, operand.spec, operand.input_rule
     shares_memory = rule.write or (op.view and operand is info.bound[0])
-    if spec.weak or shares_memory or not isinstance(spec.dtype, Float):
+    if spec.weak or shares_memory or not isinstance(spec.dtype, Float) or spec.dtype in FLOAT8:
         return
     dtype, reason = decide(op.name, op.autocast, rule.autocast, policy, kept_by)
     if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):

@@ -2,7 +2,7 @@
 
 from ops.args import ANY_FORMAT, MAIN_GROUP
 from ops.casting import check_keeps_imaginary
-from ops.dtype import Kind, Number, accepts, bool_
+from ops.dtype import FLOAT8, Kind, Number, accepts, bool_, holds_every
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, listed, reworded
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
@@ -27,20 +27,28 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     op = info.op_def
     groups: dict[object, list[Operand]] = {}
     data = []
+    fills = []
     misplaced = []
     for operand in info.operands:
         if operand.spec.layout is not None or operand.input_rule.format is not _PLAIN:
             misplaced.append(operand)
         if operand.input_rule.reads == "data":
             data.append(operand)
+        elif operand.input_rule.reads == "fill":
+            fills.append(operand)
         else:
             groups.setdefault(operand.input_rule.group or operand, []).append(operand)
 
+    for operand in info.operands:
+        if operand.spec.dtype in FLOAT8:
+            _check_takes_float8(info, operand)
     for name, members in groups.items():
         dtype = _cast_group(info, mode, members, name == MAIN_GROUP)
         if name == MAIN_GROUP:
             info.result_dtype = bool_ if op.promote == "compare" else dtype
 
+    for operand in fills:
+        _cast_fill(info, operand, info.result_dtype or operand.spec.dtype)
     if op.default_dtype and info.attrs["dtype"] is None:
         planned = {name: info.attrs[name] for name in op.planned}
         info.attrs["dtype"] = op.default_dtype(mode.rules, *info.inputs, **planned)
@@ -52,6 +60,26 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     for operand in misplaced:
         _convert_format(info, operand)
     place(info)
+
+
+def _cast_fill(info: FrontendOpRunInfo, fill: Operand, dtype: Number) -> None:
+    own = fill.spec.dtype
+    check_keeps_imaginary(fill.name, own, dtype)
+    if fill.spec.weak:
+        is_float_for_ints = dtype.category is Kind.INT and own.category is Kind.FLOAT
+        fill.spec = spec_of((), own if is_float_for_ints else dtype)
+    elif own is not dtype and (dtype.category is not Kind.INT or holds_every(dtype, own)):
+        info.cast(fill, "signature_cast", dtype, "it takes the dtype of what it fills")
+
+
+def _check_takes_float8(info: FrontendOpRunInfo, operand: Operand) -> None:
+    rule, dtype = operand.input_rule, operand.spec.dtype
+    if dtype not in (*rule.dtypes, *(info.op_def.dtypes if rule.group == MAIN_GROUP else ())):
+        hint = "" if info.op_def.builtin else " Or name it in the op's dtypes."
+        raise DispatchTypeError(
+            f"{operand.name} is {dtype}, which is for storage and not for arithmetic.\n"
+            f"Cast it first, as in pn.astype({operand.name}, pn.float32).{hint}"
+        )
 
 
 def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:

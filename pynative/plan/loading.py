@@ -76,6 +76,8 @@ def _operand_loader(plan: "Plan", casts: OperandCasts | None) -> Loader:
         return _target_loader(plan, casts)
     if plan.is_backends_kernel:
         return _uncast_loader(plan, casts)
+    if plan.casts_in_kernel and casts.kind == "tensor":
+        return load_data
     load = _casting_loader(plan.op, casts)
     if casts.layouts and not plan.op.any_format and needs_relayout(*casts.layouts):
         given, wanted = casts.layouts

@@ -45,6 +45,8 @@ class Plan:
     kernel: Callable[..., Any] = field(init=False, repr=False)
     is_backends_kernel: bool = field(init=False, repr=False)
     """Whether the kernel is the backend's, which casts and rounds by itself, or the op's."""
+    casts_in_kernel: bool = field(init=False, repr=False)
+    """Whether the op's kernel is wrapped in one that casts the tensors, a block at a time."""
     is_simple: bool = field(init=False, repr=False)
     """Whether the kernel is trusted, takes no keywords and writes nothing."""
     needs_quiet: bool = field(init=False, repr=False)

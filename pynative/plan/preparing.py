@@ -8,6 +8,7 @@ from pynative.backend import BACKENDS
 from pynative.backend.converting import rounding_to
 from pynative.backend.relayout import writing_through
 from pynative.plan import loading, results
+from pynative.plan.large_calls import casting_kernel
 
 if TYPE_CHECKING:
     from pynative.plan.plan import Plan
@@ -20,7 +21,9 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
     op = plan.op
     backends_kernel = BACKENDS[plan.device].kernel(plan)
     plan.is_backends_kernel = backends_kernel is not None
-    if similar and similar.is_backends_kernel != plan.is_backends_kernel:
+    large_kernel = None if backends_kernel else casting_kernel(plan)
+    plan.casts_in_kernel = large_kernel is not None
+    if similar and _who_casts(similar) != _who_casts(plan):
         similar = None
     plan.loaders = similar.loaders if similar else loading.loaders(plan)
     plan.arguments = [None] * len(op.args)
@@ -28,7 +31,7 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
         plan.arguments[position] = plan.attributes[op.args[position].name]
     plan.keywords = op.keyword_only
 
-    plan.kernel = backends_kernel or _own_kernel(plan)
+    plan.kernel = backends_kernel or large_kernel or _own_kernel(plan)
     if op.is_variadic:
         plan.kernel = _spreading_last(plan.kernel)
     plan.is_simple = op.trusted and not plan.keywords and not op.writes
@@ -45,6 +48,10 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
     if plan.is_taped:
         plan.finish, plan.out_dtype = results.recording(plan), None
     return plan
+
+
+def _who_casts(plan: "Plan") -> tuple[bool, bool]:
+    return plan.is_backends_kernel, plan.casts_in_kernel
 
 
 def _own_kernel(plan: "Plan") -> Kernel:
@@ -73,6 +80,6 @@ def _spreading_last(kernel: Kernel) -> Kernel:
 def _is_widened(plan: "Plan") -> bool:
     """Whether a built-in's own kernel computes a new 16-bit result in float32."""
     op = plan.op
-    if not op.trusted or not op.widen or op.writes or plan.is_backends_kernel:
+    if not op.trusted or not op.widen or op.writes or any(_who_casts(plan)):
         return False
     return op.widen is True or any(each.kind == "number" for each in plan.operands)

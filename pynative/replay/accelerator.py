@@ -1,12 +1,12 @@
 """Loads the compiled replay, if it was built and ``PYNATIVE_PURE`` does not turn it off."""
 
-import importlib
 from types import ModuleType
 
 from ops.args import REQUIRED
 from ops.casting import QUIET_CONTEXT
+from ops.extensions import load_extension
 from ops.spec import TensorSpec, spec_of
-from pynative.mode import MODE, Mode, is_set
+from pynative.mode import MODE, Mode
 from pynative.plan import Plan, inputs, loading, results, running
 from pynative.replay import keys
 from pynative.replay.calls import Calls
@@ -15,13 +15,8 @@ from pynative.tensor import Tensor
 
 def load_compiled(entry_class: type) -> ModuleType | None:
     """The C module, ready for use. None where the Python replay must serve."""
-    if is_set("PYNATIVE_PURE"):
-        return None
-    try:
-        module = importlib.import_module("pynative.replay._compiled")
-    except ImportError:
-        return None
-    return module if _connect(module, entry_class) else None
+    module: ModuleType | None = load_extension("pynative.replay._compiled")
+    return module if module and _connect(module, entry_class) else None
 
 
 def _connect(module: ModuleType, entry_class: type) -> bool:

@@ -58,6 +58,10 @@ SAMPLES = {
         (floats(2, 2, 3), floats(2, 3, 3), floats(2, 3, 2), {"is_causal": True}),
         (floats(2, 3), floats(3, 3), floats(3, 2), bools(2, 3)),
         (floats(2, 3), floats(3, 3), floats(3, 2), floats(3), {"scale": 0.5}),
+        (
+            *(floats(4, 2, 3), floats(2, 3, 3), floats(1, 3, 2), bools(2, 3)),
+            {"is_causal": True, "enable_gqa": True},
+        ),
     ],
     "cross_entropy": [
         (floats(2, 3), CLASSES),
@@ -65,5 +69,28 @@ SAMPLES = {
         (floats(2, 3), floats(2, 3), {"reduction": "none"}),
     ],
     "label_residuals": [(floats(2, 3), CLASSES, -100, True), (floats(2, 3), CLASSES, 0, False)],
+    "nll_loss": [
+        (floats(2, 3), CLASSES),
+        (floats(2, 3), CLASSES, floats(3), {"ignore_index": 0}),
+        (floats(2, 2, 3), PLACES, floats(2), {"reduction": "none"}),
+    ],
+    "binary_cross_entropy_with_logits": [
+        (floats(2, 3), floats(2, 3)),
+        (floats(2, 3), floats(2, 3), floats(2, 1), {"pos_weight": floats(3), "reduction": "none"}),
+    ],
+    "elu": [(floats(2, 3),), (floats(3) - 3, 0.5)],
+    "glu": [(floats(3, 4),), (floats(2, 3), 0)],
+    "normalize": [(floats(2, 3),), (floats(2, 3), 1.0, 0), (floats(2, 3), {"eps": 100.0})],
+    "scatter": [(floats(2, 3), 0, PLACES, floats(2, 4)), (floats(2, 3), -1, PLACES[:1], 1)],
+    "masked_fill": [(floats(2, 3), bools(3), 1), (floats(3), bools(2, 1), floats())],
+    "nan_to_num": [(floats(2, 3),), (floats(3), 1.0, 2.0, 3.0)],
+    "isclose": [(floats(2, 3), floats(3)), (floats(3), floats(), {"atol": 2.0})],
+    "allclose": [(floats(2, 3), floats(3)), (floats(3), floats(3))],
+    "interpolate": [
+        (floats(2, 2, 3), 5),
+        (floats(1, 2, 3, 2), (4, 3), {"mode": "bilinear"}),
+        (floats(2, 1, 3, 2), {"scale_factor": 1.5, "mode": "bilinear", "align_corners": True}),
+    ],
+    "adaptive_avg_pool2d": [(floats(2, 2, 5, 3), 2), (floats(2, 3, 2), (4, None))],
     "mse_loss": [(floats(2, 3), floats(2, 3)), (floats(2, 3), floats(3), {"reduction": "none"})],
 }

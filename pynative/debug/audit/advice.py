@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ops.dtype import float16
-from pynative.debug.audit.findings import Finding, Kind
+from ops.dtype import FLOAT8, FLOATS, float16
+from pynative.debug.audit.findings import Finding, Kind, figure
 from pynative.debug.audit.grouping import Group
 from pynative.debug.audit.patterns import exact_patterns
 from pynative.grad.scaling import FLOOR
@@ -20,6 +20,9 @@ def fix_for(report: "Report", group: Group) -> str:
     """The words after ``Fix:``."""
     if report.loss_scale is not None:
         return _scale_the_loss(report)
+    if group.first.dtype in FLOAT8 and group.first.kind is not Kind.INACCURATE:
+        most = figure(FLOATS[group.first.dtype].max)
+        return f"scale these values before the cast, so that the greatest is just under {most}."
     if group.first.is_torchs:
         return _in_torchs_words(report, group)
     name = group.first.op_name

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ops.device import CPU
-from ops.dtype import HALVES, float32
+from ops.dtype import HALVES, NARROW, float32
 from ops.errors import DispatchValueError, a_or_an
 from pynative.backend.ownership import Borrowed
 from pynative.debug.audit import threads
@@ -103,7 +103,7 @@ class Auditor(Scope[None]):
                 dtypes = [each.spec.dtype for each in info.operands] + [
                     x.dtype for x in info.outputs
                 ]
-                step.low = step.low or next((each for each in dtypes if each in HALVES), None)
+                step.low = step.low or next((each for each in NARROW if each in dtypes), None)
         elif info.stage == "predict":
             self._before(info)
             with self._aside():

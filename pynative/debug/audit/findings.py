@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from ops.casting import Array
-from ops.dtype import Number, bfloat16, float16
+from ops.dtype import FLOATS, Number, bfloat16, float8_e4m3fn, float8_e5m2, float16
 from pynative.debug.audit.measures import far_from, is_exact
 from pynative.debug.tables import printable
 from pynative.run_info import FrontendOpRunInfo, Location, OpGradInfo
@@ -22,21 +22,8 @@ class Kind(enum.StrEnum):
     INACCURATE = "loss of accuracy"
 
 
-class Limits(NamedTuple):
-    """Where a 16-bit float gives out."""
-
-    overflows: float
-    """Sizes from here up round to inf."""
-    vanishes: float
-    """Sizes from here down round to 0."""
-    tolerance: float
-    """A relative error above this is more than ordinary rounding."""
-
-
-LIMITS = {
-    float16: Limits(65520.0, 2.0**-25, 1e-2),
-    bfloat16: Limits(511 * 2.0**119, 2.0**-134, 5e-2),
-}
+TOLERANCE = {float16: 1e-2, bfloat16: 5e-2, float8_e4m3fn: 0.125, float8_e5m2: 0.25}
+"""A relative error above this is more than ordinary rounding."""
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)
@@ -174,13 +161,13 @@ def _greatest(values: Array, mask: Array) -> tuple[tuple[int, ...], int]:
 
 
 def out_of_range(values: Array, dtype: Number) -> dict[Kind, Array]:
-    """The elements that a cast to a 16-bit float takes to inf, and those that it takes to 0."""
-    limits = LIMITS[dtype]
+    """The elements that a cast to a narrow float takes out of range, or to 0."""
+    limits = FLOATS[dtype]
     sizes = np.abs(values.astype(np.float64) if is_exact(values) else values)
     masks = {}
     if not sizes.max(initial=0) < limits.overflows:
         masks[Kind.OVERFLOW] = np.isfinite(sizes) & (sizes >= limits.overflows)
-    if (tiny := sizes <= limits.vanishes).any():
+    if (tiny := sizes <= limits.smallest / 2).any():
         masks[Kind.UNDERFLOW] = tiny & (sizes > 0)
     return {kind: np.asarray(mask) for kind, mask in masks.items() if mask.any()}
 
@@ -193,8 +180,8 @@ def wrong_elements(
     came: Array, due: Array, dtype: Number, in_casts: list[Finding]
 ) -> list[tuple[Cause, Array]]:
     """Where a result is not what was ``due`` from its own inputs, by cause."""
-    limits, finite, sizes = LIMITS[dtype], np.isfinite(due), np.abs(due)
-    far = far_from(came, due, limits.tolerance)
+    limits, finite, sizes = FLOATS[dtype], np.isfinite(due), np.abs(due)
+    far = far_from(came, due, TOLERANCE[dtype])
     zeroed = (came == 0) & (due != 0) & finite
     if not far.any() and not zeroed.any():
         return []
@@ -202,9 +189,9 @@ def wrong_elements(
     if overflowed := [each for each in in_casts if each.kind is Kind.OVERFLOW]:
         lots = [(overflowed, far | zeroed)]
     else:
-        infinite = np.isinf(came) & finite
+        infinite = (np.isinf(came) if limits.has_inf else np.isnan(came)) & finite
         too_great = infinite & (sizes >= limits.overflows) if in_casts else infinite
-        too_small = zeroed & (sizes <= limits.vanishes)
+        too_small = zeroed & (sizes <= limits.smallest / 2)
         rest = (far | zeroed if in_casts else far) & ~too_great & ~too_small
         lots = [(Kind.OVERFLOW, too_great), (Kind.UNDERFLOW, too_small)]
         if in_casts:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ops.dtype import float16
+from ops.dtype import FLOATS, float16
 from pynative.debug.audit.faults import Fault, findings_of
-from pynative.debug.audit.findings import LIMITS, Finding, Kind
+from pynative.debug.audit.findings import Finding, Kind
 from pynative.debug.audit.ledger import Blame, Ledger
 from pynative.debug.audit.measures import magnitudes, norm, same, values_of
 from pynative.debug.audit.memory import Memory
@@ -53,7 +53,7 @@ class Gradients:
         """From the true sizes of the float16 gradients so far, if there were any."""
         if not self._greatest:
             return None
-        most = math.ceil(math.log2(LIMITS[float16].overflows / self._greatest)) - 1
+        most = math.ceil(math.log2(FLOATS[float16].overflows / self._greatest)) - 1
         typical = min(self._least_typical, self._greatest)
         return Scales(math.ceil(math.log2(_SUBNORMAL_ERROR / _SAFE_ERROR / typical)), most)
 

@@ -7,10 +7,10 @@ import attrs
 import numpy as np
 
 from ops.casting import Array
-from ops.dtype import HALVES, Number, bfloat16, float16
+from ops.dtype import FLOATS, NARROW, Number, float16
 from pynative.backend.ownership import has_moved
 from pynative.debug.audit.faults import Fault, Loss, findings_of
-from pynative.debug.audit.findings import LIMITS, Finding, Gap, Kind, Range
+from pynative.debug.audit.findings import TOLERANCE, Finding, Gap, Kind, Range
 from pynative.debug.audit.measures import (
     far_from,
     is_exact,
@@ -74,13 +74,13 @@ class Ledger:
 
     @property
     def dtype(self) -> Number:
-        """The 16-bit dtype of the run. Of both, the one with the narrower range."""
-        return bfloat16 if list(self.lows) == [bfloat16] else float16
+        """The narrow dtype of the run. Of several, the one with the least range."""
+        return min(self.lows, key=lambda each: FLOATS[each].max, default=float16)
 
     @property
     def tolerance(self) -> float:
         """The relative error that rounding may cause."""
-        return LIMITS[bfloat16 if bfloat16 in self.lows else float16].tolerance
+        return max(TOLERANCE[each] for each in self.lows or [float16])
 
     def add_gap(self, location: Location, reason: str, once: bool = False) -> None:
         """Note that a value was lost from sight. With ``once``, a reason is noted at one place."""
@@ -91,7 +91,7 @@ class Ledger:
     def take_in_outside_writes(self, tensor: Tensor, location: Location) -> None:
         """Before a tensor is used, give every run what NumPy has written into it."""
         memory = self.memories.find(tensor)
-        if memory and memory.take_in_outside_writes(tensor) and tensor.dtype in HALVES:
+        if memory and memory.take_in_outside_writes(tensor) and tensor.dtype in NARROW:
             self.add_gap(location, f"a {tensor.dtype} tensor had been written through NumPy")
 
     def blame(

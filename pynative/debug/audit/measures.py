@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from ops.casting import Array
-from ops.dtype import HALVES
+from ops.casting import Array, widen
 from pynative.tensor import Tensor
 
 _MASK = 1e4  # From this size up, a value may be a mask and not a magnitude.
@@ -15,9 +14,8 @@ _SAMPLE = 4096
 
 
 def values_of(tensor: Tensor) -> Array:
-    """A tensor's values, with 16-bit floats in float32."""
-    values = tensor._values()
-    return values.astype(np.float32) if tensor.dtype in HALVES else values
+    """A tensor's values, with narrow floats in float32."""
+    return widen(tensor._values())
 
 
 def is_exact(x: Array) -> bool:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from ops.casting import Array, widened
-from ops.dtype import HALVES, Number
+from ops.casting import Array, cast, widened
+from ops.dtype import NARROW, Number
 from ops.spec import TensorSpec
 from pynative.backend import ownership
 from pynative.debug.audit.faults import Fault, Loss
@@ -59,7 +59,7 @@ class Memory:
     def real(self) -> Array:
         """A new mirror with the real run's values. The caller holds a tensor in this memory."""
         block = (ctypes.c_ubyte * (self._count * self._itemsize)).from_address(self._start)
-        return np.frombuffer(block, self.dtype.dtype).astype(widened(self.dtype).dtype)
+        return cast(np.frombuffer(block, self.dtype.dtype), widened(self.dtype))
 
     def mirror(self) -> Array:
         """The wide run's mirror, made now if there is none."""
@@ -74,7 +74,7 @@ class Memory:
         data, dtype = tensor._data, widened(tensor.dtype)
         if not data.size:
             return widen(tensor, copy=True)
-        scale = 2 if tensor.dtype in HALVES else 1
+        scale = dtype.nbits // tensor.dtype.nbits
         offset = (data.ctypes.data - self._start) * scale
         strides = [stride * scale for stride in data.strides]
         array = np.ndarray(data.shape, dtype.dtype, mirror, offset, strides)
@@ -125,11 +125,11 @@ def _spec_in(spec: TensorSpec, dtype: Number) -> TensorSpec:
 
 
 def widen(tensor: Tensor, copy: bool = False) -> Tensor:
-    """A tensor in float32 if it has 16 bits."""
-    if not copy and tensor.dtype not in HALVES:
+    """A tensor in float32 if it is narrower."""
+    if not copy and tensor.dtype not in NARROW:
         return wrap(tensor._data, tensor.spec)  # No Parameter, so that no cast of it is kept.
     dtype = widened(tensor.dtype)
-    return wrap(tensor._data.astype(dtype.dtype), _spec_in(tensor.spec, dtype))
+    return wrap(cast(tensor._data, dtype), _spec_in(tensor.spec, dtype))
 
 
 def put(target: Tensor, values: Array) -> None:
@@ -181,4 +181,4 @@ def owner_of(tensor: Tensor) -> Array:
 
 
 def _key(owner: Array, tensor: Tensor) -> tuple[int, Number | None]:
-    return id(owner), tensor.dtype if tensor.dtype in HALVES else None
+    return id(owner), tensor.dtype if tensor.dtype in NARROW else None

@@ -6,10 +6,9 @@ import attrs
 import numpy as np
 
 from ops.casting import Array, cast
-from ops.dtype import HALVES, Number
+from ops.dtype import FLOATS, NARROW, Number
 from pynative.debug.audit.faults import Fault, Loss
 from pynative.debug.audit.findings import (
-    LIMITS,
     Finding,
     Kind,
     Range,
@@ -37,7 +36,7 @@ def findings_in_casts(
         dtypes = [each.target for each in casts.get(operand.name, ())]
         if operand.given.weak and not info.op_def.widen:
             dtypes = [operand.spec.dtype]
-        for dtype in (each for each in HALVES if each in dtypes):
+        for dtype in (each for each in NARROW if each in dtypes):
             found += _in_cast(
                 info, ledger, operand.name, real_inputs.get(operand, operand.value), dtype
             )
@@ -116,11 +115,11 @@ def _start_faults(
 
 def _comes_from_inputs(kind: Kind, result: Result, dtype: Number) -> Array | np.bool_:
     """Where a result is out of range only because its inputs were wrong already."""
-    limits, due, true = LIMITS[dtype], np.abs(result.due), np.abs(result.true)
+    limits, due, true = FLOATS[dtype], np.abs(result.due), np.abs(result.true)
     if kind is Kind.OVERFLOW:
         return (due >= limits.overflows) & ~(np.isfinite(true) & (true >= limits.overflows / 2))
     if kind is Kind.UNDERFLOW:
-        return ~((true > 0) & (true <= limits.vanishes * 2))
+        return ~((true > 0) & (true <= limits.smallest))
     return np.False_
 
 

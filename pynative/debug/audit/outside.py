@@ -10,7 +10,7 @@ import numpy as np
 
 from ops.binding import bind
 from ops.device import CPU
-from ops.dtype import HALVES
+from ops.dtype import NARROW
 from ops.errors import DispatchError
 from pynative.api.exchange import READ_NO_VALUES
 from pynative.debug.audit.gradients import Gradients
@@ -55,7 +55,7 @@ class Outside:
             self._ledger.judge(tensor)
             if is_lent:
                 self._ledger.memories.of(tensor).lend(is_writable=tensor._master is None)
-                if tensor.dtype in HALVES:
+                if tensor.dtype in NARROW:
                     self._lent.add(_digest(tensor._values()))
 
     def truncated(self, tensor: Tensor) -> None:
@@ -66,7 +66,7 @@ class Outside:
 
     def computed_by_numpy(self, tensor: Tensor, function_name: str) -> None:
         """NumPy computes in the tensor's own 16 bits, where we cannot see."""
-        if self._follows(tensor) and tensor.dtype in HALVES and function_name not in READ_NO_VALUES:
+        if self._follows(tensor) and tensor.dtype in NARROW and function_name not in READ_NO_VALUES:
             reason = f"NumPy's {function_name} computed on a {tensor.dtype} tensor"
             self._ledger.add_gap(caller(), reason)
 
@@ -95,7 +95,7 @@ class Outside:
 
     def replaced(self, old: Tensor, new: Tensor) -> None:
         """As in ``weight.data = weight.data - step``, which is judged by the change."""
-        if self._follows(new) and new.dtype in HALVES and old.spec == new.spec:
+        if self._follows(new) and new.dtype in NARROW and old.spec == new.spec:
             with self._aside():
                 self._ledger.replace(old, new)
 
@@ -179,7 +179,7 @@ class Outside:
             except DispatchError:  # The rule set refuses to promote them.
                 self._ledger.add_gap(caller(), "a list of tensors of several dtypes was read")
                 return
-        if isinstance(data, Tensor) or tensor.dtype in HALVES:
+        if isinstance(data, Tensor) or tensor.dtype in NARROW:
             info = explain("asarray", data, dtype=tensor.dtype, copy=True)
             info.outputs = (tensor,)
             Step(info, self._ledger).finish()

@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from ops.dtype import Number
-from pynative.api.inspection import finfo
+from ops.dtype import FLOATS, Number
 from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
 from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.markup import document, table, text
@@ -93,9 +92,8 @@ _LEGEND = "<p>{}</p>".format(
 
 
 def _limits(dtype: Number) -> dict[str, float]:
-    info = finfo(dtype)
-    least = info.smallest_normal
-    return {"greatest": info.max, "least normal": least, "least": least * info.eps}
+    facts = FLOATS[dtype]
+    return {"greatest": facts.max, "least normal": facts.smallest_normal, "least": facts.smallest}
 
 
 def _svg(report: Plotted, marked: Sequence[Finding]) -> str:

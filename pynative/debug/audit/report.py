@@ -7,8 +7,7 @@ from typing import Any
 
 import attrs
 
-from ops.dtype import Number
-from pynative.api.inspection import finfo
+from ops.dtype import FLOATS, Number
 from pynative.debug.audit.advice import fix_for
 from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
 from pynative.debug.audit.gradients import Scales
@@ -111,13 +110,12 @@ def _listed(lines: list[str], what: str) -> list[str]:
 
 def _diagnosis(group: Group) -> list[str]:
     culprit = group.first
-    dtype, info = culprit.dtype, finfo(culprit.dtype)
-    least = info.smallest_normal * info.eps
+    dtype, info = culprit.dtype, FLOATS[culprit.dtype]
     limit = ""
     if culprit.kind is Kind.OVERFLOW and culprit.magnitude > info.max / 2:
         limit = f", and {dtype} ends at {figure(info.max)}"
     elif culprit.kind is Kind.UNDERFLOW:
-        limit = f", and {dtype} has nothing below {figure(least)}"
+        limit = f", and {dtype} has nothing below {figure(info.smallest)}"
     worst = f"The worst of {culprit.count:,} elements," if culprit.count > 1 else "Element"
     place = f"{list(culprit.index)}{',' if culprit.count > 1 else ''}"
     true, came = culprit.figures

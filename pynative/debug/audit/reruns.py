@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from ops.casting import widened
-from ops.dtype import Kind, Number, float16
+from ops.dtype import FLOATS, Kind, Number, float16
 from ops.errors import reraise_if_from_signal
 from pynative.backend.reading import NESTING
-from pynative.debug.audit.findings import LIMITS
 from pynative.debug.audit.opening import holds_tensors
 from pynative.dispatch import run_op
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -35,7 +34,7 @@ def bounds_at_the_limit(info: FrontendOpRunInfo, has_faults: bool) -> dict[Opera
     is_comparison = has_faults and op.answers_to(*_COMPARISONS)
     if not op.trusted or not (is_comparison or op.answers_to(*_CLAMPS)):
         return {}
-    limit, lifted = LIMITS[float16].overflows, {}
+    limit, lifted = FLOATS[float16].overflows, {}
     for each in info.operands[1:] if op.answers_to("clip") else info.operands:
         if each.given.shape == () and each.spec.dtype.category is Kind.FLOAT:
             bound = float(each.value)

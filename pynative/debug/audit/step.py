@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ops.casting import Array, cast, widened
-from ops.dtype import HALVES, Number
+from ops.dtype import NARROW, Number
 from pynative.debug.audit import origins
 from pynative.debug.audit.faults import Fault, Run, runs_for, runs_for_write
 from pynative.debug.audit.ledger import Blame, Ledger
@@ -26,8 +26,8 @@ class Step:
 
     def __init__(self, info: FrontendOpRunInfo, ledger: Ledger) -> None:
         self.info, self.op, self.ledger = info, info.op_def, ledger
-        self.low = _first_half([each.spec.dtype for each in info.operands])
-        """The 16-bit dtype that the call computes in, if any. An op in its kernel may set it."""
+        self.low = _narrowest([each.spec.dtype for each in info.operands])
+        """The narrow dtype that the call or an op in its kernel rounds to, if any."""
         self._memories = ledger.memories
         self._tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
         self._targets = [each for each in self._tensors if each.input_rule.write]
@@ -49,7 +49,7 @@ class Step:
 
     def finish(self) -> None:
         """Compute the call's results in the other runs, and look for what goes wrong in it."""
-        self.low = self.low or _first_half([each.dtype for each in self.info.outputs])
+        self.low = _narrowest([self.low, *(each.dtype for each in self.info.outputs)])
         results, views = self._results()
         if views and not results:
             self._follow_views(views)
@@ -285,8 +285,8 @@ class Step:
         self.ledger.add_gap(self.info.location, f"{self.info.op_name} {reason}")
 
 
-def _first_half(dtypes: list[Number]) -> Number | None:
-    return next((each for each in dtypes if each in HALVES), None)
+def _narrowest(dtypes: Sequence[Number | None]) -> Number | None:
+    return next((each for each in NARROW if each in dtypes), None)
 
 
 def _shapes(arrays: list[Array]) -> list[tuple[int, ...]]:

@@ -8,13 +8,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ops.casting import Array
-from ops.dtype import HALVES, Number, float32
+from ops.dtype import FLOATS, HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.backend.ownership import has_moved
 from pynative.backend.reading import is_array
 from pynative.debug.audit import threads
 from pynative.debug.audit.auditor import Auditor, check_on_cpu, has_16_bit_weights
-from pynative.debug.audit.findings import LIMITS
 from pynative.debug.audit.ledger import Ledger
 from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.debug.audit.opening import leaves
@@ -195,7 +194,7 @@ class Trials:
             if each.spec.dtype in HALVES and each.given.dtype is not each.spec.dtype
         ]
         self._may_overflow = any(np.isinf(values_of(each)).any() for each in made) or any(
-            self._peak_of_input(each) >= LIMITS[self.dtype].overflows for each in cast_down
+            self._peak_of_input(each) >= FLOATS[self.dtype].overflows for each in cast_down
         )
 
     def _peak_of_input(self, value: Any) -> float:

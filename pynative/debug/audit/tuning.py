@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from ops.attributes import check_for
-from ops.dtype import HALVES, as_dtype
+from ops.dtype import FLOATS, HALVES, as_dtype
 from ops.errors import DispatchValueError, errors_of, listed
-from pynative.debug.audit.findings import LIMITS, figure
+from pynative.debug.audit.findings import figure
 from pynative.debug.audit.patterns import exact_patterns, pattern_for, sibling_groups
 from pynative.debug.audit.running import call_through
 from pynative.debug.audit.trials import Keep, Place, Trials, progress
@@ -139,7 +139,7 @@ class _Search:
     def _narrowed(self, group: Keep, rest: list[Keep]) -> list[Keep]:
         """The scopes of a group that are needed. If most are, the others soon will be too."""
         members = self.members.get(group, [])
-        limit = LIMITS[self.trials.dtype].overflows
+        limit = FLOATS[self.trials.dtype].overflows
         each_alone = [Keep("scope", (literal_pattern(scope),)) for scope in members]
         too_great = [
             keep
@@ -210,7 +210,7 @@ def _notes(trials: Trials, cure: autocast) -> list[str]:
         notes.append(f"nothing can stay in {trials.dtype} within an rtol of {trials.rtol:g}.")
     if trials.tolerated:
         notes.append(f"no autocast can cure the overflow in {_places(sorted(trials.tolerated))}.")
-    limit = LIMITS[trials.dtype].overflows
+    limit = FLOATS[trials.dtype].overflows
     if tight := [each for each in left if limit / 2 < trials.peaks.get(each, 0) < limit]:
         peak = figure(max(trials.peaks[each] for each in tight))
         notes.append(

@@ -1,5 +1,7 @@
 /* `run_plan` of plan/running.py, with the easy cases of loading.py and results.py. */
 
+#define FEW 256 /* Elements. For more, the loader's own cast may be quicker than NumPy's. */
+
 static PyObject *
 astype(PyObject *array, PyObject *dtype)
 {
@@ -25,7 +27,8 @@ load(PyObject *loader, PyObject *value)
     if (PyMethod_Check(loader) && peek(value, Tensor__master) == Py_None) {
         PyObject *dtype = peek(PyMethod_GET_SELF(loader), CastLoader_astype);
         PyObject *data = peek_data(value);
-        if (dtype && PyArray_DescrCheck(dtype) && data && PyArray_CheckExact(data))
+        int is_few = data && PyArray_CheckExact(data) && PyArray_SIZE((PyArrayObject *)data) <= FEW;
+        if (is_few && dtype && PyArray_DescrCheck(dtype))
             return astype(data, dtype);
     }
     return PyObject_CallOneArg(loader, value);

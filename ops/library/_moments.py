@@ -1,0 +1,37 @@
+"""Means and variances whose squares may leave the dtype's range, or cancel.
+
+The plain formulas come first. The lanes where a cheap check doubts them are done again with care.
+"""
+
+import numpy as np
+
+from ops.casting import Array
+from ops.dtype import FLOATS, from_numpy
+from ops.infer import Axes
+from ops.library._summation import accurate_sum, axes_of, count_along
+
+
+def is_in_range(mean_square: Array) -> Array:
+    """Where no square has overflowed, and those that vanished do not count. NaN is not."""
+    facts = FLOATS[from_numpy(mean_square.dtype)]
+    return (mean_square >= facts.smallest_normal / facts.eps) & (mean_square <= facts.max)
+
+
+def lanes_of(x: Array, axis: Axes, chosen: Array) -> Array:
+    """As rows, the elements that go into the ``chosen`` results of a reduction."""
+    axes = axes_of(x, axis)
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(chosen.size, count_along(x, axis))[chosen.ravel()]
+
+
+def scaled_rows(rows: Array, is_centred: bool) -> tuple[Array, Array, Array]:
+    """The rows in double precision over a power of two, their mean squares, and that power."""
+    rows = rows.astype(np.complex128 if rows.dtype.kind == "c" else np.float64)
+    _, exponents = np.frexp(np.abs(rows).max(-1, keepdims=True, initial=0))
+    scale = np.ldexp(0.5, exponents.clip(min=-1000))
+    rows /= scale
+    count = rows.shape[-1]
+    if is_centred:
+        for _ in range(2):  # The second time takes out the first mean's rounding.
+            rows -= accurate_sum(rows, -1, keepdims=True) / count
+    return rows, accurate_sum(np.abs(rows) ** 2, -1, keepdims=True) / count, scale

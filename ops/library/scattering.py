@@ -1,0 +1,92 @@
+"""Ops that put elements where an index says along an axis."""
+
+import math
+
+import numpy as np
+
+from ops.args import In
+from ops.casting import Array
+from ops.errors import DispatchValueError
+from ops.infer import checked_axis, same_size
+from ops.library._grad import Namespace, Spec, Tensor, resized, unchanged
+from ops.library._rules import MOVING, Fill, Indices, as_fill
+from ops.library._summation import SHORT
+from ops.library.indexing import check_bounds
+from ops.registry import builtin
+from ops.spec import TensorSpec
+
+
+def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
+    ranks = [each.ndim for each in (x, index, src)]
+    if (rank := same_size("the ranks of x, index and src", *ranks)) is not None:
+        axis = checked_axis(axis, rank)
+    for name, spec in (("src", src), ("x", x)):
+        for i, (n, limit) in enumerate(zip(index.shape or (), spec.shape or (), strict=False)):
+            is_scatter_axis = name == "x" and i == axis
+            if n is not None and limit is not None and n > limit and not is_scatter_axis:
+                raise DispatchValueError(f"index is longer than {name} along axis {i}.")
+    return x
+
+
+def _gathered(xp: Namespace, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """For each element of index, the one of x that it names."""
+    lanes = [slice(None if i == axis % x.ndim else size) for i, size in enumerate(index.shape)]
+    return xp.take_along_axis(x[tuple(lanes)], index, axis=axis)
+
+
+def _grad_scatter_add_src(
+    xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec
+) -> Tensor:
+    return resized(xp, _gathered(xp, g, axis, index), src_spec.shape)
+
+
+def _scattered(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Array]:
+    """The flat positions in x, and the elements of src that go there."""
+    axis %= x.ndim
+    check_bounds("index", index, axis, x.shape[axis], allow_negative=False)
+    places = index.astype(np.intp) * math.prod(x.shape[axis + 1 :])
+    for other, steps in enumerate(np.indices(index.shape, sparse=True)):
+        if other != axis:
+            places += steps * math.prod(x.shape[other + 1 :])
+    return places.ravel(), src[tuple(map(slice, index.shape))].ravel() if src.ndim else src
+
+
+@builtin(
+    infer=_infer_scatter_add,
+    widen=True,
+    aliases=["ScatterAddExt"],
+    grad={"x": unchanged, "src": _grad_scatter_add_src},
+)
+def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
+    """A copy of x, with each element of src added where index says along an axis."""
+    places, terms = _scattered(x, axis, index, src)
+    is_long = x.dtype == np.float32 and index.shape[axis] > SHORT  # The terms come one by one.
+    result = x.astype(np.float64 if is_long else x.dtype, "C")
+    np.add.at(result.ravel(), places, terms.astype(result.dtype, copy=False))
+    return result.astype(x.dtype, copy=False)
+
+
+def _infer_scatter(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec) -> TensorSpec:
+    return _infer_scatter_add(x, axis, index, index if src.shape == () else src)
+
+
+def _grad_scatter_src(xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec) -> Tensor:
+    """Where an index repeats, the last element wins."""
+    order = xp.reshape(xp.arange(index.size), index.shape)
+    winners = _gathered(xp, xp.scatter(xp.full(g.shape, -1), axis, index, order), axis, index)
+    gradient = xp.where(winners == order, _gathered(xp, g, axis, index), 0)
+    return resized(xp, gradient, src_spec.shape) if src_spec.shape else gradient
+
+
+@builtin(
+    MOVING,
+    infer=_infer_scatter,
+    aliases=["Scatter"],
+    grad={"x": lambda xp, g, axis, index: xp.scatter(g, axis, index, 0), "src": _grad_scatter_src},
+)
+def scatter(x: In, axis: int, index: Indices, src: Fill) -> Array:
+    """A copy of x, with each element of src, or one number, put where index says along an axis."""
+    places, values = _scattered(x, axis, index, src)
+    result = x.copy()
+    result.ravel()[places] = as_fill("src", values, x)
+    return result
