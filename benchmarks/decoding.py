@@ -43,6 +43,12 @@ def decode(model, cache, scope, argmax):
     return tokens
 
 
+def read_prompt(model, scope):
+    """One pass over 128 tokens."""
+    with scope():
+        return model(list(range(1000, 1128)), {})
+
+
 def main() -> None:
     example, theirs = load_example("gpt2"), load_example("gpt2")
     theirs.pn = TORCH
@@ -54,7 +60,7 @@ def main() -> None:
         "pynative, autocast float16": (ours, partial(pn.autocast, pn.float16), pn.argmax),
     }
     torch.set_num_threads(1)
-    runs = {}
+    runs, prompts = {}, {}
     # The casts of the weights last as long as the outermost autocast, as in a long generation.
     with threadpool_limits(1), pn.autocast(pn.float16), pn.autocast(None):
         for name, (model, scope, argmax) in contenders.items():
@@ -62,18 +68,20 @@ def main() -> None:
             with scope():
                 model(PROMPT[:-1], cache)
             runs[name] = partial(decode, model, cache, scope, argmax)
+            prompts[name] = partial(read_prompt, model, scope)
         assert runs["PyTorch, float32"]() == runs["pynative, float32"]()
         times = interleaved({name: Timer(run) for name, run in runs.items()}, rounds=6)
+        passes = interleaved({name: Timer(run) for name, run in prompts.items()}, rounds=20)
     rows = [
         [
             name,
             f"{TOKENS / seconds:.1f}",
             f"{seconds / times['PyTorch, float32']:.2f}",
-            f"{seconds / times['pynative, float32']:.2f}",
+            f"{passes[name] / passes['PyTorch, float32']:.2f}",
         ]
         for name, seconds in times.items()
     ]
-    header = ["Decoding", "Tokens a second", "Time / PyTorch's", "Time / our float32"]
+    header = ["distilgpt2", "Tokens a second", "Decoding / PyTorch's", "128 tokens / PyTorch's"]
     print(machine("numpy", "torch"), table(header, rows), sep="\n\n")
 
 

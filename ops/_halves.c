@@ -289,9 +289,11 @@ look_up_arrays(PyObject *Py_UNUSED(module), PyObject *args)
                           &PyArray_Type, &table))
         return NULL;
     npy_intp size = PyArray_ITEMSIZE(table);
-    if (PyArray_SIZE(table) != PATTERNS || !PyArray_IS_C_CONTIGUOUS(table) || (size != 2 && size != 4))
+    int is_table = PyArray_SIZE(table) == PATTERNS && PyArray_IS_C_CONTIGUOUS(table);
+    if (!is_table || (size != 2 && size != 4))
         return PyErr_Format(PyExc_ValueError, "a table has %d items of 2 or 4 bytes", PATTERNS);
-    return run(size == 2 ? look_up_2 : look_up_4, arrays, (npy_intp[]){2, size}, PyArray_BYTES(table));
+    Loop *loop = size == 2 ? look_up_2 : look_up_4;
+    return run(loop, arrays, (npy_intp[]){2, size}, PyArray_BYTES(table));
 }
 
 static PyObject *

@@ -75,7 +75,41 @@ EQUATIONS = {
 }
 
 CALLS = {
-    **dict.fromkeys(["relu", "sigmoid", "silu", "erf", "rsqrt"], ELEMENTWISE),
+    **dict.fromkeys(["relu", "sigmoid", "erf", "rsqrt"], ELEMENTWISE),
+    "silu": [call(LINE[1:]), *ELEMENTWISE[1:]],  # At -inf, PyTorch gives NaN.
+    "elu": [*ELEMENTWISE, call(LINE, 0.5)],
+    "glu": [call(SCORES, axis=0), call(wave(3, 4)), call(wave(2, 0))],
+    "normalize": [call(SCORES), call(SCORES, 1.0, 0), call(SCORES, INF), call(floats([0, 0]))],
+    "swapaxes": [call(wave(2, 3, 2), 0, -1)],
+    "masked_fill": [call(wave(2, 3), MASK, -INF), call(wave(3), MASK, 0.5)],
+    "scatter": [
+        call(SCORES, 1, ints([2, 0], [1, 2]), wave(3, 2)),
+        call(SCORES, -2, ints([3, 0, 1]), 0.5),
+    ],
+    "interpolate": [
+        *(call(IMAGE, size) for size in [(3, 7), 10, (5, 4)]),
+        *(call(IMAGE, scale_factor=each) for each in [2, 1.7, (0.6, 2.5)]),
+        call(SIGNAL, 4),
+        call(wave(1, 1, 2, 2, 3), scale_factor=1.5),
+        *(
+            call(IMAGE, mode="bilinear", align_corners=aligned, **options)
+            for aligned in (False, True)
+            for options in ({"size": (3, 7)}, {"size": (1, 4)}, {"scale_factor": (1.7, 0.6)})
+        ),
+    ],
+    "adaptive_avg_pool2d": [call(IMAGE, size) for size in [1, (3, 3), (7, None), (0, 2)]],
+    "nll_loss": [
+        call(SCORES, LABELS),
+        call(SCORES, LABELS, WEIGHTS, ignore_index=0),
+        call(wave(2, 3, 2), ints([0, -100], [2, 1]), WEIGHTS, reduction="none"),
+        call(wave(3), np.array(1), reduction="sum"),
+    ],
+    "binary_cross_entropy_with_logits": [
+        call(SCORES, SHARES),
+        call(SCORES, SHARES, WEIGHTS, reduction="sum"),
+        call(SCORES, SHARES, pos_weight=WEIGHTS, reduction="none"),
+        call(floats(-1024, 1024, NAN), floats(1, 1, 0), reduction="none"),
+    ],
     "leaky_relu": [*ELEMENTWISE, call(LINE, -2.0)],
     "softplus": [*ELEMENTWISE, call(LINE, 2.0, 1.0), call(LINE, -0.5)],
     "log_softmax": [call(SCORES, axis=0), call(LOGITS, axis=-1), call(wave(2, 0), axis=1)],
@@ -161,6 +195,7 @@ CALLS = {
         call(*QKV, MASK[:, None]),
         call(*QKV, scale=4096.0),
         call(*QKV, scale=0.0),
+        call(wave(1, 4, 2, 4), wave(1, 2, 3, 4), wave(1, 2, 3, 2), enable_gqa=True),
         call(wave(2, 2, 1, 4), wave(2, 1, 3, 4), wave(2, 1, 3, 2)),
         call(wave(2, 4), wave(0, 4), wave(0, 2)),
         call(wave(0, 4), wave(3, 4), wave(3, 2)),
@@ -183,7 +218,7 @@ CALLS = {
         call(wave(2, 3, 2), abs(wave(2, 3, 2))),
         call(SCORES, ints(-100, -100, -100, -100)),
         call(LOGITS, ints(1, 0, 0, 1, -100), reduction="none"),
-        call(LOGITS[:2], ints(1, 1), reduction="none", label_smoothing=1.0),
+        call(LOGITS[:2], ints(1, 0), reduction="none", label_smoothing=1.0),
         call(LOGITS[:2], SHARES[:2], reduction="none", label_smoothing=0.25),
         call(wave(0, 3), ints()),
         call(wave(0, 3), ints(), reduction="sum"),

@@ -14,6 +14,9 @@ ELEMENTWISE = {
     "exp": (pn.exp, np.exp),
     "strided": (lambda x: pn.tanh(x.T[::-1]), lambda x: np.tanh(x.T[::-1])),
     "broadcast": (lambda x: pn.hypot(x, x[0, :, :1]), lambda x: np.hypot(x, x[0, :, :1])),
+    "two tensors": (lambda x: x + x[::-1], lambda x: x + x[::-1]),
+    "transposed": (lambda x: pn.maximum(x.T, x.T[0]), lambda x: np.maximum(x.T, x.T[0])),
+    "relu": (pn.relu, lambda x: np.maximum(x, 0)),
     "attribute": (lambda x: pn.leaky_relu(x, 0.3), lambda x: np.where(x > 0, x, 0.3 * x)),
 }
 REDUCTIONS = {
@@ -69,3 +72,31 @@ def test_a_large_result_of_small_inputs_is_made_in_blocks(twice):
     result, peak = with_peak(lambda: pn.hypot(column, column.T + 1))
     assert np.all(result.numpy() == 5)
     assert peak < 4 * result.size
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("op", [pn.softmax, pn.log_softmax, pn.layer_norm, pn.rms_norm, pn.sort])
+def test_an_op_on_rows_rounds_once(op, dtype, twice):
+    x = X.astype(numpy_dtype(dtype))
+    result, peak = with_peak(lambda: op(x))
+    assert result.numpy().tobytes() == op(x.astype("f4")).numpy().astype(x.dtype).tobytes()
+    assert peak < X.nbytes
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_update_in_place_reads_before_it_writes(dtype, twice):
+    data = X.astype(numpy_dtype(dtype))
+    x = pn.Parameter(data)
+    with pn.autocast(dtype):
+        x += x[::-1]
+        x *= pn.asarray(X[0])
+    expected = ((data + data[::-1]).astype("f4") * X[0]).astype(data.dtype)
+    assert x.numpy().tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("op", [pn.gelu, pn.erf, pn.silu, pn.exp, pn.relu, pn.square])
+def test_a_table_gives_the_bits_of_a_small_call(op, dtype):
+    x = np.arange(1 << 16, dtype=np.uint16).view(numpy_dtype(dtype))
+    small = np.concatenate([op(each).numpy() for each in np.split(x, 256)])
+    np.testing.assert_array_equal(op(x).numpy().astype("f4"), small.astype("f4"))

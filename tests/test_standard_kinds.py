@@ -14,7 +14,7 @@ LISTS = reference("amp")["mindspore"]
 LIST_RULES = {"auto_white": "low", "auto_black": "float32", "auto_promote": "follow"}
 # The primitives on those lists that an op stands for without having the alias.
 UNALIASED = {"vecdot": "Dot", "linalg.vector_norm": "Norm", "linalg.matrix_norm": "Norm"}
-NOT_ROUNDED = {"nextafter"}
+NOT_ROUNDED = {"nextafter", "nan_to_num"}
 
 
 def with_floats(value, change):

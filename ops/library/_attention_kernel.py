@@ -7,10 +7,10 @@ import numpy as np
 from ops.blocks import block_keys
 from ops.casting import Array, widen
 from ops.infer import broadcast_shapes
-from ops.library._summation import accurate_sum
+from ops.library._summation import accurate_sum, extremum
 
 _BAND = 96  # Queries. Under a causal mask, a band skips the keys after its last.
-_TILE = 1 << 17  # Scores.
+_TILE = 1 << 18  # Scores.
 
 
 def attend(
@@ -82,7 +82,7 @@ def _scores(query: Array, key: Array, mask: Array | None, is_later: Array | None
 
 def _exponentiate(scores: Array) -> Array:
     """In place, less each row's peak. It gives the rows' sums, or 1 where a row sees nothing."""
-    least = np.finfo(scores.dtype).min
-    scores -= np.maximum.reduce(scores, -1, keepdims=True, initial=least)
+    peaks = extremum(np.maximum, scores, -1, initial=-np.inf)
+    scores -= np.maximum(peaks, np.finfo(scores.dtype).min)
     np.exp(scores, out=scores)
     return np.maximum(accurate_sum(scores, -1, keepdims=True), 1)

@@ -67,39 +67,44 @@ _erf32 = Piecewise(_erf64)
 _normal_cdf32 = Piecewise(_normal_cdf64)
 
 
-def _in_blocks(function: Callable[[Array], Array], x: Array) -> Array:
+def _in_blocks(write: Callable[[Array, Array], None], x: Array) -> Array:
     """An elementwise function with many temporaries, on vectors that keep those in cache."""
-    if x.size <= BLOCK // 2 and x.flags.c_contiguous:
-        return function(x.ravel()).reshape(x.shape)
-    result = np.empty_like(x)
-    flags, uses = ["external_loop", "buffered", "zerosize_ok"], [["readonly"], ["writeonly"]]
-    with np.nditer([x, result], flags, uses, buffersize=BLOCK // 2) as blocks:  # type: ignore[arg-type]
-        for block, out in blocks:
-            out[...] = function(block)
+    if x.flags.f_contiguous and not x.flags.c_contiguous:
+        return _in_blocks(write, x.T).T
+    result = np.empty(x.shape, x.dtype)
+    vector, out = x.ravel(), result.ravel()
+    for start in range(0, x.size, BLOCK):
+        write(vector[start : start + BLOCK], out[start : start + BLOCK])
     return result
 
 
-def _erf_of_vector(x: Array) -> Array:
-    if x.dtype == np.float64:
-        return _erf64(x)
-    return _erf32(x.clip(-END, END))
+def _held(x: Array) -> Array:
+    """Looking is quicker than clipping, which is seldom needed."""
+    return x if np.minimum.reduce(x) > -END and np.maximum.reduce(x) < END else x.clip(-END, END)
 
 
-def _gelu_of_vector(x: Array) -> Array:
+def _write_erf(x: Array, out: Array) -> None:
     if x.dtype == np.float64:
-        return np.maximum(x, -40) * _normal_cdf64(x)  # -inf times 0 must be 0.
-    if x.size and x.min() > -END and x.max() < END:
-        result = _normal_cdf32(x)
-        result *= x
-        return result
-    return np.maximum(x, -END) * _normal_cdf32(x.clip(-END, END))
+        out[...] = _erf64(x)
+    else:
+        _erf32.write(_held(x), out)
+
+
+def _write_gelu(x: Array, out: Array) -> None:
+    """x is held above the point where the probability is 0, since -inf times 0 must be 0."""
+    if x.dtype == np.float64:
+        np.multiply(np.maximum(x, -40), _normal_cdf64(x), out=out)
+    else:
+        held = _held(x)
+        _normal_cdf32.write(held, out)
+        out *= x if held is x else x.clip(-END, np.inf)
 
 
 def erf(x: Array) -> Array:
     """The error function for float32 or float64."""
-    return _in_blocks(_erf_of_vector, x)
+    return _in_blocks(_write_erf, x)
 
 
 def times_normal_cdf(x: Array) -> Array:
     """x times the normal distribution's probability below x, for float32 or float64."""
-    return _in_blocks(_gelu_of_vector, x)
+    return _in_blocks(_write_gelu, x)

@@ -9,6 +9,8 @@ from ops.casting import Array
 from ops.halves import look_up
 
 _STEPS = 2048  # To each unit, so that the steps from -16 to 16 are numbered by an int16.
+_ROUNDER = np.array(1.5 * 2**23 / _STEPS, np.float32)
+"""Adding this rounds to a step, and leaves the step's number in the low 16 bits."""
 END = 15.0
 """The function must be constant from here out, on both sides."""
 
@@ -24,16 +26,14 @@ class Piecewise:
         steps = np.arange(1 << 16, dtype=np.uint16).view(np.int16)
         before, value, after = (self._function((steps + x) / _STEPS) for x in (-0.5, 0.0, 0.5))
         value[value == 0] = -0.0  # Adding this changes no sign.
-        return value.astype(np.float32), (after - before).astype(np.float32)
+        return value.astype(np.float32), ((after - before) * _STEPS).astype(np.float32)
 
-    def __call__(self, x: Array) -> Array:
-        """For a vector of float32 from ``-END`` to ``END``. NaN stays."""
+    def write(self, x: Array, out: Array) -> None:
+        """For vectors of float32, with x from ``-END`` to ``END``. NaN stays."""
         values, slopes = self._values_and_slopes
-        offsets = x * _STEPS
-        nearest = np.rint(offsets)
-        nearest += 0  # -0.0 becomes 0.0, so that an x of -0.0 keeps its sign.
-        offsets -= nearest
-        steps = nearest.astype(np.int16)
-        offsets *= look_up(slopes, steps)
-        offsets += look_up(values, steps)
-        return offsets
+        nearest = np.add(x, _ROUNDER, out=out)
+        steps = nearest.view(np.int32).astype(np.int16)
+        nearest -= _ROUNDER
+        np.subtract(x, nearest, out=out)
+        out *= look_up(slopes, steps)
+        out += look_up(values, steps)

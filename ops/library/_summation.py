@@ -11,7 +11,9 @@ from ops.infer import Axes
 
 _BLOCK = 64
 SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
+LONG_ROW = 32  # From this length, float32 rows are summed by einsum.
 _ROW = 1024  # Terms that einsum sums in one go. It keeps 16 or more partial sums.
+_MANY_ROWS = 128
 _SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
 _NOTHING = np.zeros(())
 add_reduce: Callable[..., Array] = np.add.reduce
@@ -36,16 +38,16 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
+    is_of_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous and x.ndim > 0
+    is_in_float32 = x.dtype == np.float32 and (dtype is None or dtype == np.float32)
+    if is_of_rows and x.shape[-1] >= LONG_ROW and is_in_float32 and x.size:
+        return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
     if x.size <= SHORT or axis == ():
         return add_reduce(x, axis, dtype, None, keepdims)
     if dtype == np.float32 and is_narrow(x):
         sums = reduce_terms(lambda part, _: part, x, _NOTHING, axis)
         return drop_reduced_axes(sums, axis, keepdims)
-    if axis is None and x.flags.forc:
-        return add_reduce(x, axis, dtype, None, keepdims)
-    if axis in (-1, x.ndim - 1) and x.flags.c_contiguous:  # The usual case of those below.
-        if x.shape[-1] > SHORT and x.dtype == np.float32 and (dtype is None or dtype == x.dtype):
-            return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
+    if is_of_rows or (axis is None and x.flags.forc):  # The usual cases of those below.
         return add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
@@ -108,8 +110,7 @@ def reduce_terms(
         values = np.asarray(terms(widen(x), operand))
         if combine is np.add:
             return np.asarray(accurate_sum(values, axis, keepdims=True))
-        reduce: Callable[..., Array] = combine.reduce
-        return np.asarray(reduce(values, axis, keepdims=True, **initial))
+        return _pick(combine, values, axis, **initial)
     # Halve x along the axis with the largest stride, so that each half is compact in memory.
     split_axis = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
     is_reduced = split_axis in axes_of(x, axis)
@@ -124,9 +125,29 @@ def reduce_terms(
     return combine(first, second) if is_reduced else np.concatenate([first, second], split_axis)
 
 
+def _pick(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
+    """A reduction by maximum or minimum. It is slow to start on each of many short rows."""
+    reduce: Callable[..., Array] = pick.reduce
+    is_of_rows = x.ndim > 1 and axis in (-1, x.ndim - 1) and x.flags.c_contiguous
+    if not (is_of_rows and 0 < x.shape[-1] <= _ROW and x.size >= _MANY_ROWS * x.shape[-1]):
+        return np.asarray(reduce(x, axis, keepdims=True, **initial))
+    rows = x.reshape(-1, x.shape[-1])
+    if rows.shape[1] < LONG_ROW:
+        picked = reduce(rows.T.copy(), 0)
+    else:
+        places = rows.argmax(1) if pick is np.maximum else rows.argmin(1)
+        picked = rows.take(places + np.arange(0, x.size, rows.shape[1]))
+    return picked.reshape(*x.shape[:-1], 1)
+
+
 def extremum(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
-    """The greatest or least along axes, which are kept. 16-bit floats give float32."""
-    return reduce_terms(lambda part, _: part, x, _NOTHING, axis, pick, **initial)
+    """The greatest or least along axes, which are kept, or ``initial`` where those are empty.
+
+    16-bit floats give float32.
+    """
+    if x.size > _SLAB and is_narrow(x):
+        return reduce_terms(lambda part, _: part, x, _NOTHING, axis, pick, **initial)
+    return _pick(pick, widen(x), axis, **initial)
 
 
 def drop_reduced_axes(result: Array, axis: Axes, keepdims: bool) -> Array:

@@ -53,7 +53,7 @@ def _times_sigmoid(factor: Any, z: Array) -> Array:
     np.divide(factor, result, out=result)
     if is_tail is not None:  # There 1 + exp(z) is 1. In two halves, no digit is lost as subnormal.
         half = np.exp(0.5 * z)
-        tail = np.where(half == 0, np.sign(factor), factor) * half * half
+        tail = np.where(z == -np.inf, np.sign(factor), factor) * half * half
         np.copyto(result, tail, where=is_tail)
     return result
 
@@ -71,7 +71,7 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
 
 
 def _less_peak(x: Array, axis: int) -> Array:
-    return x - np.maximum.reduce(x, axis, keepdims=True, initial=-np.inf)
+    return x - extremum(np.maximum, x, axis, initial=-np.inf)
 
 
 def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:

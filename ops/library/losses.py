@@ -297,7 +297,7 @@ def _grad_weight(
 def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
     """The peak's own term of 1 is left out of each sum, where it would round the others away."""
     losses = np.empty(len(x), x.dtype)
-    for key in block_keys(losses.shape, BLOCK // x.shape[1]):
+    for key in block_keys(losses.shape, 4 * BLOCK // x.shape[1]):
         block = x[key]
         rows = np.arange(len(block))
         peaks = rows, block.argmax(1)

@@ -18,7 +18,7 @@ from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import along_axis, last_axis
 
-_FAR = 16  # A squared mean of more variances than this shows its own rounding in the result.
+_FAR = 4  # A mean of more deviations than this shows its own rounding in the result.
 
 
 def _infer_last_axis_norm(
@@ -42,7 +42,7 @@ def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
         variance = sum_of_squares(result) / count
         square = variance + eps
         result /= np.sqrt(square)
-        is_sure = is_in_range(square) & (mean * mean <= _FAR * variance)
+        is_sure = is_in_range(square) & (np.square(mean / _FAR) <= variance)
     else:
         square = sum_of_squares(x) / count + eps
         result, is_sure = x / np.sqrt(square), is_in_range(square)

@@ -43,6 +43,7 @@ from ops.library._grad import (
 )
 from ops.library._moments import is_in_range, lanes_of, scaled_rows
 from ops.library._summation import (
+    LONG_ROW,
     SHORT,
     accurate_sum,
     add_reduce,
@@ -56,7 +57,8 @@ from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 
 Kernel = Callable[..., Array]
-_HUGE = 2.0**18  # A squared mean of this many variances shows its own rounding in them.
+_SMALL = 1024
+_HUGE = 512  # A mean of this many deviations shows its own rounding in the variance.
 
 
 def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -113,8 +115,8 @@ def round_to_dtype_of(result: Array, like: Array) -> Array:
 
 
 def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
-    """A ufunc's own reduction, for the dtypes that need no wider accumulator."""
-    if x.dtype in HALVES:
+    """A ufunc's own reduction, for small calls that need no wider accumulator."""
+    if x.dtype in HALVES or (axis is not None and (x.size or 0) > _SMALL):
         return None
     if keepdims or axis is not None:
         return lambda array: reduce(array, axis, None, None, keepdims)
@@ -124,7 +126,8 @@ def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
     """A short sum that needs no cast is NumPy's own."""
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
-    is_short = x.shape is not None and reduced_count(x.shape, axis) <= SHORT  # type: ignore[arg-type]
+    most = SHORT if axis is None else LONG_ROW - 1
+    is_short = x.shape is not None and reduced_count(x.shape, axis) <= most  # type: ignore[arg-type]
     return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
 
 
@@ -181,9 +184,8 @@ def _spread(x: Array, axis: Axes, correction: float, keepdims: bool, is_root: bo
     result = np.asarray(squares / degrees_of_freedom)
     if is_root:
         np.sqrt(result, out=result)
-    is_sure = is_in_range(squares / count) & (
-        np.abs(centre) ** 2 <= squares * (_HUGE / (count or 1))
-    )
+    mean_square = squares / count
+    is_sure = is_in_range(mean_square) & (np.abs(centre / _HUGE) ** 2 <= mean_square)
     if x.size and not is_sure.all():
         _, mean_squares, scale = scaled_rows(lanes_of(x, axis, ~is_sure), is_centred=True)
         variances = mean_squares * (count / degrees_of_freedom)
@@ -214,8 +216,6 @@ def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool 
 
 
 def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
-    if not is_narrow(x):
-        return ufunc.reduce(x, axis, keepdims=keepdims)
     return round_to_dtype_of(drop_reduced_axes(extremum(ufunc, x, axis), axis, keepdims), x)
 
 

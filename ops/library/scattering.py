@@ -45,7 +45,8 @@ def _scattered(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Ar
     axis %= x.ndim
     check_bounds("index", index, axis, x.shape[axis], allow_negative=False)
     places = index.astype(np.intp) * math.prod(x.shape[axis + 1 :])
-    for other, steps in enumerate(np.indices(index.shape, sparse=True)):
+    grids: tuple[Array, ...] = np.indices(index.shape, sparse=True)
+    for other, steps in enumerate(grids):
         if other != axis:
             places += steps * math.prod(x.shape[other + 1 :])
     return places.ravel(), src[tuple(map(slice, index.shape))].ravel() if src.ndim else src

@@ -9,15 +9,25 @@ import numpy as np
 from ops import halves
 from ops.blocks import BLOCK, block_keys
 from ops.casting import Array, is_narrow
+from ops.dtype import HALVES
 from ops.spec import TensorSpec
 from pynative.backend.converting import Convert, unchanged
 
 Kernel = Callable[..., Array]
 
+_ROWS_BLOCK = 2 * BLOCK  # Such kernels make more calls for each block.
+
 
 def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec) -> Kernel:
     """An elementwise kernel, whose arrays are at the positions of ``converts`` and not yet cast."""
     shape: Any = out.shape
+
+    def run_whole(*args: Any, **kwargs: Any) -> Array:
+        arguments = list(args)
+        for position, convert in converts.items():
+            arguments[position] = convert(args[position])
+        result = kernel(*arguments, **kwargs)
+        return halves.narrow(result, out.dtype.dtype) if out.dtype in HALVES else result
 
     def run(*args: Any, **kwargs: Any) -> Array:
         arguments, to_cut = list(args), {}
@@ -45,7 +55,7 @@ def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec
             _store(in_order[key], kernel(*arguments, **kwargs))
         return result
 
-    return run
+    return run if math.prod(shape) > BLOCK else run_whole
 
 
 def by_rows(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec, rank: int) -> Kernel:
@@ -55,7 +65,7 @@ def by_rows(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec, ra
     def run(x: Array, *args: Any, **kwargs: Any) -> Array:
         others = [converts.get(i, unchanged)(each) for i, each in enumerate(args, 1)]
         result = np.empty(shape, out.dtype.dtype)
-        for key in block_keys(x.shape[:rank], BLOCK // math.prod(x.shape[rank:])):
+        for key in block_keys(x.shape[:rank], _ROWS_BLOCK // math.prod(x.shape[rank:])):
             key = (*(slice(i, i + 1) if type(i) is int else i for i in key), ...)  # Axes must stay.
             _store(result[key], kernel(converts[0](x[key]), *others, **kwargs))
         return result

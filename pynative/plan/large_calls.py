@@ -75,7 +75,7 @@ def _in_place(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
 
 def _by_rows(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     shape = plan.input_specs[0].shape
-    if 0 not in tensors or out.shape != shape or (out.size or 0) <= BLOCK:
+    if len(tensors.get(0, ())) < 2 or out.shape != shape or (out.size or 0) <= BLOCK:
         return None
     batch, *others = free_axes(plan.op, plan.input_specs, plan.attributes)
     if not batch or batch != tuple(range(len(batch))) or any(others):
