@@ -42,7 +42,7 @@ def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
         variance = sum_of_squares(result) / count
         square = variance + eps
         result /= np.sqrt(square)
-        is_sure = is_in_range(square) & (np.square(mean / _FAR) <= variance)
+        is_sure = is_in_range(square) & (np.abs(mean) <= _FAR * np.sqrt(variance))
     else:
         square = sum_of_squares(x) / count + eps
         result, is_sure = x / np.sqrt(square), is_in_range(square)

@@ -30,7 +30,7 @@ def _listing() -> str:
 def _definition(op: AnyOp) -> str:
     traits = [
         name
-        for name in ("elementwise", "moves", "view", "widen", "narrows", "random")
+        for name in ("elementwise", "whole_axes", "moves", "view", "widen", "narrows", "random")
         if getattr(op, name)
     ]
     rows = [

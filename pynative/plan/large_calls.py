@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ops import halves
 from ops.blocks import BLOCK
 from ops.casting import widened
 from ops.device import CPU
@@ -59,7 +60,8 @@ def _by_elements(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | Non
     op = plan.op
     has_casts = any(len(dtypes) > 1 for dtypes in tensors.values())
     has_halves = any(dtypes[-1] in HALVES for dtypes in tensors.values())
-    if has_halves and (op.widen or op.is_same_widened):
+    is_quicker_widened = halves.compiled is not None and (op.widen or op.is_same_widened)
+    if has_halves and is_quicker_widened:
         tensors = {position: _then_widened(dtypes) for position, dtypes in tensors.items()}
     elif not has_casts or (out.size or 0) <= BLOCK:
         return None
@@ -69,7 +71,9 @@ def _by_elements(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | Non
 
 def _in_place(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     is_in_float32 = all(widened(each.dtypes[-1]) is float32 for each in plan.operands)
-    kernel = _by_elements(plan, tensors, out) if out.dtype in HALVES and is_in_float32 else None
+    if out.dtype not in HALVES or not is_in_float32 or halves.compiled is None:
+        return None
+    kernel = _by_elements(plan, tensors, out)
     return kernel and blocks.then_written(kernel)
 
 
