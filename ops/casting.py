@@ -126,7 +126,7 @@ def widened(dtype: Number) -> Number:
 
 def is_narrow(array: Array) -> bool:
     """Whether an array holds floats of under 32 bits."""
-    return from_numpy(array.dtype) in NARROW
+    return array.itemsize < 4 and from_numpy(array.dtype) in NARROW
 
 
 def widen(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Quick conversions of float16 and bfloat16. NumPy's are the reference, and _halves.c their twin.
+"""Conversions of float16 and bfloat16, and look-ups by 16 bits. _halves.c is their quick twin.
 
 A NaN or an overflow may raise NumPy's warning, so callers silence that.
 """

@@ -129,16 +129,18 @@ def dropout(
 def _check_reaches(dtype: Number, **values: float) -> None:
     facts = FLOATS[dtype]
     for name, value in values.items():
-        if facts.max * (1 + facts.eps) < abs(value) < np.inf:
+        if facts.overflows <= abs(value) < np.inf:
             raise DispatchOverflowError(f"{name} is {value}, and {dtype} ends at {facts.max}.")
 
 
 def _values_within(low: float, high: float, dtype: Number) -> tuple[float, float]:
     """The least and the greatest value of a float dtype from ``low`` up to below ``high``."""
-    _check_reaches(dtype, low=low, high=high)
+    facts = FLOATS[dtype]
+    _check_reaches(dtype, low=low)
+    if high > facts.max * (1 + facts.eps):  # It is left out, so it may be the next power of 2.
+        _check_reaches(dtype, high=high)
     if low == high:
         return low, high
-    facts = FLOATS[dtype]
 
     def gap_at(x: float) -> float:
         return max(math.ldexp(facts.eps, math.frexp(x)[1] - 1), facts.smallest)

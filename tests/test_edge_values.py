@@ -56,6 +56,8 @@ def test_long_running_sums_keep_their_digits():
     first = np.zeros(10**6, np.int64)
     check(pn.scatter_add(f32([0]), 0, first, tenths), "float32", [100_000])
     check(pn.grad(lambda x: pn.sum(x[first] * tenths))(f32([1])), "float32", [100_000])
+    table = pn.grad(lambda w: pn.sum(pn.embedding(first, w) * 0.1))(pn.ones((10**5, 1)))
+    check(table[0], "float32", [100_000])
     check(pn.sum(tenths.reshape(2, -1), axis=1), "float32", [50_000] * 2, rtol=1e-6)
 
 
@@ -112,6 +114,26 @@ def test_equal_elements_have_no_spread(dtype):
     check(pn.group_norm(x, 1), dtype, np.zeros((2, 768)))
     check(pn.var(x, axis=1), dtype, [0, 0])
     check(pn.std(x), dtype, 0)
+    check(pn.grad(pn.var)(x), dtype, np.zeros((2, 768)))
+
+
+def test_a_mean_may_fit_where_its_sum_does_not():
+    check(pn.mean(f32([[3e38, 3e38], [1, INF]]), axis=1), "float32", [3e38, INF], rtol=1e-6)
+    check(pn.mse_loss(f32([2e19, 0, 0, 0]), 0), "float32", 1e38, rtol=1e-6)
+
+
+def test_an_infinite_gradient_stays_in_its_window():
+    (gradient,) = pn.vjp(lambda x: pn.adaptive_avg_pool2d(x, 2), pn.ones((1, 2, 4)))[1](
+        f32([[[INF, 2], [2, 2]]])
+    )
+    check(gradient, "float32", [[[INF, INF, 1, 1], [1, 1, 1, 1]]])
+
+
+def test_care_for_rare_inputs_takes_little_memory():
+    x = pn.zeros((1000, 1000))
+    far, huge = x + 10000.1, x + pn.linspace(-1e30, 1e30, 1000)
+    assert max(peak_of(lambda: pn.std(x)), peak_of(lambda: pn.std(far, axis=1))) < 4e6
+    assert max(peak_of(lambda: pn.layer_norm(far)), peak_of(lambda: pn.layer_norm(huge))) < 16e6
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", *HALVES])
@@ -124,6 +146,8 @@ def test_a_gate_closes_at_minus_infinity(dtype):
 def test_tails():
     check(pn.gelu(f32([-5]), "tanh"), "float32", [-2.2917962e-7], rtol=1e-5)
     check(pn.silu(f64([-712])), "float64", [-712 * math.exp(-356) * math.exp(-356)], rtol=1e-13)
+    slope = math.erfc(5.5 / 2**0.5) / 2 - 5.5 * math.exp(-(5.5**2) / 2) / (2 * math.pi) ** 0.5
+    check(pn.grad(pn.gelu)(f32(-5.5)), "float32", slope, rtol=1e-5)
     assert np.signbit(pn.erf(f32([-0.0, 0.0])).numpy()).tolist() == [True, False]
 
 
@@ -263,6 +287,8 @@ def test_nan_to_num_uses_the_dtypes_own_limits():
     check(pn.nan_to_num(f16([NAN, INF, -INF, 1])), "float16", [0, 65504, -65504, 1])
     check(pn.nan_to_num(f32([NAN, INF, -INF]), 1, 2, 3), "float32", [1, 2, 3])
     check(pn.nan_to_num(f32(NAN)), "float32", 0)
+    with refused(OverflowError, "posinf", "float16"):
+        pn.nan_to_num(f16([1]), posinf=1e6)
     check(pn.grad(lambda x: pn.nan_to_num(x).sum())(f32([NAN, 1])), "float32", [0, 1])
 
 

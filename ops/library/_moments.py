@@ -3,8 +3,11 @@
 The plain formulas come first. The lanes where a cheap check doubts them are done again with care.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
+from ops.blocks import BLOCK, block_keys
 from ops.casting import Array
 from ops.dtype import FLOATS, from_numpy
 from ops.infer import Axes
@@ -17,14 +20,22 @@ def is_in_range(mean_square: Array) -> Array:
     return (mean_square >= facts.smallest_normal / facts.eps) & (mean_square <= facts.max)
 
 
-def lanes_of(x: Array, axis: Axes, chosen: Array) -> Array:
-    """As rows, the elements that go into the ``chosen`` results of a reduction."""
-    axes = axes_of(x, axis)
-    moved = np.moveaxis(x, axes, range(-len(axes), 0))
-    return moved.reshape(chosen.size, count_along(x, axis))[chosen.ravel()]
+def redone_with_care(
+    finish: Callable[[Array, Array, Array], Array],
+    x: Array,
+    axis: Axes,
+    chosen: Array,
+    is_centred: bool,
+) -> Array:
+    """``finish(*_scaled_rows(...))`` for the lanes of the ``chosen`` results of a reduction."""
+    axes, count = axes_of(x, axis), count_along(x, axis)
+    lanes = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(chosen.size, count)
+    places = np.flatnonzero(chosen)
+    keys = block_keys(places.shape, BLOCK // count)
+    return np.concatenate([finish(*_scaled_rows(lanes[places[key]], is_centred)) for key in keys])
 
 
-def scaled_rows(rows: Array, is_centred: bool) -> tuple[Array, Array, Array]:
+def _scaled_rows(rows: Array, is_centred: bool) -> tuple[Array, Array, Array]:
     """The rows in double precision over a power of two, their mean squares, and that power."""
     rows = rows.astype(np.complex128 if rows.dtype.kind == "c" else np.float64)
     _, exponents = np.frexp(np.abs(rows).max(-1, keepdims=True, initial=0))

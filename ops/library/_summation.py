@@ -12,9 +12,10 @@ from ops.infer import Axes
 _BLOCK = 64
 SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
 LONG_ROW = 32  # From this length, float32 rows are summed by einsum.
-_ROW = 1024  # Terms that einsum sums in one go. It keeps 16 or more partial sums.
-_MANY_ROWS = 128
+_ROW = 512  # Terms that einsum sums in one go. It keeps 16 or more partial sums.
+_MANY_ROWS = 64
 _SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
+_FLOAT32 = np.dtype(np.float32)
 _NOTHING = np.zeros(())
 add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
@@ -38,13 +39,13 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
-    is_of_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous and x.ndim > 0
-    is_in_float32 = x.dtype == np.float32 and (dtype is None or dtype == np.float32)
-    if is_of_rows and x.shape[-1] >= LONG_ROW and is_in_float32 and x.size:
+    is_of_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous
+    has_long_rows = is_of_rows and x.size and x.shape[-1] >= LONG_ROW
+    if has_long_rows and x.dtype == _FLOAT32 and (dtype is None or dtype == _FLOAT32):
         return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
     if x.size <= SHORT or axis == ():
         return add_reduce(x, axis, dtype, None, keepdims)
-    if dtype == np.float32 and is_narrow(x):
+    if is_narrow(x) and dtype == _FLOAT32:
         sums = reduce_terms(lambda part, _: part, x, _NOTHING, axis)
         return drop_reduced_axes(sums, axis, keepdims)
     if is_of_rows or (axis is None and x.flags.forc):  # The usual cases of those below.
@@ -72,7 +73,7 @@ def _sum_rows(x: Array) -> Array:
 
 def sum_of_squares(x: Array) -> Array:
     """Along the last axis, which is kept. BLAS needs no array of the squares."""
-    if x.shape[-1] > 8 * _ROW or x.strides[-1] != x.itemsize:
+    if x.shape[-1] > 16 * _ROW or x.strides[-1] != x.itemsize:
         return accurate_sum(x * x, -1, keepdims=True)
     return np.vecdot(x, x)[..., None]
 
@@ -128,9 +129,9 @@ def reduce_terms(
 def _pick(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
     """A reduction by maximum or minimum. It is slow to start on each of many short rows."""
     reduce: Callable[..., Array] = pick.reduce
-    is_of_rows = x.ndim > 1 and axis in (-1, x.ndim - 1) and x.flags.c_contiguous
-    if not (is_of_rows and 0 < x.shape[-1] <= _ROW and x.size >= _MANY_ROWS * x.shape[-1]):
-        return np.asarray(reduce(x, axis, keepdims=True, **initial))
+    has_many_short_rows = x.ndim > 1 and 0 < x.shape[-1] <= min(_ROW, x.size // _MANY_ROWS)
+    if not (has_many_short_rows and axis in (-1, x.ndim - 1) and x.flags.c_contiguous):
+        return np.asarray(reduce(x, axis, None, None, True, **initial))
     rows = x.reshape(-1, x.shape[-1])
     if rows.shape[1] < LONG_ROW:
         picked = reduce(rows.T.copy(), 0)

@@ -36,7 +36,9 @@ def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
     square = x * x
     if approximate == "none":
         density = xp.exp(square * -0.5) / math.sqrt(2 * math.pi)
-        return g * (0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)) + x * density)
+        low = xp.clip(x, max=-1)  # There, 1 + erf would cancel.
+        below = xp.where(x < -1, xp.gelu(low) / low, 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)))
+        return g * (below + x * density)
     z = x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * square)
     slope_of_z = 2 * _TANH_SCALE + 6 * _TANH_SCALE * _TANH_CUBIC * square
     gate = xp.sigmoid(z)
@@ -179,7 +181,7 @@ def leaky_relu(x: In, negative_slope: float = 0.01) -> Array:
     """x where it is above 0, and negative_slope * x elsewhere."""
     if negative_slope == 0:  # -inf times 0 must be 0.
         return relu.kernel(x)
-    if 0 < negative_slope <= 1:  # Choosing by a mask would take several times as long.
+    if 1e-30 < negative_slope <= 1:  # Choosing by a mask would take several times as long.
         return np.maximum(x, negative_slope * x)
     return np.where(x > 0, x, negative_slope * x)
 

@@ -64,8 +64,8 @@ def isclose(
             pick(x1, x2, out=...).view(UNSIGNED[x1.itemsize]) for pick in (np.maximum, np.minimum)
         )
         return high - low <= atol + rtol * np.abs(x2.astype(np.float64))
-    is_near = np.abs(x1 - x2) <= atol + rtol * np.abs(x2)
-    is_close = (is_near & np.isfinite(x1) & np.isfinite(x2)) | (x1 == x2)
+    gap = np.abs(x1 - x2)
+    is_close = ((gap <= atol + rtol * np.abs(x2)) & np.isfinite(gap)) | (x1 == x2)
     return is_close | (np.isnan(x1) & np.isnan(x2)) if equal_nan else is_close
 
 

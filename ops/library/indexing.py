@@ -66,6 +66,22 @@ def _infer_setitem(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> No
         check_fits("value", shape, target)
 
 
+def _add_rows(zeros: Array, indices: Array, rows: Array) -> None:
+    """The terms come one by one, so where many meet in float32, they are summed in float64."""
+    count, width = zeros.shape
+    if rows.dtype == np.float32 and len(indices) > SHORT:
+        chosen, inverse, repeats = np.unique(
+            indices % count, return_inverse=True, return_counts=True
+        )
+        if repeats.max() > SHORT:
+            sums = np.zeros((len(chosen), width))
+            _add_rows(sums, inverse, rows.astype(np.float64))
+            zeros[chosen] = sums
+            return
+    places = indices[:, None] * width + np.arange(width)
+    np.add.at(zeros.ravel(), places.ravel(), rows.ravel())
+
+
 def _infer_add_at(values: TensorSpec, key: tuple[Any, ...], shape: tuple[int, ...]) -> TensorSpec:
     check_fits("values", values.shape, selected_shape(checked_shape(shape), key))
     return spec_of(shape, values.dtype)
@@ -82,18 +98,18 @@ def add_at_key(values: In, key: Key, shape: tuple[int, ...], /) -> Array:
     """Zeros of a shape, with values added where key selects: the gradient of x[key]."""
     result = np.zeros(shape, values.dtype)
     indices = [each for each in key if isinstance(each, ndarray) and each.dtype != np.bool_]
-    if indices and values.dtype == np.float32 and values.size > SHORT * result.size:
-        wide = add_at_key.kernel(values.astype(np.float64), key, shape)  # These sums are long.
-        return wide.astype(np.float32)
     try:
         if not indices:  # Then no element is selected twice.
             result[key] = values
         elif len(key) == 1 and result.size:  # Whole rows. NumPy is far quicker on a flat array.
             width = result.size // len(result)
             check_bounds("key", indices[0], 0, len(result))
-            places = indices[0].astype(np.intp)[..., None] * width + np.arange(width)
             rows = np.broadcast_to(values, (*indices[0].shape, *shape[1:]))
-            np.add.at(result.ravel(), places.ravel(), rows.ravel())
+            _add_rows(result.reshape(-1, width), indices[0].astype(np.intp).ravel(), rows)
+        elif values.dtype == np.float32 and max(each.size for each in indices) > SHORT:
+            wide = np.zeros(shape)  # The terms come one by one, and may be many.
+            np.add.at(wide, key, values.astype(np.float64))
+            result[...] = wide
         else:
             np.add.at(result, key, values)
     except IndexError as error:

@@ -14,7 +14,7 @@ from ops.infer import broadcast, check_fits, check_min_rank, same_size, shape_of
 from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
 from ops.library._summation import accurate_sum
-from ops.library.activations import grad_softmax, log_softmax, softmax
+from ops.library.activations import grad_softmax, log_softmax
 from ops.library.indexing import check_bounds
 from ops.registry import builtin
 from ops.spec import TensorSpec, shape_text, spec_of
@@ -59,7 +59,10 @@ def _grad_mse_loss(g: Tensor, x: Tensor, target: Tensor, reduction: Reduction) -
 def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     """(x - target) ** 2: for each element, or its mean or sum."""
     losses = np.square(x - target)
-    return _reduce_losses(losses, reduction, losses.size)
+    result = _reduce_losses(losses, reduction, losses.size)
+    if reduction == "mean" and result == np.inf:  # A square may overflow where the mean does not.
+        return accurate_sum(np.asarray(np.square((x - target) / losses.size**0.5)), None)
+    return result
 
 
 def _infer_binary(
@@ -170,6 +173,13 @@ def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
     )
 
 
+def _less_row_peaks(x: Array) -> tuple[Array, Array, Array]:
+    """A matrix less each row's peak, and the flat positions of each row's start and of its peak."""
+    starts = np.arange(0, x.size, x.shape[1])
+    peaks = starts + x.argmax(1)
+    return np.subtract(x, x.take(peaks)[:, None], order="C"), starts, peaks
+
+
 def _infer_label_residuals(x: TensorSpec, target: TensorSpec) -> TensorSpec:
     rows, _ = shape_of_rank("x", x, 2)
     same_size("the lengths of x and target", rows, *shape_of_rank("target", target, 1))
@@ -187,14 +197,18 @@ def _grad_label_residuals(
 @builtin(IN_FLOAT32, infer=_infer_label_residuals, grad={"x": _grad_label_residuals})
 def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /) -> Array:
     """softmax(x) less 1 at each row's label: the gradient of the usual cross_entropy."""
-    residuals, rows = softmax.kernel(x), np.arange(len(x))
+    if not x.size:
+        return x.copy()
+    residuals, starts, _ = _less_row_peaks(x)
+    np.exp(residuals, out=residuals)
+    residuals /= accurate_sum(residuals, -1, keepdims=True)
     if not _are_all_counted(target, x.shape[1], ignore_index):
         is_counted = target != ignore_index
-        residuals[~is_counted], rows, target = 0, rows[is_counted], target[is_counted]
+        residuals[~is_counted], starts, target = 0, starts[is_counted], target[is_counted]
         check_bounds("target", target, 1, x.shape[1], allow_negative=False)
-    residuals[rows, target] -= 1
-    if is_mean and len(rows):
-        residuals /= len(rows)
+    residuals.ravel()[starts + target.astype(np.intp, copy=False)] -= 1
+    if is_mean and len(starts):
+        residuals /= len(starts)
     return residuals
 
 
@@ -296,17 +310,14 @@ def _grad_weight(
 
 def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
     """The peak's own term of 1 is left out of each sum, where it would round the others away."""
-    losses = np.empty(len(x), x.dtype)
-    for key in block_keys(losses.shape, 4 * BLOCK // x.shape[1]):
-        block = x[key]
-        rows = np.arange(len(block))
-        peaks = rows, block.argmax(1)
-        shifted = block - block[peaks][:, None]
-        picked = shifted[rows, labels[key]]
-        powers = np.exp(shifted, out=shifted)
-        powers[peaks] -= 1
-        losses[key] = np.log1p(accurate_sum(powers, -1)) - picked
-    return losses
+    if x.size > 4 * BLOCK and len(x) > 1:
+        keys = block_keys(labels.shape, 4 * BLOCK // x.shape[1])
+        return np.concatenate([_cross_entropy_of_rows(x[key], labels[key]) for key in keys])
+    shifted, starts, peaks = _less_row_peaks(x)
+    picked = shifted.take(starts + labels)
+    powers = np.exp(shifted, out=shifted)
+    powers.ravel()[peaks] -= 1
+    return np.log1p(accurate_sum(powers, -1)) - picked
 
 
 def _picked(

@@ -10,7 +10,7 @@ from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
 from ops.infer import check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
 from ops.library._grad import Namespace, Tensor, unchanged
-from ops.library._moments import is_in_range, lanes_of, scaled_rows
+from ops.library._moments import is_in_range, redone_with_care
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum, sum_of_squares
 from ops.library.linalg import grad_vector_norm, vector_norm
@@ -33,23 +33,31 @@ def _infer_last_axis_norm(
     return spec_of(x.shape, x.dtype)
 
 
+def _centred(x: Array) -> tuple[Array, Array]:
+    """A copy with a mean of 0 along the last axis, and its mean square."""
+    count = x.shape[-1]
+    mean = accurate_sum(x, -1, keepdims=True) / count
+    centred = x - mean
+    variance = sum_of_squares(centred) / count
+    is_far = np.abs(mean) > _FAR * np.sqrt(variance)
+    if is_far.any():
+        centred -= np.where(is_far, accurate_sum(centred, -1, keepdims=True) / count, 0)
+        variance = sum_of_squares(centred) / count
+    return centred, variance
+
+
 def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
     """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0."""
-    count = x.shape[-1]
-    if is_centred:
-        mean = accurate_sum(x, -1, keepdims=True) / count
-        result = x - mean
-        variance = sum_of_squares(result) / count
-        square = variance + eps
-        result /= np.sqrt(square)
-        is_sure = is_in_range(square) & (np.abs(mean) <= _FAR * np.sqrt(variance))
-    else:
-        square = sum_of_squares(x) / count + eps
-        result, is_sure = x / np.sqrt(square), is_in_range(square)
-    if x.size and not is_sure.all():
-        rows, mean_squares, scale = scaled_rows(lanes_of(x, -1, ~is_sure), is_centred)
-        redone = rows / np.hypot(np.sqrt(mean_squares), np.sqrt(eps) / scale)
-        np.place(result, np.broadcast_to(~is_sure, x.shape), redone.astype(x.dtype))
+    rows, square = _centred(x) if is_centred else (x, sum_of_squares(x) / x.shape[-1])
+    result = np.divide(rows, np.sqrt(square + eps), out=rows if is_centred else None)
+    is_sure = is_in_range(square)
+    if x.size and eps >= 0 and not is_sure.all():
+
+        def finish(rows: Array, mean_squares: Array, scale: Array) -> Array:
+            return (rows / np.hypot(np.sqrt(mean_squares), math.sqrt(eps) / scale)).astype(x.dtype)
+
+        redone = redone_with_care(finish, x, -1, ~is_sure, is_centred)
+        np.place(result, np.broadcast_to(~is_sure, x.shape), redone)
     return result
 
 
@@ -70,9 +78,14 @@ def _across(xp: Namespace, g: Tensor, weight: Tensor, normalised: Tensor) -> Ten
     return g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)
 
 
+def _with_eps(xp: Namespace, root: Tensor, eps: float) -> Tensor:
+    """sqrt(root ** 2 + eps), with no overflow."""
+    return xp.hypot(root, math.sqrt(eps)) if eps >= 0 else xp.sqrt(root * root + eps)
+
+
 def _grad_layer_norm(xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
     gradient = _across(xp, g, weight, xp.layer_norm(x, eps=eps))
-    size = xp.hypot(xp.std(x, axis=-1, keepdims=True), math.sqrt(eps))
+    size = _with_eps(xp, xp.std(x, axis=-1, keepdims=True), eps)
     return (gradient - xp.mean(gradient, axis=-1, keepdims=True)) / size
 
 
@@ -80,8 +93,8 @@ def _grad_rms_norm(
     xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None
 ) -> Tensor:
     eps = xp.finfo(x.dtype).eps if eps is None else eps
-    rms = xp.linalg.vector_norm(x, axis=-1, keepdims=True) / math.sqrt(x.shape[-1])
-    size = xp.hypot(rms, math.sqrt(eps))
+    rms = xp.linalg.vector_norm(x / math.sqrt(x.shape[-1]), axis=-1, keepdims=True)
+    size = _with_eps(xp, rms, eps)
     return _across(xp, g, weight, x / size) / size
 
 

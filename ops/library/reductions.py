@@ -1,5 +1,6 @@
 """Reductions. They accumulate 16-bit floats in float32 as they read, with no widened copy."""
 
+import cmath
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from ops.casting import (
     check_computes_in,
     check_keeps_imaginary,
     is_narrow,
-    widen,
     widened,
 )
 from ops.dtype import (
@@ -41,7 +41,7 @@ from ops.library._grad import (
     shared_among_ties,
     with_reduced_axes,
 )
-from ops.library._moments import is_in_range, lanes_of, scaled_rows
+from ops.library._moments import is_in_range, redone_with_care
 from ops.library._summation import (
     LONG_ROW,
     SHORT,
@@ -115,18 +115,23 @@ def round_to_dtype_of(result: Array, like: Array) -> Array:
 
 
 def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
-    """A ufunc's own reduction, for small calls that need no wider accumulator."""
-    if x.dtype in HALVES or (axis is not None and (x.size or 0) > _SMALL):
+    """A ufunc's own reduction, for the dtypes that need no wider accumulator."""
+    if x.dtype in HALVES:
         return None
     if keepdims or axis is not None:
         return lambda array: reduce(array, axis, None, None, keepdims)
     return lambda array: reduce(array, None, out=...)  # A 0-d array, in place of a scalar.
 
 
+def _variant_extremum(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
+    may_have_many_rows = axis is not None and (x.size or 0) > _SMALL
+    return None if may_have_many_rows else _variant_reduce(reduce, x, axis, keepdims)
+
+
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
     """A short sum that needs no cast is NumPy's own."""
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
-    most = SHORT if axis is None else LONG_ROW - 1
+    most = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT
     is_short = x.shape is not None and reduced_count(x.shape, axis) <= most  # type: ignore[arg-type]
     return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
 
@@ -157,7 +162,13 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
 
 def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     """The mean of a float array, not yet rounded."""
-    return accurate_sum(x, axis, keepdims, accumulator_dtype(x)) / count_along(x, axis)
+    count = count_along(x, axis)
+    means = accurate_sum(x, axis, keepdims, accumulator_dtype(x)) / count
+    if not x.size or cmath.isfinite(add_reduce(means, None)):
+        return means
+    # The sum may have overflowed where the mean would not.
+    shares = reduce_terms(lambda part, _: part / count, x, np.zeros(()), axis)
+    return np.where(np.isfinite(means), means, drop_reduced_axes(shares, axis, keepdims))
 
 
 @builtin(
@@ -186,10 +197,16 @@ def _spread(x: Array, axis: Axes, correction: float, keepdims: bool, is_root: bo
         np.sqrt(result, out=result)
     mean_square = squares / count
     is_sure = is_in_range(mean_square) & (np.abs(centre / _HUGE) ** 2 <= mean_square)
+    if x.size and not is_sure.all():  # Zeros, an inf or a NaN have given the right answer.
+        peak = reduce_terms(lambda part, _: np.abs(part), x, centre, axis, np.maximum)
+        is_sure |= (peak == 0) | ~np.isfinite(peak)
     if x.size and not is_sure.all():
-        _, mean_squares, scale = scaled_rows(lanes_of(x, axis, ~is_sure), is_centred=True)
-        variances = mean_squares * (count / degrees_of_freedom)
-        redone = np.sqrt(variances) * scale if is_root else variances * scale * scale
+
+        def finish(rows: Array, mean_squares: Array, scale: Array) -> Array:
+            variances = mean_squares * (count / degrees_of_freedom)
+            return np.sqrt(variances) * scale if is_root else variances * scale * scale
+
+        redone = redone_with_care(finish, x, axis, ~is_sure, is_centred=True)
         np.place(result, ~is_sure, redone.astype(result.dtype))
     return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
 
@@ -206,6 +223,7 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
     degrees_of_freedom = reduced_count(x.shape, axis) - correction
     scale = 2 / degrees_of_freedom if degrees_of_freedom > 0 else np.nan
     deviations = x - xp.mean(x, axis=axis, keepdims=True)
+    deviations = deviations - xp.mean(deviations, axis=axis, keepdims=True)  # The mean's rounding.
     return deviations * with_reduced_axes(xp, g * scale, x.shape, axis)
 
 
@@ -222,7 +240,7 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
 @builtin(
     infer=infer_extremum,
     dtypes=ORDERED,
-    variant=partial(_variant_reduce, np.maximum.reduce),
+    variant=partial(_variant_extremum, np.maximum.reduce),
     aliases=["ReduceMax"],
     grad={"x": shared_among_ties},
 )
@@ -234,7 +252,7 @@ def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 @builtin(
     infer=infer_extremum,
     dtypes=ORDERED,
-    variant=partial(_variant_reduce, np.minimum.reduce),
+    variant=partial(_variant_extremum, np.minimum.reduce),
     aliases=["ReduceMin"],
     grad={"x": shared_among_ties},
 )
@@ -258,7 +276,7 @@ def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 def _grad_std(
     xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float
 ) -> Tensor:
-    of_variance = xp.where(out == 0, 0, g / (2 * xp.where(out == 0, 1, out)))
+    of_variance = xp.where(out == 0, 0, g / 2 / xp.where(out == 0, 1, out))
     return _grad_var(xp, of_variance, x, axis, correction)
 
 
@@ -293,5 +311,5 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
 )
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
-    product = widen(cast_unless_safe(x, dtype)).prod(axis, widened(dtype).dtype, keepdims=keepdims)
+    product = cast_unless_safe(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
     return product.astype(dtype.dtype, copy=False)

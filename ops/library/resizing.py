@@ -96,7 +96,7 @@ def _sources_by_axis(
 
 
 def _along(vector: Array, axis: int, rank: int) -> Array:
-    return vector.reshape(-1, *[1] * (rank - 1 - axis))
+    return vector.reshape(len(vector), *[1] * (rank - 1 - axis))
 
 
 def _grad_interpolate(
@@ -173,13 +173,15 @@ def _bins(old: int, new: int) -> list[slice]:
 
 
 def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
-    def means(axis: int) -> Tensor:
-        matrix = np.zeros((g.shape[axis], x_spec.shape[axis]))
-        for row, part in zip(matrix, _bins(*matrix.shape[::-1]), strict=True):
-            row[part] = 1 / (part.stop - part.start)
-        return xp.asarray(matrix, dtype=g.dtype)
-
-    return means(-2).T @ g @ means(-1)
+    for axis in (g.ndim - 2, g.ndim - 1):
+        bins = _bins(x_spec.shape[axis], g.shape[axis])
+        counts = np.array([each.stop - each.start for each in bins], np.intp)
+        places = np.array([i for each in bins for i in range(each.start, each.stop)], np.intp)
+        shares = g / xp.asarray(_along(counts, axis, g.ndim), dtype=g.dtype)
+        shape = (*g.shape[:axis], x_spec.shape[axis], *g.shape[axis + 1 :])
+        spread = xp.take(shares, np.arange(len(bins)).repeat(counts), axis=axis)
+        g = add_at(xp, spread, along(axis, g.ndim, places), shape)
+    return g
 
 
 @builtin(

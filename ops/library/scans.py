@@ -42,8 +42,8 @@ CUMULATIVE: Rules = {
 def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
     """Floats run in double precision, since each step's rounding is carried into all later ones."""
     axis, running = axis or 0, {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(dtype.category)
-    terms = widen(np.atleast_1d(cast_unless_safe(x, dtype)))
-    result: Array = ufunc.accumulate(terms, axis, (running or dtype).dtype)
+    result = widen(np.atleast_1d(cast_unless_safe(x, dtype))).astype((running or dtype).dtype)
+    ufunc.accumulate(result, axis, result.dtype, out=result)
     if include_initial:
         result = np.insert(result, 0, ufunc.identity, axis)
     result = result.astype(widened(dtype).dtype, copy=False)

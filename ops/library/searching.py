@@ -8,6 +8,7 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array, widen
 from ops.dtype import FLOATS, ORDERED, STORED, from_numpy, int64
+from ops.errors import DispatchOverflowError
 from ops.infer import Axes, broadcast, check_min_rank, same_size, shape_of_rank
 from ops.library._rules import EXACT, MOVING, UNSIGNED, Fill, Indices, Mask, as_fill
 from ops.library.indexing import check_bounds
@@ -74,8 +75,18 @@ def masked_fill(x: In, mask: Mask, value: Fill) -> Array:
     return _numpy_where(mask, as_fill("value", value, x), x)
 
 
+def _infer_nan_to_num(
+    x: TensorSpec, nan: float, posinf: float | None, neginf: float | None
+) -> TensorSpec:
+    for name, value in (("nan", nan), ("posinf", posinf), ("neginf", neginf)):
+        if value and x.dtype in FLOATS and FLOATS[x.dtype].overflows <= abs(value) < np.inf:
+            raise DispatchOverflowError(f"{name} is {value}, which {x.dtype} cannot hold.")
+    return broadcast(x)
+
+
 @builtin(
     EXACT,
+    infer=_infer_nan_to_num,
     dtypes=ORDERED,
     autocast="never",
     aliases=["NanToNum"],
@@ -100,13 +111,13 @@ def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> Tens
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmax"])
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
-    return np.argmax(widen(x), axis, keepdims=keepdims)
+    return widen(x).argmax(axis, keepdims=keepdims)  # type: ignore[arg-type]
 
 
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmin"])
 def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN. With no axis, a flat index."""
-    return np.argmin(widen(x), axis, keepdims=keepdims)
+    return widen(x).argmin(axis, keepdims=keepdims)  # type: ignore[arg-type]
 
 
 def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:

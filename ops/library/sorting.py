@@ -59,6 +59,16 @@ def _sort_rows(rows: Array, descending: bool) -> Array:
     return result
 
 
+def _without_last_ties(rows: Array, places: Array, kth: Array, k: int) -> Array:
+    """Bring each row's flat ``places`` down to k, by dropping the last that equal its k-th."""
+    row, column = np.divmod(places, rows.shape[1])
+    surplus = np.bincount(row) - k
+    is_tied = rows[row, column] == kth[row]
+    ties_up_to_end_of_row = np.cumsum(np.bincount(row[is_tied], minlength=len(rows)))
+    later_ties_in_row = ties_up_to_end_of_row[row] - np.cumsum(is_tied)
+    return places[~(is_tied & (later_ties_in_row < surplus[row]))]
+
+
 def _top_of_rows(rows: Array, k: int, largest: bool) -> Array:
     """The indices of the first k in order. Only what lies beyond the k-th is sorted."""
     length = rows.shape[1]
@@ -67,16 +77,10 @@ def _top_of_rows(rows: Array, k: int, largest: bool) -> Array:
     if not is_worth_it or np.isnan(kth := np.partition(rows, place)[:, place, None]).any():
         return _argsort_rows(rows, largest)[:, :k]
     is_chosen = ~(rows < kth) if largest else rows <= kth
-    if np.count_nonzero(is_chosen) > len(rows) * k:  # Of those equal to the k-th, the last ones go.
-        places = np.flatnonzero(is_chosen)
-        row, column = np.divmod(places, length)
-        is_tied = rows[row, column] == kth[row, 0]
-        ties_through_row = np.cumsum(np.bincount(row[is_tied], minlength=len(rows)))
-        ties_after = ties_through_row[row] - np.cumsum(is_tied)
-        is_extra = is_tied & (ties_after < np.bincount(row)[row] - k)
-        chosen = column[~is_extra].reshape(len(rows), k)
-    else:
-        chosen = np.flatnonzero(is_chosen).reshape(len(rows), k) % length
+    places = np.flatnonzero(is_chosen)
+    if len(places) > len(rows) * k:
+        places = _without_last_ties(rows, places, kth[:, 0], k)
+    chosen = places.reshape(len(rows), k) % length
     order = _argsort_rows(np.take_along_axis(rows, chosen, 1), largest)
     return np.take_along_axis(chosen, order, 1)
 

@@ -48,8 +48,8 @@ def _by_table(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     if op.widen is not True or len(op.inputs) > 1 or op.keyword_only or dtypes is None:
         return None
     # A float attribute may change with each call, and so a table must pay for itself in one.
-    may_vary = any(float in each.check.exact for each in op.attributes)
-    if dtypes[0] not in HALVES or (may_vary and (out.size or 0) <= 2 * BLOCK):
+    takes_a_float = any(each.annotation is float for each in op.attributes)
+    if dtypes[0] not in HALVES or (takes_a_float and (out.size or 0) <= 2 * BLOCK):
         return None
     return (
         tables.by_table(op.kernel, dtypes, out.dtype) if out.dtype in (*HALVES, float32) else None
@@ -82,6 +82,8 @@ def _by_rows(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     if len(tensors.get(0, ())) < 2 or out.shape != shape or (out.size or 0) <= BLOCK:
         return None
     batch, *others = free_axes(plan.op, plan.input_specs, plan.attributes)
+    if max(tensors) >= plan.op.positional:  # An input that goes by keyword.
+        return None
     if not batch or batch != tuple(range(len(batch))) or any(others):
         return None
     converts = {position: cast_through(*dtypes) for position, dtypes in tensors.items()}

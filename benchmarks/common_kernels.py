@@ -1,4 +1,4 @@
-"""Common kernels in three dtypes, beside PyTorch. Run as `python benchmarks/kernels.py`."""
+"""Kernels in three dtypes, beside PyTorch. Run as `python benchmarks/common_kernels.py`."""
 
 import argparse
 import math
