@@ -5,6 +5,9 @@ from pathlib import Path
 
 import ops
 from ops import library
+from pynative.backend.dask import TECHNIQUES
+
+GATHER_SOMETIMES = ("setitem", "add_at", "one_hot", "embedding", "searchsorted", "isin")
 
 HEAD = """# Op reference
 
@@ -16,9 +19,16 @@ and `*_windows`, which gradient rules call. An op is listed with
   takes ints and bools to the default float;
 - its [autocast rule](mixed-precision.md#rules-and-levels);
 - "view" if its result may share the memory of its first input;
+- "gathers" if on [Dask](devices.md#what-is-held-whole) it may need a whole array in one task;
 - "grad" if it has a [gradient rule](gradients.md#rules);
 - the other names that `pn.run_op` knows it by.
 """
+
+
+def gathers(op):
+    return op.name in GATHER_SOMETIMES or not (
+        op.elementwise or op.whole_axes or op.name in TECHNIQUES
+    )
 
 
 def row(op):
@@ -28,6 +38,7 @@ def row(op):
         "ints to float" if op.promote == "to_float" else "",
         op.autocast,
         "view" if op.view else "",
+        "gathers" if gathers(op) else "",
         "grad" if any(op.grad_rules.values()) else "",
         ", ".join(f"`{each}`" for each in op.aliases),
     ]

@@ -36,3 +36,4 @@ def add_device(name: str) -> Device:
 
 CPU = Device.CPU = add_device("cpu")
 META = Device.META = add_device("meta")
+DASK = add_device("dask")

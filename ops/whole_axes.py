@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.errors import DefinitionError, DispatchError, shown, suggest
-from ops.infer import Axes, checked_axes
+from ops.infer import Axes, checked_axes, tensors_in
 from ops.spec import TensorSpec
 
 if TYPE_CHECKING:
@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 def along_axis(axis: Axes) -> Axes:
     """The ``whole_axes`` of an op that works along its attribute ``axis``."""
     return axis
+
+
+def no_axes() -> Axes:
+    """The ``whole_axes`` of a view or a cast that treats each element alone."""
+    return ()
 
 
 def last_axis() -> Axes:
@@ -29,7 +34,7 @@ def last_two_axes() -> Axes:
 def free_axes(
     op: "AnyOp", inputs: Sequence[Any], attributes: Mapping[str, Any]
 ) -> list[tuple[int, ...]]:
-    """For each input, the axes along which it may be cut. Those of all inputs broadcast."""
+    """For each tensor and number, the axes along which it may be cut. Those of all broadcast."""
     whole: Any = None
     if op.whole_axes_call:
         whole = op.whole_axes_call.run(inputs, attributes, None)
@@ -40,11 +45,15 @@ def free_axes(
     for name in by_name.keys() - names:
         hint = suggest(name, names)
         raise DefinitionError(f"whole_axes names {shown(name)}, which is no input.{hint}")
-    return [_free(name, spec, by_name.get(name)) for name, spec in zip(names, inputs, strict=True)]
+    return [
+        _free(name, spec, by_name.get(name))
+        for name, given in zip(names, inputs, strict=True)
+        for spec in tensors_in([given])
+    ]
 
 
-def _free(name: str, spec: object, whole: Axes) -> tuple[int, ...]:
-    if not isinstance(spec, TensorSpec) or not spec.shape:
+def _free(name: str, spec: TensorSpec, whole: Axes) -> tuple[int, ...]:
+    if not spec.shape:
         return ()
     try:
         axes = checked_axes(whole, len(spec.shape))

@@ -47,9 +47,11 @@ from pynative.api import operators as _operators
 from pynative.api.exchange import from_dlpack
 from pynative.api.functions import *  # noqa: F403
 from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from pynative.backend import Backend
 from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
 from pynative.defining import op
+from pynative.devices import register_backend, register_kernel
 from pynative.dispatch import explain, run_op
 from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
 from pynative.plan import current_run_info
@@ -65,6 +67,7 @@ __array_namespace_info__ = _inspection.NamespaceInfo
 newaxis = None
 
 __all__ = [
+    "Backend",
     "Bool",
     "Complex",
     "DefinitionError",
@@ -125,6 +128,8 @@ __all__ = [
     "promotion",
     "random",
     "record",
+    "register_backend",
+    "register_kernel",
     "result_type",
     "run_op",
     "scope",

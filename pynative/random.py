@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ops.attributes import check_for
-from ops.casting import Array, cast, check_holds
-from ops.device import META
+from ops.casting import cast, check_holds
+from ops.device import DASK, META
 from ops.dtype import FLOATS, Kind, Number, as_dtype
 from ops.errors import (
     DispatchOverflowError,
@@ -21,6 +21,7 @@ from ops.errors import (
 from ops.infer import checked_shape
 from pynative.api.functions import asarray, empty, where
 from pynative.mode import current_mode
+from pynative.scopes import device
 from pynative.tensor import Tensor
 
 __all__ = ["Generator", "default_rng"]
@@ -55,7 +56,9 @@ class Generator:
                 raise DispatchValueError(f"scale must be 0 or more, not {scale}.")
             _check_reaches(dtype, loc=loc, scale=scale)
             shape = _shape(size)
-        return _draw("normal", lambda: self._source.normal(loc, scale, shape), shape, dtype)
+        return self._draw(
+            "normal", lambda source, size: source.normal(loc, scale, size), shape, dtype
+        )
 
     def uniform(
         self, low: float = 0.0, high: float = 1.0, size: _Size = None, *, dtype: Any = None
@@ -74,10 +77,10 @@ class Generator:
             least, most = _values_within(low, high, dtype)
             shape = _shape(size)
 
-        def within() -> Array:  # Rounding to a narrow dtype could pass either end.
-            return np.clip(self._source.uniform(low, high, shape), least, most)
+        def within(source: Any, size: tuple[int, ...]) -> Any:  # Rounding could pass either end.
+            return np.clip(source.uniform(low, high, size), least, most)
 
-        return _draw("uniform", within, shape, dtype)
+        return self._draw("uniform", within, shape, dtype)
 
     def integers(
         self, low: int, high: int | None = None, size: _Size = None, *, dtype: Any = None
@@ -93,10 +96,29 @@ class Generator:
             check_holds(dtype, low, "low")
             check_holds(dtype, high - 1, "the range below high")
             shape = _shape(size)
-        source = self._source
-        return _draw(
-            "integers", lambda: source.integers(low, high, shape, dtype.dtype), shape, dtype
-        )
+
+        def within(source: Any, size: tuple[int, ...]) -> Any:
+            return source.integers(low, high, size, dtype.dtype)
+
+        return self._draw("integers", within, shape, dtype)
+
+    def _draw(
+        self, name: str, values: Callable[..., Any], shape: tuple[int, ...], dtype: Number
+    ) -> Tensor:
+        """``values(source, shape)`` on the default device. On meta, nothing is drawn."""
+        if current_mode().device is META:
+            return empty(shape, dtype=dtype)
+        if current_mode().device is DASK:
+            from pynative.backend.dask.creating import drawn
+
+            if (chunked := drawn(name, values, self._source, shape, dtype)) is not None:
+                return asarray(chunked)
+        with errors_of(name):
+            try:
+                array = cast(np.asarray(values(self._source, shape)), dtype)
+            except MemoryError as error:
+                raise as_refusal(error) or error from None
+        return asarray(array)
 
 
 def default_rng(seed: Any = None) -> Generator:
@@ -122,7 +144,8 @@ def dropout(
     tensor = asarray(x)
     if generator is None or not training or p == 0:
         return tensor
-    is_kept = generator.uniform(size=tensor.shape) >= p
+    with device(tensor.device):
+        is_kept = generator.uniform(size=tensor.shape) >= p
     return where(is_kept, tensor / (1 - p if p < 1 else 1.0), 0)
 
 
@@ -168,15 +191,3 @@ def _dtype(dtype: Any, kind: Kind) -> Number:
 
 def _shape(size: _Size) -> tuple[int, ...]:
     return checked_shape(_check_size("size", () if size is None else size), "size")
-
-
-def _draw(name: str, values: Callable[[], Any], shape: tuple[int, ...], dtype: Number) -> Tensor:
-    """``values()`` on the default device. On meta, nothing is drawn."""
-    if current_mode().device is META:
-        return empty(shape, dtype=dtype)
-    with errors_of(name):
-        try:
-            array = cast(np.asarray(values()), dtype)
-        except MemoryError as error:
-            raise as_refusal(error) or error from None
-    return asarray(array)

@@ -41,7 +41,7 @@ class Tensor:
 
     __slots__ = ("__weakref__", "_data", "_master", "_origin", "_spec")
 
-    _data: Any  # An array of its device's backend: on the CPU, an ndarray.
+    _data: Any  # On the CPU an ndarray, on meta a MetaArray, and elsewhere a Cell.
     _spec: TensorSpec
     _master: Master | None  # Set if the data is a Parameter's.
     _origin: int | None  # The serial of the call that made it. Only a recording sets it.
@@ -102,7 +102,9 @@ class Tensor:
 
         On the CPU that is an ndarray, and a Parameter's is read-only.
         """
-        return self._on_host(is_lent=True) if self._spec.device is CPU else self._data
+        if self._spec.device is CPU:
+            return self._on_host(is_lent=True)
+        return self._data if self._spec.device is META else self._data.array
 
     def _values(self, is_lent: bool = False) -> Array:
         layout, buffer = self._spec.layout, self._on_host(is_lent)

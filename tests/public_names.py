@@ -30,7 +30,8 @@ DOCUMENTED = {
         "location render op_grad_info"
     ),
     ops.OpDef: (
-        "name aliases args returns kernel infer promote dtypes autocast widen view doc random grad"
+        "name aliases args returns kernel infer promote dtypes autocast widen view doc random grad "
+        "whole_axes"
     ),
     Cast: "stage arg source target reason",
     Recording: "filter why casts save dropped",
@@ -45,8 +46,8 @@ DOCUMENTED = {
     OpGradInfo: "op_name arg scope location",
     Gap: "location reason",
 }
-OPEN = (pn.LossScaler, pn.Tensor, pn.Parameter, pn.random.Generator)
-NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo,)
+OPEN = (pn.Backend, pn.LossScaler, pn.Tensor, pn.Parameter, pn.random.Generator)
+NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo, pn.Backend)
 
 
 def described(name, value):

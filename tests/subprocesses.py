@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 def run_python(*args, cwd, path=(), typed=None):
     """Run with warnings as errors, importing from `path` first and then from this checkout."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT])), "PYTHONUTF8": "1"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # Compiling anew would be most of each run.
     command = [sys.executable, "-W", "error", *map(str, args)]
     return subprocess.run(
         command,

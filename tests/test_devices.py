@@ -5,99 +5,20 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import DTYPES, check, f32, ones, refused
-from samples import SAMPLES, split_sample
-from users_ops import USERS_SAMPLES, lerp, unpredicted
+from helpers import check, f32, ones, refused
+from on_devices import ALL_SAMPLES, FLOATS, Sealed, SealedBackend, run_sample
+from users_ops import lerp, unpredicted
 
 import pynative as pn
-from ops import get_op_def
-from pynative.backend import add_backend
 
 pytestmark = pytest.mark.usefixtures("twice")
 
-ALL_SAMPLES = SAMPLES | USERS_SAMPLES
-FLOATS = [name for name in ("float32", "float16", "bfloat16") if name in DTYPES]
 # Each has a sample whose result has a size that only values can tell.
 SIZED_BY_VALUES = {"getitem", "nonzero", "one_hot", "users_ops.unpredicted"}
 SIZED_BY_VALUES |= {f"unique_{name}" for name in ("all", "counts", "inverse", "values")}
 
 
-class Sealed:
-    """An array that NumPy cannot read."""
-
-    def __init__(self, values):
-        self.values = values
-
-    def __array__(self, *args, **kwargs):
-        raise AssertionError("the dispatcher went past the backend")
-
-
-class SealedBackend:
-    def describe(self, array):
-        is_ours = isinstance(array, Sealed)
-        return pn.TensorSpec(array.values.shape, array.values.dtype) if is_ours else None
-
-    def from_numpy(self, array):
-        return Sealed(array.copy())
-
-    def to_numpy(self, array):
-        return array.values
-
-    def kernel(self, plan):
-        on_numpy = pickle.loads(pickle.dumps(plan.on_numpy()))  # As if in another process.
-
-        def run(*args, **kwargs):
-            given = {}
-
-            def unseal(value):
-                assert not isinstance(value, pn.Tensor | np.ndarray)
-                if isinstance(value, Sealed):
-                    given[id(value.values)] = value
-                    return value.values
-                return tuple(map(unseal, value)) if type(value) is tuple else value
-
-            def seal(result):
-                if isinstance(result, np.ndarray):
-                    return given.get(id(result)) or Sealed(result)
-                return tuple(map(seal, result)) if type(result) is tuple else result
-
-            return seal(on_numpy(*unseal(args), **{k: unseal(v) for k, v in kwargs.items()}))
-
-        return run
-
-
-add_backend("sealed", SealedBackend())
-
-
-def placed(value, device, dtype):
-    """A sample with its arrays as tensors on a device, and its floats in a dtype."""
-    if isinstance(value, np.ndarray):
-        return pn.Tensor(value, dtype if value.dtype == np.float32 else None).to_device(device)
-    if isinstance(value, list | tuple):
-        return type(value)(placed(each, device, dtype) for each in value)
-    if isinstance(value, dict):
-        return {name: placed(each, device, dtype) for name, each in value.items()}
-    return value
-
-
-def tensors_in(value):
-    if isinstance(value, pn.Tensor):
-        return [value]
-    is_several = isinstance(value, list | tuple)
-    return [tensor for each in value for tensor in tensors_in(each)] if is_several else []
-
-
-def run_sample(name, sample, device, dtype):
-    """The result's type, whether it is the first argument, and the tensors in and out."""
-    args, kwargs = split_sample(placed(sample, device, dtype))
-    with pn.device(device):
-        result = pn.run_op(name, *args, **kwargs)
-    tensors = tensors_in([result, args])
-    has_tensors = bool(tensors_in(args)) or get_op_def(name).takes_device
-    assert {each.device for each in tensors} == {device if has_tensors else "cpu"}
-    specs = [each.spec.with_device(pn.ones(1).device) for each in tensors]
-    is_given_back = name != "real" and bool(args) and result is args[0]  # That is NumPy's whim.
-    return (type(result), is_given_back, specs), tensors
+pn.register_backend("sealed", SealedBackend())
 
 
 @pytest.mark.parametrize("name", ALL_SAMPLES)

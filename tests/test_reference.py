@@ -13,6 +13,7 @@ BUILTINS = [op for op in map(ops.get_op_def, ops.list_ops()) if op.builtin]
 
 
 def test_the_reference_is_current_and_lists_each_op_once():
+    pytest.importorskip("dask")
     page = (ROOT / "docs" / "ops.md").read_text(encoding="utf-8")
     generate = runpy.run_path(ROOT / "docs" / "make_reference.py")["reference"]
     assert page == generate(), "Run python docs/make_reference.py"

@@ -15,7 +15,7 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
     arrays = [part for part in key if isinstance(part, TensorSpec)]
     if shape is None or any(each.shape is None for each in arrays):
         return None
-    ellipsis_rank = len(shape) - sum(map(_axes_indexed, key))
+    ellipsis_rank = len(shape) - sum(map(axes_indexed, key))
     if ellipsis_rank < 0:
         raise DispatchIndexError(
             f"key indexes {len(shape) - ellipsis_rank} axes, but x has {len(shape)}."
@@ -27,7 +27,7 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
     result_axes = []  # Where each stands among `sizes`.
     axis = 0
     for position, part in enumerate(key):
-        taken = ellipsis_rank if part is ... else _axes_indexed(part)
+        taken = ellipsis_rank if part is ... else axes_indexed(part)
         covered = shape[axis : axis + taken]
         if part is None:
             sizes.append(1)
@@ -56,7 +56,8 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
     return result
 
 
-def _axes_indexed(part: Any) -> int:
+def axes_indexed(part: Any) -> int:
+    """How many axes one part of a key stands for, where an ellipsis counts as none."""
     if isinstance(part, TensorSpec) and part.dtype is bool_:
         return part.ndim or 0
     return 0 if part is None or part is ... else 1

@@ -139,6 +139,7 @@ def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes
     infer=infer_reduction,
     widen=False,
     autocast="follow",
+    whole_axes=along_axis,
     aliases=["LogSumExp"],
     grad={"x": _grad_logsumexp},
 )

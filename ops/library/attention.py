@@ -122,12 +122,19 @@ def _grad_attention(name: str) -> Callable[..., Tensor]:
     return rule
 
 
+def _whole_axes(attn_mask: Any, enable_gqa: bool) -> dict[str, tuple[int, ...]]:
+    axes = (-3, -2, -1) if enable_gqa else (-2, -1)
+    of_mask = () if attn_mask is None else tuple(x for x in axes if -x <= attn_mask.ndim)
+    return {"query": axes, "key": axes, "value": axes, "attn_mask": of_mask}
+
+
 @builtin(
     infer=_infer_attention,
     promote="to_float",
     dtypes=Float(),
     autocast="low",
     widen=True,
+    whole_axes=_whole_axes,
     grad={name: _grad_attention(name) for name in ("query", "key", "value", "attn_mask")},
 )
 def scaled_dot_product_attention(

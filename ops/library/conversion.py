@@ -13,6 +13,7 @@ from ops.library._rules import MOVING
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec
+from ops.whole_axes import no_axes
 
 Source = Annotated[Any, Input(group=None, dtypes=STORED, reads="data", format=ANY_FORMAT)]
 
@@ -30,7 +31,11 @@ def _infer_asarray(obj: TensorSpec, dtype: Number, copy: bool | None) -> TensorS
 
 
 @builtin(
-    infer=_infer_asarray, default_dtype=default_dtype_from_data, view=True, grad={"obj": unchanged}
+    infer=_infer_asarray,
+    default_dtype=default_dtype_from_data,
+    view=True,
+    whole_axes=no_axes,
+    grad={"obj": unchanged},
 )
 def asarray(
     obj: Source, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
@@ -45,7 +50,9 @@ def _infer_astype(x: TensorSpec, dtype: Number) -> TensorSpec:
     return x.with_dtype(dtype)
 
 
-@builtin(infer=_infer_astype, view=True, aliases=["Cast"], grad={"x": unchanged})
+@builtin(
+    infer=_infer_astype, view=True, whole_axes=no_axes, aliases=["Cast"], grad={"x": unchanged}
+)
 def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | None = None) -> Array:
     """x in another dtype and its own format.
 
@@ -54,7 +61,7 @@ def astype(x: Source, dtype: DType, /, *, copy: bool = True, device: Device | No
     return cast(x, dtype) if copy or x.dtype != dtype.dtype else x
 
 
-@builtin(MOVING, infer=lambda x: x, grad={"x": None}, aliases=["StopGradient"])
+@builtin(MOVING, infer=lambda x: x, whole_axes=no_axes, grad={"x": None}, aliases=["StopGradient"])
 def stop_gradient(x: Annotated[Any, Input(format=ANY_FORMAT)], /) -> Array:
     """A copy of x that counts as a constant: no gradient flows through it."""
     return x.copy()

@@ -181,7 +181,12 @@ _CONV_GRAD: Grad = {"x": _grad_conv, "weight": _grad_conv_weight, "bias": _grad_
 
 
 @builtin(
-    CONTRACTION, infer=_infer_conv_of_rank(1), aliases=["Conv1D"], is_product=True, grad=_CONV_GRAD
+    CONTRACTION,
+    infer=_infer_conv_of_rank(1),
+    whole_axes=lambda: {"x": (-2, -1)},
+    aliases=["Conv1D"],
+    is_product=True,
+    grad=_CONV_GRAD,
 )
 def conv1d(
     x: In,
@@ -199,7 +204,12 @@ def conv1d(
 
 
 @builtin(
-    CONTRACTION, infer=_infer_conv_of_rank(2), aliases=["Conv2D"], is_product=True, grad=_CONV_GRAD
+    CONTRACTION,
+    infer=_infer_conv_of_rank(2),
+    whole_axes=lambda: {"x": (-3, -2, -1)},
+    aliases=["Conv2D"],
+    is_product=True,
+    grad=_CONV_GRAD,
 )
 def conv2d(
     x: In,
@@ -291,6 +301,7 @@ def _grad_conv_transpose2d_weight(
 @builtin(
     CONTRACTION,
     infer=_infer_conv_transpose2d,
+    whole_axes=lambda: {"x": (-3, -2, -1)},
     aliases=["Conv2DTranspose"],
     is_product=True,
     grad={"x": _grad_conv_transpose2d, "weight": _grad_conv_transpose2d_weight, "bias": _grad_bias},

@@ -104,6 +104,19 @@ def _infer_arange(start: float, stop: float | None, step: float, dtype: Number) 
     return spec_of(shape, dtype)
 
 
+def arange_part(part: range, start: float, stop: float | None, step: float, dtype: Number) -> Array:
+    """The elements of ``arange`` in a range of indices."""
+    first, length = _start_and_length(start, stop, step)
+    exact = dtype.category is Kind.INT and isinstance(first, int) and isinstance(step, int)
+    # Ints are counted modulo 2**64, which is right for every width and sign.
+    values: Array = np.arange(part.start, part.stop, dtype=np.uint64 if exact else np.float64)
+    if step != 1 and length > 1:
+        values *= int(step) % 2**64 if exact else float(step)
+    if first and length:
+        values += int(first) % 2**64 if exact else float(first)
+    return cast(values, dtype)
+
+
 @builtin(
     infer=_infer_arange,
     default_dtype=_default_dtype_arange,
@@ -120,15 +133,8 @@ def arange(
     device: Device | None = None,
 ) -> Array:
     """start, start + step and so on, up to but not including stop. With one argument, from 0."""
-    first, length = _start_and_length(start, stop, step)
-    exact = dtype.category is Kind.INT and isinstance(first, int) and isinstance(step, int)
-    # Ints are counted modulo 2**64, which is right for every width and sign.
-    values: Array = np.arange(length, dtype=np.uint64 if exact else np.float64)
-    if step != 1 and length > 1:
-        values *= step % 2**64 if exact else float(step)
-    if first and length:
-        values += first % 2**64 if exact else float(first)
-    return cast(values, dtype)
+    _, length = _start_and_length(start, stop, step)
+    return arange_part(range(length), start, stop, step, dtype)
 
 
 @builtin(FROM_SHAPE, aliases=["Empty"])
@@ -222,13 +228,29 @@ def _infer_linspace(
     return spec_of(checked_shape(num, "num"), dtype)
 
 
-def _spaced_ints(start: int, stop: int, num: int, steps: int) -> Array:
+def _spaced_ints(part: range, start: int, stop: int, steps: int) -> Array:
     """Truncated, with no float on the way: one could land just under a whole number."""
     fits_int64 = (abs(start) + abs(stop)) * (steps + 1) < 2**62
-    totals = (
-        np.arange(num, dtype=np.int64 if fits_int64 else object) * (stop - start) + start * steps
-    )
+    indices = np.arange(part.start, part.stop).astype(np.int64 if fits_int64 else object)
+    totals = indices * (stop - start) + start * steps
     return np.where(totals < 0, -(-totals // steps), totals // steps)
+
+
+def linspace_part(
+    part: range, start: complex, stop: complex, num: int, dtype: Number, endpoint: bool
+) -> Array:
+    """The elements of ``linspace`` in a range of indices."""
+    steps = max(num - 1 if endpoint else num, 1)
+    if dtype.category is Kind.INT and start.real % 1 == stop.real % 1 == 0:
+        return _spaced_ints(part, int(start.real), int(stop.real), steps).astype(dtype.dtype)
+    scale = 2 if cmath.isinf(stop * 1.0 - start) else 1  # Half of the distance never overflows.
+    first, span = start / scale, stop / scale - start / scale
+    indices = np.arange(part.start, part.stop, dtype=np.float64)
+    offsets = indices * (span / steps) if span / steps else indices / steps * span
+    values = cast((offsets + first) * scale, dtype)
+    if endpoint and num > 1 and part.stop == num:
+        values[-1] = cast(np.array(stop if abs(stop) < 2**63 else stop * 1.0), dtype)
+    return values
 
 
 @builtin(
@@ -248,10 +270,4 @@ def linspace(
     endpoint: bool = True,
 ) -> Array:
     """num evenly spaced values from start to stop, which is left out unless endpoint."""
-    if dtype.category is Kind.INT and start.real % 1 == stop.real % 1 == 0:
-        steps = max(num - 1 if endpoint else num, 1)
-        return _spaced_ints(int(start.real), int(stop.real), num, steps).astype(dtype.dtype)
-    start, stop = start * 1.0, stop * 1.0
-    if cmath.isinf(stop - start):  # Half of the distance between two floats never overflows.
-        return cast(np.linspace(start / 2, stop / 2, num, endpoint=endpoint) * 2, dtype)
-    return cast(np.linspace(start, stop, num, endpoint=endpoint), dtype)
+    return linspace_part(range(num), start, stop, num, dtype, endpoint)

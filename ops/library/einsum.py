@@ -48,7 +48,7 @@ def _expand_ellipsis(term: str, width: int) -> Labels:
 
 
 @functools.lru_cache(maxsize=256)
-def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
+def parse_equation(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]:
     """A label for each axis of each operand, and of the result."""
     terms, result = _split_equation(equation, len(ranks))
     widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
@@ -90,7 +90,7 @@ def _infer_einsum(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
     shapes = [each.shape for each in operands if each.shape is not None]
     if len(shapes) < len(operands):
         return spec_of(None, operands[0].dtype)
-    inputs, result = _parse(equation, tuple(map(len, shapes)))
+    inputs, result = parse_equation(equation, tuple(map(len, shapes)))
     sizes = _label_sizes(inputs, shapes)
     return operands[0].with_shape([sizes[label] for label in result])
 
@@ -155,7 +155,7 @@ def _grad_einsum(
     xp: Namespace, g: Tensor, equation: str, operands: Sequence[Tensor]
 ) -> list[Tensor]:
     """Each operand's is the product of g with the others, for the labels that those have."""
-    inputs, result = _parse(equation, tuple(each.ndim for each in operands))
+    inputs, result = parse_equation(equation, tuple(each.ndim for each in operands))
     sizes = _label_sizes(inputs, [each.shape for each in operands])
     letters = dict(zip(sizes, string.ascii_letters, strict=False))
     gradients = []
@@ -192,7 +192,7 @@ def _onto_labels(
 )
 def einsum(equation: str, *operands: In) -> Array:
     """Products summed over the letters that an equation such as "ij,jk->ik" drops."""
-    inputs, result = _parse(equation, tuple(each.ndim for each in operands))
+    inputs, result = parse_equation(equation, tuple(each.ndim for each in operands))
     sizes = {k: n or 0 for k, n in _label_sizes(inputs, [each.shape for each in operands]).items()}
     pending = []
     for x, labels in zip(operands, inputs, strict=True):  # An axis that broadcasts is dropped.

@@ -17,6 +17,7 @@ from ops.library.creation import default_dtype_float
 from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import along_axis
 
 Norm = Literal["backward", "ortho", "forward"]
 OptionalInts = tuple[int, ...] | None
@@ -117,7 +118,7 @@ def _one_axis_rules(name: str, sides: Sides) -> Rules:
     ) -> Tensor:
         return _adjoint(xp, g, x_spec, name, None if n is None else (n,), (axis,), norm)
 
-    return _transform_rules(name, sides, infer_one_axis, grad)
+    return _transform_rules(name, sides, infer_one_axis, grad) | {"whole_axes": along_axis}
 
 
 def _many_axes_rules(name: str, sides: Sides) -> Rules:
@@ -129,7 +130,10 @@ def _many_axes_rules(name: str, sides: Sides) -> Rules:
     ) -> Tensor:
         return _adjoint(xp, g, x_spec, name.removesuffix("n"), s, axes, norm)
 
-    return _transform_rules(name, sides, infer_many_axes, grad)
+    def whole_axes(x: TensorSpec, s: OptionalInts, axes: OptionalInts) -> Axes:
+        return tuple(_transform_axes(s, axes, x.ndim or 0))
+
+    return _transform_rules(name, sides, infer_many_axes, grad) | {"whole_axes": whole_axes}
 
 
 def _pad_if_empty(x: Array, axis: int) -> Array:
@@ -213,6 +217,14 @@ def irfftn(
     )
 
 
+def frequencies(part: range, n: int, d: float, dtype: Number, is_two_sided: bool) -> Array:
+    """The elements of ``fftfreq`` or ``rfftfreq`` in a range of indices."""
+    cycles = np.arange(part.start, part.stop)
+    if is_two_sided:
+        cycles[cycles >= (n + 1) // 2] -= n
+    return cast(cycles * (1 / (n * d)), dtype)
+
+
 def _frequency_rules(name: str, count: Callable[[int], int]) -> Rules:
     def infer_frequencies(n: int, d: float, dtype: Number) -> TensorSpec:
         if not isinstance(dtype, Float):
@@ -234,7 +246,7 @@ def fftfreq(
     n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
 ) -> Array:
     """The frequency of each element of fft's result, for n samples that are d apart."""
-    return cast(np.fft.fftfreq(n, d), dtype)
+    return frequencies(range(n), n, d, dtype, is_two_sided=True)
 
 
 @builtin(_frequency_rules("rfftfreq", lambda n: n // 2 + 1))
@@ -242,14 +254,14 @@ def rfftfreq(
     n: int, /, *, d: float = 1.0, dtype: DType = None, device: Device | None = None
 ) -> Array:
     """The frequency of each element of rfft's result, for n samples that are d apart."""
-    return cast(np.fft.rfftfreq(n, d), dtype)
+    return frequencies(range(n // 2 + 1), n, d, dtype, is_two_sided=False)
 
 
 def _infer_shift(x: TensorSpec, axes: Axes) -> TensorSpec:
     return infer_along_axes(x, axes)
 
 
-SHIFT: Rules = {"infer": _infer_shift, "autocast": "never"}
+SHIFT: Rules = {"infer": _infer_shift, "autocast": "never", "whole_axes": lambda axes: axes}
 
 
 @builtin(SHIFT, name="fft.fftshift", grad={"x": lambda xp, g, axes: xp.fft.ifftshift(g, axes=axes)})

@@ -15,6 +15,7 @@ from ops.library.indexing import write
 from ops.op_def import AnyOp
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, shape_text
+from ops.whole_axes import no_axes
 
 
 def _infer_assign(x: TensorSpec, value: TensorSpec) -> TensorSpec:
@@ -22,7 +23,13 @@ def _infer_assign(x: TensorSpec, value: TensorSpec) -> TensorSpec:
     return x
 
 
-@builtin(VIEW, infer=_infer_assign, aliases=["Assign"], grad={"x": None, "value": unchanged})
+@builtin(
+    VIEW,
+    infer=_infer_assign,
+    whole_axes=no_axes,
+    aliases=["Assign"],
+    grad={"x": None, "value": unchanged},
+)
 def assign(x: Written, value: In, /) -> Array:
     """Write value into x, and return x."""
     write(x, ..., value)
@@ -62,6 +69,8 @@ def _in_place(
     kernel.__doc__ = f"Write {op.name}(x1, x2) into x1, and return x1."
     rules: Rules = {"promote": op.promote, "dtypes": op.dtypes, "widen": op.widen}
     rules |= {"elementwise": op.elementwise, "grad": op.grad or {}}
+    if not op.elementwise:  # A product's rows are written one by one.
+        rules["whole_axes"] = lambda x2: {"x1": -1} if x2.ndim == 2 else None
     return builtin(rules, name=f"assign_{op.name}", aliases=aliases, infer=infer, view=True)(kernel)
 
 

@@ -12,6 +12,7 @@ from ops.casting import Array, cast
 from ops.dtype import STORED, from_numpy, int64
 from ops.errors import DispatchError, DispatchIndexError, DispatchValueError, reraise_if_from_signal
 from ops.infer import (
+    Axes,
     broadcast_shapes,
     check_fits,
     checked_axis,
@@ -21,11 +22,12 @@ from ops.infer import (
     with_size,
 )
 from ops.library._grad import Namespace, Spec, Tensor, add_at, along, moved_back
-from ops.library._index_shape import out_of_bounds, selected_shape
+from ops.library._index_shape import axes_indexed, out_of_bounds, selected_shape
 from ops.library._rules import MOVING, VIEW, Indices, Written
 from ops.library._summation import SHORT
 from ops.registry import builtin
 from ops.spec import MAX_RANK, TensorSpec, shape_text, spec_of
+from ops.whole_axes import along_axis
 
 Key = Annotated[Any, Input(group=None, reads="index")]
 
@@ -41,10 +43,23 @@ def _variant_getitem(x: TensorSpec, key: tuple[Any, ...]) -> Callable[..., Array
     return None if may_be_scalar or TensorSpec in kinds else operator.getitem
 
 
+def _whole_for_key(x: Any, key: tuple[Any, ...]) -> dict[str, Axes]:
+    """All but the axes that the key leaves as they are."""
+    whole: list[int] = []
+    axis = 0
+    for part in key:
+        width = x.ndim - sum(map(axes_indexed, key)) if part is ... else axes_indexed(part)
+        if part is not ... and part != slice(None):
+            whole += range(axis, axis + width)
+        axis += width
+    return {"x": tuple(whole)}
+
+
 @builtin(
     VIEW,
     infer=_infer_getitem,
     variant=_variant_getitem,
+    whole_axes=_whole_for_key,
     grad={"x": lambda xp, g, x_spec, key: add_at(xp, g, key, x_spec.shape)},
 )
 def getitem(x: In, key: Key, /) -> Array:
@@ -213,7 +228,18 @@ def _grad_take(xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: in
     return add_at(xp, g, along(axis or 0, x_spec.ndim, indices), x_spec.shape)
 
 
-@builtin(MOVING, infer=_infer_take, aliases=["Gather"], grad={"x": _grad_take})
+def _whole_for_take(x: Any, indices: Any, axis: int | None) -> dict[str, Axes]:
+    """Either input could be cut, but not both. The larger one is."""
+    return {"indices": ()} if indices.size > x.size else {"x": axis or 0}
+
+
+@builtin(
+    MOVING,
+    infer=_infer_take,
+    whole_axes=_whole_for_take,
+    aliases=["Gather"],
+    grad={"x": _grad_take},
+)
 def take(x: In, indices: Indices, /, *, axis: int | None = None) -> Array:
     """The elements at indices along an axis, which the axes of indices replace."""
     axis = (axis or 0) % x.ndim
@@ -239,6 +265,7 @@ def grad_take_along_axis(
 @builtin(
     MOVING,
     infer=_infer_take_along_axis,
+    whole_axes=along_axis,
     aliases=["GatherD"],
     grad={"x": grad_take_along_axis},
 )
@@ -269,6 +296,7 @@ def _infer_embedding(indices: TensorSpec, weight: TensorSpec) -> TensorSpec:
 @builtin(
     MOVING,
     infer=_infer_embedding,
+    whole_axes=lambda: {"indices": ()},
     aliases=["Embedding"],
     grad={"weight": lambda xp, g, indices, weight_spec: add_at(xp, g, indices, weight_spec.shape)},
 )
@@ -284,7 +312,12 @@ def _infer_one_hot(x: TensorSpec, num_classes: int) -> TensorSpec:
     return TensorSpec(None if x.shape is None else (*x.shape, num_classes), int64)
 
 
-@builtin(infer=_infer_one_hot, autocast="never", aliases=["OneHot"])
+@builtin(
+    infer=_infer_one_hot,
+    autocast="never",
+    whole_axes=lambda num_classes: None if num_classes == -1 else (),
+    aliases=["OneHot"],
+)
 def one_hot(x: Indices, num_classes: int = -1) -> Array:
     """A new last axis with 1 at each class, as int64. By default the greatest class is the last."""
     if num_classes == -1:

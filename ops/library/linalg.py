@@ -39,9 +39,10 @@ from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
+from ops.whole_axes import along_axis, last_two_axes
 
 _LAPACK_RANK = 61  # NumPy counts the axes of all of a routine's results towards its 64.
-LAPACK: Rules = {"promote": "to_float", "widen": True}
+LAPACK: Rules = {"promote": "to_float", "widen": True, "whole_axes": last_two_axes}
 Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 
 
@@ -103,6 +104,7 @@ def _infer_cross(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
     infer=_infer_cross,
     dtypes=NUMERIC,
     widen=True,
+    whole_axes=lambda x1, x2, axis: align_vectors(x1, x2, axis)[1] - max(x1.ndim, x2.ndim),
     aliases=["Cross"],
     grad={
         "x1": lambda xp, g, x2, axis: xp.linalg.cross(conj(xp, x2), g, axis=axis),
@@ -146,6 +148,7 @@ def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
     MOVING,
     name="linalg.diagonal",
     infer=_infer_diagonal,
+    whole_axes=last_two_axes,
     grad={
         "x": lambda xp, g, x_spec, offset: moved_back(
             xp, g, x_spec, lambda x: xp.linalg.diagonal(x, offset=offset)
@@ -171,6 +174,7 @@ def _grad_trace(xp: Namespace, g: Tensor, x_spec: Spec, offset: int) -> Tensor:
     name="linalg.trace",
     infer=_infer_trace,
     default_dtype=reductions.default_dtype_accumulation,
+    whole_axes=last_two_axes,
     aliases=["Trace"],
     grad={"x": _grad_trace},
 )
@@ -286,6 +290,7 @@ def _grad_solve_x1(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Ten
     LAPACK,
     name="linalg.solve",
     infer=_infer_solve,
+    whole_axes=lambda x2: (-2, -1) if x2.ndim > 1 else {"x1": (-2, -1)},
     aliases=["MatrixSolve"],
     grad={"x1": _grad_solve_x1, "x2": _grad_solve_x2},
 )
@@ -312,7 +317,12 @@ def _infer_matrix_rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
     return batched_spec(_matrix_dims_with_rtol(x, rtol)[0], int64)
 
 
-@builtin(LAPACK, name="linalg.matrix_rank", infer=_infer_matrix_rank)
+@builtin(
+    LAPACK,
+    name="linalg.matrix_rank",
+    infer=_infer_matrix_rank,
+    whole_axes=lambda: {"x": (-2, -1), "rtol": ()},
+)
 def matrix_rank(x: In, /, *, rtol: Tolerance = None) -> Array:
     """How many singular values are above rtol times the greatest. By default, max(M, N) * eps."""
     values = singular_values(x)
@@ -343,7 +353,13 @@ def _grad_pinv(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, rtol: Tensor) -
     return gradient + u @ turn @ vh
 
 
-@builtin(LAPACK, name="linalg.pinv", infer=_infer_pinv, grad={"x": _grad_pinv, "rtol": None})
+@builtin(
+    LAPACK,
+    name="linalg.pinv",
+    infer=_infer_pinv,
+    whole_axes=lambda: {"x": (-2, -1), "rtol": ()},
+    grad={"x": _grad_pinv, "rtol": None},
+)
 def pinv(x: In, /, *, rtol: Tolerance = None) -> Array:
     """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
     return call_svd_routine(np.linalg.pinv, x, _rtol_or_default(x, rtol))
@@ -377,6 +393,7 @@ def grad_vector_norm(
     NORM,
     name="linalg.vector_norm",
     infer=_infer_vector_norm,
+    whole_axes=along_axis,
     aliases=["LinalgVectorNorm"],
     grad={"x": grad_vector_norm},
 )
@@ -438,6 +455,7 @@ def _grad_matrix_norm(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, ord: Any
     name="linalg.matrix_norm",
     infer=_infer_matrix_norm,
     widen=True,
+    whole_axes=last_two_axes,
     grad={"x": _grad_matrix_norm},
 )
 def matrix_norm(

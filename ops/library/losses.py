@@ -8,9 +8,10 @@ import numpy as np
 from ops.args import In, Input
 from ops.blocks import BLOCK, block_keys
 from ops.casting import Array
+from ops.device import CPU
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
-from ops.infer import broadcast, check_fits, check_min_rank, same_size, shape_of_rank
+from ops.infer import Axes, broadcast, check_fits, check_min_rank, same_size, shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
 from ops.library._summation import accurate_sum
@@ -47,9 +48,14 @@ def _grad_mse_loss(g: Tensor, x: Tensor, target: Tensor, reduction: Reduction) -
     return difference * (g * (2 / max(difference.size, 1) if reduction == "mean" else 2))
 
 
+def _whole_if_reduced(reduction: Reduction) -> Axes:
+    return () if reduction == "none" else None
+
+
 @builtin(
     IN_FLOAT32,
     infer=_infer_mse_loss,
+    whole_axes=_whole_if_reduced,
     aliases=["MSELoss"],
     grad={
         "x": _grad_mse_loss,
@@ -112,6 +118,7 @@ def _grad_binary(name: str) -> Callable[..., Tensor]:
 @builtin(
     IN_FLOAT32,
     infer=_infer_binary,
+    whole_axes=_whole_if_reduced,
     aliases=["BCEWithLogitsLoss"],
     grad={name: _grad_binary(name) for name in ("x", "target", "weight", "pos_weight")},
 )
@@ -261,7 +268,7 @@ def _grad_logits(
     label_smoothing: float,
 ) -> Tensor:
     has_labels = x.ndim == 2 and target.dtype.category is Kind.INT
-    if has_labels and weight is None and not label_smoothing:
+    if has_labels and weight is None and not label_smoothing and x.device is CPU:
         residuals = xp.run_op("label_residuals", x, target, ignore_index, reduction == "mean")
         return residuals * (g[:, None] if reduction == "none" else g)
     axis = min(x.ndim - 1, 1)
@@ -333,9 +340,16 @@ def _picked(
     return losses, weight[labels].sum()
 
 
+def _whole_classes(x: Any, target: TensorSpec, reduction: Reduction) -> dict[str, Axes] | None:
+    axis = min(x.ndim - 1, 1)
+    of_target = axis if target.dtype.category is Kind.FLOAT else ()
+    return {"x": axis, "target": of_target} if reduction == "none" else None
+
+
 @builtin(
     IN_FLOAT32,
     infer=_infer_cross_entropy,
+    whole_axes=_whole_classes,
     aliases=["CrossEntropyLoss"],
     grad={"x": _grad_logits, "target": _grad_target, "weight": _grad_weight},
 )
@@ -409,6 +423,7 @@ def _grad_nll_weight(
 @builtin(
     IN_FLOAT32,
     infer=_infer_nll_loss,
+    whole_axes=_whole_classes,
     aliases=["NLLLoss"],
     grad={"x": _grad_nll_loss, "weight": _grad_nll_weight},
 )

@@ -194,7 +194,13 @@ _BATCH_NORM_GRAD: Grad = {
 }
 
 
-@builtin(IN_FLOAT32, infer=_infer_batch_norm, aliases=["BatchNorm"], grad=_BATCH_NORM_GRAD)
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_batch_norm,
+    whole_axes=lambda: {"x": 1},
+    aliases=["BatchNorm"],
+    grad=_BATCH_NORM_GRAD,
+)
 def batch_norm(
     x: In,
     running_mean: In,
@@ -236,6 +242,7 @@ def _grad_group_norm(
 @builtin(
     IN_FLOAT32,
     infer=_infer_group_norm,
+    whole_axes=lambda x: {"x": tuple(range(1, x.ndim))},
     aliases=["GroupNorm"],
     grad={
         "x": _grad_group_norm,

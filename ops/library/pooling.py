@@ -22,6 +22,7 @@ from ops.library.windows import (
 )
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import last_two_axes
 
 
 def _pool_windows(
@@ -98,7 +99,12 @@ def _grad_max_pool2d(
 
 
 @builtin(
-    infer=_infer_pool2d, dtypes=REAL, widen=True, aliases=["MaxPool"], grad={"x": _grad_max_pool2d}
+    infer=_infer_pool2d,
+    dtypes=REAL,
+    widen=True,
+    whole_axes=last_two_axes,
+    aliases=["MaxPool"],
+    grad={"x": _grad_max_pool2d},
 )
 def max_pool2d(
     x: In,
@@ -146,6 +152,7 @@ def _grad_avg_pool2d(
     ON_REALS,
     infer=_infer_avg_pool2d,
     elementwise=False,
+    whole_axes=last_two_axes,
     aliases=["AvgPool"],
     grad={"x": _grad_avg_pool2d},
 )

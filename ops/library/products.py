@@ -127,7 +127,8 @@ def linear(x: In, weight: In, bias: In = None) -> Array:
     return result
 
 
-def _paired_axes(axes: Pairs, rank1: int, rank2: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def paired_axes(axes: Pairs, rank1: int, rank2: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes of each side that ``tensordot`` sums over."""
     if isinstance(axes, int):
         if not 0 <= axes <= min(rank1, rank2):
             raise DispatchValueError(
@@ -144,7 +145,7 @@ def _infer_tensordot(x1: TensorSpec, x2: TensorSpec, axes: Pairs) -> TensorSpec:
     a, b = x1.shape, x2.shape
     if a is None or b is None:
         return spec_of(None, x1.dtype)
-    first, second = _paired_axes(axes, len(a), len(b))
+    first, second = paired_axes(axes, len(a), len(b))
     for i, j in zip(first, second, strict=True):
         same_size(f"axis {i} of x1 and axis {j} of x2", a[i], b[j])
     kept = [n for i, n in enumerate(a) if i not in first]
@@ -156,7 +157,7 @@ def _other_axes(axes: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _grad_tensordot_x1(xp: Namespace, g: Tensor, x1_spec: Spec, x2: Tensor, axes: Pairs) -> Tensor:
-    first, second = _paired_axes(axes, x1_spec.ndim, x2.ndim)
+    first, second = paired_axes(axes, x1_spec.ndim, x2.ndim)
     kept = _other_axes(first, x1_spec.ndim)
     summed = tuple(range(len(kept), g.ndim)), _other_axes(second, x2.ndim)
     paired = [own for _, own in sorted(zip(second, first, strict=True))]
@@ -165,7 +166,7 @@ def _grad_tensordot_x1(xp: Namespace, g: Tensor, x1_spec: Spec, x2: Tensor, axes
 
 
 def _grad_tensordot_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, axes: Pairs) -> Tensor:
-    first, second = _paired_axes(axes, x1.ndim, x2_spec.ndim)
+    first, second = paired_axes(axes, x1.ndim, x2_spec.ndim)
     count = x1.ndim - len(first)  # Of the axes that g has from x1.
     swapped = xp.permute_dims(g, (*range(count, g.ndim), *range(count)))
     return _grad_tensordot_x1(xp, swapped, x2_spec, x1, (second, first))
@@ -180,7 +181,7 @@ def _grad_tensordot_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, axes
 )
 def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:
     """The sum of products over the last n axes of x1 and the first n of x2, or over two lists."""
-    return np.tensordot(x1, x2, _paired_axes(axes, x1.ndim, x2.ndim))
+    return np.tensordot(x1, x2, paired_axes(axes, x1.ndim, x2.ndim))
 
 
 def align_vectors(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | None, int, Size]:

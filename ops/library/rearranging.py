@@ -21,6 +21,7 @@ from ops.library._grad import Namespace, Spec, Tensor, moved_back
 from ops.library._rules import MOVING, Fill, as_fill
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
+from ops.whole_axes import along_axis
 
 Counts = int | tuple[int, ...]
 
@@ -51,6 +52,7 @@ def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpe
 @builtin(
     MOVING,
     infer=_infer_repeat,
+    whole_axes=along_axis,
     aliases=["RepeatInterleave"],
     grad={
         "x": lambda xp, g, x_spec, repeats, axis: moved_back(
@@ -198,6 +200,9 @@ def _grad_pad_value(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...]
 @builtin(
     MOVING,
     infer=_infer_pad,
+    whole_axes=lambda x, pad: tuple(
+        i for i, ends in enumerate(_pad_widths(pad, x.ndim)) if any(ends)
+    ),
     aliases=["PadV3"],
     grad={"x": _grad_pad, "value": _grad_pad_value},
 )

@@ -55,6 +55,7 @@ from ops.library._summation import (
 from ops.promotion import RuleSet
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import along_axis
 
 Kernel = Callable[..., Array]
 _SMALL = 1024
@@ -147,6 +148,7 @@ def _grad_sum(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
     default_dtype=default_dtype_accumulation,
     autocast="float32",
     variant=_variant_sum,
+    whole_axes=along_axis,
     aliases=["ReduceSum", "SumExt"],
     grad={"x": _grad_sum},
 )
@@ -174,6 +176,7 @@ def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
 @builtin(
     infer=infer_reduction,
     promote="to_float",
+    whole_axes=along_axis,
     aliases=["ReduceMean"],
     grad={
         "x": lambda xp, g, x_spec, axis: _grad_sum(
@@ -227,7 +230,13 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
     return deviations * with_reduced_axes(xp, g * scale, x.shape, axis)
 
 
-@builtin(infer=_infer_var_std, promote="to_float", aliases=["Var"], grad={"x": _grad_var})
+@builtin(
+    infer=_infer_var_std,
+    promote="to_float",
+    whole_axes=along_axis,
+    aliases=["Var"],
+    grad={"x": _grad_var},
+)
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
     return _spread(x, axis, correction, keepdims, is_root=False)
@@ -241,6 +250,7 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     infer=infer_extremum,
     dtypes=ORDERED,
     variant=partial(_variant_extremum, np.maximum.reduce),
+    whole_axes=along_axis,
     aliases=["ReduceMax"],
     grad={"x": shared_among_ties},
 )
@@ -253,6 +263,7 @@ def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     infer=infer_extremum,
     dtypes=ORDERED,
     variant=partial(_variant_extremum, np.minimum.reduce),
+    whole_axes=along_axis,
     aliases=["ReduceMin"],
     grad={"x": shared_among_ties},
 )
@@ -261,13 +272,13 @@ def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return _reduce_extremum(np.minimum, x, axis, keepdims)
 
 
-@builtin(infer=_infer_any_all, autocast="never", aliases=["ReduceAny"])
+@builtin(infer=_infer_any_all, autocast="never", whole_axes=along_axis, aliases=["ReduceAny"])
 def any(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether any element is nonzero."""
     return x.any(axis, keepdims=keepdims)
 
 
-@builtin(infer=_infer_any_all, autocast="never", aliases=["ReduceAll"])
+@builtin(infer=_infer_any_all, autocast="never", whole_axes=along_axis, aliases=["ReduceAll"])
 def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """Whether every element is nonzero."""
     return x.all(axis, keepdims=keepdims)
@@ -280,7 +291,13 @@ def _grad_std(
     return _grad_var(xp, of_variance, x, axis, correction)
 
 
-@builtin(infer=_infer_var_std, promote="to_float", aliases=["Std"], grad={"x": _grad_std})
+@builtin(
+    infer=_infer_var_std,
+    promote="to_float",
+    whole_axes=along_axis,
+    aliases=["Std"],
+    grad={"x": _grad_std},
+)
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
     return _spread(x, axis, correction, keepdims, is_root=True)
@@ -306,6 +323,7 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
     infer=infer_accumulation,
     default_dtype=default_dtype_accumulation,
     autocast="float32",
+    whole_axes=along_axis,
     aliases=["ReduceProd"],
     grad={"x": _grad_prod},
 )

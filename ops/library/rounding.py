@@ -12,6 +12,7 @@ from ops.library._grad import Namespace, Tensor, is_complex, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules, builtin
+from ops.whole_axes import no_axes
 
 BITWISE_FLOAT: Rules = {**EXACT, "promote": "to_float", "dtypes": Float()}
 """For ops on the bits of a float, which widening would change."""
@@ -89,13 +90,21 @@ nextafter = binary(
 )
 
 
-@builtin(infer=infer_real_valued, view=True, aliases=["Real"], grad={"x": unchanged})
+@builtin(
+    infer=infer_real_valued, view=True, whole_axes=no_axes, aliases=["Real"], grad={"x": unchanged}
+)
 def real(x: In, /) -> Array:
     """A view of the real part."""
     return x.real
 
 
-@builtin(infer=infer_real_valued, view=True, aliases=["Imag"], grad={"x": lambda g: g * 1j})
+@builtin(
+    infer=infer_real_valued,
+    view=True,
+    whole_axes=no_axes,
+    aliases=["Imag"],
+    grad={"x": lambda g: g * 1j},
+)
 def imag(x: In, /) -> Array:
     """A view of the imaginary part. That of a real tensor is zeros."""
     return x.imag if x.dtype.kind == "c" else np.zeros_like(x)

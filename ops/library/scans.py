@@ -16,6 +16,7 @@ from ops.library.joining import infer_concat
 from ops.library.reductions import cast_unless_safe, default_dtype_accumulation, infer_accumulation
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import along_axis
 
 
 def _infer_cumulative(
@@ -36,13 +37,18 @@ CUMULATIVE: Rules = {
     "infer": _infer_cumulative,
     "default_dtype": default_dtype_accumulation,
     "autocast": "float32",
+    "whole_axes": along_axis,
 }
 
 
-def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
+def running_dtype(dtype: Number) -> Number:
     """Floats run in double precision, since each step's rounding is carried into all later ones."""
-    axis, running = axis or 0, {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(dtype.category)
-    result = widen(np.atleast_1d(cast_unless_safe(x, dtype))).astype((running or dtype).dtype)
+    return {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(dtype.category, dtype)
+
+
+def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
+    axis = axis or 0
+    result = widen(np.atleast_1d(cast_unless_safe(x, dtype))).astype(running_dtype(dtype).dtype)
     ufunc.accumulate(result, axis, result.dtype, out=result)
     if include_initial:
         result = np.insert(result, 0, ufunc.identity, axis)
@@ -139,6 +145,7 @@ def _grad_diff(part: int) -> Callable[..., Tensor]:
     infer=_infer_diff,
     dtypes=NUMERIC,
     widen=True,
+    whole_axes=along_axis,
     grad={"prepend": _grad_diff(0), "x": _grad_diff(1), "append": _grad_diff(2)},
 )
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:

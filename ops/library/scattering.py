@@ -1,13 +1,14 @@
 """Ops that put elements where an index says along an axis."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError
-from ops.infer import checked_axis, same_size
+from ops.infer import Axes, checked_axis, same_size
 from ops.library._grad import Namespace, Spec, Tensor, resized, unchanged
 from ops.library._rules import MOVING, Fill, Indices, as_fill
 from ops.library._summation import SHORT
@@ -52,9 +53,17 @@ def _scattered(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Ar
     return places.ravel(), src[tuple(map(slice, index.shape))].ravel() if src.ndim else src
 
 
+def _whole_axes(x: Any, axis: int, index: Any, src: Any) -> Axes:
+    """The axis, and those along which the inputs' sizes differ."""
+    shapes = [each.shape for each in (x, index, src) if each.shape]
+    differing = (i for i, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1)
+    return tuple({axis % x.ndim, *differing})
+
+
 @builtin(
     infer=_infer_scatter_add,
     widen=True,
+    whole_axes=_whole_axes,
     aliases=["ScatterAddExt"],
     grad={"x": unchanged, "src": _grad_scatter_add_src},
 )
@@ -82,6 +91,7 @@ def _grad_scatter_src(xp: Namespace, g: Tensor, axis: int, index: Tensor, src_sp
 @builtin(
     MOVING,
     infer=_infer_scatter,
+    whole_axes=_whole_axes,
     aliases=["Scatter"],
     grad={"x": lambda xp, g, axis, index: xp.scatter(g, axis, index, 0), "src": _grad_scatter_src},
 )

@@ -15,6 +15,7 @@ from ops.library.indexing import check_bounds
 from ops.library.reductions import infer_extremum, infer_reduction
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
+from ops.whole_axes import along_axis
 
 _FEW = 1024
 
@@ -108,13 +109,13 @@ def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> Tens
     return infer_extremum(x, axis, keepdims).with_dtype(int64)
 
 
-@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmax"])
+@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, whole_axes=along_axis, aliases=["Argmax"])
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
     return widen(x).argmax(axis, keepdims=keepdims)  # type: ignore[arg-type]
 
 
-@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, aliases=["Argmin"])
+@builtin(infer=_infer_arg_extremum, dtypes=ORDERED, whole_axes=along_axis, aliases=["Argmin"])
 def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN. With no axis, a flat index."""
     return widen(x).argmin(axis, keepdims=keepdims)  # type: ignore[arg-type]
@@ -124,7 +125,9 @@ def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpe
     return infer_reduction(x, axis, keepdims).with_dtype(int64)
 
 
-@builtin(infer=_infer_count_nonzero, autocast="never", aliases=["CountNonZero"])
+@builtin(
+    infer=_infer_count_nonzero, autocast="never", whole_axes=along_axis, aliases=["CountNonZero"]
+)
 def count_nonzero(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
     return x.astype(bool, copy=False).sum(axis, np.int64, keepdims=keepdims)
@@ -148,7 +151,13 @@ def _infer_searchsorted(x1: TensorSpec, x2: TensorSpec, sorter: TensorSpec | Non
     return spec_of(x2.shape, int64)
 
 
-@builtin(infer=_infer_searchsorted, promote="compare", dtypes=ORDERED, aliases=["SearchSorted"])
+@builtin(
+    infer=_infer_searchsorted,
+    promote="compare",
+    dtypes=ORDERED,
+    whole_axes=lambda: {"x2": ()},
+    aliases=["SearchSorted"],
+)
 def searchsorted(
     x1: In, x2: In, /, *, side: Literal["left", "right"] = "left", sorter: Indices = None
 ) -> Array:

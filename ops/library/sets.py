@@ -97,7 +97,7 @@ def _infer_isin(x1: TensorSpec) -> TensorSpec:
     return x1.with_dtype(bool_)
 
 
-@builtin(infer=_infer_isin, promote="compare")
+@builtin(infer=_infer_isin, promote="compare", whole_axes=lambda: {"x1": ()})
 def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
     """Whether each element of x1 is among those of x2."""
     if isinstance(x1, int) or isinstance(x2, int):  # An int that the other's dtype cannot hold.

@@ -14,6 +14,7 @@ from ops.errors import DispatchValueError, shown
 from ops.infer import check_min_rank, checked_shape, same_size
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec
+from ops.whole_axes import last_two_axes
 
 Steps = int | tuple[int, ...]
 Padding = Steps | Literal["valid", "same"]
@@ -139,6 +140,7 @@ def _infer_unfold(x: TensorSpec, windows: Windows) -> TensorSpec:
     infer=_infer_unfold,
     dtypes=INEXACT,
     autocast="never",
+    whole_axes=last_two_axes,
     grad={
         "x": lambda xp, g, x_spec, windows: xp.run_op("fold_windows", g, windows, x_spec.shape[-2:])
     },
@@ -179,6 +181,7 @@ def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) ->
     dtypes=INEXACT,
     widen=True,
     autocast="never",
+    whole_axes=lambda: (-3, -2, -1),
     grad={"columns": lambda xp, g, windows: xp.run_op("unfold_windows", g, windows)},
 )
 def fold_windows(columns: In, windows: Windows, size: tuple[int, int]) -> Array:

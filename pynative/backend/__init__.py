@@ -1,44 +1,47 @@
 """All that knows what an array is. A backend sees no Tensor and no run-info."""
 
+import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ops.casting import Array
-from ops.device import CPU, META, Device, add_device
+from ops.device import CPU, DASK, META, Device
+from ops.errors import MissingExtraError
 from ops.spec import TensorSpec
 from pynative.backend import cpu, meta
-
-if TYPE_CHECKING:
-    from pynative.plan import Plan
+from pynative.backend.cells import InCells
 
 
 class Backend(Protocol):
-    """What the dispatcher needs of a device."""
+    """What the dispatcher needs of a device. With these alone, every op runs, through NumPy."""
 
-    def describe(self, array: object) -> TensorSpec | None:
+    def describe(self, array: Any) -> TensorSpec | None:
         """The shape and dtype of one of this backend's arrays. None for any other object."""
 
     def from_numpy(self, array: Array) -> Any:
-        """An array of this backend with these values. Writing it must leave ``array`` as it is."""
+        """An array of this backend with a copy of these values."""
 
     def to_numpy(self, array: Any) -> Array:
         """The values of one of this backend's arrays."""
 
-    def kernel(self, plan: "Plan") -> Callable[..., Any] | None:
-        """The function that does the whole call: it casts, computes and rounds.
 
-        It has the op's signature. It gets this backend's arrays in their own dtypes and formats,
-        and numbers as they were given. ``plan.on_numpy()`` is such a function for ndarrays.
+class _Backends(dict[Device, Backend]):
+    """Dask's is imported on first use."""
 
-        A backend whose arrays are ndarrays may answer None, and the plan does all that itself.
-        """
+    def __missing__(self, device: Device) -> Backend:
+        if device is not DASK:
+            raise KeyError(device)
+        try:
+            importlib.import_module("dask.array")
+        except ImportError:
+            raise MissingExtraError(
+                "the device 'dask' needs Dask. Install pynative with its dask extra."
+            ) from None
+        dask: Any = importlib.import_module("pynative.backend.dask")
+        return self.setdefault(DASK, InCells(dask, dask.computation))
 
 
-BACKENDS: dict[Device, Backend] = {CPU: cpu, META: meta}
+BACKENDS = _Backends({CPU: cpu, META: meta})
 
-
-def add_backend(name: str, backend: Backend) -> Device:
-    """Make a device of this name, which ``backend`` serves."""
-    device = add_device(name)
-    BACKENDS[device] = backend
-    return device
+KERNELS: dict[tuple[str, Device], Callable[..., Any]] = {}
+"""Those that users have registered, by the op's name and the device."""

@@ -9,7 +9,7 @@ from ops.casting import Array
 from ops.spec import TensorSpec, spec_of
 
 if TYPE_CHECKING:
-    from pynative.plan import Plan
+    pass
 
 # For the layers that do not import NumPy.
 HostArray = np.ndarray
@@ -31,7 +31,3 @@ def from_numpy(array: Array) -> Array:
 def to_numpy(array: Array) -> Array:
     """The array itself."""
     return array
-
-
-def kernel(plan: "Plan") -> None:
-    """None: the plan casts, and calls the op's own kernel."""

@@ -55,9 +55,7 @@ def kernel(plan: "Plan") -> Callable[..., Any]:
     if specs is None or any(each.shape is None or None in each.shape for each in specs):
         raise _needs_values("the size of its result depends on values")
     is_single = plan.out_type is TENSOR or (plan.out_type is ANY and len(specs) == 1)
-    # A write, or a conversion that has nothing to change, gives back its first input.
-    changes_nothing = op.any_format and specs == plan.input_specs
-    gives_back = plan.gives_view and (op.writes or changes_nothing)
+    gives_back = plan.gives_back_input
 
     def run(*args: Any, **kwargs: Any) -> Any:
         outputs = [MetaArray(each.device_shape, each.dtype) for each in specs]

@@ -1,12 +1,14 @@
 """Whose memory a user's kernel gave back. Only a declared view may share an input's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ops.casting import Array
 from ops.errors import reraise_if_from_signal
+from pynative.backend.cells import Cell
 
 may_overlap = np.may_share_memory
 
@@ -17,8 +19,10 @@ class Borrowed(np.ndarray):
     has_moved: Callable[[], bool]
 
 
-def owner_of(array: Array) -> Array:
+def owner_of(array: Any) -> Any:
     """The array that holds all of the memory that an array is a view of."""
+    if type(array) is Cell:  # This has no memory, and its relatives stand for the owner.
+        return array.relatives
     owner = array
     base: object = array
     while (base := getattr(base, "base", None)) is not None and type(owner) is not Borrowed:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from ops.device import Device
 from ops.dtype import HALVES, Kind, Number, float32
 from ops.errors import DefinitionError, DispatchError, DispatchTypeError, reworded, shown
 from ops.promotion import RULE_SETS
@@ -27,16 +28,19 @@ class Backward:
 
     def __init__(self, mode: Mode, keeper: Keeper | None) -> None:
         self._mode, self._keeper = mode, keeper
-        self._modes = {None: self._mode_for(None, None)}
+        self._usual = self._mode_for(None, None, None)
+        self._modes: dict[object, Mode] = {(None, None): self._usual}
         self._gradients: dict[Node, Tensor] = {}
 
-    def _mode_for(self, low: Number | None, forward: OpGradInfo | None) -> Mode:
+    def _mode_for(
+        self, low: Number | None, device: Device | None, forward: OpGradInfo | None
+    ) -> Mode:
         """Autocast is off, but for a product that ran in 16 bits."""
 
         keeper = self._keeper  # If `apply` held `self`, a cycle would keep the gradients alive.
 
         def apply(mode: Mode) -> None:
-            mode.rules, mode.device, mode.bridge = _DEFAULT_RULES, None, None
+            mode.rules, mode.device, mode.bridge = _DEFAULT_RULES, device, None
             mode.policy = None if low is None else _POLICIES[low]
             mode.keeper, mode.op_grad_info = mode.keeper or keeper, forward
 
@@ -51,7 +55,7 @@ class Backward:
     ) -> dict[Node, Tensor]:
         """The gradient of each wanted node that has one."""
         gradients, found, is_observed = self._gradients, {}, bool(self._mode.observers)
-        MODE.set(self._modes[None])
+        MODE.set(self._usual)
         for node, seed in seeds:
             self._add(node, seed)
         for node in reversed(nodes):
@@ -84,20 +88,21 @@ class Backward:
         return found
 
     def _take_step(self, step: Step, node: Node, parent: Any, g: Any, saved: Any) -> None:
-        self._enter(step, node, step.low)
+        self._enter(step, node, step.low, step.device)
         result = _call_rule(step, node, g, saved)
-        self._enter(step, node, None)
+        self._enter(step, node, None, None)
         if step.is_sequence:
             self._add_each(step, node, parent, result)
         else:
             self._add(parent, _fitted(step, node, result, parent.spec))
 
-    def _enter(self, step: Step, node: Node, low: Any) -> None:
+    def _enter(self, step: Step, node: Node, low: Number | None, device: Device | None) -> None:
         if self._mode.observers:
             forward = OpGradInfo(step.op_name, step.arg, node.place[0], node.location)
-            MODE.set(self._mode_for(low, forward))
+            MODE.set(self._mode_for(low, device, forward))
         else:
-            self._modes[low] = mode = self._modes.get(low) or self._mode_for(low, None)
+            mode = self._modes.get((low, device)) or self._mode_for(low, device, None)
+            self._modes[low, device] = mode
             MODE.set(mode)
 
     def _of_parts(self, parts: list[Node | TensorSpec]) -> tuple[Tensor | None, ...] | None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from ops.dtype import FLOAT8, float32
 from ops.spec import TensorSpec, spec_of
+from pynative.call_site import caller
 from pynative.grad.steps import Step
 from pynative.mode import current_mode
-from pynative.pipeline.location import caller
 from pynative.run_info import Location
 from pynative.tensor import Tensor
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from ops.dtype import FLOAT8, Kind
 from pynative.backend.cpu import HostArray
+from pynative.call_site import users_frame
 from pynative.grad.nodes import Node
 from pynative.mode import current_mode
-from pynative.pipeline.location import users_frame
 from pynative.plan import Plan
 from pynative.plan.results import is_plain
 from pynative.tensor import Tensor, new_object

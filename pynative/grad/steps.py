@@ -11,6 +11,7 @@ import attrs
 
 from ops.args import Arg
 from ops.casting import widened
+from ops.device import CPU, Device
 from ops.dtype import HALVES, Kind, Number
 from ops.grad_rule import OUT, SPEC, GradRule
 from ops.op_def import AnyOp
@@ -44,6 +45,8 @@ class Step:
     """For a product in 16 bits, that dtype. Its rule runs under autocast."""
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
+    device: Device | None = None
+    """That of the call, if not the CPU. What the rule creates is made there."""
     is_trusted: bool = True
     summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
     """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
@@ -104,6 +107,7 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
     step = Step(op.name, arg.name, None, position, arg.many, is_trusted=op.trusted)
     if rule is None:
         return step
+    step.device = None if plan.device is CPU else plan.device
     specs = {each.name: spec for each, spec in zip(op.inputs, plan.input_specs, strict=True)}
     own = specs[arg.name][0] if arg.many else specs[arg.name]
     if own.dtype in HALVES:
@@ -131,7 +135,7 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
             is_attribute = name in plan.attributes
             constants.append(plan.attributes[name] if is_attribute else specs[name[: -len(SPEC)]])
     step.constants, step.prepares = tuple(constants), tuple(prepares)
-    step.is_plain = op.trusted and not (arg.many or has_halves or prepares)
+    step.is_plain = op.trusted and not (arg.many or has_halves or prepares or step.device)
     if places:  # Given one index, itemgetter would give no tuple.
         only = slice(places[0], places[0] + 1)
         step.pick = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(only)

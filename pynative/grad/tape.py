@@ -11,13 +11,13 @@ from ops.dtype import Kind
 from ops.errors import DispatchTypeError, DispatchValueError
 from pynative.backend.kept_casts import Master
 from pynative.backend.ownership import may_overlap, owner_of
+from pynative.call_site import caller
 from pynative.grad.aliasing import Block
 from pynative.grad.nodes import Edge, Node, Place, Several, here
 from pynative.grad.saved import copy_saved, saved_tensors, tensors_in, with_result
 from pynative.grad.shortcut import is_usual, quick_finish
 from pynative.grad.steps import Recipe, Step, recipe_for
 from pynative.mode import is_inside
-from pynative.pipeline.location import caller
 from pynative.plan import Plan
 from pynative.plan.results import written_tensors
 from pynative.tensor import Tensor
@@ -182,7 +182,7 @@ class Tape:
         """``asarray`` counts as making its result, since its input may be a list's new array."""
         viewed = None
         if plan.is_view and plan.op.name != "asarray":
-            viewed = owner_of(getattr(values[plan.op.input_positions[0]], "_data", None))  # type: ignore[arg-type]
+            viewed = owner_of(getattr(values[plan.op.input_positions[0]], "_data", None))
         for each in tensors_in(result):
             if each._master is None and each._spec.device is CPU:
                 self._note_made(each, unless=viewed)

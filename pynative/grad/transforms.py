@@ -12,13 +12,13 @@ from ops.dtype import FLOAT8, Kind
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.backend.kept_casts import Keeper, Master
 from pynative.backend.ownership import owner_of
+from pynative.call_site import caller
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
 from pynative.grad.nodes import Node, gradient_spec
 from pynative.grad.saved import copy_saved, saved_tensors
 from pynative.grad.tape import Tape
 from pynative.grad.trees import leaves_like, leaves_of, map_tree
 from pynative.mode import MODE, current_mode, open_tape, pop, push
-from pynative.pipeline.location import caller
 from pynative.tensor import Tensor, wrap
 
 _pn: Any = sys.modules["pynative"]

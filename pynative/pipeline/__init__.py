@@ -12,10 +12,10 @@ from typing import Any
 
 from ops.errors import DispatchError, reworded
 from ops.op_def import AnyOp
+from pynative.call_site import caller
 from pynative.mode import Mode, run_unobserved
 from pynative.pipeline.execute import execute
 from pynative.pipeline.implicit_cast import implicit_cast
-from pynative.pipeline.location import caller
 from pynative.pipeline.mixed_precision import mixed_precision
 from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast

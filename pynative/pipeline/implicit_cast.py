@@ -7,7 +7,7 @@ from typing import Any, cast
 from ops.args import Arg, Input
 from ops.binding import bind
 from ops.casting import Array
-from ops.device import CPU
+from ops.device import CPU, META
 from ops.dtype import (
     Kind,
     Number,
@@ -30,6 +30,7 @@ from ops.errors import (
 )
 from ops.spec import TensorSpec
 from pynative.backend import BACKENDS
+from pynative.backend.cells import Cell
 from pynative.backend.reading import (
     BOOLS,
     NESTING,
@@ -114,7 +115,7 @@ class _Reader:
         device = self.attrs["device"] if is_data and self.op.takes_device else None
         if device not in (None, CPU) and (spec := BACKENDS[device].describe(value)):
             spec = spec.with_device(device)
-            return wrap(value, spec), spec
+            return wrap(value if device is META else Cell(value), spec), spec
         if is_data and self.attrs.get("copy") is False and not can_share(value):
             raise DispatchValueError(f"copy is False, but {name} has no memory that can be shared.")
         try:

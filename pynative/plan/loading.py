@@ -78,7 +78,7 @@ def _operand_loader(plan: "Plan", casts: OperandCasts | None) -> Loader:
         return _uncast_loader(plan, casts)
     if plan.casts_in_kernel and casts.kind == "tensor":
         return load_data
-    load = _casting_loader(plan.op, casts)
+    load = casting_loader(plan.op, casts)
     if casts.layouts and not plan.op.any_format and needs_relayout(*casts.layouts):
         given, wanted = casts.layouts
         load = _then(load, functools.partial(relayout, source=given, target=wanted))
@@ -97,7 +97,7 @@ def _then(load: Loader, convert: Callable[[Any], Any]) -> Loader:
     return lambda value: convert(load(value))
 
 
-def _casting_loader(op: AnyOp, casts: OperandCasts) -> Loader:
+def casting_loader(op: AnyOp, casts: OperandCasts) -> Loader:
     """For the op's own kernel, which gets ndarrays in their final dtypes."""
     dtypes = casts.dtypes
     if casts.kind == "number":

@@ -1,14 +1,15 @@
 """A plan as a function on ndarrays: the fallback that makes any backend right."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ops.binding import bind
 from ops.device import CPU
+from ops.op_def import AnyOp, OpDef
 from ops.registry import get_op_def
 from ops.spec import TensorSpec, spec_of
+from pynative.backend.cells import Outcome, map_nested, written_in
+from pynative.backend.cpu import as_host_array
 from pynative.plan.inputs import InputCasts
 from pynative.plan.preparing import prepare
 from pynative.plan.running import run_plan
@@ -17,9 +18,11 @@ from pynative.tensor import Tensor, wrap
 if TYPE_CHECKING:
     from pynative.plan.plan import Plan
 
+_RULES = ("infer", "infer_call", "whole_axes", "whole_axes_call", "default_dtype", "grad")
+
 
 class NumpyCall:
-    """It has the op's signature, and runs the plan's twin on the CPU, for inputs of any shape."""
+    """It runs the plan's twin on the CPU, for inputs of any shape, and writes none of them."""
 
     def __init__(self, plan: "Plan") -> None:
         out_specs = plan.out_specs and tuple(map(_of_any_shape, plan.out_specs))
@@ -28,26 +31,35 @@ class NumpyCall:
         twin.is_taped = False  # A tape hears of the whole call.
         self.plan = prepare(twin)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, values: list[Any]) -> Outcome:
         plan = self.plan
-        values = bind(plan.op, args, kwargs)
+        copies = {id(each): each.copy() for each in written_in(plan, values)}
+        values = list(values)
+        for position in plan.op.input_positions:
+            values[position] = map_nested(lambda x: copies.get(id(x), x), values[position])
+        written = tuple(written_in(plan, values))
         for position, casts in zip(plan.op.input_positions, plan.casts, strict=True):
             values[position] = _as_tensors(values[position], casts)
-        return _as_arrays(run_plan(plan, values))
+        result = run_plan(plan, values)
+        return Outcome(
+            map_nested(lambda x: x._data if isinstance(x, Tensor) else x, result), written
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan, op = self.plan, self.plan.op
-        module = None if op.trusted else getattr(op.kernel, "__module__", None)
         decisions = (CPU, plan.casts, (), plan.attributes, plan.out_type, plan.out_specs)
-        return _unpickle, (module, op.name, type(plan), decisions)
+        return _unpickle, (op.name if op.trusted else _without_rules(op), type(plan), decisions)
 
 
-def _unpickle(
-    module: str | None, op_name: str, plan_class: type["Plan"], decisions: tuple[Any, ...]
-) -> NumpyCall:
-    if module is not None:
-        importlib.import_module(module)  # That registers a user's op.
-    return NumpyCall(plan_class(get_op_def(op_name), *decisions))
+def _without_rules(op: AnyOp) -> AnyOp:
+    """A user's op is sent whole, as the other process may not know it. Its rules are not needed."""
+    bare = object.__new__(OpDef)
+    vars(bare).update(vars(op), planned=op.planned, grad_rules={}, **dict.fromkeys(_RULES))
+    return bare
+
+
+def _unpickle(op: str | AnyOp, plan_class: type["Plan"], decisions: tuple[Any, ...]) -> NumpyCall:
+    return NumpyCall(plan_class(get_op_def(op), *decisions))
 
 
 def _from_cpu(casts: Any) -> Any:
@@ -68,11 +80,4 @@ def _as_tensors(value: Any, casts: InputCasts) -> Any:
         return tuple(map(_as_tensors, value, casts))
     if casts is None or casts.kind != "tensor":
         return value
-    return wrap(value, casts.layouts[0] if casts.layouts else None)
-
-
-def _as_arrays(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return result._data
-    is_several = isinstance(result, list | tuple) and all(isinstance(x, Tensor) for x in result)
-    return tuple(each._data for each in result) if is_several else result
+    return wrap(as_host_array(value), casts.layouts[0] if casts.layouts else None)

@@ -79,6 +79,16 @@ class Plan:
         gathers = op.indexes and bool(others)
         return not (is_converted or changes_dtype or gathers or self.attributes.get("copy"))
 
+    @property
+    def gives_back_input(self) -> bool:
+        """Whether the result is the first input itself: a write's, or that of a needless cast."""
+        if not self.gives_view:
+            return False
+        is_unchanged = self.out_specs == self.input_specs[:1]
+        return (self.op.writes and self.op.trusted) or (
+            (self.op.writes or self.op.any_format) and is_unchanged
+        )
+
     def on_numpy(self) -> NumpyCall:
         """A picklable function that does the whole call on ndarrays, or on blocks of them."""
         return NumpyCall(self)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ops.device import CPU, META
 from ops.dtype import HALVES
-from pynative.backend import BACKENDS
+from pynative.backend import meta
 from pynative.backend.converting import rounding_to
 from pynative.backend.relayout import writing_through
 from pynative.plan import loading, results
+from pynative.plan.in_cells import kernel_in_cells
 from pynative.plan.large_calls import casting_kernel
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ Kernel = Callable[..., Any]
 def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
     """Fill in a plan's steps. A ``similar`` plan has the same casts, and lends what it can."""
     op = plan.op
-    backends_kernel = BACKENDS[plan.device].kernel(plan)
+    backends_kernel = _backends_kernel(plan)
     plan.is_backends_kernel = backends_kernel is not None
     large_kernel = None if backends_kernel else casting_kernel(plan)
     plan.casts_in_kernel = large_kernel is not None
@@ -48,6 +50,13 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
     if plan.is_taped:
         plan.finish, plan.out_dtype = results.recording(plan), None
     return plan
+
+
+def _backends_kernel(plan: "Plan") -> Kernel | None:
+    """One that does the whole call. On the CPU, the plan casts and calls the op's own."""
+    if plan.device is CPU:
+        return None
+    return meta.kernel(plan) if plan.device is META else kernel_in_cells(plan)
 
 
 def _who_casts(plan: "Plan") -> tuple[bool, bool]:

@@ -12,9 +12,9 @@ from ops.binding import bind
 from ops.errors import DispatchError, reraise_if_from_signal
 from ops.op_def import AnyOp
 from pynative import pipeline
+from pynative.call_site import caller
 from pynative.mode import TAPED, Mode, current_mode
 from pynative.pipeline.execute import raise_for_call
-from pynative.pipeline.location import caller
 from pynative.plan import Plan, run_plan
 from pynative.plan.running import GetRunInfo
 from pynative.replay.cache import Key, PlanCache

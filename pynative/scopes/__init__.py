@@ -17,6 +17,7 @@ from ops.errors import (
     shown,
 )
 from ops.promotion import get_rule_set
+from pynative.backend import BACKENDS
 from pynative.backend.kept_casts import Keeper
 from pynative.foreign import name_of_op
 from pynative.mode import Layer, Mode, Policy, current_mode
@@ -135,6 +136,7 @@ class device(Scope[None]):
     def __init__(self, name: str) -> None:
         with errors_of("device"):
             self._device = Device(name)
+            BACKENDS[self._device]  # A missing extra is named now.
 
     def _open(self) -> Layer:
         return Layer(self, self._apply)

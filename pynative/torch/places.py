@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pynative.call_site import is_library
 from pynative.mode import Mode, Policy
-from pynative.pipeline.location import is_library
 from pynative.run_info import Location, OpGradInfo
 from pynative.torch import private
 

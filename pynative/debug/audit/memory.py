@@ -177,7 +177,7 @@ class Memories:
 
 def owner_of(tensor: Tensor) -> Array:
     """The array that holds all of the memory that a tensor is a view of."""
-    return ownership.owner_of(tensor._data)
+    return ownership.owner_of(tensor._data)  # type: ignore[no-any-return]
 
 
 def _key(owner: Array, tensor: Tensor) -> tuple[int, Number | None]:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ops.errors import DispatchTypeError, shown
+from pynative.call_site import caller
 from pynative.debug.audit.auditor import Auditor
 from pynative.debug.audit.report import Report
 from pynative.debug.torch_objects import wrapped_if_torchs
-from pynative.pipeline.location import caller
 
 
 def call_through(

@@ -12,6 +12,7 @@ from ops.dtype import FLOATS, HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.backend.ownership import has_moved
 from pynative.backend.reading import is_array
+from pynative.call_site import caller
 from pynative.debug.audit import threads
 from pynative.debug.audit.auditor import Auditor, check_on_cpu, has_16_bit_weights
 from pynative.debug.audit.ledger import Ledger
@@ -20,7 +21,6 @@ from pynative.debug.audit.opening import leaves
 from pynative.debug.torch_objects import as_ours
 from pynative.foreign import UNDO
 from pynative.mode import Layer, Mode, current_mode
-from pynative.pipeline.location import caller
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, observing
 from pynative.scopes.base import Scope

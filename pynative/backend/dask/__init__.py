@@ -1,0 +1,92 @@
+"""The ``dask`` device's backend. Dask schedules, and the blocks run our own kernels."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from ops.casting import Array
+from ops.dtype import from_numpy as our_dtype
+from ops.errors import DispatchValueError
+from ops.spec import TensorSpec, spec_of
+from pynative.backend.cells import Computation, Outcome
+from pynative.backend.dask import creating, indexing, moving, products, reducing
+from pynative.backend.dask.calls import Call, Technique, new_name
+from pynative.backend.dask.free_axes import along_free_axes
+
+if TYPE_CHECKING:
+    from pynative.plan import Plan
+
+TECHNIQUES: dict[str, Technique] = {
+    **creating.TECHNIQUES,
+    **indexing.TECHNIQUES,
+    **moving.TECHNIQUES,
+    **products.TECHNIQUES,
+    **reducing.TECHNIQUES,
+}
+"""For the built-ins that need more than their kernel on each block."""
+
+
+def describe(array: Any) -> TensorSpec | None:
+    """The shape and dtype of a Dask array."""
+    if not isinstance(array, da.Array):
+        return None
+    if any(map(math.isnan, array.shape)):
+        raise DispatchValueError(
+            "this Dask array has chunks of unknown size. Call its compute_chunk_sizes() first."
+        )
+    return spec_of(tuple(map(int, array.shape)), our_dtype(array.dtype))
+
+
+def from_numpy(array: Array) -> da.Array:
+    """A copy, in chunks of Dask's ``array.chunk-size``."""
+    chunks = creating.usual_chunks(array.shape, array.dtype)
+    if array.size > 1 and not any(array.strides):  # One value that is repeated needs no room.
+        return creating.filled(from_numpy(np.array(array.flat[0])), chunks)
+    return da.from_array(np.array(array, order="C"), chunks, new_name("array"), asarray=False)
+
+
+def to_numpy(array: da.Array) -> Array:
+    """Compute it, on whichever scheduler Dask has been given."""
+    values = array.compute()
+    # A lone block may be the very array that the graph holds.
+    return np.array(values, our_dtype(array.dtype).dtype, copy=array.npartitions == 1 or None)
+
+
+def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | None:
+    """A function that adds the call to a graph. None where values are needed at once."""
+    op = plan.op
+    for spec in (
+        *(plan.out_specs or ()),
+        *(x for each in plan.operands for x in each.layouts or ()),
+    ):
+        if spec.layout is not None:
+            raise DispatchValueError(
+                f"the device 'dask' has no formats, such as {spec.format}.\n"
+                "Use a plain tensor, or move it first with to_device('cpu')."
+            )
+    technique = TECHNIQUES.get(op.name, along_free_axes) if op.trusted else along_free_axes
+    if not _can_wait(plan):
+        return None
+
+    def compute(values: list[Any]) -> Outcome:
+        call = Call(plan, dict(zip(op.by_name, values, strict=True)), str(caller()))
+        is_empty = any(each.size == 0 for each in (*call.arrays, *(plan.out_specs or ())))
+        found = along_free_axes(call) if is_empty else technique(call)
+        return found if isinstance(found, Outcome) else Outcome(found)
+
+    return compute
+
+
+def _can_wait(plan: "Plan") -> bool:
+    """Whether its outputs' specs are known, and it gives the same each time that it is computed."""
+    op, specs = plan.op, plan.out_specs
+    if op.random:
+        return False
+    if plan.out_type is None:
+        return op.writes and op.returns is None
+    if specs is None:
+        return op.elementwise and plan.out_type.count is not None
+    return all(each.size is not None for each in specs) or indexing.is_one_mask(plan)

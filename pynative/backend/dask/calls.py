@@ -1,0 +1,141 @@
+"""One call on Dask arrays, and the functions that its tasks run."""
+
+import contextvars
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import dask.array as da
+import numpy as np
+
+from ops.casting import quiet
+from ops.dtype import Number
+from ops.errors import DispatchError, as_refusal
+from ops.spec import TensorSpec
+from pynative.backend.cells import Outcome, map_nested
+
+if TYPE_CHECKING:
+    from pynative.plan import Plan
+
+
+def new_name(label: str) -> str:
+    """Dask's own names hash the function and the data, which is slow and may fail."""
+    return f"{label}-{uuid.uuid4().hex}"
+
+
+@attrs.frozen
+class Task:
+    """A function of blocks. It runs outside the user's scopes, and its errors name the call."""
+
+    function: Callable[..., Any]
+    op_name: str
+    location: str
+    is_trusted: bool
+    name: str = attrs.field(default=attrs.Factory(lambda self: new_name(self.op_name), True))
+
+    def __dask_tokenize__(self) -> str:
+        return self.name
+
+    def __call__(self, *blocks: Any) -> Any:
+        context = quiet() if self.is_trusted else contextvars.Context()
+        try:
+            return context.run(self.function, *map(_lone_block, blocks))
+        except Exception as error:
+            refusal = (
+                as_refusal(error) if self.is_trusted or isinstance(error, DispatchError) else None
+            )
+            if refusal is None:
+                error.add_note(
+                    f"Raised by the kernel of {self.op_name}, called at {self.location}."
+                )
+                raise
+            raise type(refusal)(
+                f"{self.op_name}: {refusal}\nIt was called at {self.location}."
+            ) from None
+
+
+def _lone_block(block: Any) -> Any:
+    """Dask puts a block in a list for each axis that the result lacks. It may give a scalar."""
+    while type(block) is list:
+        (block,) = block
+    return np.asarray(block) if isinstance(block, np.generic) else block
+
+
+class _Slot:
+    """Stands for an array among a call's values."""
+
+
+@attrs.frozen
+class _OnBlocks:
+    on_numpy: Callable[[list[Any]], Outcome]
+    values: list[Any]
+
+    def __call__(self, *blocks: Any) -> Outcome:
+        rest = iter(blocks)
+        return self.on_numpy(
+            [map_nested(lambda x: next(rest) if x is _Slot else x, each) for each in self.values]
+        )
+
+
+@attrs.frozen
+class Call:
+    """A plan, with its values by the names of the op's parameters."""
+
+    plan: "Plan"
+    values: dict[str, Any]
+    location: str
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    @property
+    def out(self) -> Any:
+        """The spec of the first output."""
+        return (self.plan.out_specs or ())[0]
+
+    @property
+    def operands(self) -> list[Any]:
+        """Each array and number, as the plan's ``operands`` are ordered."""
+        found = []
+        for arg, casts in zip(self.plan.op.inputs, self.plan.casts, strict=True):
+            value = self[arg.name]
+            pairs = zip(value, casts, strict=True) if isinstance(casts, tuple) else [(value, casts)]
+            found += [member for member, its_casts in pairs if its_casts is not None]
+        return found
+
+    @property
+    def arrays(self) -> list[da.Array]:
+        """The operands that are no numbers."""
+        return [each for each in self.operands if isinstance(each, da.Array)]
+
+    def dtypes(self, index: int) -> tuple[Number, ...]:
+        """Those that an operand is cast through."""
+        return self.plan.operands[index].dtypes
+
+    def task(self, function: Callable[..., Any]) -> Task:
+        """A function of blocks, on behalf of this call."""
+        op = self.plan.op
+        return Task(function, op.name, self.location, op.trusted)
+
+    def on_blocks(self) -> Callable[..., Outcome]:
+        """The whole call, on a block of each of ``arrays``."""
+        values = [
+            map_nested(lambda x: _Slot if isinstance(x, da.Array) else x, each)
+            for each in self.values.values()
+        ]
+        return _OnBlocks(self.plan.on_numpy(), values)
+
+    def altered(self, dtype: Number | None = None, **attributes: Any) -> "Call":
+        """With other attributes. A ``dtype`` of float32 leaves a 16-bit result unrounded."""
+        plan, infer = self.plan, self.plan.op.infer_call
+        assert infer is not None
+        planned = {name: attributes.get(name, value) for name, value in plan.attributes.items()}
+        out: TensorSpec = infer.run(plan.input_specs, planned, self.out.dtype)
+        out_specs = (out.with_dtype(dtype or out.dtype),)
+        plan = attrs.evolve(plan, attributes=planned, out_specs=out_specs)
+        return Call(plan, self.values | attributes, self.location)
+
+
+Technique = Callable[[Call], Any]
+"""It gives the call's result, or an ``Outcome``."""

@@ -1,0 +1,125 @@
+"""Creation, chunk by chunk: each block is made from its place in the whole."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.utils import parse_bytes
+
+from ops.casting import Array, cast
+from ops.dtype import Number
+from ops.library import creation, fft
+from pynative.backend.dask.calls import Call, Task, Technique
+from pynative.backend.dask.free_axes import along_free_axes
+from pynative.backend.dask.graphs import (
+    Chunks,
+    converted,
+    even_chunks,
+    from_tasks,
+    operand,
+    starts_of,
+)
+
+Shape = tuple[int, ...]
+
+
+def runs_of(shape: Shape, most: int) -> Chunks:
+    """Chunks of up to ``most`` elements, each of which is one run of the C order."""
+    return tuple(
+        even_chunks(size, max(most // max(math.prod(shape[axis + 1 :]), 1), 1))
+        for axis, size in enumerate(shape)
+    )
+
+
+def usual_chunks(shape: Shape, dtype: np.dtype[Any]) -> Chunks:
+    """Whole rows, as many as Dask's ``array.chunk-size`` holds."""
+    return runs_of(shape, parse_bytes(dask.config.get("array.chunk-size")) // dtype.itemsize)
+
+
+def by_place(task: Task, chunks: Chunks, dtype: Any, *inputs: da.Array) -> da.Array:
+    """Each block is ``task(*blocks, *starts, *sizes)``. An input is 0-d, or has these chunks."""
+    starts = list(map(starts_of, chunks))
+
+    def arguments(index: Shape) -> list[Any]:
+        keys = [(each.name, *index[: each.ndim]) for each in inputs]
+        return [
+            *keys,
+            *(own[i] for table in (starts, chunks) for own, i in zip(table, index, strict=True)),
+        ]
+
+    return from_tasks(task, chunks, dtype, arguments, *inputs)
+
+
+def _full_block(value: Array, *place: int) -> Array:
+    return np.full(place[len(place) // 2 :], value)
+
+
+def filled(value: da.Array, chunks: Chunks) -> da.Array:
+    """A 0-d array, repeated."""
+    return by_place(Task(_full_block, "full", "", is_trusted=True), chunks, value.dtype, value)
+
+
+def _full(call: Call) -> da.Array:
+    """The op makes one element. ``zeros_like`` and its kin follow the chunks of x."""
+    if "x" not in call.values:
+        return filled(along_free_axes(call.altered(shape=())).result, _chunks_for(call))
+    if "fill_value" in call.values:
+        value = converted(call, operand(call, 1), call.out.dtype)
+    else:
+        value = da.from_array(np.array(call.plan.op.name == "ones_like", call.out.dtype.dtype), ())
+    return filled(value, call["x"].chunks if isinstance(call["x"], da.Array) else ())
+
+
+def _chunks_for(call: Call) -> Chunks:
+    return usual_chunks(call.out.shape, call.out.dtype.dtype)
+
+
+def _range_block(part: Callable[..., Array], start: int, size: int) -> Array:
+    return part(range(start, start + size))
+
+
+def _vector(part: Callable[..., Array], call: Call) -> da.Array:
+    """``part`` gives the elements in a range of indices."""
+    attributes = {name: value for name, value in call.values.items() if name != "device"}
+    task = call.task(partial(_range_block, partial(part, **attributes)))
+    return by_place(task, _chunks_for(call), call.out.dtype.dtype)
+
+
+def _eye_block(k: int, dtype: Number, top: int, left: int, height: int, width: int) -> Array:
+    return creation.eye.kernel(height, width, k=min(k + top - left, width), dtype=dtype)
+
+
+def _eye(call: Call) -> da.Array:
+    task = call.task(partial(_eye_block, call["k"], call["dtype"]))
+    return by_place(task, _chunks_for(call), call.out.dtype.dtype)
+
+
+def _random_block(draw: Callable[..., Any], seed: list[int], dtype: Number, *place: int) -> Array:
+    rank = len(place) // 2
+    source = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place[:rank]))
+    return cast(np.asarray(draw(source, place[rank:])), dtype)
+
+
+def drawn(name: str, draw: Callable[..., Any], source: Any, shape: Shape, dtype: Number) -> Any:
+    """Random values, with a stream for each chunk. None if one chunk holds them all."""
+    chunks = usual_chunks(shape, dtype.dtype)
+    if all(len(each) == 1 for each in chunks):
+        return None
+    seed = source.integers(1 << 63, size=2).tolist()
+    task = Task(partial(_random_block, draw, seed, dtype), name, "", is_trusted=True)
+    return by_place(task, chunks, dtype.dtype)
+
+
+_FILLED = "zeros ones empty full zeros_like ones_like empty_like full_like"
+TECHNIQUES: dict[str, Technique] = {
+    **dict.fromkeys(_FILLED.split(), _full),
+    "arange": partial(_vector, creation.arange_part),
+    "linspace": partial(_vector, creation.linspace_part),
+    "fft.fftfreq": partial(_vector, partial(fft.frequencies, is_two_sided=True)),
+    "fft.rfftfreq": partial(_vector, partial(fft.frequencies, is_two_sided=False)),
+    "eye": _eye,
+}

@@ -1,0 +1,161 @@
+"""Building Dask graphs: a function on matching blocks, and a tree that merges blocks."""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+
+from ops.casting import Array
+from ops.dtype import Number, from_numpy
+from pynative.backend.converting import cast_through
+from pynative.backend.dask.calls import Call, Task, new_name
+
+Chunks = tuple[tuple[int, ...], ...]
+Labels = Sequence[Hashable]
+"""One for each axis. Axes of one label are cut alike, and an axis labelled None is not cut."""
+
+_BRANCHES = 8
+
+
+def from_tasks(
+    task: Task, chunks: Chunks, dtype: Any, arguments: Callable[..., Any], *inputs: da.Array
+) -> da.Array:
+    """An array whose block at an index is ``task(*arguments(index))``, of keys and of numbers."""
+    name, indices = task.name, itertools.product(*(range(len(each)) for each in chunks))
+    tasks = {(name, *index): (task, *arguments(index)) for index in indices}
+    graph = HighLevelGraph.from_collections(name, tasks, dependencies=inputs)
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+
+def starts_of(chunks: tuple[int, ...]) -> list[int]:
+    """Where each chunk of an axis starts, and then where the last one ends."""
+    return list(itertools.accumulate(chunks, initial=0))
+
+
+def even_chunks(size: int, most: int) -> tuple[int, ...]:
+    """An axis in chunks of up to ``most``."""
+    return (most,) * (size // most) + ((size % most,) if size % most or not size else ())
+
+
+def rechunked(x: da.Array, chunks: Sequence[tuple[int, ...]]) -> da.Array:
+    """By plain tasks, which any scheduler can run again if a worker is lost."""
+    return x if tuple(chunks) == x.chunks else x.rechunk(tuple(chunks), method="tasks")
+
+
+def _chunks_with_whole_axes(x: da.Array, labels: Labels) -> list[tuple[int, ...]]:
+    """The other axes are cut finer, so that a block stays about as large as it was."""
+    chunks = [
+        own if label is not None else (sum(own),)
+        for own, label in zip(x.chunks, labels, strict=True)
+    ]
+    for axis, label in enumerate(labels):
+        excess = math.prod(map(max, chunks)) / max(math.prod(x.chunksize), 1)
+        if label is not None and excess > 1:
+            chunks[axis] = even_chunks(x.shape[axis], max(int(max(chunks[axis]) / excess), 1))
+    return chunks
+
+
+def aligned(
+    arrays: Sequence[da.Array], labels: Sequence[Labels]
+) -> tuple[list[da.Array], dict[Hashable, tuple[int, ...]]]:
+    """The arrays, cut wherever any is along the same label, and each label's chunks."""
+    wanted = list(map(_chunks_with_whole_axes, arrays, labels))
+    borders: dict[Hashable, set[int]] = {}
+    for chunks, own_labels in zip(wanted, labels, strict=True):
+        for own, label in zip(chunks, own_labels, strict=True):
+            if label is not None:  # A size of 1 broadcasts, and has no say.
+                borders.setdefault(label, set()).update(starts_of(own) if sum(own) != 1 else ())
+    common = {
+        label: tuple(np.diff(sorted(ends)).tolist()) or (1,) for label, ends in borders.items()
+    }
+    cut = []
+    for x, own_labels in zip(arrays, labels, strict=True):
+        pairs = zip(x.shape, own_labels, strict=True)
+        cut.append(
+            rechunked(x, [(n,) if label is None or n <= 1 else common[label] for n, label in pairs])
+        )
+    return cut, common
+
+
+def blockwise(
+    task: Task,
+    arrays: Sequence[da.Array],
+    labels: Sequence[Labels],
+    out_labels: Labels,
+    out_chunks: Chunks,
+    dtype: Any,
+) -> da.Array:
+    """``task`` on matching blocks of ``aligned`` arrays. Labels not in the result are not cut."""
+    fresh = (f"whole {i}" for i in itertools.count())
+
+    def named(some: Labels) -> tuple[str, ...]:
+        return tuple(next(fresh) if each is None else f"axis {each}" for each in some)
+
+    if not arrays:
+        return from_tasks(task, out_chunks, dtype, lambda index: ())
+    pairs = [each for x, own in zip(arrays, labels, strict=True) for each in (x, named(own))]
+    out = named(out_labels)
+    chunks = dict(zip(out, out_chunks, strict=True))
+    return da.blockwise(
+        task,
+        out,
+        *pairs,
+        name=task.name,
+        new_axes={name: chunks[name] for name, x in zip(out, out_labels, strict=True) if x is None},
+        adjust_chunks=chunks,
+        align_arrays=False,
+        meta=np.empty((0,) * len(out), dtype),
+    )
+
+
+def each_block(task: Task, x: da.Array, dtype: Any) -> da.Array:
+    """``task`` on each block, whose shape it keeps."""
+    return blockwise(task, [x], [range(x.ndim)], range(x.ndim), x.chunks, dtype)
+
+
+def _cast_block(dtypes: tuple[Number, ...], block: Array) -> Array:
+    return cast_through(*dtypes)(block)
+
+
+def converted(call: Call, x: da.Array, *dtypes: Number) -> da.Array:
+    """x cast through dtypes in turn."""
+    chain = [each for each, _ in itertools.groupby([from_numpy(x.dtype), *dtypes])]
+    if len(chain) == 1:
+        return x
+    return each_block(call.task(partial(_cast_block, tuple(chain))), x, chain[-1].dtype)
+
+
+def operand(call: Call, index: int = 0) -> da.Array:
+    """An operand as the op's own kernel would get it. A number becomes 0-d."""
+    x = call.operands[index]
+    if not isinstance(x, da.Array):
+        x = da.from_array(np.array(x), (), new_name("number"))
+    # Dask's backward slices are wrong beside an empty chunk, and our trees have no use for one.
+    x = rechunked(x, [tuple(filter(None, own)) or (0,) for own in x.chunks])
+    return converted(call, x, *call.dtypes(index)[1:])
+
+
+def merged(
+    call: Call, states: da.Array, axes: Sequence[int], merge: Callable[..., Any]
+) -> da.Array:
+    """One block along each of ``axes``, by ``merge`` on a few neighbours at a time."""
+    for axis in axes:
+        while states.numblocks[axis] > 1:
+            states = _merged_once(call.task(merge), states, axis)
+    return states
+
+
+def _merged_once(task: Task, states: da.Array, axis: int) -> da.Array:
+    blocks = range(states.numblocks[axis])
+    groups = [blocks[start : start + _BRANCHES] for start in blocks[::_BRANCHES]]
+
+    def keys(index: tuple[int, ...]) -> list[Any]:
+        return [(states.name, *index[:axis], i, *index[axis + 1 :]) for i in groups[index[axis]]]
+
+    chunks = (*states.chunks[:axis], (1,) * len(groups), *states.chunks[axis + 1 :])
+    return from_tasks(task, chunks, states.dtype, keys, states)

@@ -1,0 +1,166 @@
+"""Reads and writes by slices or by one mask. An array of indices needs its axis whole."""
+
+import itertools
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+
+from ops.casting import Array
+from ops.dtype import bool_, from_numpy
+from ops.spec import TensorSpec
+from pynative.backend.cells import Outcome
+from pynative.backend.dask.calls import Call, Technique
+from pynative.backend.dask.creating import filled, usual_chunks
+from pynative.backend.dask.free_axes import along_free_axes
+from pynative.backend.dask.graphs import (
+    aligned,
+    blockwise,
+    converted,
+    from_tasks,
+    operand,
+    starts_of,
+)
+from pynative.backend.dask.moving import reshaped
+
+if TYPE_CHECKING:
+    from pynative.plan import Plan
+
+Key = tuple[Any, ...]
+
+
+def is_one_mask(plan: "Plan") -> bool:
+    """Whether the call indexes by a mask of x's leading axes, and by nothing else."""
+    if not plan.op.indexes or not plan.op.trusted or plan.op.name == "add_at":
+        return False
+    x, (mask, *others), *_ = plan.input_specs[0], plan.input_specs[1] or (None,)
+    if others or not isinstance(mask, TensorSpec) or mask.dtype is not bool_:
+        return False
+    return bool(mask.ndim and mask.size and x.size)
+
+
+def _is_basic(key: Key) -> bool:
+    return not any(isinstance(each, da.Array) for each in key)
+
+
+def _masked(call: Call) -> da.Array:
+    """The mask is computed at once, to count what it selects."""
+    x, (mask,) = operand(call), call["key"]
+    x, mask = (
+        reshaped(call, x, (mask.size, *x.shape[mask.ndim :])),
+        reshaped(call, mask, (mask.size,)),
+    )
+    labels = [range(x.ndim), [0]]
+    (x, mask), _ = aligned([x, mask], labels)
+    ones = ((1,) * mask.npartitions,)
+    count = call.task(partial(np.count_nonzero, keepdims=True))
+    counts = blockwise(count, [mask], [[0]], [0], ones, np.intp).compute().tolist()
+    chunks = (tuple(counts), *x.chunks[1:])
+    return blockwise(
+        call.task(np.ndarray.__getitem__), [x, mask], labels, labels[0], chunks, x.dtype
+    )
+
+
+def _getitem(call: Call) -> Any:
+    if _is_basic(call["key"]):
+        x = operand(call)
+        return x[_spelled_out(call["key"], x.shape)]
+    return _masked(call) if is_one_mask(call.plan) else along_free_axes(call)
+
+
+def _spelled_out(key: Key, shape: tuple[int, ...]) -> Key:
+    """With no ellipsis, a part for each axis, and every int and slice within its axis."""
+    skipped = len(shape) - sum(each is not None and each is not ... for each in key)
+    at = key.index(...) if ... in key else len(key)
+    parts, sizes = [], iter(shape)
+    for part in (*key[:at], *[slice(None)] * skipped, *key[at + 1 :]):
+        chosen = None if part is None else range(next(sizes))[part]
+        parts.append(_as_slice(chosen) if isinstance(chosen, range) else chosen)
+    return tuple(parts)
+
+
+def _as_slice(steps: range) -> slice:
+    if not steps:
+        return slice(0, 0)
+    if len(steps) == 1:
+        return slice(steps.start, steps.start + 1)
+    return slice(steps.start, None if steps.stop < 0 else steps.stop, steps.step)
+
+
+def _with_part(block: Array, part: Array | None = None, *ends: int) -> Array:
+    if part is None:
+        return block
+    block = block.copy()
+    block[tuple(map(slice, ends[::3], ends[1::3], ends[2::3]))] = part
+    return block
+
+
+def _written(call: Call, x: da.Array, key: Key, value: da.Array) -> da.Array:
+    """x with ``value`` at a key of ints and slices. Only the blocks that it meets are copied."""
+    key = _spelled_out(key, x.shape)
+    selected = x[key].shape
+    if 0 in selected:
+        return x
+    value = da.broadcast_to(value[(0,) * (value.ndim - len(selected))], selected)
+    chosen = [
+        range(n)[p if isinstance(p, slice) else slice(p, p + 1)]
+        for n, p in zip(x.shape, (p for p in key if p is not None), strict=True)
+    ]
+    value = reshaped(call, value, tuple(map(len, chosen)))
+    value = value[tuple(slice(None, None, 1 if each.step > 0 else -1) for each in chosen)]
+
+    met = [
+        _met_by(own, each if each.step > 0 else each[::-1])
+        for own, each in zip(x.chunks, chosen, strict=True)
+    ]
+    value = value.rechunk(tuple(tuple(map(len, own.values())) for own in met), method="tasks")
+    places = [{block: i for i, block in enumerate(own)} for own in met]
+
+    def arguments(index: tuple[int, ...]) -> list[Any]:
+        if not all(map(dict.__contains__, met, index)):
+            return [(x.name, *index)]
+        parts = map(dict.__getitem__, met, index)
+        ends = [end for each in parts for end in (each.start, each.stop, each.step)]
+        return [(x.name, *index), (value.name, *map(dict.__getitem__, places, index)), *ends]
+
+    return from_tasks(call.task(_with_part), x.chunks, x.dtype, arguments, x, value)
+
+
+def _met_by(chunks: tuple[int, ...], chosen: range) -> dict[int, range]:
+    """For each chunk that has some of a rising range, those places within it."""
+    met = {}
+    for block, (start, stop) in enumerate(itertools.pairwise(starts_of(chunks))):
+        first, last = (max(-((chosen.start - end) // chosen.step), 0) for end in (start, stop))
+        if part := chosen[first:last]:
+            met[block] = range(part[0] - start, part[-1] - start + 1, part.step)
+    return met
+
+
+def _fill_where(mask: Array, block: Array, value: Array) -> Array:
+    return np.where(mask.reshape(*mask.shape, *[1] * (block.ndim - mask.ndim)), value, block)
+
+
+def _setitem(call: Call) -> Outcome:
+    x, key = call["x"], call["key"]
+    value = converted(call, operand(call, len(call.operands) - 1), from_numpy(x.dtype))
+    if _is_basic(key):
+        return Outcome(None, (_written(call, x, key, value),))
+    if not is_one_mask(call.plan) or value.ndim:
+        return along_free_axes(call)
+    labels = [range(key[0].ndim), range(x.ndim), ()]
+    arrays, _ = aligned([key[0], x, value], labels)
+    task = call.task(_fill_where)
+    return Outcome(None, (blockwise(task, arrays, labels, labels[1], arrays[1].chunks, x.dtype),))
+
+
+def _add_at(call: Call) -> Any:
+    if not _is_basic(call["key"]):
+        return along_free_axes(call)
+    dtype = call.out.dtype
+    zero = da.from_array(np.zeros((), dtype.dtype), ())
+    zeros = filled(zero, usual_chunks(call.out.shape, dtype.dtype))
+    return _written(call, zeros, call["key"], converted(call, operand(call), dtype))
+
+
+TECHNIQUES: dict[str, Technique] = {"getitem": _getitem, "setitem": _setitem, "add_at": _add_at}

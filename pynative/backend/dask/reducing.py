@@ -1,0 +1,249 @@
+"""Reductions along axes that are cut, as trees whose partial results are not yet rounded."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from ops.casting import Array, cast, widen, widened
+from ops.dtype import Kind, Number, complex128, float64, from_numpy
+from ops.infer import checked_axes
+from ops.library import reductions
+from ops.library.scans import running_dtype
+from ops.registry import get_op_def
+from pynative.backend.dask.calls import Call, Technique
+from pynative.backend.dask.free_axes import along_free_axes
+from pynative.backend.dask.graphs import (
+    aligned,
+    blockwise,
+    converted,
+    from_tasks,
+    merged,
+    operand,
+    starts_of,
+)
+
+Axes = tuple[int, ...]
+
+
+def _where_cut(technique: Callable[[Call, da.Array, Axes], da.Array]) -> Technique:
+    """Where each block has all of the axes, the op's own kernel gives the CPU's bits."""
+
+    def choose(call: Call) -> Any:
+        x = operand(call)
+        axes = checked_axes(call["axis"], x.ndim)
+        if all(x.numblocks[axis] == 1 for axis in axes):
+            return along_free_axes(call)
+        return technique(call, x, axes)
+
+    return choose
+
+
+def _states(
+    call: Call, x: da.Array, axes: Axes, start: Callable[..., Any], *others: Any
+) -> da.Array:
+    """``start`` on each block. ``others`` are pairs of an array and its labels."""
+    chunks = tuple((1,) * len(own) if i in axes else own for i, own in enumerate(x.chunks))
+    arrays, labels = zip((x, range(x.ndim)), *others, strict=True)
+    return blockwise(call.task(start), arrays, labels, range(x.ndim), chunks, x.dtype)
+
+
+def _finished(call: Call, states: da.Array, axes: Axes, finish: Callable[[Any], Array]) -> da.Array:
+    """The result, from one state along each of ``axes``."""
+    dropped = () if states.ndim == call.out.ndim else axes
+    kept = [i for i in range(states.ndim) if i not in dropped]
+    task = call.task(partial(_finish_block, finish, dropped, call.out.dtype))
+    chunks = tuple(states.chunks[i] for i in kept)
+    return blockwise(task, [states], [range(states.ndim)], kept, chunks, call.out.dtype.dtype)
+
+
+def _finish_block(finish: Callable[[Any], Array], axes: Axes, dtype: Number, state: Any) -> Array:
+    result = np.asarray(finish(state)).squeeze(axes)
+    return cast(result.astype(widened(dtype).dtype), dtype)
+
+
+def _by_kernel(name: str, axes: Axes, options: dict[str, Any], block: Array) -> Array:
+    x, op = widen(block), get_op_def(name)
+    if "dtype" in op.by_name:
+        options = {"dtype": from_numpy(x.dtype)}
+    return np.asarray(op.kernel(x, axis=axes, keepdims=True, **options))
+
+
+def _merge_by_kernel(name: str, options: dict[str, Any], *states: Array) -> Array:
+    return _by_kernel(name, (0,), options, np.stack(states))[0, ...]
+
+
+def total(call: Call, x: da.Array, axes: Axes, name: str = "sum") -> da.Array:
+    """The call's result, from partial results that a reduction merges along ``axes``."""
+    states = merged(call, x, axes, partial(_merge_by_kernel, name, {}))
+    return _finished(call, states, axes, np.asarray)
+
+
+def _in_parts(call: Call, x: da.Array, axes: Axes) -> da.Array:
+    """For a reduction of which the parts' results are reduced in the same way, or summed."""
+    name, options = call.plan.op.name, {"ord": call["ord"]} if "ord" in call.values else {}
+    if "dtype" in call.values:
+        x = converted(call, x, call["dtype"])
+    is_count = name == "count_nonzero" or options == {"ord": 0}
+    merge = partial(_merge_by_kernel, "sum" if is_count else name, options)
+    states = _states(call, x, axes, partial(_by_kernel, name, axes, options))
+    return _finished(call, merged(call, states, axes, merge), axes, np.asarray)
+
+
+def _double(block: Array) -> Array:
+    return cast(widen(block), complex128 if block.dtype.kind == "c" else float64)
+
+
+def _share_of_mean(axes: Axes, count: int, block: Array) -> Array:
+    means = np.asarray(reductions.unrounded_mean(block, axes, keepdims=True))
+    return _double(means) * (block.size / means.size / count)
+
+
+def mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
+    """The sum along ``axes`` over a count, as the call's result."""
+    return total(call, _states(call, x, axes, partial(_share_of_mean, axes, count)), axes)
+
+
+def _mean(call: Call, x: da.Array, axes: Axes) -> da.Array:
+    return mean_of(call, x, axes, math.prod(x.shape[axis] for axis in axes))
+
+
+Moments = tuple[int, Array, Array]
+"""A count, a mean and a standard deviation, which unlike a variance cannot overflow."""
+
+
+def _moments(axes: Axes, block: Array) -> Moments:
+    x = _double(block)
+    mean = reductions.mean.kernel(x, axis=axes, keepdims=True)
+    return x.size // mean.size, mean, reductions.std.kernel(x, axis=axes, keepdims=True)
+
+
+def _both_moments(a: Moments, b: Moments) -> Moments:
+    count, gap = a[0] + b[0], b[1] - a[1]
+    share_a, share_b = a[0] / count, b[0] / count
+    within = np.hypot(a[2] * share_a**0.5, b[2] * share_b**0.5)
+    spread = np.hypot(within, np.abs(gap) * (share_a * share_b) ** 0.5)
+    return count, a[1] + gap * share_b, np.where(np.isnan(a[2] + b[2]), np.nan, spread)
+
+
+def _fold(pairwise: Callable[[Any, Any], Any], *states: Any) -> Any:
+    return reduce(pairwise, states)
+
+
+def _spread(correction: float, power: int, state: Moments) -> Array:
+    count, _, deviation = state
+    factor = count / (count - correction) if count > correction else math.nan
+    return (deviation * factor**0.5) ** power  # type: ignore[no-any-return]
+
+
+def _variance(call: Call, x: da.Array, axes: Axes) -> da.Array:
+    states = _states(call, x, axes, partial(_moments, axes))
+    finish = partial(_spread, call["correction"], 2 if call.plan.op.name == "var" else 1)
+    return _finished(call, merged(call, states, axes, partial(_fold, _both_moments)), axes, finish)
+
+
+def _best_of_block(name: str, axis: int | None, shape: Axes, block: Array, *starts: Array) -> Any:
+    """The extreme values, and their indices in the whole array."""
+    x, offsets = widen(block), [int(each[0]) for each in starts]
+    places = getattr(x, name)(axis, keepdims=True)
+    if axis is not None:
+        return np.take_along_axis(x, places, axis), places + offsets[0]
+    own = np.unravel_index(places, x.shape)
+    return x[own], np.ravel_multi_index(tuple(map(np.add, own, offsets)), shape)
+
+
+def _better(name: str, a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """NaN wins, and of equal values the first."""
+    is_beyond = b[0] > a[0] if name == "argmax" else b[0] < a[0]
+    a_is_nan, b_is_nan = a[0] != a[0], b[0] != b[0]
+    is_tied = (a[0] == b[0]) | (a_is_nan & b_is_nan)
+    takes_b = np.where(is_tied, b[1] < a[1], is_beyond | b_is_nan)
+    return np.where(takes_b, b[0], a[0]), np.where(takes_b, b[1], a[1])
+
+
+def _indices(state: tuple[Array, Array]) -> Array:
+    return state[1]
+
+
+def _arg_extremum(call: Call, x: da.Array, axes: Axes) -> da.Array:
+    name = call.plan.op.name
+    starts = [(da.from_array(np.array(starts_of(x.chunks[i])[:-1]), 1), [i]) for i in axes]
+    states = _states(call, x, axes, partial(_best_of_block, name, call["axis"], x.shape), *starts)
+    return _finished(
+        call, merged(call, states, axes, partial(_fold, partial(_better, name))), axes, _indices
+    )
+
+
+def _running(
+    ufunc: np.ufunc, axis: int, has_initial: bool, block: Array, before: Array | None = None
+) -> Array:
+    """A block's running results, which go on from the last of the block before."""
+    terms = widen(block)
+    terms = terms.astype(running_dtype(from_numpy(terms.dtype)).dtype)
+    if before is not None:
+        first = terms[(*[slice(None)] * axis, slice(1))]
+        ufunc(before.take([-1], axis), first, out=first)
+    elif has_initial:
+        terms = np.insert(terms, 0, ufunc.identity, axis)
+    return ufunc.accumulate(terms, axis, terms.dtype, out=terms)
+
+
+def _scan(ufunc: np.ufunc, call: Call, x: da.Array, axes: Axes) -> da.Array:
+    (axis,), dtype, has_initial = axes, call["dtype"], call["include_initial"]
+    x, task = converted(call, x, dtype), call.task(partial(_running, ufunc, axis, has_initial))
+
+    def keys(index: Axes) -> list[Any]:
+        before = (task.name, *index[:axis], index[axis] - 1, *index[axis + 1 :])
+        return [(x.name, *index), before][: 2 if index[axis] else 1]
+
+    first, *rest = x.chunks[axis]
+    chunks = (*x.chunks[:axis], (first + has_initial, *rest), *x.chunks[axis + 1 :])
+    running = from_tasks(task, chunks, running_dtype(dtype).dtype, keys, x)
+    return converted(call, running, widened(dtype), dtype)
+
+
+def _label_weights(ignore_index: int, labels: Array, weight: Array | None = None) -> Array:
+    """What each item adds to the divisor of a mean. A bad label is refused with its loss."""
+    weights = 1.0 if weight is None else weight.take(labels.astype(np.intp), mode="clip")
+    return np.where(labels != ignore_index, weights, 0).astype(np.float64)
+
+
+def _divide(dtype: Number, summed: Array, divisor: Array) -> Array:
+    return _finish_block(np.asarray, (), dtype, summed / divisor)
+
+
+def _loss(call: Call) -> Any:
+    """Each item's loss, and then their sum or their mean."""
+    if call["reduction"] == "none" or all(each.npartitions == 1 for each in call.arrays):
+        return along_free_axes(call)
+    losses = along_free_axes(call.altered(widened(call.out.dtype), reduction="none")).result
+    axes = tuple(range(losses.ndim))
+    if call["reduction"] == "sum":
+        return mean_of(call, losses, axes, 1)
+    if "ignore_index" not in call.values or call.dtypes(1)[-1].category is Kind.FLOAT:
+        return mean_of(call, losses, axes, losses.size)
+
+    inputs = [operand(call, 1), *([] if call["weight"] is None else [operand(call, 2)])]
+    labels = [axes, [None]][: len(inputs)]
+    inputs, _ = aligned(inputs, labels)
+    task = call.task(partial(_label_weights, call["ignore_index"]))
+    weights = blockwise(task, inputs, labels, axes, inputs[0].chunks, np.float64)
+    sums = [mean_of(call.altered(float64), each, axes, 1) for each in (losses, weights)]
+    task = call.task(partial(_divide, call.out.dtype))
+    return blockwise(task, sums, [(), ()], (), (), call.out.dtype.dtype)
+
+
+_IN_PARTS = "sum prod max min any all count_nonzero logsumexp linalg.vector_norm"
+_LOSSES = "cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits"
+TECHNIQUES: dict[str, Technique] = {
+    **dict.fromkeys(_IN_PARTS.split(), _where_cut(_in_parts)),
+    **dict.fromkeys(["var", "std"], _where_cut(_variance)),
+    **dict.fromkeys(["argmax", "argmin"], _where_cut(_arg_extremum)),
+    **dict.fromkeys(_LOSSES.split(), _loss),
+    "mean": _where_cut(_mean),
+    "cumulative_sum": _where_cut(partial(_scan, np.add)),
+    "cumulative_prod": _where_cut(partial(_scan, np.multiply)),
+}

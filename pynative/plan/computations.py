@@ -1,0 +1,138 @@
+"""The ways to compute a call on another library's arrays."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from ops.casting import widened
+from ops.dtype import HALVES, Number
+from ops.out_type import TENSOR
+from ops.registry import get_op_def
+from ops.spec import TensorSpec
+from pynative.backend import BACKENDS, KERNELS
+from pynative.backend.cells import Computation, InCells, Outcome, map_nested, written_in
+from pynative.backend.cpu import HostArray
+from pynative.call_site import caller
+from pynative.plan.inputs import InputCasts, OperandCasts
+from pynative.plan.loading import casting_loader
+
+if TYPE_CHECKING:
+    from pynative.plan.plan import Plan
+
+
+def computation_for(plan: "Plan") -> Computation:
+    """A registered kernel, or else the backend's own way, or else NumPy."""
+    cells = _cells_of(plan)
+    kernel = KERNELS.get((plan.op.name, plan.device))
+    if kernel is not None and not any(each.layouts for each in plan.operands):
+        return _by_kernel(plan, kernel)
+    own = cells.computation(plan, caller) if cells.computation else None
+    return own or _through_numpy(plan)
+
+
+def _cells_of(plan: "Plan") -> InCells:
+    cells = BACKENDS[plan.device]
+    assert isinstance(cells, InCells)
+    return cells
+
+
+def _through_numpy(plan: "Plan") -> Computation:
+    backend, on_numpy = _cells_of(plan).backend, plan.on_numpy()
+
+    def compute(values: list[Any]) -> Outcome:
+        fetched: dict[int, Any] = {}  # An array that is passed twice stays one.
+
+        def fetch(value: Any) -> Any:
+            if id(value) not in fetched:
+                fetched[id(value)] = backend.to_numpy(value) if backend.describe(value) else value
+            return fetched[id(value)]
+
+        def send(value: Any) -> Any:
+            return backend.from_numpy(value) if type(value) is HostArray else value
+
+        arrays = list(values)
+        for position in plan.op.input_positions:
+            arrays[position] = map_nested(fetch, values[position])
+        return map_nested(send, on_numpy(arrays))  # type: ignore[no-any-return]
+
+    return compute
+
+
+def _by_kernel(plan: "Plan", kernel: Callable[..., Any]) -> Computation:
+    """It gets what the op's own kernel would, as arrays of the device."""
+    op, backend = plan.op, _cells_of(plan).backend
+
+    def load(value: Any, casts: InputCasts) -> Any:
+        if isinstance(casts, tuple):
+            return tuple(map(load, value, casts))
+        if casts is None:
+            return value
+        if casts.kind != "tensor":
+            number = casting_loader(op, casts)(value)
+            return backend.from_numpy(number) if type(number) is HostArray else number
+        for dtype in casts.dtypes[0 if casts.input_rule.write else 1 :]:  # The first only copies.
+            value = cast_on_device(plan, value, dtype)
+        return value
+
+    def rounded(array: Any, spec: TensorSpec) -> Any:
+        found = backend.describe(array)
+        is_wide = found is not None and spec.dtype in HALVES and found.dtype is widened(spec.dtype)
+        return cast_on_device(plan, array, spec.dtype) if op.widen and is_wide else array
+
+    def compute(values: list[Any]) -> Outcome:
+        values = list(values)
+        for position, casts in zip(op.input_positions, plan.casts, strict=True):
+            values[position] = load(values[position], casts)
+        args, kwargs = op.arrange(values)
+        result, specs = kernel(*args, **kwargs), plan.out_specs
+        if specs and not isinstance(result, list | tuple):
+            result = rounded(result, specs[0])
+        elif specs and len(result) == len(specs):
+            result = tuple(map(rounded, result, specs))
+        return Outcome(result, tuple(written_in(plan, values)))
+
+    return compute
+
+
+def _spec_on_device(like: "Plan", array: Any) -> TensorSpec:
+    spec = _cells_of(like).describe(array)
+    assert spec is not None
+    return spec.with_device(like.device)
+
+
+def _run_builtin(like: "Plan", name: str, values: list[Any], out: TensorSpec | None) -> Outcome:
+    """A call whose inputs need no casts, from below the stages. An index must hold no array."""
+    op = get_op_def(name)
+    casts: list[InputCasts] = []
+    specs = []
+    for position, rule in zip(op.input_positions, op.input_rules, strict=True):
+        value = values[position]
+        if rule.reads == "index":
+            specs.append(value)
+            casts.append((None,) * len(value))
+        else:
+            specs.append(spec := _spec_on_device(like, value))
+            arg = op.args[position].name
+            casts.append(OperandCasts(arg, rule, "tensor", like.device, (spec.dtype,), None))
+    plan = attrs.evolve(
+        like,
+        op=op,
+        casts=tuple(casts),
+        input_specs=tuple(specs),
+        attributes={op.args[each].name: values[each] for each in op.planned_positions},
+        out_type=None if out is None else TENSOR,
+        out_specs=() if out is None else (out,),
+    )
+    return computation_for(plan)(values)
+
+
+def cast_on_device(like: "Plan", array: Any, dtype: Number) -> Any:
+    """A copy in a dtype, on the device of a plan."""
+    out = _spec_on_device(like, array).with_dtype(dtype)
+    return _run_builtin(like, "astype", [array, dtype, True, None], out).result
+
+
+def with_part(like: "Plan", array: Any, key: tuple[Any, ...], part: Any) -> Any:
+    """A copy in which ``array[key]`` is ``part``, on the device of a plan."""
+    return _run_builtin(like, "setitem", [array, key, part], None).written[0]

@@ -1,0 +1,84 @@
+"""The kernel for a device whose arrays are in cells. It keeps track of views, and does writes."""
+
+import gc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ops.binding import bind
+from ops.dtype import Kind
+from ops.errors import DispatchValueError
+from pynative.backend import BACKENDS
+from pynative.backend.cells import Cell, map_nested, written_in
+from pynative.mode import current_mode
+from pynative.plan.computations import computation_for, with_part
+
+if TYPE_CHECKING:
+    from pynative.plan.plan import Plan
+
+
+def kernel_in_cells(plan: "Plan") -> Callable[..., Any]:
+    """It has the op's signature, takes cells, and gives cells."""
+    op, compute, describe = plan.op, computation_for(plan), BACKENDS[plan.device].describe
+    is_view, gives_back = _is_view(plan), plan.gives_back_input
+    is_getitem, is_setitem = (op.trusted and op.name == each for each in ("getitem", "setitem"))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        values = bind(op, args, kwargs)
+        first = values[op.input_positions[0]] if op.inputs else None
+        if (gives_back and not op.writes) or (is_setitem and _is_same_part(*values)):
+            return first if gives_back else None
+        targets = written_in(plan, values)
+        parents = [_parent_to_write(plan, each) for each in targets]
+        for position in op.input_positions:
+            values[position] = map_nested(_array_of, values[position])
+        result, written = compute(values)
+
+        updates = list(zip(targets, written, strict=True))
+        for target, parent, array in zip(targets, parents, written, strict=True):
+            if parent is not None:
+                updates.append((parent, with_part(plan, parent.array, target.key, array)))
+        for cell, array in updates:
+            cell.array = array
+        if gives_back:
+            return first
+        viewed, key = first if is_view else None, values[1] if is_getitem else None
+        return map_nested(lambda x: Cell(x, viewed, key) if describe(x) else x, result)
+
+    return run
+
+
+def _is_view(plan: "Plan") -> bool:
+    """Whether on the CPU the result could share the first input's memory."""
+    if not plan.op.view or plan.operands[0].kind != "tensor":
+        return False
+    first, specs = plan.operands[0], plan.out_specs
+    if not specs:
+        return True
+    is_part = first.dtypes[0].category is Kind.COMPLEX and specs[0].dtype.category is Kind.FLOAT
+    return plan.gives_view or is_part
+
+
+def _array_of(value: Any) -> Any:
+    return value.array if type(value) is Cell else value
+
+
+def _is_same_part(target: Cell, key: tuple[Any, ...], value: Any) -> bool:
+    """As at the end of ``x[key] += 1``, when the view has been written through already."""
+    is_child = type(value) is Cell and value.parent is not None and value.parent() is target
+    return is_child and value.key == key
+
+
+def _parent_to_write(plan: "Plan", target: Cell) -> Cell | None:
+    """A write goes through ``x[key]`` to x. No other view could see it, so none may be alive."""
+    can_go_through = target.key is not None and not current_mode().tapes
+    parent = target.parent() if can_go_through and target.parent else None
+    reached = 1 if parent is None else 2
+    if len(target.relatives) > reached:
+        gc.collect()
+    if len(target.relatives) > reached:
+        name = plan.op.args[plan.op.written_positions[0]].name
+        raise DispatchValueError(
+            f"{name} shares its memory with another tensor, and on {plan.device} a write cannot "
+            "reach views.\nDelete the other tensor, copy one of the two, or write x = x + y."
+        )
+    return parent

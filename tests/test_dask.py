@@ -1,0 +1,298 @@
+"""The dask device gives the CPU's results, lazily and without gathering."""
+
+import pickle
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import numpy as np
+import pytest
+from helpers import check, f32, refused
+from on_devices import ALL_SAMPLES, FLOATS, in_uneven_chunks, placed, run_sample, tensors_in
+from samples import SAMPLES, split_sample
+from subprocesses import ROOT, run_python
+
+import pynative as pn
+from ops import Array, In, Input, broadcast, get_op_def
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+Callback = pytest.importorskip("dask.callbacks").Callback
+
+RNG = np.random.default_rng(0)
+TALL = RNG.standard_normal((600, 8)).astype(np.float32)
+LABELS = RNG.integers(8, size=600)
+FORMATS = {"to_format", "from_format"}
+SPLIT_SUMS = {"sum", "prod", "mean", "var", "std", "logsumexp", "linalg.vector_norm"}
+SPLIT_SUMS |= {"matmul", "linear", "tensordot", "vecdot", "einsum", "assign_matmul"}
+SPLIT_SUMS |= {"cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits"}
+NEED_VALUES = {"getitem", "nonzero", "one_hot", "users_ops.unpredicted"}
+NEED_VALUES |= {f"unique_{name}" for name in ("all", "counts", "inverse", "values")}
+
+
+@pytest.fixture(autouse=True)
+def tiny_chunks():
+    with dask.config.set({"array.chunk-size": "16B", "scheduler": "sync"}):
+        yield
+
+
+def lazy(array, chunks):
+    return pn.asarray(da.from_array(np.asarray(array), chunks, name=False), device="dask")
+
+
+@contextmanager
+def blocks_made():
+    """The number of elements of each array that a task gives."""
+    sizes = []
+    with Callback(posttask=lambda key, result, *rest: sizes.append(getattr(result, "size", 0))):
+        yield sizes
+
+
+@pytest.mark.parametrize("name", sorted(ALL_SAMPLES.keys() - FORMATS))
+def test_every_op_gives_the_cpus_result(name):
+    for sample in ALL_SAMPLES[name]:
+        for dtype in FLOATS:
+            expected, on_cpu = run_sample(name, sample, "cpu", dtype)
+            with blocks_made() as sizes:
+                found, on_dask = run_sample(name, sample, "dask", dtype)
+            assert found == expected
+            assert not sizes or name in NEED_VALUES
+            inputs = 0 if get_op_def(name).writes else len(tensors_in(placed(sample, "cpu", dtype)))
+            for ours, theirs in zip(on_cpu[: len(on_cpu) - inputs], on_dask, strict=False):
+                x, y = ours.numpy(), theirs.numpy()
+                assert (x.dtype, x.shape) == (y.dtype, y.shape)
+                if name in SPLIT_SUMS:
+                    rtol = 2 * pn.finfo(dtype).eps
+                    np.testing.assert_allclose(y.astype(complex), x.astype(complex), rtol=rtol)
+                else:
+                    assert x.tobytes() == y.tobytes()
+
+
+@pytest.mark.parametrize("name", [x for x in SAMPLES if get_op_def(x).grad and x not in FORMATS])
+def test_every_gradient_is_the_cpus(name):
+    def gradients(device):
+        args, kwargs = split_sample(
+            placed(SAMPLES[name][-(name == "linalg.svd")], device, "float64")
+        )
+        floats = [each for each in tensors_in(args) if each.dtype is pn.float64]
+
+        def loss():
+            first = [args[0].copy()] if get_op_def(name).writes else args[:1]
+            result = pn.run_op(name, *first, *args[1:], **kwargs)
+            outputs = tensors_in(first if result is None else result)
+            return sum(pn.sum(pn.real(each * each.astype(pn.complex128))) for each in outputs)
+
+        return pn.grad(loss, None, floats)() if floats else []
+
+    with dask.config.set({"array.chunk-size": "1MB"}):
+        for ours, theirs in zip(gradients("cpu"), gradients("dask"), strict=True):
+            assert theirs.device == "dask"
+            check(theirs, "float64", ours.numpy(), rtol=1e-9, atol=1e-9)
+
+
+def test_our_promises_hold_where_dasks_do_not():
+    with dask.config.set({"array.chunk-size": "4kB", "scheduler": "threads"}):
+        check(pn.sum(pn.ones(20_000, dtype=pn.float16, device="dask")), "float16", 20_000)
+        x = lazy(np.array([1e10, np.nan, 0], np.float32), 1)
+        check(x.astype(pn.int8), "int8", [127, 0, 0])
+        check(1 / x[2:], "float32", [np.inf])
+
+
+@pn.op(infer=lambda x: (x.with_shape(x.shape[:-1]), x), whole_axes=lambda: -1)
+def peak_and_rest(x: In) -> tuple[Array, Array]:
+    return x.max(-1), x - x.max(-1, keepdims=True)
+
+
+@pn.op(elementwise=True)
+def halved(x: In) -> Array:
+    return x / 2
+
+
+@pn.op(elementwise=True)
+def momentum(
+    w: Annotated[Any, Input(write=True)], m: Annotated[Any, Input(write=True)], g: In
+) -> None:
+    m += g
+    w -= m
+
+
+def updated(x, labels):
+    w, m = x + 1, x * 2
+    momentum(w, m, x[0])
+    w[::-3, 2] = m[:200, 1]
+    w[w > 1] = 0
+    w[1] += 5
+    return w
+
+
+ON_A_TALL_ARRAY = {
+    "sum": lambda x, labels: pn.sum(x, axis=0),
+    "var": lambda x, labels: pn.var(x + 1000, correction=1),
+    "max": lambda x, labels: pn.max(x, axis=0, keepdims=True),
+    "norm": lambda x, labels: pn.linalg.vector_norm(x * 1e30),
+    "argmax": lambda x, labels: pn.argmax(pn.round(x)),
+    "argmin along": lambda x, labels: pn.argmin(pn.where(x > 2.5, pn.nan, pn.round(x)), axis=0),
+    "matmul": lambda x, labels: x.T @ x,
+    "linear": lambda x, labels: pn.linear(x, TALL[:5], TALL[0, :5]),
+    "cross_entropy": pn.cross_entropy,
+    "weighted": lambda x, labels: pn.cross_entropy(x, labels, abs(TALL[0]), ignore_index=2),
+    "reshape": lambda x, labels: x.reshape(25, 3, 64),
+    "softmax": lambda x, labels: pn.softmax(x),
+    "softmax down": lambda x, labels: pn.softmax(x, 0),
+    "sort": lambda x, labels: pn.sort(x),
+    "top_k": lambda x, labels: pn.top_k(x, 3).indices,
+    "cumulative_sum": lambda x, labels: pn.cumulative_sum(x.flatten(), include_initial=True),
+    "diff": lambda x, labels: pn.diff(x.flatten(), n=2, prepend=1),
+    "roll": lambda x, labels: pn.roll(x, 77),
+    "layer_norm": lambda x, labels: pn.layer_norm(x, TALL[0]),
+    "mask": lambda x, labels: x[x > 0],
+    "rows": lambda x, labels: x[labels],
+    "a user's op on rows": lambda x, labels: peak_and_rest(x)[1],
+    "a user's op with no infer": lambda x, labels: halved(x),
+    "writes": updated,
+    "gradient": pn.grad(lambda x, labels: pn.cross_entropy(pn.gelu(x)[:, ::-1] @ x[:8], labels)),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_TALL_ARRAY)
+def test_a_tall_array_is_not_gathered(name):
+    function = ON_A_TALL_ARRAY[name]
+    expected = function(pn.asarray(TALL), pn.asarray(LABELS))
+    with dask.config.set({"array.chunk-size": "3kB"}), blocks_made() as sizes:
+        result = function(lazy(TALL, (70, 5)), lazy(LABELS, 110))
+        blocks = result.device_array().to_delayed(optimize_graph=False).ravel()
+        dask.compute(*blocks, optimize_graph=False)
+    assert 0 < max(sizes) <= TALL.size / 4
+    check(result, expected.dtype.name, expected.numpy(), rtol=2e-5, atol=2e-5)
+
+
+def test_creation_makes_no_whole_array():
+    with dask.config.set({"array.chunk-size": "128MB"}), pn.device("dask"):
+        shape, rng = (100_000, 100_000), pn.random.default_rng(0)
+        made = [pn.ones(shape), pn.eye(10**5), pn.arange(10**10), pn.linspace(0, 1, 10**10)]
+        made += [pn.zeros_like(made[0]), rng.normal(size=shape)]
+        assert all(each.size == 10**10 and each.device_array().npartitions > 100 for each in made)
+    with dask.config.set({"array.chunk-size": "4kB"}), pn.device("dask"):
+        check(pn.arange(10**6)[-2:], "int64", [999_998, 999_999])
+        x = rng.uniform(size=4000)
+        assert len(set(x.tolist())) > 3990 and x.tolist() == x.tolist()
+
+
+def test_slices_read_and_write_as_numpys_do():
+    rng, data = np.random.default_rng(0), np.arange(84.0).reshape(7, 3, 4)
+
+    def part(size):
+        ends = [None, *range(-size - 1, size + 2)]
+        chosen = slice(rng.choice(ends), rng.choice(ends), rng.choice([None, 2, 3, -1, -2, 9]))
+        return int(rng.integers(-size, size)) if rng.random() < 0.3 else chosen
+
+    for _ in range(60):
+        key = [part(size) for size in data.shape][: rng.integers(1, 4)]
+        key.insert(rng.integers(len(key) + 1), None)
+        key, x, expected = tuple(key), in_uneven_chunks(data), data.copy()
+        check(x[key], "float64", data[key])
+        expected[key] = value = -rng.random(data[key].shape[rng.integers(3) :])
+        x[key] = value
+        check(x, "float64", expected)
+
+
+def test_an_empty_chunk_does_no_harm():
+    x = lazy(np.arange(7), ((3, 0, 4),))
+    check(x[3::-1], "int64", [3, 2, 1, 0])
+    check(pn.max(x[x < 2] + 1), "int64", 2)
+
+
+def test_the_tools_stay_lazy():
+    w, x = pn.Parameter(lazy(TALL[:8], 3), name="w"), lazy(TALL, 200)
+    with blocks_made() as sizes, pn.autocast(pn.float16), pn.record() as calls:
+        y = x @ w
+        assert "on dask" in str(pn.explain(pn.matmul, x, w)) and "matmul" in str(calls.why(y))
+        gradient = pn.grad(lambda: pn.mean(pn.tanh(x @ w)), None, w)()
+        w -= gradient
+        assert repr(w).startswith("Parameter(..., shape=(8, 8)")
+    assert not sizes
+    with pn.autocast(pn.float16):
+        expected = pn.grad(lambda w: pn.mean(pn.tanh(TALL @ w)))(TALL[:8])
+    check(w, "float32", TALL[:8] - expected.numpy(), atol=1e-4)
+    with refused(ValueError, "audit", "dask"):
+        pn.audit(pn.exp, x)
+
+
+def test_a_dask_array_is_wrapped_only_when_asked():
+    array = da.ones(4, chunks=2)
+    x = pn.asarray(array, device="dask")
+    assert x.device_array() is array and pn.asarray(array).device == "cpu"
+    x += 1
+    assert array.compute().tolist() == [1] * 4
+    assert pickle.loads(pickle.dumps(x)).device == "dask"
+    with refused(ValueError, "compute_chunk_sizes"):
+        pn.asarray(array[array > 0], device="dask")
+
+
+def test_what_a_graph_holds_is_never_written():
+    source = f32([1, 2])
+    x = source.to_device("dask")
+    y = x + source
+    source += 10
+    x.numpy()[:] = 0
+    x *= 3
+    assert (x.tolist(), y.tolist()) == ([3, 6], [2, 4])
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:1], lambda x: x.T, lambda x: x.reshape(4)])
+def test_a_write_that_a_view_would_see_is_refused(view):
+    x = pn.ones((2, 2), device="dask")
+    seen = view(x)
+    with refused(ValueError, "assign_add", "cannot reach views"):
+        x += 1
+    del seen
+    x += 1
+    x[0] *= 2
+    with refused(ValueError, "cannot reach views"):
+        x.T[0] = 0
+    assert x.tolist() == [[4, 4], [2, 2]]
+
+
+def test_formats_are_refused():
+    with refused(ValueError, "no formats", "FRACTAL_NZ"):
+        pn.to_format(pn.ones((2, 2), device="dask"), "FRACTAL_NZ")
+
+
+def test_an_error_that_values_decide_names_the_op_and_the_line():
+    x = pn.ones((4, 3), device="dask")
+    for name, call in {
+        "take": lambda: pn.take(x, [9], axis=0),
+        "getitem": lambda: x[:, [9]],
+        "cross_entropy": lambda: pn.cross_entropy(x, [0, 1, 9, 0]),
+    }.items():
+        result = call() + 1
+        with refused(IndexError, f"{name}: ", "9", f"test_dask.py:{call.__code__.co_firstlineno}"):
+            result.numpy()
+
+
+def test_a_users_definition_is_checked():
+    @pn.op(infer=broadcast, elementwise=True, replace=True)
+    def first(x: In) -> Array:
+        return x[:1]
+
+    @pn.op(infer=lambda x: x.with_shape(()), whole_axes=lambda: (), replace=True)
+    def total(x: In) -> Array:
+        return x.sum()
+
+    with refused(pn.DefinitionError, "first", "float32[4]", "float32[1]"):
+        first(pn.ones(8, device="dask")).numpy()
+    with refused(pn.DefinitionError, "whole_axes"):
+        total(pn.ones(8, device="dask"))
+
+
+def test_on_a_cluster_with_a_users_op_in_main(tmp_path):
+    pytest.importorskip("distributed")
+    result = run_python(ROOT / "tests" / "on_a_cluster.py", cwd=tmp_path)
+    assert result.stdout.splitlines() == ["4.0 float16", "take: indices has the index 99"], (
+        result.stderr
+    )
+
+
+def test_without_dask_the_extra_is_named(tmp_path):
+    code = "import sys; sys.modules['dask'] = None; import pynative as pn; print(pn.ones(1).item())"
+    result = run_python("-c", f"{code}; pn.ones(1, device='dask')", cwd=tmp_path)
+    assert result.stdout == "1.0\n" and "dask extra" in result.stderr
