@@ -7,6 +7,7 @@ import ops
 from ops import library
 from pynative.backend.dask import TECHNIQUES
 
+# These hold a table whole, or the target of a write by an array of indices.
 GATHER_SOMETIMES = ("setitem", "add_at", "one_hot", "embedding", "searchsorted", "isin")
 
 HEAD = """# Op reference
@@ -26,6 +27,8 @@ and `*_windows`, which gradient rules call. An op is listed with
 
 
 def gathers(op):
+    if op.name.endswith("_format"):  # They are refused.
+        return False
     return op.name in GATHER_SOMETIMES or not (
         op.elementwise or op.whole_axes or op.name in TECHNIQUES
     )

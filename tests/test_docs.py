@@ -38,7 +38,11 @@ def run_page(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     code = "".join(code for _, code in BLOCK.findall(page.read_text(encoding="utf-8")))
-    for word, package in {"bfloat16": "ml_dtypes", "import torch": "torch", "dask": "dask"}.items():
+    for word, package in {
+        "bfloat16": "ml_dtypes",
+        "import torch": "torch",
+        "import dask": "dask",
+    }.items():
         if word in code:
             pytest.importorskip(package)
     result = run_python(__file__, page, cwd=tmp_path)

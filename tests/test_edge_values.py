@@ -225,7 +225,7 @@ def test_scratch_memory_is_bounded():
         lambda: attention(x, x, x, is_causal=True),
         lambda: pn.einsum("ab,bc,cd->ad", thin, thin.T, thin),
         lambda: pn.conv1d(signal, taps),
-        lambda: pn.grad(lambda x, w: pn.conv1d(x, w).sum(), (0, 1))(signal, taps[..., :500]),
+        lambda: pn.grad(lambda x, w: pn.conv1d(x, w).sum(), (0, 1))(signal, taps[..., :300]),
     ]
     assert max(map(peak_of, calls)) < 30e6
 

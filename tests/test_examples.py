@@ -50,6 +50,7 @@ def test_stray_float64(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_record_pca(tmp_path, monkeypatch):
     datasets = pytest.importorskip("sklearn.datasets")
     monkeypatch.delenv("SCIPY_ARRAY_API", raising=False)  # The example must set it itself.

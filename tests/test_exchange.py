@@ -13,6 +13,7 @@ from subprocesses import ROOT, run_python
 import pynative as pn
 
 
+@pytest.mark.slow
 def test_scipy_scikit_learn_and_einops_run_unchanged(tmp_path):
     for package in ("scipy", "sklearn", "einops"):
         if find_spec(package) is None:

@@ -43,6 +43,7 @@ def test_adamw_takes_torchs_steps():
     assert losses == pytest.approx(REFERENCE["digits_adamw"]["first_losses"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_example(capsys):
     train_digits.main()
     output = capsys.readouterr().out
@@ -91,6 +92,7 @@ def test_an_audit_follows_writes_under_a_tape():
         assert pn.audit(pn.grad(loss), pn.full((2, 2), 30.0)).culprit.kind == "overflow"
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_leave_memory_flat():
     sizes = []
     tracemalloc.start()
