@@ -7,8 +7,17 @@ import ops
 from ops import library
 from pynative.backend.dask import TECHNIQUES
 
-# These hold a table whole, or the target of a write by an array of indices.
-GATHER_SOMETIMES = ("setitem", "add_at", "one_hot", "embedding", "searchsorted", "isin")
+# These hold whole a table, or what arrays of indices reach.
+GATHER_SOMETIMES = (
+    "getitem",
+    "setitem",
+    "add_at",
+    "take",
+    "embedding",
+    "one_hot",
+    "searchsorted",
+    "isin",
+)
 
 HEAD = """# Op reference
 

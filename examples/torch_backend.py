@@ -4,6 +4,7 @@ It needs the torch extra. It has been tested on the CPU alone.
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,27 +40,35 @@ class TorchBackend:
         return flat.view(torch.uint8).numpy().view(our_dtype(array.dtype)).reshape(array.shape)
 
 
+def unless_unsupported(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that leaves to NumPy the dtypes which torch lacks it for."""
+
+    def kernel(*args: Any) -> Any:
+        try:
+            return function(*args)
+        except NotImplementedError:
+            return NotImplemented
+
+    return kernel
+
+
 def register(name: str, device: str) -> None:
     """Add our device `name`, which computes on the torch device `device`."""
-    backend = TorchBackend(device)
-    pn.register_backend(name, backend)
+    pn.register_backend(name, TorchBackend(device))
 
     # The dispatcher has promoted the inputs, and widened 16-bit floats where the op asks for that.
     # It rounds each result, and holds it to the prediction.
     for op in ("add", "subtract", "multiply", "divide", "matmul", "exp", "tanh", "relu"):
-        pn.register_kernel(op, name)(getattr(torch, op))
-    pn.register_kernel(pn.linear, name)(torch.nn.functional.linear)
+        pn.register_kernel(op, name)(unless_unsupported(getattr(torch, op)))
+    pn.register_kernel(pn.linear, name)(unless_unsupported(torch.nn.functional.linear))
     pn.register_kernel(pn.softmax, name)(torch.softmax)
 
     # Every cast goes through this one.
     @pn.register_kernel(pn.astype, name)
-    def astype(x: torch.Tensor, dtype: pn.Number, **options: Any) -> torch.Tensor:
+    def astype(x: torch.Tensor, dtype: pn.Number, **options: Any) -> Any:
         if {our_dtype(x.dtype), dtype} <= {pn.float32, pn.float16, pn.bfloat16}:
             return x.to(getattr(torch, dtype.name), copy=True)
-        # Torch rounds a float64 twice, and does not stop at the limits of an int.
-        return backend.from_numpy(
-            pn.asarray(backend.to_numpy(x), dtype=dtype, device="cpu").numpy()
-        )
+        return NotImplemented  # Torch rounds a float64 twice, and lets an int wrap.
 
 
 def main() -> None:

@@ -33,6 +33,7 @@ def register_kernel(op: Any, device: str) -> Callable[[Kernel], Kernel]:
     """A decorator for the kernel of an op, given as a function or by name, on a device.
 
     The kernel gets what the op's own would, with the device's arrays in place of NumPy's.
+    It may decline a call by returning ``NotImplemented``.
     """
     with errors_of("register_kernel"):
         key = get_op_def(op).name, Device(device)

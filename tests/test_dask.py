@@ -148,6 +148,8 @@ ON_A_TALL_ARRAY = {
     "rows": lambda x, labels: x[labels],
     "a user's op on rows": lambda x, labels: peak_and_rest(x)[1],
     "a user's op with no infer": lambda x, labels: halved(x),
+    "gradient of a mean": pn.grad(lambda x, labels: pn.mean(x * 2)),
+    "gradient of top_k": pn.grad(lambda x, labels: pn.top_k(x, 2).values.sum()),
     "writes": updated,
     "gradient": pn.grad(lambda x, labels: pn.cross_entropy(pn.gelu(x)[:, ::-1] @ x[:8], labels)),
 }
@@ -199,6 +201,54 @@ def test_an_empty_chunk_does_no_harm():
     x = lazy(np.arange(7), ((3, 0, 4),))
     check(x[3::-1], "int64", [3, 2, 1, 0])
     check(pn.max(x[x < 2] + 1), "int64", 2)
+
+
+STEPS = [
+    lambda x, y: x - y[:1] * 2,
+    lambda x, y: x / (pn.std(y, axis=0, keepdims=True) + 1),
+    lambda x, y: x * pn.mean(y, axis=1, keepdims=True),
+    lambda x, y: pn.softmax(x, 0) + pn.max(y[:, :1]),
+    lambda x, y: pn.tanh(x @ y.T),
+    lambda x, y: pn.concat([x, y])[3:-3][::-1],
+    lambda x, y: x.T.reshape(4, 9).reshape(6, 6),
+    lambda x, y: pn.cumulative_sum(x, axis=1) / 6,
+    lambda x, y: pn.broadcast_to(pn.sort(x)[2], (6, 6)) + y,
+    lambda x, y: x + pn.sum(y[y > 99]) + x[0] @ y[1],
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_chains_of_ops(seed):
+    def chain(x):
+        tensors, rng = [x, x.T], np.random.default_rng(seed)
+        for step in rng.choice(STEPS, 4):
+            tensors.append(step(tensors[-1], tensors[rng.integers(len(tensors))]))
+        return pn.var(tensors[-1])
+
+    data = TALL[:6, :6].astype(float)
+    with dask.config.set({"array.chunk-size": "100B"}):
+        found = pn.value_and_grad(chain)(lazy(data, (2, 4)))
+    for ours, theirs in zip(pn.value_and_grad(chain)(data), found, strict=True):
+        check(theirs, "float64", ours.numpy(), rtol=1e-9, atol=1e-12)
+
+
+def test_results_with_no_axes_or_no_elements():
+    x = pn.ones((3, 4), device="dask")
+    check(x[0] @ x[1], "float32", 4)
+    check(pn.allclose(x[0], 1), "bool", True)
+    check(x[x > 9] * 2, "float32", [])
+    check(x[:0, [True] * 4], "float32", np.ones((0, 4)))
+    check(pn.cumulative_sum(x[0, 0], axis=0), "float32", [1])
+    check(pn.mean(lazy(np.ones(49), 7)), "float64", 1)
+
+
+def test_a_write_may_read_a_view_of_its_target():
+    x = pn.arange(5, device="dask")
+    x[1:] += x[:-1]
+    x[0] = last = x[4]
+    assert x.tolist() == [7, 1, 3, 5, 7]
+    with refused(ValueError, "Take the view again"):
+        last.item()
 
 
 def test_the_tools_stay_lazy():
@@ -286,10 +336,14 @@ def test_a_users_definition_is_checked():
 
 def test_on_a_cluster_with_a_users_op_in_main(tmp_path):
     pytest.importorskip("distributed")
+    pytest.importorskip("ml_dtypes")
     result = run_python(ROOT / "tests" / "on_a_cluster.py", cwd=tmp_path)
-    assert result.stdout.splitlines() == ["4.0 float16", "take: indices has the index 99"], (
-        result.stderr
-    )
+    assert result.stdout.splitlines() == [
+        "4.0 float16",
+        "take: indices has the index 99",
+        "__main__.nested: a worker cannot load its kernel",
+        "astype: a cluster cannot send float8_e5m2",
+    ], result.stderr
 
 
 def test_without_dask_the_extra_is_named(tmp_path):

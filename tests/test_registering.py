@@ -58,6 +58,14 @@ def test_a_kernel_that_writes_gets_an_array_of_its_own():
     assert (x.tolist(), array.values.tolist()) == ([0.5], [1])
 
 
+def test_a_kernel_may_decline_or_give_the_new_value_of_what_it_writes():
+    pn.register_kernel("sin", "boxed")(lambda x: NotImplemented)
+    pn.register_kernel("assign_add", "boxed")(lambda x1, x2: Sealed(x1.values + x2.values))
+    x = pn.sin(pn.zeros(2, dtype=pn.float16, device="boxed"))
+    x += 1
+    check(x, "float16", [1, 1])
+
+
 def test_what_cannot_be_registered_is_refused():
     with refused(ValueError, "'cpu' is a device of ours"):
         pn.register_backend("cpu", SealedBackend())

@@ -259,6 +259,10 @@ def grad_take_along_axis(
     xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: int
 ) -> Tensor:
     """Each element of g, added where its index says."""
+    axis %= x_spec.ndim
+    if indices.shape == g.shape == with_size(x_spec.shape, axis, g.shape[axis]) and g.size:
+        places = xp.astype(indices, xp.int64) % x_spec.shape[axis]  # Nothing was broadcast.
+        return xp.scatter_add(xp.zeros(x_spec.shape, dtype=g.dtype), axis, places, g)
     return moved_back(xp, g, x_spec, lambda x: xp.take_along_axis(x, indices, axis=axis))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ops.casting import Array
+from ops.errors import DispatchValueError
 from ops.spec import TensorSpec
 
 if TYPE_CHECKING:
@@ -15,16 +16,35 @@ if TYPE_CHECKING:
 class Cell:
     """Stands for a tensor's buffer, and holds its present value."""
 
-    __slots__ = ("__weakref__", "array", "parent", "key", "relatives")
+    __slots__ = ("__weakref__", "_array", "parent", "key", "relatives")
 
     def __init__(self, array: Any, viewed: "Cell | None" = None, key: Any = None) -> None:
-        self.array = array
+        self._array = array
         self.relatives: weakref.WeakSet[Cell] = viewed.relatives if viewed else weakref.WeakSet()
         """The live cells that on the CPU would share one block of memory, this one included."""
         self.relatives.add(self)
         self.parent = weakref.ref(viewed) if viewed else None
         self.key = key
         """For a view that is ``parent[key]``."""
+
+    @property
+    def array(self) -> Any:
+        """The present value."""
+        if self._array is None:
+            raise DispatchValueError(
+                "this view was an input of a write into the tensor that it views, and on this "
+                "device it cannot see that write.\nTake the view again."
+            )
+        return self._array
+
+    def write(self, array: Any) -> None:
+        """Give it a new value."""
+        self._array = array
+
+    def outdate(self) -> None:
+        """Note that it has missed a write, so that it may not be read again."""
+        self._array = None
+        self.relatives.discard(self)
 
 
 class Outcome(NamedTuple):

@@ -25,10 +25,10 @@ def computation_for(plan: "Plan") -> Computation:
     """A registered kernel, or else the backend's own way, or else NumPy."""
     cells = _cells_of(plan)
     kernel = KERNELS.get((plan.op.name, plan.device))
-    if kernel is not None and not any(each.layouts for each in plan.operands):
-        return _by_kernel(plan, kernel)
     own = cells.computation(plan, caller) if cells.computation else None
-    return own or _through_numpy(plan)
+    fallback = own or _through_numpy(plan)
+    has_formats = any(each.layouts for each in plan.operands)
+    return fallback if kernel is None or has_formats else _by_kernel(plan, kernel, fallback)
 
 
 def _cells_of(plan: "Plan") -> InCells:
@@ -59,7 +59,7 @@ def _through_numpy(plan: "Plan") -> Computation:
     return compute
 
 
-def _by_kernel(plan: "Plan", kernel: Callable[..., Any]) -> Computation:
+def _by_kernel(plan: "Plan", kernel: Callable[..., Any], fallback: Computation) -> Computation:
     """It gets what the op's own kernel would, as arrays of the device."""
     op, backend = plan.op, _cells_of(plan).backend
 
@@ -80,17 +80,23 @@ def _by_kernel(plan: "Plan", kernel: Callable[..., Any]) -> Computation:
         is_wide = found is not None and spec.dtype in HALVES and found.dtype is widened(spec.dtype)
         return cast_on_device(plan, array, spec.dtype) if op.widen and is_wide else array
 
-    def compute(values: list[Any]) -> Outcome:
-        values = list(values)
+    def compute(given: list[Any]) -> Outcome:
+        values = list(given)
         for position, casts in zip(op.input_positions, plan.casts, strict=True):
             values[position] = load(values[position], casts)
         args, kwargs = op.arrange(values)
         result, specs = kernel(*args, **kwargs), plan.out_specs
+        if result is NotImplemented:
+            return fallback(given)
+        written = written_in(plan, values)
+        gives_no_other = plan.gives_back_input or plan.out_type is None
+        if len(written) == 1 and gives_no_other and backend.describe(result):  # Its new value.
+            return Outcome(None, (rounded(result, _spec_on_device(plan, written[0])),))
         if specs and not isinstance(result, list | tuple):
             result = rounded(result, specs[0])
         elif specs and len(result) == len(specs):
             result = tuple(map(rounded, result, specs))
-        return Outcome(result, tuple(written_in(plan, values)))
+        return Outcome(result, tuple(written))
 
     return compute
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ops.binding import bind
 from ops.dtype import Kind
-from ops.errors import DispatchValueError
+from ops.errors import DefinitionError, DispatchValueError, shown
 from pynative.backend import BACKENDS
 from pynative.backend.cells import Cell, map_nested, written_in
 from pynative.mode import current_mode
@@ -28,17 +28,23 @@ def kernel_in_cells(plan: "Plan") -> Callable[..., Any]:
         if (gives_back and not op.writes) or (is_setitem and _is_same_part(*values)):
             return first if gives_back else None
         targets = written_in(plan, values)
-        parents = [_parent_to_write(plan, each) for each in targets]
+        read = {each for each in values if type(each) is Cell}.difference(targets)
+        reaches = [_reach_of_write(plan, each, read) for each in targets]
         for position in op.input_positions:
             values[position] = map_nested(_array_of, values[position])
         result, written = compute(values)
 
         updates = list(zip(targets, written, strict=True))
-        for target, parent, array in zip(targets, parents, written, strict=True):
+        for target, (parent, _), array in zip(targets, reaches, written, strict=True):
+            if describe(array) != describe(target):
+                raise DefinitionError(f"it writes a {describe(target)}, but gave {shown(array)}.")
             if parent is not None:
                 updates.append((parent, with_part(plan, parent.array, target.key, array)))
         for cell, array in updates:
-            cell.array = array
+            cell.write(array)
+        for _, missed in reaches:
+            for each in missed:
+                each.outdate()
         if gives_back:
             return first
         viewed, key = first if is_view else None, values[1] if is_getitem else None
@@ -68,17 +74,21 @@ def _is_same_part(target: Cell, key: tuple[Any, ...], value: Any) -> bool:
     return is_child and value.key == key
 
 
-def _parent_to_write(plan: "Plan", target: Cell) -> Cell | None:
-    """A write goes through ``x[key]`` to x. No other view could see it, so none may be alive."""
+def _reach_of_write(plan: "Plan", target: Cell, read: set[Cell]) -> tuple[Cell | None, set[Cell]]:
+    """The parent that a write into ``x[key]`` goes through to, and the views that it outdates.
+
+    Those are the call's own inputs, most often temporaries. No other view may be alive.
+    """
     can_go_through = target.key is not None and not current_mode().tapes
     parent = target.parent() if can_go_through and target.parent else None
-    reached = 1 if parent is None else 2
-    if len(target.relatives) > reached:
+    missed = {x for x in read if x.parent and x.parent() is (parent or target)}
+    known = {target, parent or target, *missed}
+    if not known.issuperset(target.relatives):
         gc.collect()
-    if len(target.relatives) > reached:
+    if not known.issuperset(target.relatives):
         name = plan.op.args[plan.op.written_positions[0]].name
         raise DispatchValueError(
             f"{name} shares its memory with another tensor, and on {plan.device} a write cannot "
             "reach views.\nDelete the other tensor, copy one of the two, or write x = x + y."
         )
-    return parent
+    return parent, missed

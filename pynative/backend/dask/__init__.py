@@ -89,4 +89,6 @@ def _can_wait(plan: "Plan") -> bool:
         return op.writes and op.returns is None
     if specs is None:
         return op.elementwise and plan.out_type.count is not None
-    return all(each.size is not None for each in specs) or indexing.is_one_mask(plan)
+    return all(x.shape is not None and None not in x.shape for x in specs) or indexing.is_one_mask(
+        plan
+    )

@@ -1,17 +1,21 @@
 """One call on Dask arrays, and the functions that its tasks run."""
 
+import contextlib
 import contextvars
+import importlib
+import pickle
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import cloudpickle
 import dask.array as da
 import numpy as np
 
 from ops.casting import quiet
 from ops.dtype import Number
-from ops.errors import DispatchError, as_refusal
+from ops.errors import DispatchError, DispatchTypeError, as_refusal
 from ops.spec import TensorSpec
 from pynative.backend.cells import Outcome, map_nested
 
@@ -22,6 +26,23 @@ if TYPE_CHECKING:
 def new_name(label: str) -> str:
     """Dask's own names hash the function and the data, which is slow and may fail."""
     return f"{label}-{uuid.uuid4().hex}"
+
+
+@attrs.frozen
+class _Pickled:
+    """A function that is loaded only when called. A cluster hangs on a task that will not load."""
+
+    data: bytes
+
+    def __call__(self, *blocks: Any) -> Any:
+        try:
+            function = pickle.loads(self.data)
+        except (AttributeError, ImportError) as error:
+            raise DispatchTypeError(
+                f"a worker cannot load its kernel: {error}.\n"
+                "What a kernel uses, such as another op, must be in a module that they can import."
+            ) from None
+        return function(*blocks)
 
 
 @attrs.frozen
@@ -37,10 +58,14 @@ class Task:
     def __dask_tokenize__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        function = self.function if self.is_trusted else _Pickled(cloudpickle.dumps(self.function))
+        return Task, (function, self.op_name, self.location, self.is_trusted, self.name)
+
     def __call__(self, *blocks: Any) -> Any:
         context = quiet() if self.is_trusted else contextvars.Context()
         try:
-            return context.run(self.function, *map(_lone_block, blocks))
+            return _checked_to_travel(context.run(self.function, *map(_lone_block, blocks)))
         except Exception as error:
             refusal = (
                 as_refusal(error) if self.is_trusted or isinstance(error, DispatchError) else None
@@ -53,6 +78,15 @@ class Task:
             raise type(refusal)(
                 f"{self.op_name}: {refusal}\nIt was called at {self.location}."
             ) from None
+
+
+def _checked_to_travel(block: Any) -> Any:
+    """A cluster sends a dtype by a code that NumPy cannot read for float8_e5m2, and then hangs."""
+    if isinstance(block, np.ndarray) and block.dtype.str[1:] == "f1":
+        with contextlib.suppress(ImportError, ValueError):  # This is no worker of a cluster.
+            importlib.import_module("distributed").get_worker()
+            raise DispatchTypeError("a cluster cannot send float8_e5m2. Use Dask's threads for it.")
+    return block
 
 
 def _lone_block(block: Any) -> Any:

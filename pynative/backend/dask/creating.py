@@ -1,6 +1,7 @@
 """Creation, chunk by chunk: each block is made from its place in the whole."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -35,27 +36,29 @@ def runs_of(shape: Shape, most: int) -> Chunks:
     )
 
 
+def chunk_size(dtype: np.dtype[Any]) -> int:
+    """Dask's ``array.chunk-size``, in elements."""
+    return int(parse_bytes(dask.config.get("array.chunk-size"))) // dtype.itemsize
+
+
 def usual_chunks(shape: Shape, dtype: np.dtype[Any]) -> Chunks:
-    """Whole rows, as many as Dask's ``array.chunk-size`` holds."""
-    return runs_of(shape, parse_bytes(dask.config.get("array.chunk-size")) // dtype.itemsize)
+    """Whole rows, as many as a chunk holds."""
+    return runs_of(shape, chunk_size(dtype))
 
 
 def by_place(task: Task, chunks: Chunks, dtype: Any, *inputs: da.Array) -> da.Array:
-    """Each block is ``task(*blocks, *starts, *sizes)``. An input is 0-d, or has these chunks."""
+    """Each block is ``task(starts, shape, *blocks)``. An input is 0-d, or has these chunks."""
     starts = list(map(starts_of, chunks))
 
     def arguments(index: Shape) -> list[Any]:
-        keys = [(each.name, *index[: each.ndim]) for each in inputs]
-        return [
-            *keys,
-            *(own[i] for table in (starts, chunks) for own, i in zip(table, index, strict=True)),
-        ]
+        place = [tuple(map(operator.getitem, table, index)) for table in (starts, chunks)]
+        return [*place, *((each.name, *index[: each.ndim]) for each in inputs)]
 
     return from_tasks(task, chunks, dtype, arguments, *inputs)
 
 
-def _full_block(value: Array, *place: int) -> Array:
-    return np.full(place[len(place) // 2 :], value)
+def _full_block(starts: Shape, shape: Shape, value: Array) -> Array:
+    return np.full(shape, value)
 
 
 def filled(value: da.Array, chunks: Chunks) -> da.Array:
@@ -78,8 +81,8 @@ def _chunks_for(call: Call) -> Chunks:
     return usual_chunks(call.out.shape, call.out.dtype.dtype)
 
 
-def _range_block(part: Callable[..., Array], start: int, size: int) -> Array:
-    return part(range(start, start + size))
+def _range_block(part: Callable[..., Array], starts: Shape, shape: Shape) -> Array:
+    return part(range(starts[0], starts[0] + shape[0]))
 
 
 def _vector(part: Callable[..., Array], call: Call) -> da.Array:
@@ -89,7 +92,8 @@ def _vector(part: Callable[..., Array], call: Call) -> da.Array:
     return by_place(task, _chunks_for(call), call.out.dtype.dtype)
 
 
-def _eye_block(k: int, dtype: Number, top: int, left: int, height: int, width: int) -> Array:
+def _eye_block(k: int, dtype: Number, starts: Shape, shape: Shape) -> Array:
+    (top, left), (height, width) = starts, shape
     return creation.eye.kernel(height, width, k=min(k + top - left, width), dtype=dtype)
 
 
@@ -98,10 +102,11 @@ def _eye(call: Call) -> da.Array:
     return by_place(task, _chunks_for(call), call.out.dtype.dtype)
 
 
-def _random_block(draw: Callable[..., Any], seed: list[int], dtype: Number, *place: int) -> Array:
-    rank = len(place) // 2
-    source = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=place[:rank]))
-    return cast(np.asarray(draw(source, place[rank:])), dtype)
+def _random_block(
+    draw: Callable[..., Any], seed: list[int], dtype: Number, starts: Shape, shape: Shape
+) -> Array:
+    source = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=starts))
+    return cast(np.asarray(draw(source, shape)), dtype)
 
 
 def drawn(name: str, draw: Callable[..., Any], source: Any, shape: Shape, dtype: Number) -> Any:

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from ops.casting import Array
-from ops.errors import DefinitionError, shown
+from ops.errors import DefinitionError, reraise_if_from_signal, shown
 from ops.infer import tensors_in
 from ops.out_type import ANY, TENSOR
 from ops.spec import TensorSpec, shape_text, spec_of
@@ -31,7 +31,8 @@ def along_free_axes(call: Call) -> Outcome:
     own = [each for each, x in zip(labels, call.operands, strict=True) if isinstance(x, da.Array)]
     arrays, chunks = aligned(call.arrays, own)
 
-    skipped = len(specs) if plan.gives_back_input and written else 0  # It is a written one.
+    # The result of `x += y` is x itself, which is among the written inputs.
+    skipped = len(specs) if plan.gives_back_input and written else 0
     landings = _labels_of_outputs(call, labels, specs)
     outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(landings, specs, strict=True)][
         skipped:
@@ -89,8 +90,13 @@ def _specs_by_trying(call: Call) -> list[TensorSpec]:
     if call.plan.out_type is None:
         return []
     shape = np.broadcast_shapes(*(each.shape for each in call.arrays))
-    with np.errstate(all="ignore"):
-        result, _ = call.on_blocks()(*(np.ones((1,) * x.ndim, x.dtype) for x in call.arrays))
+    try:
+        with np.errstate(all="ignore"):
+            result, _ = call.on_blocks()(*(np.ones((1,) * x.ndim, x.dtype) for x in call.arrays))
+    except Exception as error:  # It may refuse ones, so it gets the first real elements.
+        reraise_if_from_signal(error)
+        firsts = da.compute(*(x[(slice(1),) * x.ndim] for x in call.arrays))
+        result, _ = call.on_blocks()(*firsts)
     arrays = result if isinstance(result, list | tuple) else [result]
     return [TensorSpec(shape, each.dtype) for each in arrays]
 

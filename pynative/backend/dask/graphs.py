@@ -44,7 +44,11 @@ def even_chunks(size: int, most: int) -> tuple[int, ...]:
 
 def rechunked(x: da.Array, chunks: Sequence[tuple[int, ...]]) -> da.Array:
     """By plain tasks, which any scheduler can run again if a worker is lost."""
-    return x if tuple(chunks) == x.chunks else x.rechunk(tuple(chunks), method="tasks")
+    if tuple(chunks) == x.chunks:
+        return x
+    if not x.size:  # Dask would leave it as it is.
+        return da.from_array(np.empty(x.shape, x.dtype), tuple(chunks), new_name("empty"))
+    return x.rechunk(tuple(chunks), method="tasks")
 
 
 def _chunks_with_whole_axes(x: da.Array, labels: Labels) -> list[tuple[int, ...]]:
@@ -96,8 +100,19 @@ def blockwise(
     def named(some: Labels) -> tuple[str, ...]:
         return tuple(next(fresh) if each is None else f"axis {each}" for each in some)
 
-    if not arrays:
-        return from_tasks(task, out_chunks, dtype, lambda index: ())
+    def keys(index: tuple[int, ...]) -> list[Any]:
+        at = dict(zip(out_labels, index, strict=True))
+        return [
+            (
+                x.name,
+                *(at[label] if n > 1 else 0 for label, n in zip(own, x.numblocks, strict=True)),
+            )
+            for x, own in zip(arrays, labels, strict=True)
+        ]
+
+    # Dask fuses a new axis of size 1 wrongly with an axis that it is then broadcast along.
+    if not arrays or (None, (1,)) in zip(out_labels, out_chunks, strict=True):
+        return from_tasks(task, out_chunks, dtype, keys, *arrays)
     pairs = [each for x, own in zip(arrays, labels, strict=True) for each in (x, named(own))]
     out = named(out_labels)
     chunks = dict(zip(out, out_chunks, strict=True))

@@ -34,10 +34,10 @@ def is_one_mask(plan: "Plan") -> bool:
     """Whether the call indexes by a mask of x's leading axes, and by nothing else."""
     if not plan.op.indexes or not plan.op.trusted or plan.op.name == "add_at":
         return False
-    x, (mask, *others), *_ = plan.input_specs[0], plan.input_specs[1] or (None,)
-    if others or not isinstance(mask, TensorSpec) or mask.dtype is not bool_:
+    x, key = plan.input_specs[:2]
+    if len(key) != 1 or not isinstance(key[0], TensorSpec) or key[0].dtype is not bool_:
         return False
-    return bool(mask.ndim and mask.size and x.size)
+    return bool(key[0].ndim and key[0].size and x.size)
 
 
 def _is_basic(key: Key) -> bool:

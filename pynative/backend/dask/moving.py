@@ -12,7 +12,7 @@ from ops.casting import Array
 from ops.library._grad import along
 from ops.registry import get_op_def
 from pynative.backend.dask.calls import Call, Technique
-from pynative.backend.dask.creating import by_place, runs_of
+from pynative.backend.dask.creating import by_place, chunk_size, runs_of
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     aligned,
@@ -88,6 +88,19 @@ def _stack(call: Call) -> da.Array:
     return joined([np.expand_dims(each, call["axis"]) for each in _operands(call)], call["axis"])
 
 
+def _broadcast_to(call: Call) -> da.Array:
+    """The axes that are stretched are cut, so that the next op makes no huge block."""
+    shape = call.out.shape
+    x = operand(call)
+    x = x[(None,) * (len(shape) - x.ndim)]
+    stretched = [size if own == 1 else 1 for size, own in zip(shape, x.shape, strict=True)]
+    cuts = runs_of(tuple(stretched), chunk_size(x.dtype) // math.prod(x.chunksize))
+    chunks = [
+        cut if size == 1 else own for size, own, cut in zip(x.shape, x.chunks, cuts, strict=True)
+    ]
+    return da.broadcast_to(x, shape, tuple(chunks))
+
+
 def _broadcast_arrays(call: Call) -> tuple[da.Array, ...]:
     arrays = _operands(call)
     labels = [range(-each.ndim, 0) for each in arrays]
@@ -144,9 +157,8 @@ def _diff(call: Call) -> Any:
     return converted(call, x, call.out.dtype)
 
 
-def _triangle_block(name: str, k: int, block: Array, *place: int) -> Array:
-    top, left = place[block.ndim - 2 : block.ndim]
-    return get_op_def(name).kernel(block, k=k + top - left)  # type: ignore[no-any-return]
+def _triangle_block(name: str, k: int, starts: Shape, shape: Shape, block: Array) -> Array:
+    return get_op_def(name).kernel(block, k=k + starts[-2] - starts[-1])  # type: ignore[no-any-return]
 
 
 def _triangle(call: Call) -> da.Array:
@@ -154,13 +166,14 @@ def _triangle(call: Call) -> da.Array:
     return by_place(task, x.chunks, x.dtype, x)
 
 
-_VIEWS = "permute_dims matrix_transpose swapaxes moveaxis flip broadcast_to split unstack"
+_VIEWS = "permute_dims matrix_transpose swapaxes moveaxis flip split unstack"
 TECHNIQUES: dict[str, Technique] = {
     **dict.fromkeys(_VIEWS.split(), _by_own_kernel),
     **dict.fromkeys(["reshape", "expand_dims", "squeeze"], _reshape),
     **dict.fromkeys(["tril", "triu"], _triangle),
     "concat": _concat,
     "stack": _stack,
+    "broadcast_to": _broadcast_to,
     "broadcast_arrays": _broadcast_arrays,
     "meshgrid": _meshgrid,
     "roll": _roll,

@@ -18,7 +18,7 @@ from pynative.backend.dask.reducing import total
 
 def _product_of_blocks(call: Callable[..., Outcome], summed: int, *blocks: Array) -> Array:
     result: Array = call(*blocks).result
-    return result.reshape(*result.shape, *[1] * summed)
+    return result.reshape(result.shape + (1,) * summed)
 
 
 def _contract(call: Call, labels: list[Labels], out: Labels, merge: str = "sum") -> da.Array:

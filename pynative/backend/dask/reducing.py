@@ -34,7 +34,7 @@ def _where_cut(technique: Callable[[Call, da.Array, Axes], da.Array]) -> Techniq
 
     def choose(call: Call) -> Any:
         x = operand(call)
-        axes = checked_axes(call["axis"], x.ndim)
+        axes = checked_axes(call["axis"], x.ndim) if x.ndim else ()
         if all(x.numblocks[axis] == 1 for axis in axes):
             return along_free_axes(call)
         return technique(call, x, axes)
@@ -97,14 +97,21 @@ def _double(block: Array) -> Array:
     return cast(widen(block), complex128 if block.dtype.kind == "c" else float64)
 
 
-def _share_of_mean(axes: Axes, count: int, block: Array) -> Array:
+def _double_sum(axes: Axes, block: Array) -> Array:
+    """By way of the mean, which cannot overflow."""
     means = np.asarray(reductions.unrounded_mean(block, axes, keepdims=True))
-    return _double(means) * (block.size / means.size / count)
+    return _double(means) * (block.size // means.size)
+
+
+def _over(count: int, sums: Array) -> Array:
+    return sums / count
 
 
 def mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
     """The sum along ``axes`` over a count, as the call's result."""
-    return total(call, _states(call, x, axes, partial(_share_of_mean, axes, count)), axes)
+    states = _states(call, x, axes, partial(_double_sum, axes))
+    sums = merged(call, states, axes, partial(_merge_by_kernel, "sum", {}))
+    return _finished(call, sums, axes, partial(_over, count))
 
 
 def _mean(call: Call, x: da.Array, axes: Axes) -> da.Array:
