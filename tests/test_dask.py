@@ -242,6 +242,15 @@ def test_results_with_no_axes_or_no_elements():
     check(pn.mean(lazy(np.ones(49), 7)), "float64", 1)
 
 
+def test_tensors_that_share_blocks_are_written_apart():
+    w = pn.ones(4, device="dask")
+    m = pn.concat([w])
+    momentum(w, m, 1.0)
+    assert (w.tolist(), m.tolist()) == ([-1] * 4, [2] * 4)
+    with refused(ValueError, "passed twice"):
+        momentum(w, m, m)
+
+
 def test_a_write_may_read_a_view_of_its_target():
     x = pn.arange(5, device="dask")
     x[1:] += x[:-1]

@@ -41,12 +41,8 @@ def _through_numpy(plan: "Plan") -> Computation:
     backend, on_numpy = _cells_of(plan).backend, plan.on_numpy()
 
     def compute(values: list[Any]) -> Outcome:
-        fetched: dict[int, Any] = {}  # An array that is passed twice stays one.
-
         def fetch(value: Any) -> Any:
-            if id(value) not in fetched:
-                fetched[id(value)] = backend.to_numpy(value) if backend.describe(value) else value
-            return fetched[id(value)]
+            return backend.to_numpy(value) if backend.describe(value) else value
 
         def send(value: Any) -> Any:
             return backend.from_numpy(value) if type(value) is HostArray else value

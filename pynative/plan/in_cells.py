@@ -28,7 +28,7 @@ def kernel_in_cells(plan: "Plan") -> Callable[..., Any]:
         if (gives_back and not op.writes) or (is_setitem and _is_same_part(*values)):
             return first if gives_back else None
         targets = written_in(plan, values)
-        read = {each for each in values if type(each) is Cell}.difference(targets)
+        read = _cells_read(plan, values, targets) if targets else set()
         reaches = [_reach_of_write(plan, each, read) for each in targets]
         for position in op.input_positions:
             values[position] = map_nested(_array_of, values[position])
@@ -47,7 +47,8 @@ def kernel_in_cells(plan: "Plan") -> Callable[..., Any]:
                 each.outdate()
         if gives_back:
             return first
-        viewed, key = first if is_view else None, values[1] if is_getitem else None
+        viewed = first if is_view else None
+        key = values[1] if is_view and is_getitem else None
         return map_nested(lambda x: Cell(x, viewed, key) if describe(x) else x, result)
 
     return run
@@ -72,6 +73,21 @@ def _is_same_part(target: Cell, key: tuple[Any, ...], value: Any) -> bool:
     """As at the end of ``x[key] += 1``, when the view has been written through already."""
     is_child = type(value) is Cell and value.parent is not None and value.parent() is target
     return is_child and value.key == key
+
+
+def _cells_read(plan: "Plan", values: list[Any], targets: list[Cell]) -> set[Cell]:
+    """Those that a built-in reads before it writes. A user's kernel may read at any time."""
+    inputs: list[Any] = []
+    map_nested(inputs.append, [values[position] for position in plan.op.input_positions])
+    cells = [each for each in inputs if type(each) is Cell]
+    if plan.op.trusted:
+        return set(cells).difference(targets)
+    if any(cells.count(each) > 1 for each in targets):
+        raise DispatchValueError(
+            f"a tensor that it writes is passed twice, and on {plan.device} the kernel could not "
+            "see its own write.\nPass a copy as one of the two."
+        )
+    return set()
 
 
 def _reach_of_write(plan: "Plan", target: Cell, read: set[Cell]) -> tuple[Cell | None, set[Cell]]:

@@ -51,9 +51,8 @@ def _by_table(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     takes_a_float = any(each.annotation is float for each in op.attributes)
     if dtypes[0] not in HALVES or (takes_a_float and (out.size or 0) <= 2 * BLOCK):
         return None
-    return (
-        tables.by_table(op.kernel, dtypes, out.dtype) if out.dtype in (*HALVES, float32) else None
-    )
+    is_float = widened(out.dtype) is float32
+    return tables.by_table(op.kernel, dtypes, out.dtype) if is_float else None
 
 
 def _by_elements(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:

@@ -33,10 +33,10 @@ class NumpyCall:
 
     def __call__(self, values: list[Any]) -> Outcome:
         plan = self.plan
-        copies = {id(each): each.copy() for each in written_in(plan, values)}
         values = list(values)
-        for position in plan.op.input_positions:
-            values[position] = map_nested(lambda x: copies.get(id(x), x), values[position])
+        for position in plan.op.written_positions:
+            if values[position] is not None:
+                values[position] = map_nested(lambda x: x.copy(), values[position])
         written = tuple(written_in(plan, values))
         for position, casts in zip(plan.op.input_positions, plan.casts, strict=True):
             values[position] = _as_tensors(values[position], casts)

@@ -67,17 +67,12 @@ class Task:
         try:
             return _checked_to_travel(context.run(self.function, *map(_lone_block, blocks)))
         except Exception as error:
-            refusal = (
-                as_refusal(error) if self.is_trusted or isinstance(error, DispatchError) else None
-            )
+            is_refusal = self.is_trusted or isinstance(error, DispatchError)
+            refusal, where = as_refusal(error) if is_refusal else None, f"called at {self.location}"
             if refusal is None:
-                error.add_note(
-                    f"Raised by the kernel of {self.op_name}, called at {self.location}."
-                )
+                error.add_note(f"Raised by the kernel of {self.op_name}, {where}.")
                 raise
-            raise type(refusal)(
-                f"{self.op_name}: {refusal}\nIt was called at {self.location}."
-            ) from None
+            raise type(refusal)(f"{self.op_name}: {refusal}\nIt was {where}.") from None
 
 
 def _checked_to_travel(block: Any) -> Any:

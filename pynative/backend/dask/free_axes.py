@@ -34,9 +34,8 @@ def along_free_axes(call: Call) -> Outcome:
     # The result of `x += y` is x itself, which is among the written inputs.
     skipped = len(specs) if plan.gives_back_input and written else 0
     landings = _labels_of_outputs(call, labels, specs)
-    outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(landings, specs, strict=True)][
-        skipped:
-    ]
+    outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(landings, specs, strict=True)]
+    del outputs[:skipped]
     places = {id(x): each for x, each in zip(call.arrays, own, strict=True)}
     outputs += [(places[id(x)], x.shape, x.dtype) for x in written]
     run = partial(_run_block, call.on_blocks(), own, outputs, skipped)
@@ -129,13 +128,10 @@ def _labels_of_outputs(call: Call, labels: list[Labels], specs: Any) -> list[Lab
         return [[i if i in cut else None for i in range(-each.ndim, 0)] for each in specs]
     landings: list[list[Hashable]] = [[None] * each.ndim for each in specs]
     for label in cut if specs else ():
-        for spec, grown, landing in zip(
-            specs, _grown_outputs(call, labels, label), landings, strict=True
-        ):
-            growth = (
-                np.subtract(grown.shape, spec.shape).tolist() if grown.ndim == spec.ndim else []
-            )
-            if [each for each in growth if each] != [1]:
+        grown_specs = _grown_outputs(call, labels, label)
+        for spec, grown, landing in zip(specs, grown_specs, landings, strict=True):
+            growth = list(map(operator.sub, grown.shape, spec.shape))
+            if grown.ndim != spec.ndim or [each for each in growth if each] != [1]:
                 raise DefinitionError(
                     f"whole_axes leaves an axis free that is not one axis of {shown(spec)}."
                 )
