@@ -45,6 +45,7 @@ def test_the_script_sees_what_python_would_show_it(tmp_path):
         ("import io, sys; sys.stdout = io.StringIO()", 0),
     ],
 )
+@pytest.mark.slow
 def test_it_reports_however_the_script_ends(ending, code, tmp_path):
     result = record(tmp_path, CAST + ending)
     assert result.returncode == code

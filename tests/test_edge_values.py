@@ -218,6 +218,7 @@ def test_a_write_reads_its_value_first():
     check(a, "int64", [1, 2, 3, 3, 4, 5])
 
 
+@pytest.mark.slow
 def test_scratch_memory_is_bounded():
     x, thin = pn.ones((4000, 8)), pn.ones((5000, 4))
     signal, taps = pn.ones((1, 40_000)), pn.ones((1, 1, 2000))

@@ -12,6 +12,7 @@ capped = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux'
 
 
 @capped
+@pytest.mark.slow
 def test_a_wrong_value_gives_a_result_or_a_refusal(tmp_path):
     done = run_python(ROOT / "tests" / "fuzzing.py", 6, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

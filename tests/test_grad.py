@@ -233,6 +233,7 @@ VALUES = [
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_random_programs_of_views_and_writes(seed):
     def program(x):
         rng, tensors = random.Random(seed), [x * 1, pn.zeros((2, 2), dtype=pn.float64)]

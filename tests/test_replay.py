@@ -121,6 +121,7 @@ def check_prediction(name, sample, result):
 
 
 @pytest.mark.parametrize("name", ALL_SAMPLES)
+@pytest.mark.slow
 def test_replay_equals_pipeline_and_prediction(name):
     rng = random.Random(name)
     forget_plans()  # Once only, so that each call may meet a plan that another one made.

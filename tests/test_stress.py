@@ -40,6 +40,7 @@ for _ in soak.soak(getattr(soak, sys.argv[1]), 400):
 
 
 @pytest.mark.parametrize("step", ["new_calls", "new_definition"])
+@pytest.mark.slow
 def test_memory_stays_flat(step, tmp_path):
     done = run_python("-c", SOAK, step, cwd=tmp_path, path=[ROOT / "benchmarks"])
     assert done.returncode == 0, done.stderr
@@ -280,6 +281,7 @@ HANDLERS_ERRORS = [RuntimeError, KeyError, AttributeError, TypeError, ValueError
 
 @pytest.mark.parametrize("state", ["first call", "new shape", "replay"])
 @pytest.mark.parametrize("name", CALLS_TO_INTERRUPT)
+@pytest.mark.slow
 def test_a_handlers_exception_arrives_as_it_is_from_any_line(name, state):
     """Python calls a trace function as it does a signal handler, with the frame that it stops."""
 

@@ -363,6 +363,7 @@ def chain_of_faults(count):
 @pytest.mark.parametrize(
     "make", [cache_rows, functools.partial(cache_rows, scale=1e3), live_views, chain_of_faults]
 )
+@pytest.mark.slow
 def test_work_and_memory_are_in_proportion_to_the_run(make):
     """benchmarks/audit.py has the times."""
     few, many = (functools.partial(audited, make(count)) for count in (10, 100))
@@ -401,6 +402,7 @@ SCRIPTS = {
         ("failing", [], 7, "Clean"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_checks_a_module(name, options, code, words, tmp_path):
     (tmp_path / "package").mkdir()
     (tmp_path / "package" / "run.py").write_text(
