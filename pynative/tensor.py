@@ -217,7 +217,13 @@ class Tensor:
         state = pickling.pack(buffer, self._spec, name)
         for watcher in current_mode().watchers:
             watcher.pickled(self, state["data"])
-        return _restore, (type(self), state), getattr(self, "__dict__", None) or None
+        return _restore, (type(self), state), self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        """What a subclass adds, in its ``__dict__`` or its slots."""
+        own, slots = cast(Any, super().__getstate__())
+        added = {name: value for name, value in slots.items() if name not in Tensor.__slots__}
+        return (own, added) if added else own
 
     __hash__: ClassVar[Any] = None  # As for any type whose == is elementwise.
 

@@ -173,3 +173,14 @@ def test_a_write_that_fails_halfway_leaves_the_old_file(failure, code, monkeypat
     assert main(["convert", "in.npy", "out.bin"]) == code
     assert Path("out.bin").read_bytes() == b"old"
     assert sorted(path.name for path in Path().iterdir()) == ["in.npy", "out.bin"]
+
+
+def test_an_archive_is_refused_and_a_byte_order_is_heeded(tmp_path, capsys):
+    source, target = tmp_path / "x.npy", tmp_path / "y.bin"
+    np.save(source, np.array([0x3F80], ">u2").view("V2"))
+    source.write_bytes(source.read_bytes().replace(b"|V2", b">V2"))
+    assert main(["convert", str(source), str(target), "--dtype", "bfloat16"]) == 0
+    assert target.read_bytes() == b"\x80\x3f"
+    for files in ([source, tmp_path / "y.npz"], [tmp_path / "x.npz", target]):
+        assert main(["convert", *map(str, files)]) != 0
+        assert "archive" in capsys.readouterr().err

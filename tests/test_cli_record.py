@@ -1,6 +1,7 @@
 """`pynative record` runs a script as Python does, and reports however it ends."""
 
 import json
+import os
 
 import pytest
 from subprocesses import run_python
@@ -100,3 +101,12 @@ def test_a_bad_command_line_runs_nothing(options, hint, tmp_path):
     result = record(tmp_path, "print('ran')", *options)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert hint in result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.parametrize(("command", "words"), [("record", "ones"), ("audit", "Clean.")])
+def test_a_forked_child_gets_no_report(command, words, tmp_path):
+    code = "import os, sys, pynative as pn\npn.ones(1)\n"
+    (tmp_path / "forks.py").write_text(f"{code}os.wait() if os.fork() else sys.exit(0)")
+    result = run_python("-W", "ignore", "-m", "pynative", command, "forks.py", cwd=tmp_path)
+    assert result.stdout.count(words) == 1, result.stdout + result.stderr

@@ -189,3 +189,80 @@ def test_a_generator_gives_numpys_numbers():
         ours.integers(300, dtype=pn.int8)
     with refused(ValueError, "normal", "scale"):
         ours.normal(0, -1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.copyto(x, 1),
+        lambda x: np.putmask(x, np.ones((2, 2), bool), 1),
+        lambda x: np.cumprod(np.ones((2, 2), "f4"), 0, out=x),
+    ],
+)
+def test_numpys_write_reaches_a_tensor_in_a_format(write):
+    x = pn.to_format(pn.zeros((2, 2)), "FRACTAL_NZ")
+    write(x)
+    assert x.tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_buffer_is_shared():
+    data = bytearray([1, 2])
+    x = pn.asarray(data, copy=False)
+    data[0] = 7
+    check(x, "uint8", [7, 2])
+
+
+def test_an_object_that_must_copy_refuses_copy_false():
+    class Computed:
+        def __array__(self, dtype=None, copy=None):
+            if copy is False:
+                raise ValueError("it has no memory")
+            return np.ones(1)
+
+    check(pn.asarray(Computed()), "float64", [1])
+    with refused(ValueError, "copy is False"):
+        pn.asarray(Computed(), copy=False)
+
+
+def test_another_library_answers_when_it_asks_to():
+    class Other:
+        __array_ufunc__ = None
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(1)
+
+        def __array_function__(self, *args):
+            return "theirs"
+
+        def __radd__(self, other):
+            return "theirs"
+
+    for _ in range(2):
+        assert np.concatenate([f32([1]), Other()]) == f32([1]) + Other() == "theirs"
+
+
+def test_from_dlpack_raises_the_standards_errors():
+    with refused(AttributeError, "__dlpack__"):
+        pn.from_dlpack([1])
+    with refused(BufferError, "byte order"):
+        pn.from_dlpack(np.ones(1, np.dtype("f4").newbyteorder()), copy=False)
+
+
+class WithSlots(pn.Parameter):
+    __slots__ = ("rate",)
+
+
+class WithState(pn.Parameter):
+    def __getstate__(self):
+        return [self.rate]
+
+    def __setstate__(self, state):
+        (self.rate,) = state
+
+
+@pytest.mark.parametrize("kind", [WithSlots, WithState])
+def test_a_subclass_keeps_its_state_in_a_pickle(kind):
+    weight = kind([1.0], name="w")
+    weight.rate = 0.5
+    loaded = pickle.loads(pickle.dumps(weight))
+    assert (type(loaded), loaded.rate, loaded.name, loaded.tolist()) == (kind, 0.5, "w", [1])

@@ -66,8 +66,8 @@ def test_a_call_is_a_complete_event_in_microseconds():
     calls = adds(2)
     first, second = events(calls, "op")
     assert (first["name"], first["ph"], first["ts"]) == ("add", "X", 0)
-    assert second["ts"] == (calls[1].started - calls[0].started) / 1000
-    assert second["dur"] == calls[1].duration / 1000
+    assert second["ts"] == pytest.approx((calls[1].started - calls[0].started) / 1000, abs=1e-3)
+    assert second["dur"] == pytest.approx(calls[1].duration / 1000, abs=1e-3)
     assert first["args"]["location"].startswith(f"{__file__}:")
     assert first["args"]["outputs"] == "float32[3]"
     assert first["args"]["casts"][0].startswith("x1: int8 -> float32 (signature_cast: ")
@@ -178,3 +178,18 @@ def test_the_notebook_fragment_is_bounded_and_has_no_script():
     assert not {"script", "style"} & set(fragment.tags)
     assert {"0", "9", "990", "999"} <= set(fragment.texts)
     assert "10" not in fragment.texts
+
+
+def test_in_a_trace_no_op_ends_after_its_scope(tmp_path):
+    x = pn.ones(1)
+    with pn.record() as calls:
+        for i in range(400):
+            with pn.scope("ab"[i // 2 % 2]):
+                x + x
+    calls.save(tmp_path / "trace.json")
+    end = None
+    for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]:
+        if event.get("cat") == "scope":
+            end = event["ts"] + event["dur"]
+        elif event.get("cat") == "op":
+            assert event["ts"] + event["dur"] <= end

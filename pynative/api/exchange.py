@@ -39,6 +39,10 @@ class ExchangeError(DispatchValueError, BufferError):
     """Data that cannot cross DLPack. The standard asks for a BufferError."""
 
 
+class NotDLPackError(DispatchTypeError, AttributeError):
+    """An object that does not speak DLPack. The standard asks for an AttributeError."""
+
+
 def _as_arrays(value: Any, function_name: str) -> Any:
     """The arguments of a NumPy function, with each tensor as its values."""
     if type(value) in (list, tuple):
@@ -52,6 +56,13 @@ def _as_arrays(value: Any, function_name: str) -> Any:
     for watcher in current_mode().watchers:
         watcher.computed_by_numpy(value, function_name)
     return value.numpy()
+
+
+def _holds(value: Any, tensor: Tensor) -> bool:
+    """Whether ``_as_arrays`` would find a tensor."""
+    if type(value) in (list, tuple):
+        return any(_holds(each, tensor) for each in value)
+    return value is tensor
 
 
 def __array_ufunc__(
@@ -93,10 +104,27 @@ def __array_function__(
     kwargs: dict[str, Any],
 ) -> Any:
     """Any other NumPy function works on the values, and gives NumPy's result."""
-    # NumPy also finds tensors in containers that are not converted here, and would ask again.
-    implementation = getattr(function, "_implementation", function)
+    # Asked again, with arrays in place of our tensors, NumPy lets another library answer. But it
+    # also finds tensors in containers that are not converted here, and would then ask us forever.
+    has_others = not all(issubclass(each, Tensor | np.ndarray) for each in types)
+    asks_again = has_others and _holds([*args, *kwargs.values()], self)
+    implementation = function if asks_again else getattr(function, "_implementation", function)
     name = function.__name__
-    return implementation(*_as_arrays(args, name), **_as_arrays(kwargs, name))
+    copies: dict[int, tuple[Tensor, Any, bytes]] = {}
+
+    def lend(value: Any) -> Any:
+        """Where the values are a copy, what NumPy writes into it must be brought back."""
+        array = _as_arrays(value, name)
+        is_copy = isinstance(value, Tensor) and (value.spec.layout or value.device is not CPU)
+        if is_copy and not (value.device is CPU and np.may_share_memory(array, value._data)):
+            return copies.setdefault(id(value), (value, array, array.tobytes()))[1]
+        return array
+
+    result = implementation(*map(lend, args), **{key: lend(x) for key, x in kwargs.items()})
+    for tensor, array, before in copies.values():
+        if array.tobytes() != before:
+            functions.assign(tensor, array)
+    return result
 
 
 def __dlpack__(
@@ -163,11 +191,13 @@ def _borrowed(x: Any, device: Any, copy: bool | None) -> Any:
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Tensor:
     """A tensor over the memory of any array that speaks DLPack, or with ``copy`` over a copy."""
     if not hasattr(x, "__dlpack__"):
-        raise DispatchTypeError(f"from_dlpack: x must have __dlpack__, and {shown(x)} does not.")
+        raise NotDLPackError(f"from_dlpack: x must have __dlpack__, and {shown(x)} does not.")
     if isinstance(x, Tensor):
         return functions.asarray(x, device=device, copy=copy)
     target = CPU if device is None else device  # Not the default device: the data stays put.
     if isinstance(x, np.ndarray):
+        if copy is False and not x.dtype.isnative:
+            raise ExchangeError("from_dlpack: copy is False, but x has a foreign byte order.")
         return functions.asarray(x, device=target, copy=copy)
     try:
         array = _borrowed(x, device, copy)

@@ -53,7 +53,11 @@ def _leaves_to(method: str) -> Callable[..., bool]:
 
     def declines(*operands: Any) -> bool:
         other = operands[-1]
-        if isinstance(other, _DATA) or is_array(other):
+        if isinstance(other, _DATA):
+            return False
+        if getattr(other, "__array_ufunc__", False) is None:  # It asks to answer, by NEP 13.
+            return True
+        if is_array(other):
             return False
         foreign = type(other).__module__ != "builtins" and hasattr(other, f"__{method}__")
         return foreign or method in ("eq", "ne")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import mmap
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +49,7 @@ def number_spec(value: object, *, numpy_is_weak: bool) -> TensorSpec | None:
 
 def is_array(value: object) -> bool:
     """Whether ``value`` can lend its memory as an array."""
-    if isinstance(value, np.ndarray | memoryview):
+    if isinstance(value, np.ndarray | memoryview | bytearray | mmap.mmap):
         return True
     return not isinstance(value, type) and any(hasattr(value, each) for each in _PROTOCOLS)
 
@@ -67,6 +68,18 @@ def can_share(value: object) -> bool:
     """Whether a tensor can be made over the memory of ``value``."""
     is_native = getattr(getattr(value, "dtype", None), "isnative", True)
     return is_array(value) and is_native and not isinstance(value, np.generic)
+
+
+def would_copy(value: Any) -> bool:
+    """Whether an object's ``__array__`` says that it has no memory to lend."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__array__"):
+        return False
+    try:
+        value.__array__(copy=False)
+    except (TypeError, ValueError) as error:  # The first is from one too old to be asked.
+        reraise_if_from_signal(error)
+        return isinstance(error, ValueError)
+    return False
 
 
 def has_room(nbytes: int) -> bool:

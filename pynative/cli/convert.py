@@ -42,6 +42,9 @@ def run(parser: Parser, words: list[str]) -> int:
     parser.add_argument("--groups", metavar="N", type=int, help="the groups of FRACTAL_Z")
     options = parser.read(words)
 
+    for each in (options.input, options.output):
+        if each.lower().endswith(".npz"):
+            raise UsageError(f"{each} is an archive of arrays. Use a .npy file, which holds one.")
     layouts = _layouts(options)
     dtype = None if options.dtype is None else dtype_named(options.dtype)
     shape = None if options.shape is None else parse_shape(options.shape)
@@ -136,7 +139,8 @@ def _read_npy(name: str, data: bytes, dtype: Number | None) -> tuple[Array, Numb
                 f"{name} holds untyped {array.itemsize}-byte items. "
                 f"Did you mean --dtype {listed(lookalikes)}?"
             )
-        return array.view(_stored(dtype)), dtype
+        bits = array.view(_stored(dtype))
+        return bits.byteswap() if b"'>V" in data[:_HEADER] else bits, dtype
     held = from_numpy(array.dtype)
     is_bits = dtype in lookalikes and array.dtype.kind in "iu"
     if dtype not in (None, held) and not is_bits:

@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import functools
 import importlib.util
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -32,6 +33,13 @@ class Script:
 
         The process stays the script's afterwards, since its threads and exit handlers still run.
         """
+        parent = os.getpid()
+        code = self._exit_code()
+        if os.getpid() != parent:  # A child that it forked has ended, and gets no report.
+            sys.exit(code)
+        return code
+
+    def _exit_code(self) -> int:
         sys.argv = list(self.argv)
         try:
             with self.bridge:

@@ -92,8 +92,14 @@ def _events(calls: Calls) -> Iterator[dict[str, Any]]:
             else:
                 call = by_index[span.call]
                 what = {"name": encodable(call.op_name), "cat": "op", "args": _args(call)}
-            when = {"ts": span.start / 1000, "dur": (span.end - span.start) / 1000}
+            start, end = _microseconds(span.start), _microseconds(span.end)
+            when = {"ts": start, "dur": end - start}
             yield what | when | {"ph": "X", "pid": 1, "tid": tid}
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """In 1,024ths, so that a viewer's ``ts + dur`` is exact, and never passes the scope's end."""
+    return round(nanoseconds * 1.024) / 1024
 
 
 def _args(call: RecordedCall) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from pynative.backend.reading import (
     is_native_array,
     number_spec,
     read,
+    would_copy,
 )
 from pynative.mode import Mode
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -116,7 +117,11 @@ class _Reader:
         if device not in (None, CPU) and (spec := BACKENDS[device].describe(value)):
             spec = spec.with_device(device)
             return wrap(value if device is META else Cell(value), spec), spec
-        if is_data and self.attrs.get("copy") is False and not can_share(value):
+        if (
+            is_data
+            and self.attrs.get("copy") is False
+            and (not can_share(value) or would_copy(value))
+        ):
             raise DispatchValueError(f"copy is False, but {name} has no memory that can be shared.")
         try:
             spec = number_spec(
