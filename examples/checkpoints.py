@@ -4,14 +4,10 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 import pynative as pn
 
 try:
     from huggingface_hub import hf_hub_download
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 except ImportError as error:
     sys.exit(f'{error}\nThis example needs the "examples" extra: pip install -e ".[examples]"')
@@ -32,19 +28,12 @@ def locate(source: str, filename: str) -> Path:
         ) from error
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return load_file(path)
-    except (SafetensorError, TypeError) as error:
-        raise ValueError(f"cannot read the weights in {path}: {error}") from error
-
-
 def load_parameters(
     source: str, shapes: Mapping[str, tuple[int, ...]], prefix: str = ""
 ) -> dict[str, pn.Parameter]:
     """The weights that `shapes` names, in float32. The file may put `prefix` before each name."""
     path = locate(source, "model.safetensors")
-    arrays = {key.removeprefix(prefix): array for key, array in read_weights(path).items()}
+    arrays = {key.removeprefix(prefix): array for key, array in pn.load(path).items()}
     weights = {}
     for name, shape in shapes.items():
         if name not in arrays:

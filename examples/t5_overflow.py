@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import attrs
-from checkpoints import load_tokenizer, locate, read_weights
+from checkpoints import load_tokenizer, locate
 
 import pynative as pn
 
@@ -100,7 +100,7 @@ def load_encoder(source: str, naive_norm: bool = False) -> Encoder:
         raise ValueError(f"{source} has model_type {config.get('model_type')!r}, not 't5'")
     weights = {
         name: pn.Parameter(array, dtype=pn.float32, name=name)
-        for name, array in read_weights(locate(source, "model.safetensors")).items()
+        for name, array in pn.load(locate(source, "model.safetensors")).items()
         if name.startswith(("encoder.block", "encoder.final", "shared"))
     }
     return Encoder(config, weights, naive_norm)

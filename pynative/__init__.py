@@ -47,6 +47,7 @@ from pynative.api import operators as _operators
 from pynative.api.exchange import from_dlpack
 from pynative.api.functions import *  # noqa: F403
 from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from pynative.api.weights import load, save
 from pynative.backend import Backend
 from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
@@ -118,6 +119,7 @@ __all__ = [
     "int8",
     "isdtype",
     "linalg",
+    "load",
     "nan",
     "newaxis",
     "nonfinite",
@@ -132,6 +134,7 @@ __all__ = [
     "register_kernel",
     "result_type",
     "run_op",
+    "save",
     "scope",
     "tune_autocast",
     "uint16",

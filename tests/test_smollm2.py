@@ -13,7 +13,7 @@ pytest.importorskip("ml_dtypes")  # The checkpoint is in bfloat16.
 pytest.importorskip("safetensors")
 pytest.importorskip("tokenizers")
 
-from checkpoints import load_tokenizer, locate, read_weights
+from checkpoints import load_tokenizer, locate
 
 pytestmark = pytest.mark.download
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +29,7 @@ OTHERS = [
 
 @functools.cache
 def checkpoint():
-    arrays = read_weights(locate(MODEL, "model.safetensors"))
+    arrays = pn.load(locate(MODEL, "model.safetensors"))
     weights = {name: pn.Parameter(array, pn.float32, name) for name, array in arrays.items()}
     config = json.loads(locate(MODEL, "config.json").read_text(encoding="utf-8"))
     return config, weights, load_tokenizer(MODEL)

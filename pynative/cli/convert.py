@@ -24,7 +24,7 @@ from pynative.backend.relayout import relayout
 from pynative.cli.names import dtype_named
 from pynative.cli.syntax import parse_layout, parse_shape
 from pynative.cli.usage import Parser, UsageError, output_path
-from pynative.debug.files import write_whole
+from pynative.writing import write_whole
 
 _IN_PLACE = (Format.DEFAULT, Format.ND, Format.NCHW, Format.NCDHW)
 _HEADER = 32  # Bytes of a .npy file, which reach past its dtype.

@@ -9,7 +9,6 @@ from ops.attributes import check_for
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.debug.calls import RecordedCall, recorded
 from pynative.debug.cast_summary import CastSummary, summarise_casts
-from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import table
 from pynative.debug.torch_objects import as_ours
 from pynative.debug.why import Why, trace_back
@@ -19,6 +18,7 @@ from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import observing
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
+from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 40  # A longer recording prints as a summary.
 _check_scope = check_for(str | None)

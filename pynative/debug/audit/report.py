@@ -13,9 +13,9 @@ from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
 from pynative.debug.audit.gradients import Scales
 from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.audit.plot import notebook_html, page_html
-from pynative.debug.files import checked_suffix, write_whole
 from pynative.debug.tables import printable
 from pynative.mode import Policy, covering
+from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 3
 
