@@ -13,7 +13,7 @@ from ops.library._grad import Namespace, Tensor, unchanged
 from ops.library._moments import is_in_range, redone_with_care
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum, sum_of_squares
-from ops.library.linalg import grad_vector_norm, vector_norm
+from ops.library.norms import grad_vector_norm, vector_norm
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import along_axis, last_axis

@@ -1,15 +1,10 @@
 """The CPU's backend. Its arrays are ndarrays, so ops' own kernels run on them."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from ops import dtype
 from ops.casting import Array
 from ops.spec import TensorSpec, spec_of
-
-if TYPE_CHECKING:
-    pass
 
 # For the layers that do not import NumPy.
 HostArray = np.ndarray

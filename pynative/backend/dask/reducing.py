@@ -12,6 +12,7 @@ from ops.casting import Array, cast, widen, widened
 from ops.dtype import Kind, Number, complex128, float64, from_numpy
 from ops.infer import checked_axes
 from ops.library import reductions
+from ops.library._grad import along
 from ops.library.scans import running_dtype
 from ops.registry import get_op_def
 from pynative.backend.dask.calls import Call, Technique
@@ -107,7 +108,7 @@ def _over(count: int, sums: Array) -> Array:
     return sums / count
 
 
-def mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
+def _mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
     """The sum along ``axes`` over a count, as the call's result."""
     states = _states(call, x, axes, partial(_double_sum, axes))
     sums = merged(call, states, axes, partial(_merge_by_kernel, "sum", {}))
@@ -115,7 +116,7 @@ def mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
 
 
 def _mean(call: Call, x: da.Array, axes: Axes) -> da.Array:
-    return mean_of(call, x, axes, math.prod(x.shape[axis] for axis in axes))
+    return _mean_of(call, x, axes, math.prod(x.shape[axis] for axis in axes))
 
 
 Moments = tuple[int, Array, Array]
@@ -191,7 +192,7 @@ def _running(
     terms = widen(block)
     terms = terms.astype(running_dtype(from_numpy(terms.dtype)).dtype)
     if before is not None:
-        first = terms[(*[slice(None)] * axis, slice(1))]
+        first = terms[along(axis, terms.ndim, slice(1))]
         ufunc(before.take([-1], axis), first, out=first)
     elif has_initial:
         terms = np.insert(terms, 0, ufunc.identity, axis)
@@ -229,16 +230,16 @@ def _loss(call: Call) -> Any:
     losses = along_free_axes(call.altered(widened(call.out.dtype), reduction="none")).result
     axes = tuple(range(losses.ndim))
     if call["reduction"] == "sum":
-        return mean_of(call, losses, axes, 1)
+        return _mean_of(call, losses, axes, 1)
     if "ignore_index" not in call.values or call.dtypes(1)[-1].category is Kind.FLOAT:
-        return mean_of(call, losses, axes, losses.size)
+        return _mean_of(call, losses, axes, losses.size)
 
     inputs = [operand(call, 1), *([] if call["weight"] is None else [operand(call, 2)])]
     labels = [axes, [None]][: len(inputs)]
     inputs, _ = aligned(inputs, labels)
     task = call.task(partial(_label_weights, call["ignore_index"]))
     weights = blockwise(task, inputs, labels, axes, inputs[0].chunks, np.float64)
-    sums = [mean_of(call.altered(float64), each, axes, 1) for each in (losses, weights)]
+    sums = [_mean_of(call.altered(float64), each, axes, 1) for each in (losses, weights)]
     task = call.task(partial(_divide, call.out.dtype))
     return blockwise(task, sums, [(), ()], (), (), call.out.dtype.dtype)
 
