@@ -88,6 +88,16 @@ class Number:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"cannot set {name}: dtypes are immutable")
 
+    def __eq__(self, other: object) -> bool:
+        """A dtype equals NumPy's scalar type too. NumPy's dtype objects answer for themselves."""
+        if isinstance(other, Number):
+            return other is self
+        if isinstance(other, type) and other in np.sctypeDict.values():
+            return np.dtype(other).name == self.name
+        return NotImplemented
+
+    __hash__ = object.__hash__  # So a dict finds a dtype, or misses it, with no call of `__eq__`.
+
     def __reduce__(self) -> tuple[Any, ...]:
         return as_generic, (self.name,)
 
@@ -245,10 +255,10 @@ FLOATS = {
     float32: FloatFacts(8, 23, has_inf=True, computed_in=float32),
     float64: FloatFacts(11, 52, has_inf=True, computed_in=float64),
 }
-NARROW = tuple(each for each, facts in FLOATS.items() if facts.computed_in is not each)
+NARROW = {each: facts for each, facts in FLOATS.items() if facts.computed_in is not each}
 """The floats that are not computed in. float32 holds every value of each."""
-FLOAT8 = tuple(each for each in NARROW if FLOATS[each].computed_in is None)
-HALVES = tuple(each for each in NARROW if each not in FLOAT8)
+FLOAT8 = {each: facts for each, facts in NARROW.items() if facts.computed_in is None}
+HALVES = {each: facts for each, facts in NARROW.items() if each not in FLOAT8}
 
 for _family in (Number, Int, UInt, Float, Complex):
     _define(_family, 0, _family.__name__, _family.__name__)

@@ -5,12 +5,15 @@ import inspect
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
 import numpy as np
 
 from ops.errors import DefinitionError, DispatchTypeError, shown
+
+Field = TypeVar("Field")
+"""A named result holds arrays as its kernel gives it, and tensors as the caller gets it."""
 
 
 @attrs.frozen(repr=False)
@@ -56,7 +59,9 @@ def declared_out_type(returns: Any) -> OutType | None:
     elif origin is tuple:
         out_type = OutType("Tuple", len(members) or None)
     elif isinstance(origin, type) and issubclass(origin, tuple):
-        members = tuple(typing.get_type_hints(origin).values())
+        filled = dict(zip(getattr(origin, "__parameters__", ()), members, strict=False))
+        hints = typing.get_type_hints(origin).values()
+        members = tuple(filled.get(x, Any) if isinstance(x, TypeVar) else x for x in hints)
         out_type = OutType("Tuple", len(getattr(origin, "_fields", ())) or None, origin)
     else:
         return None

@@ -6,6 +6,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from ops import registry
 from ops.casting import Array
 from ops.errors import DefinitionError, listed
+from ops.library.decompositions import QR, SVD, Eig
+from ops.library.linalg import Slogdet
+from ops.library.sets import UniqueAll, UniqueCounts, UniqueInverse
+from ops.library.sorting import TopK
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules
 from pynative.replay import following_function
@@ -25,8 +29,6 @@ class _Named(Protocol):
 @overload
 def function(op_def: OpDef[P, Array]) -> Callable[P, Tensor]: ...
 @overload
-def function(op_def: OpDef[P, _Named]) -> Callable[P, Any]: ...
-@overload
 def function(op_def: OpDef[P, tuple[Array, ...]]) -> Callable[P, tuple[Tensor, ...]]: ...
 @overload
 def function(op_def: OpDef[P, list[Array]]) -> Callable[P, list[Tensor]]: ...
@@ -41,6 +43,32 @@ def function(op_def: AnyOp) -> Callable[..., Any]:
             made.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
         _functions.setdefault(key, made)
     return _functions[key]
+
+
+@overload
+def named_function(op_def: OpDef[P, TopK[Array]]) -> Callable[P, TopK[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, Eig[Array]]) -> Callable[P, Eig[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, QR[Array]]) -> Callable[P, QR[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, SVD[Array]]) -> Callable[P, SVD[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, UniqueAll[Array]]) -> Callable[P, UniqueAll[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, UniqueCounts[Array]]) -> Callable[P, UniqueCounts[Tensor]]: ...
+@overload
+def named_function(
+    op_def: OpDef[P, UniqueInverse[Array]],
+) -> Callable[P, UniqueInverse[Tensor]]: ...
+@overload
+def named_function(op_def: OpDef[P, Slogdet[Array]]) -> Callable[P, Slogdet[Tensor]]: ...
+def named_function(op_def: AnyOp) -> Callable[..., Any]:
+    """``function``, for a built-in with a named result.
+
+    To a type checker that is a tuple too, so these overloads cannot stand among the others.
+    """
+    return function(op_def)
 
 
 class _Decorator(Protocol):

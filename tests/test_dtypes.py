@@ -121,3 +121,12 @@ def test_bfloat16_without_its_extra():
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.stdout.split() == ["bfloat16", "bfloat16"]
     assert "bf16 extra" in run.stderr
+
+
+@pytest.mark.parametrize("name", ["bool", "int8", "uint64", "float16", "float32", "complex64"])
+def test_a_dtype_equals_numpys_either_way_round(name):
+    ours = getattr(pn, name)
+    for theirs in (np.dtype(name), np.dtype(name).type):
+        assert (ours == theirs, theirs == ours, ours != theirs) == (True, True, False)
+    for other in (np.int16, np.dtype("int16"), pn.int16, np.floating, float, name, None):
+        assert (ours == other, ours != other) == (False, True)

@@ -136,3 +136,12 @@ def test_a_clone_has_its_own_data(clone):
     y = clone(x)
     y += 1
     check(x + y, "float16", [3])
+
+
+@pytest.mark.parametrize("size", [3, 700])
+@pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
+def test_a_copy_is_in_c_order(size, dtype, twice):
+    values = (np.arange(size * (size + 1)) % 100).astype(dtype).reshape(size, size + 1)
+    copy = pn.asarray(values).T.copy().numpy()
+    assert copy.flags.c_contiguous
+    assert np.array_equal(copy, values.T)

@@ -41,7 +41,9 @@ def asarray(
     obj: Source, /, *, dtype: DType = None, device: Device | None = None, copy: bool | None = None
 ) -> Array:
     """A tensor from an array, a number or nested lists. It shares an array's memory if it can."""
-    return cast(obj, dtype) if copy or obj.dtype != dtype.dtype else obj
+    if obj.dtype != dtype.dtype:
+        return cast(obj, dtype)
+    return obj.copy() if copy else obj
 
 
 def _infer_astype(x: TensorSpec, dtype: Number) -> TensorSpec:

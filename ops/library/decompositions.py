@@ -1,7 +1,7 @@
 """The decompositions of the ``linalg`` extension."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,32 +19,33 @@ from ops.library.linalg import (
     matrix_dims,
     singular_values,
 )
+from ops.out_type import Field
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec
 
 _NO_EIGENVALUES = "the eigenvalues of x did not converge: it may hold NaN or inf."
 
 
-class Eig(NamedTuple):
+class Eig(NamedTuple, Generic[Field]):
     """The result of ``eig`` and ``eigh``. The eigenvectors are columns."""
 
-    eigenvalues: Array
-    eigenvectors: Array
+    eigenvalues: Field
+    eigenvectors: Field
 
 
-class QR(NamedTuple):
+class QR(NamedTuple, Generic[Field]):
     """The result of ``qr``."""
 
-    Q: Array
-    R: Array
+    Q: Field
+    R: Field
 
 
-class SVD(NamedTuple):
+class SVD(NamedTuple, Generic[Field]):
     """The result of ``svd``."""
 
-    U: Array
-    S: Array
-    Vh: Array
+    U: Field
+    S: Field
+    Vh: Field
 
 
 def _min_size(m: Size, n: Size) -> Size:
@@ -121,7 +122,7 @@ def _skew(xp: Namespace, x: Tensor) -> Tensor:
 
 
 @builtin(LAPACK, name="linalg.eigh", infer=_infer_eigh, grad={"x": _grad_eigh})
-def eigh(x: In, /) -> Eig:
+def eigh(x: In, /) -> Eig[Array]:
     """The eigenvalues, ascending, and the eigenvectors of a symmetric or Hermitian matrix."""
     return Eig(*call_lapack(_NO_EIGENVALUES, np.linalg.eigh, _checked_finite_triangle(x)))
 
@@ -146,7 +147,7 @@ def _infer_eig(x: TensorSpec) -> list[TensorSpec]:
 
 
 @builtin(LAPACK, name="linalg.eig", infer=_infer_eig, aliases=["Eig"])
-def eig(x: In, /) -> Eig:
+def eig(x: In, /) -> Eig[Array]:
     """The eigenvalues and eigenvectors of any square matrix, always complex."""
     dtype = np.promote_types(x.dtype, np.complex64)
     return Eig(*(each.astype(dtype) for each in call_lapack(_NO_EIGENVALUES, np.linalg.eig, x)))
@@ -190,7 +191,7 @@ def _grad_qr(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[Tensor
 
 
 @builtin(LAPACK, name="linalg.qr", infer=_infer_qr, aliases=["Qr"], grad={"x": _grad_qr})
-def qr(x: In, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
+def qr(x: In, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR[Array]:
     """Q with orthonormal columns and an upper triangle R, for which Q @ R is x."""
     return QR(
         *call_lapack("x has no QR decomposition: it may hold NaN or inf.", np.linalg.qr, x, mode)
@@ -233,7 +234,7 @@ def _grad_svd(xp: Namespace, g: Sequence[Tensor], out: Sequence[Tensor]) -> Tens
 
 
 @builtin(LAPACK, name="linalg.svd", infer=_infer_svd, aliases=["Svd"], grad={"x": _grad_svd})
-def svd(x: In, /, *, full_matrices: bool = True) -> SVD:
+def svd(x: In, /, *, full_matrices: bool = True) -> SVD[Array]:
     """The singular value decomposition, with S descending."""
     return SVD(*call_svd_routine(np.linalg.svd, x, full_matrices))
 

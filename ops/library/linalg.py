@@ -1,7 +1,7 @@
 """The ``linalg`` extension, but for its decompositions and norms. Ops take stacks of matrices."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from ops.library._grad import (
 from ops.library._rules import MOVING
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
+from ops.out_type import Field
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 from ops.whole_axes import last_two_axes
@@ -203,11 +204,11 @@ def det(x: In, /) -> Array:
     return np.linalg.det(x)
 
 
-class Slogdet(NamedTuple):
+class Slogdet(NamedTuple, Generic[Field]):
     """The result of ``slogdet``."""
 
-    sign: Array
-    logabsdet: Array
+    sign: Field
+    logabsdet: Field
 
 
 def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
@@ -222,7 +223,7 @@ def _grad_slogdet(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[T
 
 
 @builtin(LAPACK, name="linalg.slogdet", infer=_infer_slogdet, grad={"x": _grad_slogdet})
-def slogdet(x: In, /) -> Slogdet:
+def slogdet(x: In, /) -> Slogdet[Array]:
     """The sign of the determinant, and the logarithm of its absolute value."""
     return Slogdet(*np.linalg.slogdet(x))
 

@@ -1,6 +1,6 @@
 """Distinct elements and membership. Each NaN is distinct, and -0.0 equals 0.0."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -8,31 +8,32 @@ from ops.args import In
 from ops.casting import Array, widen
 from ops.dtype import bool_, int64
 from ops.library._grad import Namespace, Tensor, add_at
+from ops.out_type import Field
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 
 
-class UniqueAll(NamedTuple):
+class UniqueAll(NamedTuple, Generic[Field]):
     """The result of ``unique_all``."""
 
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
+    values: Field
+    indices: Field
+    inverse_indices: Field
+    counts: Field
 
 
-class UniqueCounts(NamedTuple):
+class UniqueCounts(NamedTuple, Generic[Field]):
     """The result of ``unique_counts``."""
 
-    values: Array
-    counts: Array
+    values: Field
+    counts: Field
 
 
-class UniqueInverse(NamedTuple):
+class UniqueInverse(NamedTuple, Generic[Field]):
     """The result of ``unique_inverse``."""
 
-    values: Array
-    inverse_indices: Array
+    values: Field
+    inverse_indices: Field
 
 
 UNIQUE: Rules = {"widen": True, "autocast": "never"}
@@ -58,7 +59,7 @@ def _grad_unique(xp: Namespace, g: Any, x: Tensor) -> Tensor:
 
 
 @builtin(UNIQUE, infer=_infer_unique_all, grad={"x": _grad_unique})
-def unique_all(x: In, /) -> UniqueAll:
+def unique_all(x: In, /) -> UniqueAll[Array]:
     """The distinct elements, where each first occurs, which one each element is, and the counts."""
     values, first, inverse, counts = _unique(
         x, return_index=True, return_inverse=True, return_counts=True
@@ -71,7 +72,7 @@ def _infer_unique_counts(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 
 @builtin(UNIQUE, infer=_infer_unique_counts, grad={"x": _grad_unique})
-def unique_counts(x: In, /) -> UniqueCounts:
+def unique_counts(x: In, /) -> UniqueCounts[Array]:
     """The distinct elements, and how often each occurs."""
     return UniqueCounts(*_unique(x, return_counts=True))
 
@@ -81,7 +82,7 @@ def _infer_unique_inverse(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 
 @builtin(UNIQUE, infer=_infer_unique_inverse, grad={"x": _grad_unique})
-def unique_inverse(x: In, /) -> UniqueInverse:
+def unique_inverse(x: In, /) -> UniqueInverse[Array]:
     """The distinct elements, and which of them each element of x is."""
     values, inverse = _unique(x, return_inverse=True)
     return UniqueInverse(values, inverse.reshape(x.shape))

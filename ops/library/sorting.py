@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ops.infer import checked_axis, infer_along_axis, with_size
 from ops.library._grad import Namespace, Tensor
 from ops.library._rules import UNSIGNED
 from ops.library.indexing import grad_take_along_axis, take_along_any_rank
+from ops.out_type import Field
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
@@ -21,11 +22,11 @@ from ops.whole_axes import along_axis
 _SHORT = 32  # A row of up to this length is sorted whole as quickly as it is partitioned.
 
 
-class TopK(NamedTuple):
+class TopK(NamedTuple, Generic[Field]):
     """The result of ``top_k``."""
 
-    values: Array
-    indices: Array
+    values: Field
+    indices: Field
 
 
 def _on_rows(function: Callable[[Array], Array], x: Array, axis: int) -> Array:
@@ -107,7 +108,7 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
         "x": lambda xp, g, x_spec, out, axis: grad_take_along_axis(xp, g[0], x_spec, out[1], axis)
     },
 )
-def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
+def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK[Array]:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
     indices = _on_rows(lambda rows: _top_of_rows(rows, k, largest), x, axis)
     return TopK(take_along_any_rank(x, indices, axis), indices)

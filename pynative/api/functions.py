@@ -2,6 +2,7 @@
 
 from ops import library as _library
 from pynative.defining import function as _function
+from pynative.defining import named_function as _named_function
 
 elu = _function(_library.activations.elu)
 gelu = _function(_library.activations.gelu)
@@ -152,14 +153,14 @@ searchsorted = _function(_library.searching.searchsorted)
 where = _function(_library.searching.where)
 
 isin = _function(_library.sets.isin)
-unique_all = _function(_library.sets.unique_all)
-unique_counts = _function(_library.sets.unique_counts)
-unique_inverse = _function(_library.sets.unique_inverse)
+unique_all = _named_function(_library.sets.unique_all)
+unique_counts = _named_function(_library.sets.unique_counts)
+unique_inverse = _named_function(_library.sets.unique_inverse)
 unique_values = _function(_library.sets.unique_values)
 
 argsort = _function(_library.sorting.argsort)
 sort = _function(_library.sorting.sort)
-top_k = _function(_library.sorting.top_k)
+top_k = _named_function(_library.sorting.top_k)
 
 acos = _function(_library.transcendental.acos)
 acosh = _function(_library.transcendental.acosh)

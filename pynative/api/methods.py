@@ -58,7 +58,7 @@ def flatten(self: Tensor) -> Tensor:
 
 
 def copy(self: Tensor) -> Tensor:
-    """A Tensor with memory of its own."""
+    """A Tensor with memory of its own, in C order."""
     return functions.asarray(self, copy=True)
 
 
