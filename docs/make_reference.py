@@ -1,11 +1,14 @@
-"""Write docs/ops.md from the registry: `python docs/make_reference.py`."""
+"""Write docs/ops.md and the spellings of docs/porting.md: `python docs/make_reference.py`."""
 
 import inspect
 from pathlib import Path
 
 import ops
-from ops import library
+from ops import habits, library
 from pynative.backend.dask import TECHNIQUES
+
+DOCS = Path(__file__).parent
+MARK = "<!-- From here on, generated from ops/habits.py by docs/make_reference.py. -->"
 
 # These hold whole a table, or what arrays of indices reach.
 GATHER_SOMETIMES = (
@@ -79,5 +82,20 @@ def reference():
     return "\n".join(sections)
 
 
+def spellings():
+    sections = []
+    for title, group in {**habits.ATTRIBUTES, "Keywords": habits.KEYWORDS}.items():
+        rows = [f"| `{x.theirs}` | {x.ours and f'`{x.ours}`'} | {x.note} |" for x in group]
+        sections += [f"### {title}\n", "| Habit | Here | Note |", "|---|---|---|", *rows, ""]
+    return "\n".join(sections)
+
+
+def porting():
+    """The page as it is down to its mark, and the tables below that."""
+    prose, mark, _ = (DOCS / "porting.md").read_text(encoding="utf-8").partition(MARK)
+    return f"{prose}{mark}\n\n{spellings()}"
+
+
 if __name__ == "__main__":
-    Path(__file__).with_name("ops.md").write_text(reference(), encoding="utf-8")
+    for name, text in {"ops.md": reference(), "porting.md": porting()}.items():
+        (DOCS / name).write_text(text, encoding="utf-8")

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ops import hints as _hints
 from ops import library as library  # Importing it registers the built-ins.
 from ops.args import Arg, In, Input
 from ops.casting import Array
@@ -45,4 +46,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name == "ge":  # Its enums are slow to make, and few programs need them.
         return importlib.import_module("ops.ge")
-    raise AttributeError(f"module 'ops' has no attribute {name!r}")
+    hint = _hints.name_hint(name)
+    hint = hint and f"This package defines ops, and pynative calls them. {hint}"
+    raise _hints.no_attribute("module 'ops'", name, hint)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from ops.args import REQUIRED
-from ops.errors import DispatchError, DispatchTypeError, suggest
+from ops.errors import DispatchError, DispatchTypeError
+from ops.hints import keyword_hint, position_hint
 from ops.op_def import AnyOp
 
 
@@ -12,8 +13,8 @@ def bind(op: AnyOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     count = len(args)
     if count > op.positional:
         if not op.is_variadic:
-            most = op.positional
-            raise _misfit(op, f"it takes at most {most} positional arguments, and {count} came.")
+            problem = f"it takes at most {op.positional} positional arguments, and {count} came."
+            raise _misfit(op, problem + position_hint(op, args))
         args, count = (*args[: op.positional], args[op.positional :]), op.positional + 1
     values = [*args, *op.defaults[count:]]
     for name in kwargs:
@@ -32,7 +33,7 @@ def _why_not_a_keyword(op: AnyOp, name: str) -> str:
         return f"{name} is given twice."
     if name in op.by_name:
         return f"{name} must be given by position."
-    return f"there is no argument named {name}.{suggest(name, op.by_name)}"
+    return f"there is no argument named {name}.{keyword_hint(op, name)}"
 
 
 def _misfit(op: AnyOp, problem: str) -> DispatchError:

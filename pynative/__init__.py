@@ -41,6 +41,7 @@ from pynative import _former_modules as _former_modules
 from pynative import fft, linalg, random
 from pynative.api import exchange as _exchange
 from pynative.api import functions as _functions
+from pynative.api import habits as _habits
 from pynative.api import inspection as _inspection
 from pynative.api import methods as _methods
 from pynative.api import operators as _operators
@@ -153,10 +154,11 @@ else:
     def __getattr__(name: str) -> object:
         """``pn.torch`` is imported on first use, as it imports PyTorch."""
         if name != "torch":
-            raise AttributeError(f"module 'pynative' has no attribute {name!r}")
+            _habits.missing_in_module(__name__, name)
         return _importlib.import_module("pynative.torch")
 
 
 _operators.install()
 _methods.install()
 _exchange.install()
+_habits.install(fft, linalg, random)

@@ -33,7 +33,13 @@ _Unary = Callable[["Tensor"], "Tensor"]
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
 
-class Tensor:
+class Hints:
+    """What people try on a tensor from habit. Each raises AttributeError, with our spelling."""
+
+    __slots__ = ()
+
+
+class Tensor(Hints):
     """An array whose every operation goes through the dispatcher.
 
     ``Tensor(data)`` copies its data. ``pn.asarray(data)`` shares it where it can.

@@ -22,6 +22,13 @@ def test_the_reference_is_current_and_lists_each_op_once():
     ]
 
 
+def test_the_spellings_on_the_porting_page_are_current():
+    pytest.importorskip("dask")
+    page = (ROOT / "docs" / "porting.md").read_text(encoding="utf-8")
+    generate = runpy.run_path(ROOT / "docs" / "make_reference.py")["porting"]
+    assert page == generate(), "Run python docs/make_reference.py"
+
+
 @pytest.mark.parametrize("op", BUILTINS, ids=lambda op: op.name)
 def test_a_builtin_passes_the_checks_that_import_skips(op):
     assert attrs.evolve(op, builtin=False).signature == op.signature

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+from ops.habits import BY_NAME
 from ops.spec import MAX_RANK
 from pynative.api import functions
 from pynative.api.inspection import API_VERSIONS
@@ -22,7 +23,8 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return function(self)
         return function(self, axis=axis, **options)
 
-    method.__name__, method.__doc__ = function.__name__, function.__doc__
+    method.__name__ = method.__qualname__ = function.__name__
+    method.__doc__ = function.__doc__
     return method
 
 
@@ -39,6 +41,10 @@ def reshape(self: Tensor, *shape: Any, copy: bool | None = None) -> Tensor:
 def transpose(self: Tensor, *axes: Any) -> Tensor:
     """A view with the axes in this order, as in NumPy. With none given, reversed."""
     order = _sequence(axes)
+    if len(order) == 2 and self.ndim > 2:
+        raise DispatchValueError(
+            f"transpose: 2 axes are given for a {self.spec}. {BY_NAME['transpose']}"
+        )
     return functions.permute_dims(self, order) if order else _reversed_axes(self)
 
 

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from ops.args import Arg
-from ops.errors import DispatchError, suggest
+from ops.errors import DispatchError
+from ops.hints import keyword_hint
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
 from pynative.cli.names import DTYPE_NAMES, dtype_named, op_named, rules_named
@@ -53,7 +54,7 @@ def _arguments(op: AnyOp, text: str) -> tuple[list[Any], dict[str, Any]]:
         raise UsageError("a name is given twice, in two letter cases. Drop one.")
     for name in kwargs:
         if name not in op.by_name:
-            hint = suggest(name, op.by_name) or f" See 'pynative ops {op.name}'."
+            hint = keyword_hint(op, name) or f" See 'pynative ops {op.name}'."
             raise UsageError(f"{op.name} has no parameter {name}.{hint}")
     rest = next((arg for arg in op.args if arg.variadic), None)
     return (

@@ -1,0 +1,49 @@
+"""Our spelling of a name or a keyword that we do not have, for an error to end with."""
+
+import functools
+from collections.abc import Sequence
+
+from ops.errors import DispatchError, listed, shown, suggest
+from ops.habits import BY_NAME, KEYWORDS
+from ops.op_def import AnyOp
+from ops.registry import get_op_def
+
+
+@functools.lru_cache(maxsize=1024)  # Libraries probe a namespace for the same names on each call.
+def name_hint(name: str) -> str:
+    """For a habit, an op's name or an alias. Empty for any other name."""
+    if name in BY_NAME:
+        return str(BY_NAME[name])
+    try:
+        op = get_op_def(name)
+    except DispatchError:
+        return ""
+    return f"Write pn.{op.name}, whose signature is {op.signature}." if op.builtin else ""
+
+
+def keyword_hint(op: AnyOp, name: str) -> str:
+    """For a keyword that an op does not take. It starts with a space, or is empty."""
+    for habit in KEYWORDS:
+        ours = habit.ours.partition("=")[0]
+        if habit.name == name and (not ours or ours in op.keyword_positions):
+            return f" {habit}"
+    return suggest(name, op.by_name)
+
+
+def position_hint(op: AnyOp, args: Sequence[object]) -> str:
+    """For too many positional arguments. It starts with a space, or is empty."""
+    last = op.args[op.positional - 1] if op.positional else None
+    from_last, extra = args[op.positional - 1 :], args[op.positional]
+    if last and last.name in ("shape", "axes") and all(type(each) is int for each in from_last):
+        return f" Give {last.name} as one tuple: {shown(tuple(from_last))}."
+    if last and last.many and not isinstance(from_last[0], list | tuple):
+        return f" Give {last.name} as one list."
+    if "axis" in op.keyword_only and isinstance(extra, int | tuple | list):
+        return f" Give the axis by name: axis={shown(extra)}."
+    return f" Give {listed(op.keyword_only, 'and')} by name." if op.keyword_only else ""
+
+
+def no_attribute(owner: str, name: str, hint: str) -> AttributeError:
+    """Python's own error, with a hint in place of the guess that Python would add."""
+    message = f"{owner} has no attribute {name!r}"
+    return AttributeError(f"{message}. {hint}", name=None) if hint else AttributeError(message)

@@ -1,0 +1,58 @@
+"""Each spelling that a hint gives has the result of the habit that it stands for."""
+
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import pynative as pn
+from ops.habits import BY_NAME
+
+DATA = {
+    "x": np.array([[1, 5, 2], [-0.5, 3, 9]], np.float32),
+    "y": np.array([[4, 5, 1], [2, -3, 8]], np.float32),
+    "i": np.array([[2, 0], [1, 1]]),
+}
+# These have no value in torch to compare with.
+NOT_COMPARED = (
+    *("randn", "rand", "randint", "normal", "uniform", "manual_seed", "seed", "GradScaler"),
+    *("backward", "grad", "set_seed", "bool_", "load_checkpoint", "asnumpy", "set_data"),
+)
+MINDSPORE = {
+    "ms": torch,
+    "ops": types.SimpleNamespace(
+        cast=torch.Tensor.to, reduce_sum=torch.sum, reduce_mean=torch.mean
+    ),
+}
+
+
+def outcome(code, convert, **names):
+    """An expression's value, or x after a statement."""
+    names |= {name: convert(values.copy()) for name, values in DATA.items()}
+    try:
+        expression = compile(code, "habit", "eval")
+    except SyntaxError:
+        exec(code, names)
+        return names["x"]
+    return eval(expression, names)
+
+
+def plain(value):
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if not hasattr(value, "dtype"):
+        return value
+    dtype, shape = str(value.dtype).removeprefix("torch."), tuple(value.shape)
+    return dtype, shape, np.round(np.array(value.tolist(), float), 4).tolist()
+
+
+@pytest.mark.parametrize("name", [name for name, habit in BY_NAME.items() if habit.ours])
+def test_our_spelling_gives_what_the_habit_does(name, tmp_path):
+    habit, path = BY_NAME[name], tmp_path / "weights.safetensors"
+    pn.save(DATA, path)
+    ours = outcome(habit.ours, pn.asarray, pn=pn, np=np, fn=pn.sum, path=path)
+    if name not in NOT_COMPARED:
+        convert = np.asarray if habit.theirs.startswith("np.") else torch.from_numpy
+        theirs = outcome(habit.theirs, convert, torch=torch, np=np, **MINDSPORE)
+        assert plain(ours) == plain(theirs)
