@@ -122,6 +122,29 @@ def test_a_mean_may_fit_where_its_sum_does_not():
     check(pn.mse_loss(f32([2e19, 0, 0, 0]), 0), "float32", 1e38, rtol=1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 2.0**127), ("float64", 2.0**1023)])
+def test_a_pooled_mean_may_fit_where_its_sum_does_not(dtype, size):
+    x = tensor([[[size, size, 1, 2, size, size], [size, size, 3, 6, -INF, 0]]], dtype)
+    check(pn.avg_pool2d(x, 2), dtype, [[[size, 3, -INF]]])
+    check(pn.adaptive_avg_pool2d(x, (1, 3)), dtype, [[[size, 3, -INF]]])
+
+
+def test_batch_norm_may_fit_where_a_step_does_not():
+    big, zero, one = 2.0**127, f32([0]), f32([1])
+    centred = pn.batch_norm(f32([[big], [INF]]), f32([-big]), f32([16]), eps=0)
+    check(centred, "float32", [[big / 2], [INF]])
+    shifted = pn.batch_norm(f32([[big]]), zero, one, f32([2]), f32([-big]), eps=0)
+    check(shifted, "float32", [[big]])
+    scaled = pn.batch_norm(f32([[0], [0.25]]), zero, f32([0.25]), f32([big]), eps=0)
+    check(scaled, "float32", [[0], [big / 2]])
+
+
+def test_softplus_with_no_threshold_may_fit_where_beta_times_x_does_not():
+    big = 2.0**127
+    check(pn.softplus(f32([big, -big]), beta=2, threshold=INF), "float32", [big, 0])
+    check(pn.softplus(f32([big, -big]), beta=-2, threshold=INF), "float32", [0, -big])
+
+
 def test_an_infinite_gradient_stays_in_its_window():
     (gradient,) = pn.vjp(lambda x: pn.adaptive_avg_pool2d(x, 2), pn.ones((1, 2, 4)))[1](
         f32([[[INF, 2], [2, 2]]])

@@ -151,6 +151,14 @@ def extremum(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
     return _pick(pick, widen(x), axis, **initial)
 
 
+def without_overflow(average: Callable[[Array], Array], x: Array) -> Array:
+    """``average(x)``, for a linear function whose sums may overflow where its results do not."""
+    result = average(x)
+    if math.isfinite(add_reduce(result, None)):
+        return result
+    return np.where(np.isfinite(result), result, average(x * 2.0**-64) * 2.0**64)
+
+
 def drop_reduced_axes(result: Array, axis: Axes, keepdims: bool) -> Array:
     """Remove the reduced axes, which have size 1 in ``result``, unless ``keepdims``."""
     return result if keepdims else np.squeeze(result, axis)

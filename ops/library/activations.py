@@ -213,6 +213,7 @@ def softplus(x: In, beta: float = 1.0, threshold: float = 20.0) -> Array:
     """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above threshold."""
     scaled = beta * x
     smooth = (np.maximum(scaled, 0) + np.log1p(np.exp(-np.abs(scaled)))) / beta
+    threshold = min(threshold, float(np.finfo(x.dtype).max))  # beta * x may have overflowed.
     return np.where(scaled > threshold, x, smooth)
 
 

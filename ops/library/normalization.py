@@ -12,7 +12,7 @@ from ops.infer import check_fits, check_min_rank, infer_along_axis, same_size, s
 from ops.library._grad import Namespace, Tensor, unchanged
 from ops.library._moments import is_in_range, redone_with_care
 from ops.library._rules import IN_FLOAT32
-from ops.library._summation import accurate_sum, sum_of_squares
+from ops.library._summation import accurate_sum, add_reduce, sum_of_squares
 from ops.library.norms import grad_vector_norm, vector_norm
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
@@ -214,7 +214,15 @@ def batch_norm(
     trailing = x.ndim - 2
     scale = (1 if weight is None else weight) / np.sqrt(running_var + eps)
     centred = x - running_mean.reshape(-1, *[1] * trailing)
-    return _scale_and_shift(centred, scale, bias, trailing)
+    result = _scale_and_shift(centred, scale, bias, trailing)
+    # Only a huge mean, scale or bias can make a step overflow where the result would not.
+    vectors = (running_mean, scale) if bias is None else (running_mean, scale, bias)
+    if x.dtype == np.float64 or add_reduce(np.abs(np.concatenate(vectors))) < 1e30:
+        return result
+    inputs = (x, running_mean, running_var, weight, bias)
+    doubles = [None if each is None else each.astype(np.float64) for each in inputs]
+    np.copyto(result, batch_norm.kernel(*doubles, eps=eps), where=~np.isfinite(result))
+    return result
 
 
 def _infer_group_norm(

@@ -11,6 +11,7 @@ from ops.errors import DispatchValueError, shown
 from ops.infer import shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import ON_REALS
+from ops.library._summation import without_overflow
 from ops.library.windows import (
     Steps,
     Window,
@@ -167,6 +168,11 @@ def avg_pool2d(
 ) -> Array:
     """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
     windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
-    sums = _reduce_windows(np.add, x, windows, fill=0)
-    sums /= divisor_override or _counts(windows, x.shape[-2:], count_include_pad).astype(x.dtype)
-    return sums
+    divisor = divisor_override or _counts(windows, x.shape[-2:], count_include_pad).astype(x.dtype)
+
+    def average(images: Array) -> Array:
+        sums = _reduce_windows(np.add, images, windows, fill=0)
+        sums /= divisor
+        return sums
+
+    return without_overflow(average, x)

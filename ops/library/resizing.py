@@ -11,7 +11,7 @@ from ops.dtype import REAL, Float, Kind
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import checked_shape, shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor, add_at, along
-from ops.library._summation import accurate_sum
+from ops.library._summation import accurate_sum, without_overflow
 from ops.library.windows import Steps, per_axis
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
@@ -172,6 +172,16 @@ def _bins(old: int, new: int) -> list[slice]:
     return [slice(i * old // new, -((i + 1) * old // -new)) for i in range(new)]
 
 
+def _average_bins(x: Array, sizes: tuple[int, int]) -> Array:
+    for axis, new in zip((-2, -1), sizes, strict=True):
+        lanes = x.swapaxes(axis, -1)
+        means = np.empty((*lanes.shape[:-1], new), x.dtype)
+        for i, part in enumerate(_bins(lanes.shape[-1], new)):
+            means[..., i] = accurate_sum(lanes[..., part], -1) / (part.stop - part.start)
+        x = means.swapaxes(axis, -1)
+    return x
+
+
 def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
     for axis in (g.ndim - 2, g.ndim - 1):
         bins = _bins(x_spec.shape[axis], g.shape[axis])
@@ -195,10 +205,5 @@ def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
 )
 def adaptive_avg_pool2d(x: In, output_size: OutputSize) -> Array:
     """The means of a grid of output_size windows that covers each image. None keeps a size."""
-    for axis, new in zip((-2, -1), _pooled_sizes(x.shape[-2:], output_size), strict=True):
-        lanes = x.swapaxes(axis, -1)
-        means = np.empty((*lanes.shape[:-1], new), x.dtype)
-        for i, part in enumerate(_bins(lanes.shape[-1], new)):
-            means[..., i] = accurate_sum(lanes[..., part], -1) / (part.stop - part.start)
-        x = means.swapaxes(axis, -1)
-    return x
+    sizes = _pooled_sizes(x.shape[-2:], output_size)
+    return without_overflow(lambda images: _average_bins(images, sizes), x)
