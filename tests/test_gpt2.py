@@ -104,6 +104,18 @@ def test_autocast_lowers_the_logits_and_keeps_the_weights(model, arrays, dtype, 
         np.testing.assert_array_equal(weight.numpy(), arrays[name], strict=True)
 
 
+def test_a_bfloat16_checkpoint_is_loaded_in_float32(folder, arrays):
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    halves = {name: array.astype(bfloat16) for name, array in arrays.items()}
+    save_file(halves, folder / "model.safetensors")
+    model = gpt2.load_model(str(folder))
+    floats = {name: array.astype(np.float32) for name, array in halves.items()}
+    for name, expected in floats.items():
+        np.testing.assert_array_equal(model.weights[name].numpy(), expected, strict=True)
+    logits = model(PROMPT, {})
+    np.testing.assert_allclose(logits.numpy(), expected_logits(floats, PROMPT), atol=1e-5)
+
+
 def test_layers_run_in_scopes_named_after_their_weights(model):
     with pn.autocast(pn.float16, keep_float32=["h.1.mlp"]), pn.record() as calls:
         model(PROMPT, {})
