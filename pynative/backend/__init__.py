@@ -26,7 +26,7 @@ class Backend(Protocol):
 
 
 class _Backends(dict[Device, Backend]):
-    """Dask's is imported on first use."""
+    """The backends by device. Dask's is imported on first use."""
 
     def __missing__(self, device: Device) -> Backend:
         if device is not DASK:
@@ -44,4 +44,4 @@ class _Backends(dict[Device, Backend]):
 BACKENDS = _Backends({CPU: cpu, META: meta})
 
 KERNELS: dict[tuple[str, Device], Callable[..., Any]] = {}
-"""Those that users have registered, by the op's name and the device."""
+"""The kernels that users have registered, by the op's name and the device."""

@@ -15,11 +15,11 @@ from pynative.backend.converting import Convert, unchanged
 
 Kernel = Callable[..., Array]
 
-_ROWS_BLOCK = 2 * BLOCK  # Such kernels make more calls for each block.
+_ROWS_BLOCK = 2 * BLOCK  # A kernel on rows makes more NumPy calls for each block.
 
 
 def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec) -> Kernel:
-    """An elementwise kernel, whose arrays are at the positions of ``converts`` and not yet cast."""
+    """Wrap an elementwise kernel to take uncast arrays. ``converts`` has each position's cast."""
     shape: Any = out.shape
 
     def run_whole(*args: Any, **kwargs: Any) -> Array:
@@ -41,11 +41,11 @@ def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec
                 to_cut[position] = np.broadcast_to(convert(x), shape), unchanged
             else:
                 arguments[position] = convert(x)
-        model = next((args[each] for each in converts if args[each].shape == shape), None)
-        if model is None or model.flags.c_contiguous or 0 in model.strides:
+        template = next((args[each] for each in converts if args[each].shape == shape), None)
+        if template is None or template.flags.c_contiguous or 0 in template.strides:
             result = in_order = np.empty(shape, out.dtype.dtype)
         else:  # As for a transposed matrix: the blocks follow its memory.
-            result = np.empty_like(model, out.dtype.dtype)
+            result = np.empty_like(template, out.dtype.dtype)
             axes = sorted(range(result.ndim), key=result.strides.__getitem__, reverse=True)
             in_order = result.transpose(axes)
             to_cut = {i: (x.transpose(axes), convert) for i, (x, convert) in to_cut.items()}
@@ -59,7 +59,7 @@ def by_elements(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec
 
 
 def by_rows(kernel: Kernel, converts: Mapping[int, Convert], out: TensorSpec, rank: int) -> Kernel:
-    """The same for a kernel whose first argument has ``rank`` axes of batch in front."""
+    """Like ``by_elements``, for a kernel whose first argument starts with ``rank`` batch axes."""
     shape: Any = out.shape
 
     def run(x: Array, *args: Any, **kwargs: Any) -> Array:

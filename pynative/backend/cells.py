@@ -1,7 +1,7 @@
 """The arrays of other libraries, which are never written: a write puts a new one in a cell."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ops.casting import Array
@@ -25,7 +25,7 @@ class Cell:
         self.relatives.add(self)
         self.parent = weakref.ref(viewed) if viewed else None
         self.key = key
-        """For a view that is ``parent[key]``."""
+        """The index, if this cell is the view ``parent[key]``."""
 
     @property
     def array(self) -> Any:
@@ -48,7 +48,7 @@ class Cell:
 
 
 class Outcome(NamedTuple):
-    """What a call gives."""
+    """The result of a call, and what it wrote."""
 
     result: Any
     written: tuple[Any, ...] = ()
@@ -72,7 +72,7 @@ class InCells:
         """The backend's own way to run a plan. It is also given a way to find the user's line."""
 
     def describe(self, array: Any) -> TensorSpec | None:
-        """That of a cell, or of a bare array."""
+        """The spec of a cell, or of a bare array."""
         return self.backend.describe(array.array if type(array) is Cell else array)
 
     def from_numpy(self, array: Array) -> Cell:
@@ -91,10 +91,16 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     return getattr(value, "_make", type(value))(map_nested(function, each) for each in value)
 
 
+def flatten(value: Any) -> Iterator[Any]:
+    """The members of nested lists and tuples, or the value itself."""
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from flatten(each)
+    else:
+        yield value
+
+
 def written_in(plan: "Plan", values: list[Any]) -> list[Any]:
     """The arrays among a call's values that its op writes."""
-    found: list[Any] = []
-    for position in plan.op.written_positions:
-        if values[position] is not None:
-            map_nested(found.append, values[position])
-    return found
+    written = [values[position] for position in plan.op.written_positions]
+    return list(flatten([each for each in written if each is not None]))

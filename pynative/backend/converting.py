@@ -68,17 +68,17 @@ def number_converter(
             kept[value] = array
         return array
 
-    most = FLOATS[real_part(dtype)].max if dtype.category >= Kind.FLOAT else 0.0
+    largest = FLOATS[real_part(dtype)].max if dtype.category >= Kind.FLOAT else 0.0
 
     def convert_float(value: Any) -> Any:
         if type(value) is float:
             if value in kept:
                 return kept[value]
-            if 1e-4 < abs(value) < most:  # No warning to silence, and no zero whose sign counts.
+            if 1e-4 < abs(value) < largest:  # It cannot warn, and is no signed zero.
                 return convert_in_range(value)
         return quiet().run(np.array, float(value), numpy_dtype)
 
-    safe = int(min(most, 2**24))  # float32 holds these, so none is rounded twice on its way.
+    safe = int(min(largest, 2**24))  # float32 holds these, so none is rounded twice on its way.
     low, high = int_range(dtype) if dtype.category is Kind.INT else (-safe, safe)
 
     def convert_int(value: Any) -> Any:

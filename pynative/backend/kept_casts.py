@@ -21,13 +21,13 @@ class Master:
         self.data = data
         self.name = name
         self.casts: dict[object, Array] = {}
-        """The whole Parameter's under its converter, and a small view's under its place too."""
+        """Keyed by the converter, and for a small view also by its offset, shape and strides."""
         self.version = 0
         """It changes at each write."""
         self._size_of_parts = 0
 
     def note_write(self) -> None:
-        """Before and after the memory is written."""
+        """Drop the casts, which are stale. Call it both before and after the memory is written."""
         self.version += 1
         self.drop_casts()
 
@@ -68,7 +68,7 @@ class Master:
             if array is not self.data:
                 self._size_of_parts += array.size + _OVERHEAD
                 if self._size_of_parts > 2 * self.data.size + 8 * _OVERHEAD:
-                    self.drop_casts()  # Views that overlap have no bound of their own.
+                    self.drop_casts()  # Overlapping views could otherwise take any memory.
             casts[key] = kept
             keeper.add(self)
         return kept

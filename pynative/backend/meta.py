@@ -8,7 +8,6 @@ import attrs
 from ops import dtype
 from ops.casting import Array
 from ops.errors import DispatchValueError
-from ops.out_type import ANY, TENSOR
 from ops.spec import Shape, TensorSpec, spec_of
 
 if TYPE_CHECKING:
@@ -52,10 +51,9 @@ def kernel(plan: "Plan") -> Callable[..., Any]:
         return lambda *args, **kwargs: None
     if op.infer is None:
         raise _needs_values("it has no infer, so only its kernel knows the result's shape")
-    if specs is None or any(each.shape is None or None in each.shape for each in specs):
+    if specs is None or not plan.has_known_shapes:
         raise _needs_values("the size of its result depends on values")
-    is_single = plan.out_type is TENSOR or (plan.out_type is ANY and len(specs) == 1)
-    gives_back = plan.gives_back_input
+    is_single, gives_back = plan.gives_one_tensor, plan.gives_back_input
 
     def run(*args: Any, **kwargs: Any) -> Any:
         outputs = [MetaArray(each.device_shape, each.dtype) for each in specs]

@@ -30,8 +30,8 @@ NATIVE = frozenset(each.dtype for each in DTYPES if each not in FROM_ML_DTYPES)
 NUMPY_SCALARS = (np.number, np.bool_)
 BOOLS = (bool, np.bool_)
 INTS = (int, np.integer)
-_SHORT = 64
-_SURELY_FITS = 2**26
+_SHORT = 64  # Items of a list.
+_SURELY_FITS = 2**26  # Bytes.
 _PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "typecode")
 
 
@@ -43,8 +43,10 @@ def number_spec(value: object, *, numpy_is_weak: bool) -> TensorSpec | None:
     if isinstance(value, np.generic):
         dtype = from_numpy(value.dtype)
         return weak_spec(dtype.category) if numpy_is_weak else spec_of((), dtype)
-    kinds = (kind for base, kind in PYTHON_KINDS.items() if isinstance(value, base))
-    return next(map(weak_spec, kinds), None)
+    for base, kind in PYTHON_KINDS.items():
+        if isinstance(value, base):
+            return weak_spec(kind)
+    return None
 
 
 def is_array(value: object) -> bool:
@@ -76,7 +78,7 @@ def would_copy(value: Any) -> bool:
         return False
     try:
         value.__array__(copy=False)
-    except (TypeError, ValueError) as error:  # The first is from one too old to be asked.
+    except (TypeError, ValueError) as error:  # TypeError: it predates the `copy` argument.
         reraise_if_from_signal(error)
         return isinstance(error, ValueError)
     return False
@@ -124,7 +126,7 @@ def read(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Arra
             return borrow(value)
     except DispatchError as error:
         raise reworded(error, before=f"cannot read {name}: ") from None
-    except (MemoryError, OverflowError) as error:  # The second is Python's, for a long range.
+    except (MemoryError, OverflowError) as error:  # OverflowError: the `len` of a huge range.
         reraise_if_from_signal(error)
         raise DispatchMemoryError(f"{name} is too large for the memory that is free.") from None
     raise DispatchTypeError(
@@ -187,15 +189,11 @@ def _first_sizes(value: Any) -> list[int]:
     if type(value) not in PYTHON_KINDS and is_array(value):
         sizes += borrow(value).shape
     if len(sizes) > MAX_RANK:
-        raise _too_deep()
+        raise DispatchValueError(f"it contains itself, or is nested more than {MAX_RANK} deep.")
     # A few lists can stand for any number of items. Ask for their memory before walking them.
     if not has_room(8 * pointers + math.prod(sizes)):
         raise MemoryError
     return sizes
-
-
-def _too_deep() -> DispatchError:
-    return DispatchValueError(f"it contains itself, or is nested more than {MAX_RANK} deep.")
 
 
 def _ragged() -> DispatchError:

@@ -25,7 +25,7 @@ def is_padded(spec: TensorSpec) -> bool:
 
 
 def needs_relayout(source: TensorSpec, target: TensorSpec) -> bool:
-    """Whether the formats differ, or there is padding to zero, as a device's dump may not have."""
+    """Whether the formats differ, or there is padding to clear, which in a dump may be garbage."""
     return not source.same_layout(target) or is_padded(target)
 
 

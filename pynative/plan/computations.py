@@ -56,7 +56,7 @@ def _through_numpy(plan: "Plan") -> Computation:
 
 
 def _by_kernel(plan: "Plan", kernel: Callable[..., Any], fallback: Computation) -> Computation:
-    """It gets what the op's own kernel would, as arrays of the device."""
+    """Call a registered kernel with what the op's own would get, as arrays of the device."""
     op, backend = plan.op, _cells_of(plan).backend
 
     def load(value: Any, casts: InputCasts) -> Any:
@@ -67,14 +67,15 @@ def _by_kernel(plan: "Plan", kernel: Callable[..., Any], fallback: Computation) 
         if casts.kind != "tensor":
             number = casting_loader(op, casts)(value)
             return backend.from_numpy(number) if type(number) is HostArray else number
-        for dtype in casts.dtypes[0 if casts.input_rule.write else 1 :]:  # The first only copies.
-            value = cast_on_device(plan, value, dtype)
+        # A cast to its own dtype, which is the first, gives the kernel a copy to write.
+        for dtype in casts.dtypes if casts.input_rule.write else casts.dtypes[1:]:
+            value = _cast_on_device(plan, value, dtype)
         return value
 
     def rounded(array: Any, spec: TensorSpec) -> Any:
         found = backend.describe(array)
         is_wide = found is not None and spec.dtype in HALVES and found.dtype is widened(spec.dtype)
-        return cast_on_device(plan, array, spec.dtype) if op.widen and is_wide else array
+        return _cast_on_device(plan, array, spec.dtype) if op.widen and is_wide else array
 
     def compute(given: list[Any]) -> Outcome:
         values = list(given)
@@ -85,8 +86,8 @@ def _by_kernel(plan: "Plan", kernel: Callable[..., Any], fallback: Computation) 
         if result is NotImplemented:
             return fallback(given)
         written = written_in(plan, values)
-        gives_no_other = plan.gives_back_input or plan.out_type is None
-        if len(written) == 1 and gives_no_other and backend.describe(result):  # Its new value.
+        has_no_other_output = plan.gives_back_input or plan.out_type is None
+        if len(written) == 1 and has_no_other_output and backend.describe(result):  # Its new value.
             return Outcome(None, (rounded(result, _spec_on_device(plan, written[0])),))
         if specs and not isinstance(result, list | tuple):
             result = rounded(result, specs[0])
@@ -97,14 +98,14 @@ def _by_kernel(plan: "Plan", kernel: Callable[..., Any], fallback: Computation) 
     return compute
 
 
-def _spec_on_device(like: "Plan", array: Any) -> TensorSpec:
-    spec = _cells_of(like).describe(array)
+def _spec_on_device(plan: "Plan", array: Any) -> TensorSpec:
+    spec = _cells_of(plan).describe(array)
     assert spec is not None
-    return spec.with_device(like.device)
+    return spec.with_device(plan.device)
 
 
-def _run_builtin(like: "Plan", name: str, values: list[Any], out: TensorSpec | None) -> Outcome:
-    """A call whose inputs need no casts, from below the stages. An index must hold no array."""
+def _run_builtin(plan: "Plan", name: str, values: list[Any], out: TensorSpec | None) -> Outcome:
+    """Run a built-in on the device of a plan, with no stages: no casts, and no array as index."""
     op = get_op_def(name)
     casts: list[InputCasts] = []
     specs = []
@@ -114,11 +115,11 @@ def _run_builtin(like: "Plan", name: str, values: list[Any], out: TensorSpec | N
             specs.append(value)
             casts.append((None,) * len(value))
         else:
-            specs.append(spec := _spec_on_device(like, value))
+            specs.append(spec := _spec_on_device(plan, value))
             arg = op.args[position].name
-            casts.append(OperandCasts(arg, rule, "tensor", like.device, (spec.dtype,), None))
-    plan = attrs.evolve(
-        like,
+            casts.append(OperandCasts(arg, rule, "tensor", plan.device, (spec.dtype,), None))
+    builtin_plan = attrs.evolve(
+        plan,
         op=op,
         casts=tuple(casts),
         input_specs=tuple(specs),
@@ -126,15 +127,15 @@ def _run_builtin(like: "Plan", name: str, values: list[Any], out: TensorSpec | N
         out_type=None if out is None else TENSOR,
         out_specs=() if out is None else (out,),
     )
-    return computation_for(plan)(values)
+    return computation_for(builtin_plan)(values)
 
 
-def cast_on_device(like: "Plan", array: Any, dtype: Number) -> Any:
+def _cast_on_device(plan: "Plan", array: Any, dtype: Number) -> Any:
     """A copy in a dtype, on the device of a plan."""
-    out = _spec_on_device(like, array).with_dtype(dtype)
-    return _run_builtin(like, "astype", [array, dtype, True, None], out).result
+    out = _spec_on_device(plan, array).with_dtype(dtype)
+    return _run_builtin(plan, "astype", [array, dtype, True, None], out).result
 
 
-def with_part(like: "Plan", array: Any, key: tuple[Any, ...], part: Any) -> Any:
+def with_part(plan: "Plan", array: Any, key: tuple[Any, ...], part: Any) -> Any:
     """A copy in which ``array[key]`` is ``part``, on the device of a plan."""
-    return _run_builtin(like, "setitem", [array, key, part], None).written[0]
+    return _run_builtin(plan, "setitem", [array, key, part], None).written[0]

@@ -8,7 +8,7 @@ from ops.binding import bind
 from ops.dtype import Kind
 from ops.errors import DefinitionError, DispatchValueError, shown
 from pynative.backend import BACKENDS
-from pynative.backend.cells import Cell, map_nested, written_in
+from pynative.backend.cells import Cell, flatten, map_nested, written_in
 from pynative.mode import current_mode
 from pynative.plan.computations import computation_for, with_part
 
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 
 
 def kernel_in_cells(plan: "Plan") -> Callable[..., Any]:
-    """It has the op's signature, takes cells, and gives cells."""
+    """A function with the op's signature, which takes cells and gives cells."""
     op, compute, describe = plan.op, computation_for(plan), BACKENDS[plan.device].describe
     is_view, gives_back = _is_view(plan), plan.gives_back_input
-    is_getitem, is_setitem = (op.trusted and op.name == each for each in ("getitem", "setitem"))
+    is_getitem = op.trusted and op.name == "getitem"
+    is_setitem = op.trusted and op.name == "setitem"
 
     def run(*args: Any, **kwargs: Any) -> Any:
         values = bind(op, args, kwargs)
@@ -70,15 +71,14 @@ def _array_of(value: Any) -> Any:
 
 
 def _is_same_part(target: Cell, key: tuple[Any, ...], value: Any) -> bool:
-    """As at the end of ``x[key] += 1``, when the view has been written through already."""
+    """Whether ``value`` is ``target[key]`` itself, as at the end of ``x[key] += 1``."""
     is_child = type(value) is Cell and value.parent is not None and value.parent() is target
     return is_child and value.key == key
 
 
 def _cells_read(plan: "Plan", values: list[Any], targets: list[Cell]) -> set[Cell]:
-    """Those that a built-in reads before it writes. A user's kernel may read at any time."""
-    inputs: list[Any] = []
-    map_nested(inputs.append, [values[position] for position in plan.op.input_positions])
+    """The cells that a built-in reads before it writes. A user's kernel may read at any time."""
+    inputs = flatten([values[position] for position in plan.op.input_positions])
     cells = [each for each in inputs if type(each) is Cell]
     if plan.op.trusted:
         return set(cells).difference(targets)
@@ -100,7 +100,7 @@ def _reach_of_write(plan: "Plan", target: Cell, read: set[Cell]) -> tuple[Cell |
     missed = {x for x in read if x.parent and x.parent() is (parent or target)}
     known = {target, parent or target, *missed}
     if not known.issuperset(target.relatives):
-        gc.collect()
+        gc.collect()  # The other views may be garbage.
     if not known.issuperset(target.relatives):
         name = plan.op.args[plan.op.written_positions[0]].name
         raise DispatchValueError(

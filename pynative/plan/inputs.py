@@ -19,9 +19,9 @@ class OperandCasts:
     input_rule: Input
     kind: Literal["tensor", "number", "numpy scalar"]
     device: Device
-    """The one that it comes from."""
+    """The device that it comes from."""
     dtypes: tuple[Number, ...]
-    """Its own, and each that it is cast to. The op's kernel gets the last."""
+    """Its own dtype, and each that it is cast to. The op's kernel gets the last."""
     layouts: tuple[TensorSpec, TensorSpec] | None
     """Its spec as it comes and as the kernel wants it, if either has a format."""
 

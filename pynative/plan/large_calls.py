@@ -25,7 +25,7 @@ _Casts = dict[int, tuple[Number, ...]]
 
 
 def casting_kernel(plan: "Plan") -> Kernel | None:
-    """It gets tensors as they are, and gives the bits of the usual way. None if that is better."""
+    """A kernel on uncast tensors, with the same bits as casting first. None if that is quicker."""
     op, specs = plan.op, plan.out_specs
     if not specs or (specs[0].size or 0) <= _LARGE or not op.trusted or plan.device is not CPU:
         return None
@@ -73,7 +73,7 @@ def _in_place(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:
     if out.dtype not in HALVES or not is_in_float32 or halves.compiled is None:
         return None
     kernel = _by_elements(plan, tensors, out)
-    return kernel and blocks.then_written(kernel)
+    return None if kernel is None else blocks.then_written(kernel)
 
 
 def _by_rows(plan: "Plan", tensors: _Casts, out: TensorSpec) -> Kernel | None:

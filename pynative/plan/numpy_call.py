@@ -22,14 +22,14 @@ _RULES = ("infer", "infer_call", "whole_axes", "whole_axes_call", "default_dtype
 
 
 class NumpyCall:
-    """It runs the plan's twin on the CPU, for inputs of any shape, and writes none of them."""
+    """Runs a copy of the plan on the CPU, for inputs of any shape. It writes none of them."""
 
     def __init__(self, plan: "Plan") -> None:
         out_specs = plan.out_specs and tuple(map(_of_any_shape, plan.out_specs))
         casts = _from_cpu(plan.casts)
-        twin = attrs.evolve(plan, device=CPU, casts=casts, input_specs=(), out_specs=out_specs)
-        twin.is_taped = False  # A tape hears of the whole call.
-        self.plan = prepare(twin)
+        on_cpu = attrs.evolve(plan, device=CPU, casts=casts, input_specs=(), out_specs=out_specs)
+        on_cpu.is_taped = False  # A tape records the whole call, and not each block.
+        self.plan = prepare(on_cpu)
 
     def __call__(self, values: list[Any]) -> Outcome:
         plan = self.plan
@@ -41,9 +41,8 @@ class NumpyCall:
         for position, casts in zip(plan.op.input_positions, plan.casts, strict=True):
             values[position] = _as_tensors(values[position], casts)
         result = run_plan(plan, values)
-        return Outcome(
-            map_nested(lambda x: x._data if isinstance(x, Tensor) else x, result), written
-        )
+        arrays = map_nested(lambda x: x._data if isinstance(x, Tensor) else x, result)
+        return Outcome(arrays, written)
 
     def __reduce__(self) -> tuple[Any, ...]:
         plan, op = self.plan, self.plan.op

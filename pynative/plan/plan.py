@@ -8,7 +8,7 @@ from attrs import field
 
 from ops.device import Device
 from ops.op_def import AnyOp
-from ops.out_type import OutType
+from ops.out_type import ANY, TENSOR, OutType
 from ops.spec import TensorSpec
 from pynative.plan import loading
 from pynative.plan.inputs import InputCasts, OperandCasts, operands_in
@@ -32,7 +32,7 @@ class Plan:
     is_taped: bool = False
     """Whether it tells the mode's tapes of each call."""
     recipe: Any = field(default=None, init=False, repr=False)
-    """What a tape has worked out from the rest."""
+    """How to differentiate the call: a ``grad.steps.Recipe``, which the first tape sets."""
 
     # The steps that `run_plan` takes. `prepare` derives them from the fields above.
 
@@ -54,16 +54,27 @@ class Plan:
     finish: Callable[["Plan", Any, Sequence[Any]], Any] = field(init=False, repr=False)
     """From the kernel's result and the caller's values to what the caller gets."""
     out_spec: TensorSpec = field(init=False, repr=False)
-    """The one output's, where ``finish`` is ``finish_plain``."""
+    """The spec of the one output. It is set only where ``finish`` is ``finish_plain``."""
     out_dtype: Any = field(init=False, repr=False)
     """Its dtype as NumPy has it, if the kernel is trusted too. Else None."""
     is_view: bool = field(init=False, repr=False)
-    """The op's ``view``, where it is quicker to read."""
+    """A copy of ``op.view``, which is quicker to read here."""
 
     @property
     def operands(self) -> list[OperandCasts]:
         """The casts of each tensor and number, those in sequences and indices too."""
         return list(operands_in(self.casts))
+
+    @property
+    def has_known_shapes(self) -> bool:
+        """Whether every size of every output is predicted."""
+        specs = self.out_specs
+        return specs is not None and all(x.shape is not None and None not in x.shape for x in specs)
+
+    @property
+    def gives_one_tensor(self) -> bool:
+        """Whether the result is predicted to be a tensor, and not a sequence of them."""
+        return self.out_type is TENSOR or (self.out_type is ANY and len(self.out_specs or ()) == 1)
 
     @property
     def gives_view(self) -> bool:
@@ -84,10 +95,10 @@ class Plan:
         """Whether the result is the first input itself: a write's, or that of a needless cast."""
         if not self.gives_view:
             return False
-        is_unchanged = self.out_specs == self.input_specs[:1]
-        return (self.op.writes and self.op.trusted) or (
-            (self.op.writes or self.op.any_format) and is_unchanged
-        )
+        op = self.op
+        if op.writes and op.trusted:
+            return True
+        return (op.writes or op.any_format) and self.out_specs == self.input_specs[:1]
 
     def on_numpy(self) -> NumpyCall:
         """A picklable function that does the whole call on ndarrays, or on blocks of them."""

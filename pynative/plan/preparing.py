@@ -19,15 +19,17 @@ Kernel = Callable[..., Any]
 
 
 def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
-    """Fill in a plan's steps. A ``similar`` plan has the same casts, and lends what it can."""
+    """Fill in a plan's steps. A ``similar`` plan has the same casts, and may lend its loaders."""
     op = plan.op
     backends_kernel = _backends_kernel(plan)
     plan.is_backends_kernel = backends_kernel is not None
     large_kernel = None if backends_kernel else casting_kernel(plan)
     plan.casts_in_kernel = large_kernel is not None
-    if similar and _who_casts(similar) != _who_casts(plan):
-        similar = None
-    plan.loaders = similar.loaders if similar else loading.loaders(plan)
+    # Both plans are for one device, so both or neither have a backend's kernel.
+    if similar and similar.casts_in_kernel == plan.casts_in_kernel:
+        plan.loaders = similar.loaders
+    else:
+        plan.loaders = loading.loaders(plan)
     plan.arguments = [None] * len(op.args)
     for position in op.planned_positions:
         plan.arguments[position] = plan.attributes[op.args[position].name]
@@ -35,7 +37,7 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
 
     plan.kernel = backends_kernel or large_kernel or _own_kernel(plan)
     if op.is_variadic:
-        plan.kernel = _spreading_last(plan.kernel)
+        plan.kernel = _unpacking_last_argument(plan.kernel)
     plan.is_simple = op.trusted and not plan.keywords and not op.writes
     # A view computes nothing, and a cast is quiet by itself. A user's kernel may warn.
     plan.needs_quiet = op.trusted and (op.writes or not op.view)
@@ -48,19 +50,15 @@ def prepare(plan: "Plan", similar: "Plan | None" = None) -> "Plan":
         if dtype in HALVES and _is_widened(plan):  # Rounding is quicker here than in `finish`.
             plan.kernel = rounding_to(dtype, plan.kernel)
     if plan.is_taped:
-        plan.finish, plan.out_dtype = results.recording(plan), None
+        plan.finish, plan.out_dtype = results.taped_finish(plan), None
     return plan
 
 
 def _backends_kernel(plan: "Plan") -> Kernel | None:
-    """One that does the whole call. On the CPU, the plan casts and calls the op's own."""
+    """A kernel that does the whole call. None on the CPU, where the plan makes the casts."""
     if plan.device is CPU:
         return None
     return meta.kernel(plan) if plan.device is META else kernel_in_cells(plan)
-
-
-def _who_casts(plan: "Plan") -> tuple[bool, bool]:
-    return plan.is_backends_kernel, plan.casts_in_kernel
 
 
 def _own_kernel(plan: "Plan") -> Kernel:
@@ -82,13 +80,14 @@ def _ends_in_default(plan: "Plan") -> bool:
     return is_planned and plan.arguments[-1] is plan.op.defaults[len(plan.arguments) - 1]
 
 
-def _spreading_last(kernel: Kernel) -> Kernel:
+def _unpacking_last_argument(kernel: Kernel) -> Kernel:
     return lambda *args, **kwargs: kernel(*args[:-1], *args[-1], **kwargs)
 
 
 def _is_widened(plan: "Plan") -> bool:
     """Whether a built-in's own kernel computes a new 16-bit result in float32."""
     op = plan.op
-    if not op.trusted or not op.widen or op.writes or any(_who_casts(plan)):
+    is_own_kernel = not plan.is_backends_kernel and not plan.casts_in_kernel
+    if not op.trusted or not op.widen or op.writes or not is_own_kernel:
         return False
     return op.widen is True or any(each.kind == "number" for each in plan.operands)

@@ -71,7 +71,7 @@ def finish(plan: "Plan", result: Any, values: Values) -> Any:
     if out_type is TENSOR and not is_several and (specs is None or len(specs) == 1):
         output = _output(plan, "the output", result, specs[0] if specs else None, values)
         if op.writes:
-            _separate(plan, [output], values)
+            _copy_overlapping(plan, [output], values)
         return output
 
     count = len(specs) if specs is not None else out_type and out_type.count
@@ -85,11 +85,11 @@ def finish(plan: "Plan", result: Any, values: Values) -> Any:
         _output(plan, f"output {i}", each, specs[i] if specs else None, values)
         for i, each in enumerate(result)
     ]
-    _separate(plan, outputs, values)
+    _copy_overlapping(plan, outputs, values)
     return getattr(out_type.container, "_make", out_type.container)(outputs)
 
 
-def recording(plan: "Plan") -> Callable[["Plan", Any, Values], Any]:
+def taped_finish(plan: "Plan") -> Callable[["Plan", Any, Values], Any]:
     """A plan's ``finish``, which then tells the tapes. A tape may swap it for a quicker one."""
     finish_alone = plan.finish
 
@@ -140,7 +140,7 @@ def _output(
     else:
         array, found = result, _described(plan, name, result)
         predicted = predicted or _default_prediction(op, found.dtype, first)
-    spec = _held_to(op, name, found, predicted).with_device(plan.device)
+    spec = _checked_spec(op, name, found, predicted).with_device(plan.device)
 
     viewed = first if op.view and first is not None and first.device is plan.device else None
     if viewed is not None and result is viewed._data and spec == viewed._spec:
@@ -193,7 +193,7 @@ def _rounded(op: AnyOp, array: Array, predicted: TensorSpec) -> Array:
 def _laid_out(
     op: AnyOp, array: Array, result: Any, first: Tensor | None, predicted: TensorSpec
 ) -> tuple[Array, bool]:
-    """An output that is in its input's format, in the predicted one, and whether it was moved."""
+    """Convert an output from its input's format to the predicted one. Also say if it changed."""
     source = spec_of((), bool_) if first is None else first._spec  # A number is 0-d and plain.
     if array.shape != source.device_shape:
         return array, False
@@ -204,7 +204,7 @@ def _laid_out(
     return relayout(array, source, predicted), True
 
 
-def _held_to(op: AnyOp, name: str, found: TensorSpec, predicted: TensorSpec) -> TensorSpec:
+def _checked_spec(op: AnyOp, name: str, found: TensorSpec, predicted: TensorSpec) -> TensorSpec:
     """The spec of an output whose buffer is ``found``, with no size left unknown."""
     expected = predicted.shape if predicted.layout is None else predicted.device_shape
     if found.dtype is predicted.dtype and found.shape == expected:
@@ -226,7 +226,7 @@ def _fits(shape: Shape, expected: Shape | None) -> bool:
     return same_rank and all(n in (None, m) for n, m in zip(expected, shape, strict=True))
 
 
-def _separate(plan: "Plan", outputs: list[Tensor], values: Values) -> None:
+def _copy_overlapping(plan: "Plan", outputs: list[Tensor], values: Values) -> None:
     """Copy those outputs of a user's kernel that share memory, but for declared views."""
     op = plan.op
     if op.trusted or plan.device is not CPU:

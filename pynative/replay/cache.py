@@ -17,7 +17,7 @@ Key = tuple[object, ...]
 
 
 class PlanCache:
-    """Both tables are bounded, and emptied in one step, which is safe under threads."""
+    """Plans and families. A full table is emptied in one step, which is safe under threads."""
 
     def __init__(self, op: AnyOp) -> None:
         self.op = op

@@ -46,7 +46,7 @@ class Calls:
     defaults_after: dict[int, Args]
     """For each number of positional arguments that makes a whole call, the other values."""
 
-    # The compiled replay reads slots alone, so these of the op's facts are here too.
+    # Copies of the op's attributes, since the compiled replay can read only slots.
     positional: int
     defaults: Args
     keyword_positions: dict[str, int]
@@ -120,11 +120,7 @@ class Calls:
         key = None if values is None else self._key(values)
         info = pipeline.begin(self.op, args, kwargs, mode)
         plan = pipeline.run(info, mode)
-        # The mode has changed if a scope ended meanwhile, or another thread's tape.
-        is_same_mode = key and isinstance(key[0], str) and key[0] == mode.key
-        if plan and key and is_same_mode and NO_KEY not in key:
-            if plan.is_taped != str(key[0]).endswith(TAPED):
-                return info.result
+        if plan and key and NO_KEY not in key and _is_for_mode(plan, key[0], mode):
             self.cache.learn(key, values or (), info, plan)
         return info.result
 
@@ -151,3 +147,10 @@ class Calls:
         info = pipeline.begin(self.op, args, kwargs, mode, caller(frame))
         pipeline.run(info, mode, pipeline.WITHOUT_DATA)
         return info
+
+
+def _is_for_mode(plan: Plan, mode_key: object, mode: Mode) -> bool:
+    """False if the mode changed during the call, as when a scope or another thread's tape ended."""
+    if not isinstance(mode_key, str) or mode_key != mode.key:
+        return False
+    return plan.is_taped == mode_key.endswith(TAPED)

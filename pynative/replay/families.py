@@ -44,7 +44,8 @@ def family_key(op: AnyOp, key: tuple[object, ...], values: Sequence[Any]) -> obj
 def _without_shape(value: Any) -> object:
     if isinstance(value, Tensor):
         spec = value._spec
-        return spec.dtype, spec.layout, spec.device, spec.ndim == 0  # Torch's rules tell 0-d.
+        # Under torch's rules, a 0-d tensor promotes differently.
+        return spec.dtype, spec.layout, spec.device, spec.ndim == 0
     if type(value) is tuple or type(value) is list:
         return tuple(map(_without_shape, value))
     return type(value)

@@ -22,7 +22,7 @@ NO_KEY = object()
 
 BASIC_INDEX_TYPES = frozenset({int, slice, type(None), type(...)})
 _KEYED_BY_VALUE = (Number, str, int, bytes, type, enum.Enum, np.dtype, np.integer, np.bool_)
-_DEEPEST = 4  # A few nested lists can stand for any number of items.
+_DEEPEST = 4  # Lists that share their members can hold exponentially many items.
 
 
 def key_functions(op: AnyOp) -> tuple[KeyFunction, ...]:
@@ -77,7 +77,7 @@ def index_key(index: Any) -> object:
 
 
 def unplanned_key(value: Any) -> object:
-    """An attribute that no stage decides by may change from call to call."""
+    """Always None: no stage depends on this attribute, so one plan serves all its values."""
     return None
 
 

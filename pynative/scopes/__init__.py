@@ -83,14 +83,14 @@ class autocast(Scope[None]):
             raise reworded(error, before="autocast: ") from None
 
     def __repr__(self) -> str:
-        keep = list(self.keep_float32)
         options = {
-            "level": self.level != "auto" and self.level,
+            "level": None if self.level == "auto" else self.level,
             "rules": self.rules,
-            "keep_float32": keep,
+            "keep_float32": list(self.keep_float32),
         }
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
-        return f"pn.autocast({f'pn.{self.dtype}' if self.dtype else None}{given})"
+        dtype = f"pn.{self.dtype}" if self.dtype else "None"
+        return f"pn.autocast({dtype}{given})"
 
     def _open(self) -> Layer:
         policy = None

@@ -18,7 +18,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 class Scope(abc.ABC, Generic[T]):
-    """It holds no state of an entry, so one object can be entered twice, or by two threads."""
+    """The base of scopes. It keeps no state for an entry, so it can be nested or shared."""
 
     _has_met_a_generator = False  # Until it has, leaving need not look at the caller's frame.
 
@@ -57,7 +57,7 @@ class Scope(abc.ABC, Generic[T]):
 
 
 def _calling_generator() -> int | None:
-    """What tells a generator's entry into a scope from other entries into the same object."""
+    """The ``id`` of the frame that enters or leaves a scope, if that frame can be suspended."""
     try:
         frame = sys._getframe(2)
     except ValueError as error:  # No Python code made the call, as when `atexit` did.
@@ -115,7 +115,7 @@ def _covered_async_generator(scope: Scope[Any], function: Callable[..., Any]) ->
 
 
 def _covered_result(scope: Scope[Any], result: Any) -> Any:
-    """A callable object, or another decorator, hides that a function's body is still to run."""
+    """Cover a returned generator or coroutine, as from a callable object or another decorator."""
     if inspect.isasyncgen(result):
         return _covered_async_generator(scope, lambda: result)()
     is_generator = inspect.isgenerator(result)

@@ -42,7 +42,7 @@ def describe(array: Any) -> TensorSpec | None:
 
 def from_numpy(array: Array) -> da.Array:
     """A copy, in chunks of Dask's ``array.chunk-size``."""
-    chunks = creating.usual_chunks(array.shape, array.dtype)
+    chunks = creating.default_chunks(array.shape, array.dtype)
     if array.size > 1 and not any(array.strides):  # One value that is repeated needs no room.
         return creating.filled(from_numpy(np.array(array.flat[0])), chunks)
     return da.from_array(np.array(array, order="C"), chunks, new_name("array"), asarray=False)
@@ -58,17 +58,15 @@ def to_numpy(array: da.Array) -> Array:
 def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | None:
     """A function that adds the call to a graph. None where values are needed at once."""
     op = plan.op
-    for spec in (
-        *(plan.out_specs or ()),
-        *(x for each in plan.operands for x in each.layouts or ()),
-    ):
+    laid_out_inputs = [spec for each in plan.operands for spec in each.layouts or ()]
+    for spec in (*(plan.out_specs or ()), *laid_out_inputs):
         if spec.layout is not None:
             raise DispatchValueError(
                 f"the device 'dask' has no formats, such as {spec.format}.\n"
                 "Use a plain tensor, or move it first with to_device('cpu')."
             )
     technique = TECHNIQUES.get(op.name, along_free_axes) if op.trusted else along_free_axes
-    if not _can_wait(plan):
+    if not _can_be_lazy(plan):
         return None
 
     def compute(values: list[Any]) -> Outcome:
@@ -80,15 +78,13 @@ def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | Non
     return compute
 
 
-def _can_wait(plan: "Plan") -> bool:
-    """Whether its outputs' specs are known, and it gives the same each time that it is computed."""
-    op, specs = plan.op, plan.out_specs
+def _can_be_lazy(plan: "Plan") -> bool:
+    """Whether a call's output specs are known, and it gives the same each time it is computed."""
+    op = plan.op
     if op.random:
         return False
     if plan.out_type is None:
         return op.writes and op.returns is None
-    if specs is None:
+    if plan.out_specs is None:
         return op.elementwise and plan.out_type.count is not None
-    return all(x.shape is not None and None not in x.shape for x in specs) or indexing.is_one_mask(
-        plan
-    )
+    return plan.has_known_shapes or indexing.is_one_mask(plan)

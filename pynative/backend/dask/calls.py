@@ -53,7 +53,7 @@ class Task:
     op_name: str
     location: str
     is_trusted: bool
-    name: str = attrs.field(default=attrs.Factory(lambda self: new_name(self.op_name), True))
+    name: str = attrs.Factory(lambda self: new_name(self.op_name), takes_self=True)
 
     def __dask_tokenize__(self) -> str:
         return self.name
@@ -65,17 +65,18 @@ class Task:
     def __call__(self, *blocks: Any) -> Any:
         context = quiet() if self.is_trusted else contextvars.Context()
         try:
-            return _checked_to_travel(context.run(self.function, *map(_lone_block, blocks)))
+            return _checked_for_cluster(context.run(self.function, *map(_unwrap_block, blocks)))
         except Exception as error:
             is_refusal = self.is_trusted or isinstance(error, DispatchError)
-            refusal, where = as_refusal(error) if is_refusal else None, f"called at {self.location}"
+            refusal = as_refusal(error) if is_refusal else None
+            where = f"called at {self.location}"
             if refusal is None:
                 error.add_note(f"Raised by the kernel of {self.op_name}, {where}.")
                 raise
             raise type(refusal)(f"{self.op_name}: {refusal}\nIt was {where}.") from None
 
 
-def _checked_to_travel(block: Any) -> Any:
+def _checked_for_cluster(block: Any) -> Any:
     """A cluster sends a dtype by a code that NumPy cannot read for float8_e5m2, and then hangs."""
     if isinstance(block, np.ndarray) and block.dtype.str[1:] == "f1":
         with contextlib.suppress(ImportError, ValueError):  # This is no worker of a cluster.
@@ -84,7 +85,7 @@ def _checked_to_travel(block: Any) -> Any:
     return block
 
 
-def _lone_block(block: Any) -> Any:
+def _unwrap_block(block: Any) -> Any:
     """Dask puts a block in a list for each axis that the result lacks. It may give a scalar."""
     while type(block) is list:
         (block,) = block
@@ -97,6 +98,8 @@ class _Slot:
 
 @attrs.frozen
 class _OnBlocks:
+    """A call whose ``values`` have a ``_Slot`` for each block."""
+
     on_numpy: Callable[[list[Any]], Outcome]
     values: list[Any]
 
@@ -135,11 +138,11 @@ class Call:
 
     @property
     def arrays(self) -> list[da.Array]:
-        """The operands that are no numbers."""
+        """The operands that are Dask arrays, and not numbers."""
         return [each for each in self.operands if isinstance(each, da.Array)]
 
     def dtypes(self, index: int) -> tuple[Number, ...]:
-        """Those that an operand is cast through."""
+        """The dtypes that an operand is cast through."""
         return self.plan.operands[index].dtypes
 
     def task(self, function: Callable[..., Any]) -> Task:
@@ -167,4 +170,4 @@ class Call:
 
 
 Technique = Callable[[Call], Any]
-"""It gives the call's result, or an ``Outcome``."""
+"""How one op builds its graph. It gives the call's result, or an ``Outcome``."""

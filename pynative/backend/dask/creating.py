@@ -1,4 +1,4 @@
-"""Creation, chunk by chunk: each block is made from its place in the whole."""
+"""Creation, chunk by chunk: each block is made from its position in the whole."""
 
 import math
 import operator
@@ -18,6 +18,7 @@ from pynative.backend.dask.calls import Call, Task, Technique
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     Chunks,
+    Shape,
     converted,
     even_chunks,
     from_tasks,
@@ -25,11 +26,9 @@ from pynative.backend.dask.graphs import (
     starts_of,
 )
 
-Shape = tuple[int, ...]
 
-
-def runs_of(shape: Shape, most: int) -> Chunks:
-    """Chunks of up to ``most`` elements, each of which is one run of the C order."""
+def contiguous_chunks(shape: Shape, most: int) -> Chunks:
+    """Chunks of up to ``most`` elements, each of which is contiguous in C order."""
     return tuple(
         even_chunks(size, max(most // max(math.prod(shape[axis + 1 :]), 1), 1))
         for axis, size in enumerate(shape)
@@ -41,12 +40,12 @@ def chunk_size(dtype: np.dtype[Any]) -> int:
     return int(parse_bytes(dask.config.get("array.chunk-size"))) // dtype.itemsize
 
 
-def usual_chunks(shape: Shape, dtype: np.dtype[Any]) -> Chunks:
+def default_chunks(shape: Shape, dtype: np.dtype[Any]) -> Chunks:
     """Whole rows, as many as a chunk holds."""
-    return runs_of(shape, chunk_size(dtype))
+    return contiguous_chunks(shape, chunk_size(dtype))
 
 
-def by_place(task: Task, chunks: Chunks, dtype: Any, *inputs: da.Array) -> da.Array:
+def from_positions(task: Task, chunks: Chunks, dtype: Any, *inputs: da.Array) -> da.Array:
     """Each block is ``task(starts, shape, *blocks)``. An input is 0-d, or has these chunks."""
     starts = list(map(starts_of, chunks))
 
@@ -63,7 +62,9 @@ def _full_block(starts: Shape, shape: Shape, value: Array) -> Array:
 
 def filled(value: da.Array, chunks: Chunks) -> da.Array:
     """A 0-d array, repeated."""
-    return by_place(Task(_full_block, "full", "", is_trusted=True), chunks, value.dtype, value)
+    return from_positions(
+        Task(_full_block, "full", "", is_trusted=True), chunks, value.dtype, value
+    )
 
 
 def _full(call: Call) -> da.Array:
@@ -78,7 +79,7 @@ def _full(call: Call) -> da.Array:
 
 
 def _chunks_for(call: Call) -> Chunks:
-    return usual_chunks(call.out.shape, call.out.dtype.dtype)
+    return default_chunks(call.out.shape, call.out.dtype.dtype)
 
 
 def _range_block(part: Callable[..., Array], starts: Shape, shape: Shape) -> Array:
@@ -89,7 +90,7 @@ def _vector(part: Callable[..., Array], call: Call) -> da.Array:
     """``part`` gives the elements in a range of indices."""
     attributes = {name: value for name, value in call.values.items() if name != "device"}
     task = call.task(partial(_range_block, partial(part, **attributes)))
-    return by_place(task, _chunks_for(call), call.out.dtype.dtype)
+    return from_positions(task, _chunks_for(call), call.out.dtype.dtype)
 
 
 def _eye_block(k: int, dtype: Number, starts: Shape, shape: Shape) -> Array:
@@ -99,7 +100,7 @@ def _eye_block(k: int, dtype: Number, starts: Shape, shape: Shape) -> Array:
 
 def _eye(call: Call) -> da.Array:
     task = call.task(partial(_eye_block, call["k"], call["dtype"]))
-    return by_place(task, _chunks_for(call), call.out.dtype.dtype)
+    return from_positions(task, _chunks_for(call), call.out.dtype.dtype)
 
 
 def _random_block(
@@ -111,12 +112,12 @@ def _random_block(
 
 def drawn(name: str, draw: Callable[..., Any], source: Any, shape: Shape, dtype: Number) -> Any:
     """Random values, with a stream for each chunk. None if one chunk holds them all."""
-    chunks = usual_chunks(shape, dtype.dtype)
+    chunks = default_chunks(shape, dtype.dtype)
     if all(len(each) == 1 for each in chunks):
         return None
     seed = source.integers(1 << 63, size=2).tolist()
     task = Task(partial(_random_block, draw, seed, dtype), name, "", is_trusted=True)
-    return by_place(task, chunks, dtype.dtype)
+    return from_positions(task, chunks, dtype.dtype)
 
 
 _FILLED = "zeros ones empty full zeros_like ones_like empty_like full_like"

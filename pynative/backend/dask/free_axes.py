@@ -12,10 +12,9 @@ import numpy as np
 from ops.casting import Array
 from ops.errors import DefinitionError, reraise_if_from_signal, shown
 from ops.infer import tensors_in
-from ops.out_type import ANY, TENSOR
 from ops.spec import TensorSpec, shape_text, spec_of
 from ops.whole_axes import free_axes
-from pynative.backend.cells import Outcome, map_nested, written_in
+from pynative.backend.cells import Outcome, flatten, map_nested, written_in
 from pynative.backend.dask.calls import Call
 from pynative.backend.dask.graphs import Labels, aligned, blockwise
 
@@ -24,7 +23,7 @@ Output = tuple[Labels, Any, Any]
 
 
 def along_free_axes(call: Call) -> Outcome:
-    """The call as blocks of the same call. Free axes are labelled by their place from the end."""
+    """Run the whole call on each block. Free axes are labelled by their position from the end."""
     plan, written = call.plan, written_in(call.plan, list(call.values.values()))
     specs = plan.out_specs if plan.out_specs is not None else _specs_by_trying(call)
     labels = _labels_of_operands(call, written, specs)
@@ -33,8 +32,8 @@ def along_free_axes(call: Call) -> Outcome:
 
     # The result of `x += y` is x itself, which is among the written inputs.
     skipped = len(specs) if plan.gives_back_input and written else 0
-    landings = _labels_of_outputs(call, labels, specs)
-    outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(landings, specs, strict=True)]
+    per_output = _labels_of_outputs(call, labels, specs)
+    outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(per_output, specs, strict=True)]
     del outputs[:skipped]
     places = {id(x): each for x, each in zip(call.arrays, own, strict=True)}
     outputs += [(places[id(x)], x.shape, x.dtype) for x in written]
@@ -50,13 +49,14 @@ def along_free_axes(call: Call) -> Outcome:
         results = [make(run, arrays, own, outputs[0])]
     else:  # Each block of this holds a tuple.
         together = make(run, arrays, own, (list(chunks), [0] * len(chunks), np.uint8))
-        pick = operator.itemgetter
-        results = [make(pick(i), [together], [list(chunks)], x) for i, x in enumerate(outputs)]
+        results = [
+            make(operator.itemgetter(i), [together], [list(chunks)], output)
+            for i, output in enumerate(outputs)
+        ]
     made, new_values = results[: len(specs) - skipped], tuple(results[len(specs) - skipped :])
-    is_single = plan.out_type is TENSOR or (plan.out_type is ANY and len(specs) == 1)
     if skipped or plan.out_type is None:
         return Outcome(None, new_values)
-    return Outcome(made[0] if is_single else tuple(made), new_values)
+    return Outcome(made[0] if plan.gives_one_tensor else tuple(made), new_values)
 
 
 def _run_block(
@@ -67,7 +67,7 @@ def _run_block(
     *blocks: Array,
 ) -> Any:
     result, written = call(*blocks)
-    made = [] if result is None else result if isinstance(result, list | tuple) else [result]
+    made = [] if result is None else list(flatten(result))
     found = [*made[skipped:], *written]
     sizes: dict[Hashable, int] = {}
     for own, block in zip(labels, blocks, strict=True):
@@ -96,8 +96,7 @@ def _specs_by_trying(call: Call) -> list[TensorSpec]:
         reraise_if_from_signal(error)
         firsts = da.compute(*(x[(slice(1),) * x.ndim] for x in call.arrays))
         result, _ = call.on_blocks()(*firsts)
-    arrays = result if isinstance(result, list | tuple) else [result]
-    return [TensorSpec(shape, each.dtype) for each in arrays]
+    return [TensorSpec(shape, each.dtype) for each in flatten(result)]
 
 
 def _labels_of_operands(call: Call, written: list[da.Array], out_specs: Any) -> list[Labels]:
@@ -122,21 +121,23 @@ def _labels_of_operands(call: Call, written: list[da.Array], out_specs: Any) -> 
 
 
 def _labels_of_outputs(call: Call, labels: list[Labels], specs: Any) -> list[Labels]:
-    """A free axis lands where an output grows, when ``infer`` is told of one more along it."""
+    """Find each free axis in the outputs: lengthen it by one, and see which ``infer`` lengthens."""
+    if not specs:
+        return []
     cut = set(itertools.chain(*labels)) - {None}
     if call.plan.op.elementwise:
         return [[i if i in cut else None for i in range(-each.ndim, 0)] for each in specs]
-    landings: list[list[Hashable]] = [[None] * each.ndim for each in specs]
-    for label in cut if specs else ():
+    per_output: list[list[Hashable]] = [[None] * each.ndim for each in specs]
+    for label in cut:
         grown_specs = _grown_outputs(call, labels, label)
-        for spec, grown, landing in zip(specs, grown_specs, landings, strict=True):
+        for spec, grown, own_labels in zip(specs, grown_specs, per_output, strict=True):
             growth = list(map(operator.sub, grown.shape, spec.shape))
             if grown.ndim != spec.ndim or [each for each in growth if each] != [1]:
                 raise DefinitionError(
                     f"whole_axes leaves an axis free that is not one axis of {shown(spec)}."
                 )
-            landing[growth.index(1)] = label
-    return landings  # type: ignore[return-value]
+            own_labels[growth.index(1)] = label
+    return per_output  # type: ignore[return-value]
 
 
 def _grown_outputs(call: Call, labels: list[Labels], label: Hashable) -> list[Any]:

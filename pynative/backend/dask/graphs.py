@@ -15,11 +15,12 @@ from ops.dtype import Number, from_numpy
 from pynative.backend.converting import cast_through
 from pynative.backend.dask.calls import Call, Task, new_name
 
+Shape = tuple[int, ...]
 Chunks = tuple[tuple[int, ...], ...]
 Labels = Sequence[Hashable]
 """One for each axis. Axes of one label are cut alike, and an axis labelled None is not cut."""
 
-_BRANCHES = 8
+_BRANCHES = 8  # How many blocks one task of a tree merges.
 
 
 def from_tasks(
@@ -39,11 +40,12 @@ def starts_of(chunks: tuple[int, ...]) -> list[int]:
 
 def even_chunks(size: int, most: int) -> tuple[int, ...]:
     """An axis in chunks of up to ``most``."""
-    return (most,) * (size // most) + ((size % most,) if size % most or not size else ())
+    count, rest = divmod(size, most)
+    return (most,) * count + ((rest,) if rest or not size else ())
 
 
 def rechunked(x: da.Array, chunks: Sequence[tuple[int, ...]]) -> da.Array:
-    """By plain tasks, which any scheduler can run again if a worker is lost."""
+    """x in other chunks, by plain tasks, which a scheduler can run again if a worker is lost."""
     if tuple(chunks) == x.chunks:
         return x
     if not x.size:  # Dask would leave it as it is.
@@ -52,7 +54,7 @@ def rechunked(x: da.Array, chunks: Sequence[tuple[int, ...]]) -> da.Array:
 
 
 def _chunks_with_whole_axes(x: da.Array, labels: Labels) -> list[tuple[int, ...]]:
-    """The other axes are cut finer, so that a block stays about as large as it was."""
+    """Chunks with each unlabelled axis whole, and the others finer, so a block keeps its size."""
     chunks = [
         own if label is not None else (sum(own),)
         for own, label in zip(x.chunks, labels, strict=True)
@@ -102,13 +104,11 @@ def blockwise(
 
     def keys(index: tuple[int, ...]) -> list[Any]:
         at = dict(zip(out_labels, index, strict=True))
-        return [
-            (
-                x.name,
-                *(at[label] if n > 1 else 0 for label, n in zip(own, x.numblocks, strict=True)),
-            )
-            for x, own in zip(arrays, labels, strict=True)
-        ]
+        found = []
+        for x, own in zip(arrays, labels, strict=True):
+            block = [at[label] if n > 1 else 0 for label, n in zip(own, x.numblocks, strict=True)]
+            found.append((x.name, *block))
+        return found
 
     # Dask fuses a new axis of size 1 wrongly with an axis that it is then broadcast along.
     if not arrays or (None, (1,)) in zip(out_labels, out_chunks, strict=True):
@@ -128,11 +128,6 @@ def blockwise(
     )
 
 
-def each_block(task: Task, x: da.Array, dtype: Any) -> da.Array:
-    """``task`` on each block, whose shape it keeps."""
-    return blockwise(task, [x], [range(x.ndim)], range(x.ndim), x.chunks, dtype)
-
-
 def _cast_block(dtypes: tuple[Number, ...], block: Array) -> Array:
     return cast_through(*dtypes)(block)
 
@@ -142,7 +137,8 @@ def converted(call: Call, x: da.Array, *dtypes: Number) -> da.Array:
     chain = [each for each, _ in itertools.groupby([from_numpy(x.dtype), *dtypes])]
     if len(chain) == 1:
         return x
-    return each_block(call.task(partial(_cast_block, tuple(chain))), x, chain[-1].dtype)
+    task, axes = call.task(partial(_cast_block, tuple(chain))), range(x.ndim)
+    return blockwise(task, [x], [axes], axes, x.chunks, chain[-1].dtype)
 
 
 def operand(call: Call, index: int = 0) -> da.Array:

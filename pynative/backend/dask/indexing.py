@@ -12,7 +12,7 @@ from ops.dtype import bool_, from_numpy
 from ops.spec import TensorSpec
 from pynative.backend.cells import Outcome
 from pynative.backend.dask.calls import Call, Technique
-from pynative.backend.dask.creating import filled, usual_chunks
+from pynative.backend.dask.creating import default_chunks, filled
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     aligned,
@@ -47,10 +47,8 @@ def _is_basic(key: Key) -> bool:
 def _masked(call: Call) -> da.Array:
     """The mask is computed at once, to count what it selects."""
     x, (mask,) = operand(call), call["key"]
-    x, mask = (
-        reshaped(call, x, (mask.size, *x.shape[mask.ndim :])),
-        reshaped(call, mask, (mask.size,)),
-    )
+    x = reshaped(call, x, (mask.size, *x.shape[mask.ndim :]))
+    mask = reshaped(call, mask, (mask.size,))
     labels = [range(x.ndim), [0]]
     (x, mask), _ = aligned([x, mask], labels)
     ones = ((1,) * mask.npartitions,)
@@ -65,12 +63,12 @@ def _masked(call: Call) -> da.Array:
 def _getitem(call: Call) -> Any:
     if _is_basic(call["key"]):
         x = operand(call)
-        return x[_spelled_out(call["key"], x.shape)]
+        return x[_normalized(call["key"], x.shape)]
     return _masked(call) if is_one_mask(call.plan) else along_free_axes(call)
 
 
-def _spelled_out(key: Key, shape: tuple[int, ...]) -> Key:
-    """With no ellipsis, a part for each axis, and every int and slice within its axis."""
+def _normalized(key: Key, shape: tuple[int, ...]) -> Key:
+    """The key with no ellipsis, a part for each axis, and every int and slice in bounds."""
     skipped = len(shape) - sum(each is not None and each is not ... for each in key)
     at = key.index(...) if ... in key else len(key)
     parts, sizes = [], iter(shape)
@@ -89,6 +87,7 @@ def _as_slice(steps: range) -> slice:
 
 
 def _with_part(block: Array, part: Array | None = None, *ends: int) -> Array:
+    """A copy with ``part`` written in. ``ends`` has a start, a stop and a step for each axis."""
     if part is None:
         return block
     block = block.copy()
@@ -97,8 +96,8 @@ def _with_part(block: Array, part: Array | None = None, *ends: int) -> Array:
 
 
 def _written(call: Call, x: da.Array, key: Key, value: da.Array) -> da.Array:
-    """x with ``value`` at a key of ints and slices. Only the blocks that it meets are copied."""
-    key = _spelled_out(key, x.shape)
+    """x with ``value`` at a key of ints and slices. Only the blocks that it overlaps are copied."""
+    key = _normalized(key, x.shape)
     selected = x[key].shape
     if 0 in selected:
         return x
@@ -110,31 +109,31 @@ def _written(call: Call, x: da.Array, key: Key, value: da.Array) -> da.Array:
     value = reshaped(call, value, tuple(map(len, chosen)))
     value = value[tuple(slice(None, None, 1 if each.step > 0 else -1) for each in chosen)]
 
-    met = [
-        _met_by(own, each if each.step > 0 else each[::-1])
+    overlaps = [
+        _overlaps(own, each if each.step > 0 else each[::-1])
         for own, each in zip(x.chunks, chosen, strict=True)
     ]
-    value = value.rechunk(tuple(tuple(map(len, own.values())) for own in met), method="tasks")
-    places = [{block: i for i, block in enumerate(own)} for own in met]
+    value = value.rechunk(tuple(tuple(map(len, own.values())) for own in overlaps), method="tasks")
+    places = [{block: i for i, block in enumerate(own)} for own in overlaps]
 
     def arguments(index: tuple[int, ...]) -> list[Any]:
-        if not all(map(dict.__contains__, met, index)):
+        if not all(map(dict.__contains__, overlaps, index)):
             return [(x.name, *index)]
-        parts = map(dict.__getitem__, met, index)
+        parts = map(dict.__getitem__, overlaps, index)
         ends = [end for each in parts for end in (each.start, each.stop, each.step)]
         return [(x.name, *index), (value.name, *map(dict.__getitem__, places, index)), *ends]
 
     return from_tasks(call.task(_with_part), x.chunks, x.dtype, arguments, x, value)
 
 
-def _met_by(chunks: tuple[int, ...], chosen: range) -> dict[int, range]:
-    """For each chunk that has some of a rising range, those places within it."""
-    met = {}
+def _overlaps(chunks: tuple[int, ...], chosen: range) -> dict[int, range]:
+    """For each chunk that an increasing range overlaps, the overlap in its own indices."""
+    overlaps = {}
     for block, (start, stop) in enumerate(itertools.pairwise(starts_of(chunks))):
         first, last = (max(-((chosen.start - end) // chosen.step), 0) for end in (start, stop))
         if part := chosen[first:last]:
-            met[block] = range(part[0] - start, part[-1] - start + 1, part.step)
-    return met
+            overlaps[block] = range(part[0] - start, part[-1] - start + 1, part.step)
+    return overlaps
 
 
 def _fill_where(mask: Array, block: Array, value: Array) -> Array:
@@ -159,7 +158,7 @@ def _add_at(call: Call) -> Any:
         return along_free_axes(call)
     dtype = call.out.dtype
     zero = da.from_array(np.zeros((), dtype.dtype), ())
-    zeros = filled(zero, usual_chunks(call.out.shape, dtype.dtype))
+    zeros = filled(zero, default_chunks(call.out.shape, dtype.dtype))
     return _written(call, zeros, call["key"], converted(call, operand(call), dtype))
 
 

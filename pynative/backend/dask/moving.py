@@ -12,9 +12,10 @@ from ops.casting import Array
 from ops.library._grad import along
 from ops.registry import get_op_def
 from pynative.backend.dask.calls import Call, Technique
-from pynative.backend.dask.creating import by_place, chunk_size, runs_of
+from pynative.backend.dask.creating import chunk_size, contiguous_chunks, from_positions
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
+    Shape,
     aligned,
     blockwise,
     converted,
@@ -22,8 +23,6 @@ from pynative.backend.dask.graphs import (
     operand,
     rechunked,
 )
-
-Shape = tuple[int, ...]
 
 
 def _by_own_kernel(call: Call) -> Any:
@@ -37,18 +36,18 @@ def _reshape_block(block: Array, *shape: int) -> Array:
 
 
 def reshaped(call: Call, x: da.Array, shape: Shape) -> da.Array:
-    """Through a vector, with blocks that are runs of the C order. Dask refuses uneven splits."""
+    """Reshape by way of a vector of contiguous blocks, since Dask refuses uneven splits."""
     if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
         bare = x[tuple(0 if n == 1 else slice(None) for n in x.shape)]
         return bare[tuple(None if n == 1 else slice(None) for n in shape)]
     most = math.prod(x.chunksize)
     if any(len(own) > 1 for own in x.chunks[1:]):
-        x = rechunked(x, runs_of(x.shape, most))
+        x = rechunked(x, contiguous_chunks(x.shape, most))
     keys, sizes = list(np.ndindex(x.numblocks)), _block_sizes(x.chunks)
     task = call.task(_reshape_block)
     vector = from_tasks(task, (sizes,), x.dtype, lambda i: [(x.name, *keys[i[0]]), -1], x)
 
-    chunks = runs_of(shape, most)
+    chunks = contiguous_chunks(shape, most)
     vector, counts = rechunked(vector, [_block_sizes(chunks)]), list(map(len, chunks))
 
     def arguments(index: Shape) -> list[Any]:
@@ -71,7 +70,7 @@ def _operands(call: Call) -> list[da.Array]:
 
 
 def joined(arrays: list[da.Array], axis: int) -> da.Array:
-    """They are cut alike first, so that Dask need not warn of doing so."""
+    """Concatenate. The arrays are cut alike first, or Dask would warn as it did so."""
     arrays = [each for each in arrays if each.shape[axis]] or arrays[:1]
     axis, rank = axis % arrays[0].ndim, arrays[0].ndim
     labels = [[f"part {n}" if i == axis else i for i in range(rank)] for n in range(len(arrays))]
@@ -94,7 +93,7 @@ def _broadcast_to(call: Call) -> da.Array:
     x = operand(call)
     x = x[(None,) * (len(shape) - x.ndim)]
     stretched = [size if own == 1 else 1 for size, own in zip(shape, x.shape, strict=True)]
-    cuts = runs_of(tuple(stretched), chunk_size(x.dtype) // math.prod(x.chunksize))
+    cuts = contiguous_chunks(tuple(stretched), chunk_size(x.dtype) // math.prod(x.chunksize))
     chunks = [
         cut if size == 1 else own for size, own, cut in zip(x.shape, x.chunks, cuts, strict=True)
     ]
@@ -125,9 +124,8 @@ def _roll(call: Call) -> da.Array:
     x, shift, axis = operand(call), call["shift"], call["axis"]
     rolled = reshaped(call, x, (x.size,)) if axis is None else x
     axes = axis if isinstance(axis, tuple) else (axis or 0,)
-    for one, steps in zip(
-        axes, shift if isinstance(shift, tuple) else (shift,) * len(axes), strict=True
-    ):
+    shifts = shift if isinstance(shift, tuple) else (shift,) * len(axes)
+    for one, steps in zip(axes, shifts, strict=True):
         cut = -steps % rolled.shape[one]
         ends = [rolled[along(one, rolled.ndim, part)] for part in (slice(cut, None), slice(cut))]
         rolled = joined(ends, one)
@@ -163,7 +161,7 @@ def _triangle_block(name: str, k: int, starts: Shape, shape: Shape, block: Array
 
 def _triangle(call: Call) -> da.Array:
     x, task = operand(call), call.task(partial(_triangle_block, call.plan.op.name, call["k"]))
-    return by_place(task, x.chunks, x.dtype, x)
+    return from_positions(task, x.chunks, x.dtype, x)
 
 
 _VIEWS = "permute_dims matrix_transpose swapaxes moveaxis flip split unstack"

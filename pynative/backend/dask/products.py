@@ -30,9 +30,9 @@ def _contract(call: Call, labels: list[Labels], out: Labels, merge: str = "sum")
     task = call.task(partial(_product_of_blocks, part.on_blocks(), len(summed)))
     out_chunks = (*(chunks[x] for x in out), *((1,) * len(chunks[x]) for x in summed))
     products = blockwise(task, arrays, labels, [*out, *summed], out_chunks, part.out.dtype.dtype)
-    return (
-        total(call, products, tuple(range(len(out), products.ndim)), merge) if summed else products
-    )
+    if not summed:
+        return products
+    return total(call, products, tuple(range(len(out), products.ndim)), merge)
 
 
 def _from_end(rank: int) -> list[Hashable]:

@@ -1,6 +1,10 @@
-"""Reductions along axes that are cut, as trees whose partial results are not yet rounded."""
+"""Reductions, scans and losses along axes that are cut.
+
+A reduction gives each block a *state*, merges the states in a tree, and rounds only at the end.
+"""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -18,6 +22,7 @@ from ops.registry import get_op_def
 from pynative.backend.dask.calls import Call, Technique
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
+    Labels,
     aligned,
     blockwise,
     converted,
@@ -30,8 +35,8 @@ from pynative.backend.dask.graphs import (
 Axes = tuple[int, ...]
 
 
-def _where_cut(technique: Callable[[Call, da.Array, Axes], da.Array]) -> Technique:
-    """Where each block has all of the axes, the op's own kernel gives the CPU's bits."""
+def _if_axes_are_cut(technique: Callable[[Call, da.Array, Axes], da.Array]) -> Technique:
+    """Use ``technique`` only if an axis is cut. Else the op's own kernel gives the CPU's bits."""
 
     def choose(call: Call) -> Any:
         x = operand(call)
@@ -94,17 +99,17 @@ def _in_parts(call: Call, x: da.Array, axes: Axes) -> da.Array:
     return _finished(call, merged(call, states, axes, merge), axes, np.asarray)
 
 
-def _double(block: Array) -> Array:
+def _to_double(block: Array) -> Array:
     return cast(widen(block), complex128 if block.dtype.kind == "c" else float64)
 
 
 def _double_sum(axes: Axes, block: Array) -> Array:
-    """By way of the mean, which cannot overflow."""
+    """A sum in double precision. It is made from the mean, which cannot overflow."""
     means = np.asarray(reductions.unrounded_mean(block, axes, keepdims=True))
-    return _double(means) * (block.size // means.size)
+    return _to_double(means) * (block.size // means.size)
 
 
-def _over(count: int, sums: Array) -> Array:
+def _divide_by(count: int, sums: Array) -> Array:
     return sums / count
 
 
@@ -112,7 +117,7 @@ def _mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
     """The sum along ``axes`` over a count, as the call's result."""
     states = _states(call, x, axes, partial(_double_sum, axes))
     sums = merged(call, states, axes, partial(_merge_by_kernel, "sum", {}))
-    return _finished(call, sums, axes, partial(_over, count))
+    return _finished(call, sums, axes, partial(_divide_by, count))
 
 
 def _mean(call: Call, x: da.Array, axes: Axes) -> da.Array:
@@ -124,24 +129,25 @@ Moments = tuple[int, Array, Array]
 
 
 def _moments(axes: Axes, block: Array) -> Moments:
-    x = _double(block)
+    x = _to_double(block)
     mean = reductions.mean.kernel(x, axis=axes, keepdims=True)
     return x.size // mean.size, mean, reductions.std.kernel(x, axis=axes, keepdims=True)
 
 
-def _both_moments(a: Moments, b: Moments) -> Moments:
-    count, gap = a[0] + b[0], b[1] - a[1]
-    share_a, share_b = a[0] / count, b[0] / count
-    within = np.hypot(a[2] * share_a**0.5, b[2] * share_b**0.5)
-    spread = np.hypot(within, np.abs(gap) * (share_a * share_b) ** 0.5)
-    return count, a[1] + gap * share_b, np.where(np.isnan(a[2] + b[2]), np.nan, spread)
+def _merge_moments(a: Moments, b: Moments) -> Moments:
+    (count_a, mean_a, std_a), (count_b, mean_b, std_b) = a, b
+    count, shift = count_a + count_b, mean_b - mean_a
+    share_a, share_b = count_a / count, count_b / count
+    within = np.hypot(std_a * share_a**0.5, std_b * share_b**0.5)
+    std = np.hypot(within, np.abs(shift) * (share_a * share_b) ** 0.5)
+    return count, mean_a + shift * share_b, np.where(np.isnan(std_a + std_b), np.nan, std)
 
 
 def _fold(pairwise: Callable[[Any, Any], Any], *states: Any) -> Any:
     return reduce(pairwise, states)
 
 
-def _spread(correction: float, power: int, state: Moments) -> Array:
+def _finish_variance(correction: float, power: int, state: Moments) -> Array:
     count, _, deviation = state
     factor = count / (count - correction) if count > correction else math.nan
     return (deviation * factor**0.5) ** power  # type: ignore[no-any-return]
@@ -149,11 +155,13 @@ def _spread(correction: float, power: int, state: Moments) -> Array:
 
 def _variance(call: Call, x: da.Array, axes: Axes) -> da.Array:
     states = _states(call, x, axes, partial(_moments, axes))
-    finish = partial(_spread, call["correction"], 2 if call.plan.op.name == "var" else 1)
-    return _finished(call, merged(call, states, axes, partial(_fold, _both_moments)), axes, finish)
+    finish = partial(_finish_variance, call["correction"], 2 if call.plan.op.name == "var" else 1)
+    return _finished(call, merged(call, states, axes, partial(_fold, _merge_moments)), axes, finish)
 
 
-def _best_of_block(name: str, axis: int | None, shape: Axes, block: Array, *starts: Array) -> Any:
+def _extremes_of_block(
+    name: str, axis: int | None, shape: Axes, block: Array, *starts: Array
+) -> Any:
     """The extreme values, and their indices in the whole array."""
     x, offsets = widen(block), [int(each[0]) for each in starts]
     places = getattr(x, name)(axis, keepdims=True)
@@ -163,29 +171,29 @@ def _best_of_block(name: str, axis: int | None, shape: Axes, block: Array, *star
     return x[own], np.ravel_multi_index(tuple(map(np.add, own, offsets)), shape)
 
 
-def _better(name: str, a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+def _merge_extremes(
+    name: str, a: tuple[Array, Array], b: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """NaN wins, and of equal values the first."""
-    is_beyond = b[0] > a[0] if name == "argmax" else b[0] < a[0]
-    a_is_nan, b_is_nan = a[0] != a[0], b[0] != b[0]
-    is_tied = (a[0] == b[0]) | (a_is_nan & b_is_nan)
-    takes_b = np.where(is_tied, b[1] < a[1], is_beyond | b_is_nan)
-    return np.where(takes_b, b[0], a[0]), np.where(takes_b, b[1], a[1])
-
-
-def _indices(state: tuple[Array, Array]) -> Array:
-    return state[1]
+    (value_a, index_a), (value_b, index_b) = a, b
+    is_beyond = value_b > value_a if name == "argmax" else value_b < value_a
+    a_is_nan, b_is_nan = value_a != value_a, value_b != value_b
+    is_tied = (value_a == value_b) | (a_is_nan & b_is_nan)
+    takes_b = np.where(is_tied, index_b < index_a, is_beyond | b_is_nan)
+    return np.where(takes_b, value_b, value_a), np.where(takes_b, index_b, index_a)
 
 
 def _arg_extremum(call: Call, x: da.Array, axes: Axes) -> da.Array:
     name = call.plan.op.name
     starts = [(da.from_array(np.array(starts_of(x.chunks[i])[:-1]), 1), [i]) for i in axes]
-    states = _states(call, x, axes, partial(_best_of_block, name, call["axis"], x.shape), *starts)
-    return _finished(
-        call, merged(call, states, axes, partial(_fold, partial(_better, name))), axes, _indices
+    states = _states(
+        call, x, axes, partial(_extremes_of_block, name, call["axis"], x.shape), *starts
     )
+    best = merged(call, states, axes, partial(_fold, partial(_merge_extremes, name)))
+    return _finished(call, best, axes, operator.itemgetter(1))
 
 
-def _running(
+def _scan_block(
     ufunc: np.ufunc, axis: int, has_initial: bool, block: Array, before: Array | None = None
 ) -> Array:
     """A block's running results, which go on from the last of the block before."""
@@ -201,11 +209,11 @@ def _running(
 
 def _scan(ufunc: np.ufunc, call: Call, x: da.Array, axes: Axes) -> da.Array:
     (axis,), dtype, has_initial = axes, call["dtype"], call["include_initial"]
-    x, task = converted(call, x, dtype), call.task(partial(_running, ufunc, axis, has_initial))
+    x, task = converted(call, x, dtype), call.task(partial(_scan_block, ufunc, axis, has_initial))
 
     def keys(index: Axes) -> list[Any]:
         before = (task.name, *index[:axis], index[axis] - 1, *index[axis + 1 :])
-        return [(x.name, *index), before][: 2 if index[axis] else 1]
+        return [(x.name, *index), before] if index[axis] else [(x.name, *index)]
 
     first, *rest = x.chunks[axis]
     chunks = (*x.chunks[:axis], (first + has_initial, *rest), *x.chunks[axis + 1 :])
@@ -234,8 +242,11 @@ def _loss(call: Call) -> Any:
     if "ignore_index" not in call.values or call.dtypes(1)[-1].category is Kind.FLOAT:
         return _mean_of(call, losses, axes, losses.size)
 
-    inputs = [operand(call, 1), *([] if call["weight"] is None else [operand(call, 2)])]
-    labels = [axes, [None]][: len(inputs)]
+    inputs = [operand(call, 1)]
+    labels: list[Labels] = [axes]
+    if call["weight"] is not None:
+        inputs.append(operand(call, 2))
+        labels.append([None])
     inputs, _ = aligned(inputs, labels)
     task = call.task(partial(_label_weights, call["ignore_index"]))
     weights = blockwise(task, inputs, labels, axes, inputs[0].chunks, np.float64)
@@ -247,11 +258,11 @@ def _loss(call: Call) -> Any:
 _IN_PARTS = "sum prod max min any all count_nonzero logsumexp linalg.vector_norm"
 _LOSSES = "cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits"
 TECHNIQUES: dict[str, Technique] = {
-    **dict.fromkeys(_IN_PARTS.split(), _where_cut(_in_parts)),
-    **dict.fromkeys(["var", "std"], _where_cut(_variance)),
-    **dict.fromkeys(["argmax", "argmin"], _where_cut(_arg_extremum)),
+    **dict.fromkeys(_IN_PARTS.split(), _if_axes_are_cut(_in_parts)),
+    **dict.fromkeys(["var", "std"], _if_axes_are_cut(_variance)),
+    **dict.fromkeys(["argmax", "argmin"], _if_axes_are_cut(_arg_extremum)),
     **dict.fromkeys(_LOSSES.split(), _loss),
-    "mean": _where_cut(_mean),
-    "cumulative_sum": _where_cut(partial(_scan, np.add)),
-    "cumulative_prod": _where_cut(partial(_scan, np.multiply)),
+    "mean": _if_axes_are_cut(_mean),
+    "cumulative_sum": _if_axes_are_cut(partial(_scan, np.add)),
+    "cumulative_prod": _if_axes_are_cut(partial(_scan, np.multiply)),
 }
