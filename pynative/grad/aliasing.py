@@ -22,7 +22,7 @@ from pynative.tensor import Tensor
 _pn: Any = sys.modules["pynative"]
 
 
-class _Place(NamedTuple):
+class _Region(NamedTuple):
     """Where a tensor's elements lie in a block, counted in elements."""
 
     shape: tuple[int, ...]
@@ -30,6 +30,7 @@ class _Place(NamedTuple):
     offset: int
     block_size: int
     problem: str | None
+    """What the tensor is, if its elements have no such positions."""
 
     def positions(self) -> Tensor:
         if self.problem:
@@ -41,22 +42,23 @@ class _Place(NamedTuple):
         return _pn.asarray(np.asarray(sum(steps, self.offset), np.int64))  # type: ignore[no-any-return]
 
 
-def _into_block(g: Tensor, place: _Place) -> Any:
-    return _pn.run_op("add_at", g, place.positions(), (place.block_size,))
+def _into_block(g: Tensor, region: _Region) -> Any:
+    return _pn.run_op("add_at", g, region.positions(), (region.block_size,))
 
 
-def _out_of_block(g: Tensor, place: _Place) -> Tensor:
-    return g[place.positions()]
+def _out_of_block(g: Tensor, region: _Region) -> Tensor:
+    return g[region.positions()]
 
 
-def _rest_of_block(g: Tensor, place: _Place) -> Tensor:
+def _rest_of_block(g: Tensor, region: _Region) -> Tensor:
     rest = g.copy()
-    rest[place.positions()] = 0
+    rest[region.positions()] = 0
     return rest
 
 
 _READ = Step("a view", "x", _into_block)
-_WRITTEN, _KEPT = Step("a write", "value", _out_of_block), Step("a write", "x", _rest_of_block)
+_WRITTEN = Step("a write", "value", _out_of_block)
+_KEPT = Step("a write", "x", _rest_of_block)
 
 
 class Block:
@@ -72,7 +74,7 @@ class Block:
 
     def write(self, node: Node, array: Array) -> Node:
         """The block's new node, once the part under ``array`` has the value of ``node``."""
-        saved = (self._place_of(array, node.spec),)
+        saved = (self._region_of(array, node.spec),)
         edges: list[Edge] = [(_WRITTEN, node, saved)]
         if self._node is not None:
             edges.append((_KEPT, self._node, saved))
@@ -81,10 +83,10 @@ class Block:
 
     def read(self, tensor: Tensor) -> Node:
         """A new node for a tensor in this block."""
-        saved = (self._place_of(tensor._data, tensor.spec),)
+        saved = (self._region_of(tensor._data, tensor.spec),)
         return Node(tensor.spec, [(_READ, self._node, saved)], here())
 
-    def _place_of(self, array: Array, spec: TensorSpec) -> _Place:
+    def _region_of(self, array: Array, spec: TensorSpec) -> _Region:
         size, problem = array.itemsize, None
         if gradient_spec(spec).dtype is not self._dtype:
             problem = "a real or an imaginary part"
@@ -92,4 +94,4 @@ class Block:
             problem = f"a tensor in {spec.format}"
         strides = tuple(each // size for each in array.strides)
         offset = (array.ctypes.data - self._start) // size
-        return _Place(array.shape, strides, offset, self._size, problem)
+        return _Region(array.shape, strides, offset, self._size, problem)

@@ -36,7 +36,6 @@ class Backward:
         self, low: Number | None, device: Device | None, forward: OpGradInfo | None
     ) -> Mode:
         """Autocast is off, but for a product that ran in 16 bits."""
-
         keeper = self._keeper  # If `apply` held `self`, a cycle would keep the gradients alive.
 
         def apply(mode: Mode) -> None:
@@ -54,14 +53,15 @@ class Backward:
         is_last_pass: bool,
     ) -> dict[Node, Tensor]:
         """The gradient of each wanted node that has one."""
-        gradients, found, is_observed = self._gradients, {}, bool(self._mode.observers)
+        gradients, is_observed = self._gradients, bool(self._mode.observers)
+        found: dict[Node, Tensor] = {}
         MODE.set(self._usual)
         for node, seed in seeds:
             self._add(node, seed)
         for node in reversed(nodes):
             g: Any = gradients.pop(node, None)
             if g is None:
-                if node.parts is None or (g := self._of_parts(node.parts)) is None:
+                if node.parts is None or (g := self._gradients_of_parts(node.parts)) is None:
                     continue
             elif g._spec is not node.spec:  # It may be a sum in float32.
                 g = g.astype(node.spec.dtype, copy=False)
@@ -74,10 +74,10 @@ class Backward:
                 if is_observed or not step.is_plain:
                     self._take_step(step, node, parent, g, saved)
                     continue
-                try:  # The same, for the many steps that need no cast.
+                try:  # `_take_step` inlined, for the many steps that need no cast.
                     result = step.rule(g, *saved)  # type: ignore[misc]
                 except Exception as error:
-                    raise _noted(error, step, node) from error.__cause__
+                    raise _with_note(error, step, node) from error.__cause__
                 if result._spec is not parent.spec:
                     fit = _unbroadcast if result._spec.dtype is parent.spec.dtype else _fitted
                     result = fit(step, node, result, parent.spec)
@@ -88,15 +88,15 @@ class Backward:
         return found
 
     def _take_step(self, step: Step, node: Node, parent: Any, g: Any, saved: Any) -> None:
-        self._enter(step, node, step.low, step.device)
+        self._set_mode(step, node, step.low, step.device)
         result = _call_rule(step, node, g, saved)
-        self._enter(step, node, None, None)
+        self._set_mode(step, node, None, None)
         if step.is_sequence:
             self._add_each(step, node, parent, result)
         else:
             self._add(parent, _fitted(step, node, result, parent.spec))
 
-    def _enter(self, step: Step, node: Node, low: Number | None, device: Device | None) -> None:
+    def _set_mode(self, step: Step, node: Node, low: Number | None, device: Device | None) -> None:
         if self._mode.observers:
             forward = OpGradInfo(step.op_name, step.arg, node.place[0], node.location)
             MODE.set(self._mode_for(low, device, forward))
@@ -105,8 +105,10 @@ class Backward:
             self._modes[low, device] = mode
             MODE.set(mode)
 
-    def _of_parts(self, parts: list[Node | TensorSpec]) -> tuple[Tensor | None, ...] | None:
-        """An output that was not used has zeros, and one that is no float has None."""
+    def _gradients_of_parts(
+        self, parts: list[Node | TensorSpec]
+    ) -> tuple[Tensor | None, ...] | None:
+        """The gradients of a call's outputs: zeros for an unused one, and None for a non-float."""
         nodes = [each for each in parts if isinstance(each, Node)]
         if not any(each in self._gradients for each in nodes):
             return None
@@ -117,10 +119,8 @@ class Backward:
 
     def _add_each(self, step: Step, node: Node, parents: list[Node | None], results: Any) -> None:
         if not isinstance(results, list | tuple) or len(results) != len(parents):
-            problem = (
-                f"must give {len(parents)} gradients, one for each member, not {shown(results)}"
-            )
-            raise _bad_rule(step, node, problem)
+            wanted = f"{len(parents)} gradients, one for each member"
+            raise _bad_rule(step, node, f"must give {wanted}, not {shown(results)}")
         for parent, result in zip(parents, results, strict=True):
             if parent is not None:
                 self._add(parent, _fitted(step, node, result, parent.spec))
@@ -164,15 +164,15 @@ def _call_rule(step: Step, node: Node, g: Any, saved: Any) -> Any:
         g = widen(g) if step.widens else g
         return step.rule(g if step.is_trusted else map_tree(_read_only, g), *saved)
     except Exception as error:
-        raise _noted(error, step, node) from error.__cause__
+        raise _with_note(error, step, node) from error.__cause__
 
 
 def _read_only(g: Tensor) -> Any:
-    """Other rules may get the same tensor."""
+    """A view that a user's rule cannot write, since other rules may get the same tensor."""
     return _pn.broadcast_to(g, g.shape)
 
 
-def _noted(error: Exception, step: Step, node: Node) -> Exception:
+def _with_note(error: Exception, step: Step, node: Node) -> Exception:
     note = f"In the gradient of {step.op_name} for {step.arg}, called at {node.location}."
     if isinstance(error, DispatchError):
         return reworded(error, after=f"\n{note}")

@@ -14,13 +14,12 @@ from pynative.tensor import Tensor
 Edge = tuple[Step, Any, tuple[Any, ...]]
 """A step, the input's node (for a sequence, one or None for each member), and what was saved."""
 
-
 Place = tuple[str, str, int]
 """A scope, a file and a line. Making a ``Location`` would cost as much as a small op."""
 
 
 def gradient_spec(spec: TensorSpec) -> TensorSpec:
-    """That of a tensor's gradient. float8 has no arithmetic, so its gradient is in float32."""
+    """The spec of a tensor's gradient. float8 has no arithmetic, so it gets float32."""
     return spec_of(spec.shape, float32).with_device(spec.device) if spec.dtype in FLOAT8 else spec
 
 
@@ -45,10 +44,10 @@ class Node:
         return Location(*self.place[1:])
 
 
-class Several(Node):
+class MultiOutputNode(Node):
     """A call with several outputs. ``parts`` has each one's node, or its spec if it is no float."""
 
 
 def here() -> Place:
-    """That of the call that is running."""
+    """The scope and the line of the call that is running."""
     return current_mode().scope, *caller()

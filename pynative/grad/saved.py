@@ -16,13 +16,13 @@ def with_result(edges: list[Edge], old: object, new: object) -> list[Edge]:
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """Those that a node's rules will get."""
+    """The tensors that a node's rules will get."""
     for _, _, saved in node.edges:
         yield from tensors_in(saved)
 
 
 def copy_saved(nodes: list[Node], is_at_risk: Callable[[Tensor], bool]) -> None:
-    """Put copies in the place of saved tensors."""
+    """Replace each saved tensor that ``is_at_risk`` of a write with a copy."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def copy(tensor: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def copy_saved(nodes: list[Node], is_at_risk: Callable[[Tensor], bool]) -> None:
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those in a saved value or a result."""
+    """The tensors in a saved value or a result."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, tuple | list):

@@ -19,7 +19,7 @@ FLOOR = 2.0**-14
 _GREATEST = float(np.finfo(np.float32).max)
 _STORED_VERSION = 1
 _check_real, _check_int, _check_bool = check_for(float), check_for(int), check_for(bool)
-_uncast = autocast(None)
+_autocast_off = autocast(None)
 
 
 def all_finite(tensors: Any) -> Tensor:
@@ -76,7 +76,7 @@ class LossScaler:
                 raise DispatchTypeError(f"{method}: it takes Tensors, not {shown(leaf)}.")
             return function(leaf)
 
-        with _uncast:
+        with _autocast_off:
             return map_tree(checked, tree)
 
     def adjust(self, is_finite: bool | Tensor) -> None:

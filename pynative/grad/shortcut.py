@@ -27,7 +27,7 @@ def is_usual(plan: Plan) -> bool:
 
 
 def quick_finish(plan: Plan) -> Callable[[Plan, Any, Sequence[Any]], Any]:
-    """A plan's ``finish``. It passes on every case but one tape that has seen no write."""
+    """A ``finish`` for a single tape that has seen no write. Other cases go to the general one."""
     general, spec = plan.finish, plan.out_spec
     dtype, shape = spec.dtype.dtype, spec.shape
     steps = [(each, each.position, each.pick, each.constants) for each in plan.recipe.steps]

@@ -20,6 +20,7 @@ from pynative.plan import Plan
 from pynative.plan.inputs import OperandCasts, index_parts
 from pynative.tensor import Tensor
 
+_pn: Any = sys.modules["pynative"]
 Prepare = Callable[[Any], Any]
 
 
@@ -32,7 +33,7 @@ class Step:
     rule: Callable[..., Any] | None
     """Called with the gradient and what was saved. None if the op has no rule."""
     position: int = 0
-    """That of the input among the call's values."""
+    """The input's position among the call's values."""
     is_sequence: bool = False
     pick: Callable[[tuple[Any, ...]], tuple[Any, ...]] | None = None
     """What to save, from the call's values, its result and ``constants``."""
@@ -46,7 +47,7 @@ class Step:
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
     device: Device | None = None
-    """That of the call, if not the CPU. What the rule creates is made there."""
+    """The call's device, if not the CPU. What the rule creates is made there."""
     is_trusted: bool = True
     summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
     """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
@@ -61,13 +62,13 @@ class Recipe:
     steps: tuple[Step, ...]
     """One for each floating input whose rule is not None."""
     readers: tuple[tuple[int, Prepare], ...]
-    """For the values that must be brought to the form in which a kernel gets them."""
+    """By position, what brings a sequence, an index or an attribute to its checked form."""
     attribute_positions: tuple[int, ...]
-    """Of those that may be a 0-d tensor on a replay."""
+    """Where the unplanned attributes are. On a replay, one may be a 0-d tensor."""
 
 
 def recipe_for(plan: Plan) -> Recipe:
-    """It is made at a plan's first call under a tape, and kept in the plan."""
+    """Make a plan's recipe, at its first call under a tape, and keep it in the plan."""
     op, steps = plan.op, []
     readers: list[tuple[int, Prepare]] = []
     for position, arg, casts in zip(op.input_positions, op.inputs, plan.casts, strict=True):
@@ -78,14 +79,14 @@ def recipe_for(plan: Plan) -> Recipe:
         has_gradient = op.grad_rules.get(arg.name, True) and arg.input.reads != "shape"
         if has_gradient and any(map(_is_floating_tensor, members)):
             steps.append(_step(plan, position, arg, casts))
-    attributes = [(i, arg) for i, arg in enumerate(op.args) if not arg.input]
-    readers += [
-        (i, functools.partial(arg.check.__call__, arg.name))
-        for i, arg in attributes
-        if arg.name not in plan.attributes and any(arg.name in x for x in _saved_names(op))
-    ]
-    unplanned = tuple(i for i, arg in attributes if arg.name not in plan.attributes)
-    plan.recipe = recipe = Recipe(tuple(steps), tuple(readers), unplanned)
+    saved = {name for rule in op.grad_rules.values() if rule for name in rule.saves}
+    unplanned = []
+    for position, arg in enumerate(op.args):
+        if not arg.input and arg.name not in plan.attributes:
+            unplanned.append(position)
+            if arg.name in saved:
+                readers.append((position, functools.partial(arg.check.__call__, arg.name)))
+    plan.recipe = recipe = Recipe(tuple(steps), tuple(readers), tuple(unplanned))
     return recipe
 
 
@@ -98,13 +99,9 @@ def _is_floating_tensor(casts: OperandCasts | None) -> bool:
     return casts is not None and casts.kind == "tensor" and casts.dtypes[0].category >= Kind.FLOAT
 
 
-def _saved_names(op: AnyOp) -> list[tuple[str, ...]]:
-    return [rule.saves for rule in op.grad_rules.values() if rule]
-
-
 def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
     op, rule = plan.op, plan.op.grad_rules.get(arg.name)
-    step = Step(op.name, arg.name, None, position, arg.many, is_trusted=op.trusted)
+    step = Step(op.name, arg.name, None, position, is_sequence=arg.many, is_trusted=op.trusted)
     if rule is None:
         return step
     step.device = None if plan.device is CPU else plan.device
@@ -119,7 +116,7 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
         step.widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
 
     step.rule = _bound(rule)
-    places, prepares = [], []
+    places, prepares = [], []  # A place is an index into (*values, result, *constants).
     constants: list[Any] = []
     for index, name in enumerate(rule.saves):
         if name in op.by_name and name not in plan.attributes:
@@ -136,23 +133,24 @@ def _step(plan: Plan, position: int, arg: Arg, casts: Any) -> Step:
             constants.append(plan.attributes[name] if is_attribute else specs[name[: -len(SPEC)]])
     step.constants, step.prepares = tuple(constants), tuple(prepares)
     step.is_plain = op.trusted and not (arg.many or has_halves or prepares or step.device)
-    if places:  # Given one index, itemgetter would give no tuple.
-        only = slice(places[0], places[0] + 1)
-        step.pick = operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(only)
+    if len(places) > 1:
+        step.pick = operator.itemgetter(*places)
+    elif places:  # Given one index, itemgetter would give no tuple.
+        step.pick = operator.itemgetter(slice(places[0], places[0] + 1))
     return step
 
 
 def _bound(rule: GradRule) -> Callable[..., Any]:
     function = rule.function
     if rule.takes_namespace:
-        function = types.MethodType(function, sys.modules["pynative"])  # Quicker than a partial.
+        function = types.MethodType(function, _pn)  # Quicker than a partial.
     if rule.is_positional:
         return function
     return lambda g, *saved: function(g, **dict(zip(rule.saves, saved, strict=True)))
 
 
 def _prepare(plan: Plan, step: Step, name: str, spec: Any) -> Prepare | None:
-    """What makes a saved input the tensor that the kernel computed on. None if it is that."""
+    """The function that repeats the forward casts of a saved input. None if it needs none."""
     op = plan.op
     arg = op.by_name[name]
     casts: Any = plan.casts[op.inputs.index(arg)]
@@ -170,16 +168,15 @@ def _prepare(plan: Plan, step: Step, name: str, spec: Any) -> Prepare | None:
 
 def _cast_again(op: AnyOp, step: Step, casts: OperandCasts, spec: Any) -> Prepare | None:
     dtype = widened(spec.dtype) if step.widens else spec.dtype
-    asarray = sys.modules["pynative"].asarray
     if casts.kind == "number" and op.trusted and op.widen == "scalars":
         return None  # These rules only multiply or divide by it.
     if casts.kind != "tensor":  # Left a number, it might pass through float32 in the rule.
-        return lambda number: asarray(number, dtype=dtype)
+        return lambda number: _pn.asarray(number, dtype=dtype)
     if step.low is not None and casts.dtypes[0].category is Kind.FLOAT:
         return None  # Autocast casts it again, and finds a Parameter's kept cast.
     if casts.dtypes[0] is spec.dtype is dtype:
         return None
-    return lambda tensor: asarray(asarray(tensor, dtype=spec.dtype), dtype=dtype)
+    return lambda tensor: _pn.asarray(_pn.asarray(tensor, dtype=spec.dtype), dtype=dtype)
 
 
 def widen(value: Any) -> Any:

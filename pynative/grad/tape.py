@@ -13,7 +13,7 @@ from pynative.backend.kept_casts import Master
 from pynative.backend.ownership import may_overlap, owner_of
 from pynative.call_site import caller
 from pynative.grad.aliasing import Block
-from pynative.grad.nodes import Edge, Node, Place, Several, here
+from pynative.grad.nodes import Edge, MultiOutputNode, Node, Place, here
 from pynative.grad.saved import copy_saved, saved_tensors, tensors_in, with_result
 from pynative.grad.shortcut import is_usual, quick_finish
 from pynative.grad.steps import Recipe, Step, recipe_for
@@ -39,16 +39,17 @@ class Tape:
         """By the ``id`` of its owner, each block that was written or is a weight's."""
         self._writes = 0
         self._given: list[Tensor] = []
+        """The arguments and weights that are differentiated."""
         self._made: dict[int, weakref.ref[Array]] = {}
         """The owners of the constants that the function made."""
         self._saved: dict[int, list[Node]] = {}
         """By the ``id`` of an owner, those among ``nodes[:_indexed]`` that saved part of it."""
         self._indexed = 0
         self._unrelated: set[Node] = set()
-        """The weights' nodes, and what other threads compute from those alone, as to evaluate."""
+        """The weights' nodes, and what other threads compute from weights alone, as in an eval."""
         self._thread, self._lock = threading.get_ident(), threading.RLock()
         self.users_globals: object = None
-        """Those of the last frame that was found to be the user's."""
+        """The globals of the last frame that was found to be the user's."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
@@ -61,7 +62,10 @@ class Tape:
         return node
 
     def find(self, tensor: Tensor, is_exact: bool = False) -> Node | None:
-        """The node for a tensor's present value. None for a constant."""
+        """The node for a tensor's present value. None for a constant.
+
+        ``is_exact`` asks for the tensor's own node, whatever has been written through its views.
+        """
         node = self.by_tensor.get(id(tensor))
         if node is not None and node.tensor() is not tensor:  # The id was another's.
             node = None
@@ -111,7 +115,7 @@ class Tape:
         return threading.get_ident() == self._thread or is_inside(self)
 
     def record(self, plan: Plan, values: Sequence[Any], result: Any) -> None:
-        """After a call that writes nothing."""
+        """Note a call that has run, and that writes nothing."""
         is_first = plan.recipe is None
         edges = self._edges(plan, values, result)
         if is_first and is_usual(plan):
@@ -126,7 +130,7 @@ class Tape:
                 self._note_view(node, result, plan, values)
 
     def _edges(self, plan: Plan, values: Sequence[Any], result: Any) -> list[Edge]:
-        """One for each input that a gradient flows to."""
+        """An edge for each input that a gradient flows to."""
         recipe: Recipe = plan.recipe or recipe_for(plan)
         if recipe.attribute_positions or recipe.readers:
             values = self._read(plan, values)
@@ -160,7 +164,7 @@ class Tape:
             return
         if isinstance(result, list):  # The caller may change it.
             edges = with_result(edges, result, tuple(result))
-        call = Several(result[0].spec, edges, here())
+        call = MultiOutputNode(result[0].spec, edges, here())
         self.nodes.append(call)
         call.parts = []
         for each in result:
@@ -175,7 +179,8 @@ class Tape:
 
     def _note_view(self, node: Node, view: Tensor, plan: Plan, values: Sequence[Any]) -> None:
         first = values[plan.op.input_positions[0]]
-        if getattr(view._data, "base", None) is not None and (parent := self.find(first, True)):
+        shares_memory = getattr(view._data, "base", None) is not None
+        if shares_memory and (parent := self.find(first, is_exact=True)):
             node.viewed = parent, first._data
 
     def _note_constants(self, plan: Plan, values: Sequence[Any], result: Any) -> None:
@@ -223,10 +228,10 @@ class Tape:
         op, targets = plan.op, written_tensors(plan.op, values)
         edges = self._edges(plan, values, _RESULT)
         floats = [each for each in targets if each.dtype.category >= _FLOAT]
-        olds = list(map(self.find, floats))
-        if not edges and not any(olds) and not any(map(self._is_given, floats)):
+        old_nodes = list(map(self.find, floats))
+        if not edges and not any(old_nodes) and not any(map(self._is_given, floats)):
             floats = []
-        elif not all(map(self._is_made_here, floats, olds)):
+        elif not all(map(self._is_made_here, floats, old_nodes)):
             if not self._is_unrelated(edges):
                 raise _refusal(plan)
             floats = []  # It is another thread's own business.
@@ -234,15 +239,16 @@ class Tape:
         if len(targets) > 1 or has_other_outputs:  # No rule could say which gradient it gets.
             edges = [(Step(op.name, step.arg, None), parent, ()) for step, parent, _ in edges]
         call = Node(targets[0].spec, edges, here()) if targets else None
-        for owner in [owner_of(each._data) for each in targets]:
-            self._copy_saved(owner, call)
+        for each in targets:
+            self._copy_saved(owner_of(each._data), call)
 
         def after(result: Any) -> None:
-            for target, old in zip(floats, olds, strict=False):
+            for target, old in zip(floats, old_nodes, strict=False):
                 assert call is not None
                 self._write(target, old, with_result(call.edges, _RESULT, target), call.place)
-            for each in tensors_in(result) if has_other_outputs and edges else ():
-                self._add(each, edges, here())
+            if has_other_outputs and edges:
+                for each in tensors_in(result):
+                    self._add(each, edges, here())
 
         return after
 
@@ -280,7 +286,9 @@ class Tape:
                 self._indexed += 1
                 for each in saved_tensors(node):
                     self._saved.setdefault(id(owner_of(each._data)), []).append(node)
-            nodes = [*self._saved.pop(id(owner), []), *filter(None, [running])]
+            nodes = self._saved.pop(id(owner), [])
+            if running is not None:
+                nodes.append(running)
             copy_saved(nodes, lambda each: owner_of(each._data) is owner)
 
     def close(self) -> None:

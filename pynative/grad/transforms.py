@@ -64,9 +64,8 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     copy_saved(nodes, lambda each: each._master is None)  # The caller may write them meanwhile.
     saved = [each for node in nodes for each in saved_tensors(node)]
     versions = {x._master: x._master.version for x in saved if x._master is not None}
-    parameters = (
-        [x for x in (*saved, *run.sources.values()) if x._master is not None] if saved else []
-    )
+    used = [*saved, *run.sources.values()] if saved else []
+    parameters = [each for each in used if each._master is not None]
     outer_tapes = set(current_mode().tapes or ())
 
     def pullback(gradient: Any) -> Any:
@@ -123,9 +122,10 @@ def _check_function(tool: str, fn: Any) -> None:
 
 def _as_tree(weights: Any) -> Any:
     """A generator or a dict's values become a list."""
-    is_other = isinstance(weights, Iterator | Collection)
-    is_tree = isinstance(weights, Tensor | list | tuple | Mapping | str)
-    return list(weights) if is_other and not is_tree and not hasattr(weights, "shape") else weights
+    if isinstance(weights, Tensor | list | tuple | Mapping | str):
+        return weights
+    is_iterable = isinstance(weights, Iterator | Collection)
+    return list(weights) if is_iterable and not hasattr(weights, "shape") else weights
 
 
 def _check_unwritten(tool: str, versions: dict[Master, int]) -> None:
@@ -152,7 +152,7 @@ class _Run:
         self._structure: Any = None
         self._trees = {"weights": weights}
         self._nodes: Any = None
-        """Those of the arguments and of the weights, in their structure."""
+        """The nodes of the arguments and of the weights, in their structure."""
 
     def forward(
         self,
@@ -293,7 +293,7 @@ def _has_gradient(tensor: Tensor) -> bool:
 
 
 def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
-    """A copy, unless it has all of some memory that no other gradient has."""
+    """The gradient if it fills writable memory that no other gradient has, and else a copy."""
     data = gradient._data
     if gradient._spec.device is not CPU:
         return gradient.copy()

@@ -28,16 +28,17 @@ def leaves_of(tree: Any, path: str = "") -> dict[str, Any]:
     return leaves_like(tree, tree, path)
 
 
-def leaves_like(model: Any, tree: Any, path: str = "") -> dict[str, Any]:
-    """What ``tree`` has at each path where ``model`` has a leaf. What it lacks is left out."""
-    if _is_mapping(model) and _is_mapping(tree):
-        pairs = [(f"[{key!r}]", each, tree.get(key)) for key, each in model.items()]
-    elif isinstance(model, list | tuple) and isinstance(tree, list | tuple):
-        is_as_long = len(model) == len(tree)
-        pairs = [(f"[{i}]", each, tree[i]) for i, each in enumerate(model) if is_as_long]
+def leaves_like(template: Any, tree: Any, path: str = "") -> dict[str, Any]:
+    """What ``tree`` has at each path where ``template`` has a leaf. What it lacks is left out."""
+    if _is_mapping(template) and _is_mapping(tree):
+        pairs = [(f"[{key!r}]", each, tree.get(key)) for key, each in template.items()]
+    elif isinstance(template, list | tuple) and isinstance(tree, list | tuple):
+        if len(template) != len(tree):
+            return {}
+        pairs = [(f"[{i}]", each, tree[i]) for i, each in enumerate(template)]
     else:
         return {} if tree is None else {path: tree}
     found: dict[str, Any] = {}
-    for key, part_of_model, part in pairs:
-        found |= leaves_like(part_of_model, part, path + key)
+    for key, subtemplate, subtree in pairs:
+        found |= leaves_like(subtemplate, subtree, path + key)
     return found

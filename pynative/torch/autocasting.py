@@ -14,13 +14,13 @@ from pynative.torch import lists, private
 from pynative.torch.autocast_key import KEY, name_in_rules, on_cudas_lists
 from pynative.torch.definitions import Schema
 from pynative.torch.places import Place
-from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, tensors_in
+from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
 
-_OURS = private.KeySet(KEY)
-_OURS_AND_CPUS = _OURS.add(private.Key.AutocastCPU)
+_OUR_KEY = private.KeySet(KEY)
+_OUR_KEY_AND_CPUS = _OUR_KEY.add(private.Key.AutocastCPU)
 _AUTOCAST_KEYS = (KEY, private.Key.AutocastCPU, private.Key.AutocastCUDA)
 _DEVICES = ("cpu", "cuda")
-_CAST = (torch.float32, torch.float16, torch.bfloat16)  # float64 stays as it is.
+_CASTABLE = (torch.float32, *TORCH_HALVES)  # float64 stays as it is.
 _LARGE = 2**16  # Elements.
 
 MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
@@ -61,11 +61,12 @@ def call_with_casts(
     def cast(value: Any, name: str) -> Any:
         if isinstance(value, list | tuple):
             return [cast(each, f"{name}[{i}]") for i, each in enumerate(value)]
-        if isinstance(value, torch.Tensor) and value.dtype in _CAST and value.dtype is not target:
+        is_castable = isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
+        if is_castable and value.dtype is not target:
             return make_cast(value, target, name, reason)
         return value
 
-    with private.excluding(_OURS_AND_CPUS):
+    with private.excluding(_OUR_KEY_AND_CPUS):
         if dtype is not None:
             target = TORCH_DTYPES[dtype]
             args = [cast(x, each.name) for x, each in zip(args, schema.arguments, strict=False)]
@@ -75,7 +76,7 @@ def call_with_casts(
 
 def call_without_us(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an op as if it had not reached our key."""
-    with private.excluding(_OURS):
+    with private.excluding(_OUR_KEY):
         return schema.func(*args, **kwargs)
 
 
@@ -139,7 +140,7 @@ def run_product(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
     """
     tensors = list(tensors_in(args))
     dtype = tensors[0].dtype
-    is_low = dtype in _CAST[1:] and all(x.dtype is dtype and x.is_cpu for x in tensors)
+    is_low = dtype in TORCH_HALVES and all(x.dtype is dtype and x.is_cpu for x in tensors)
     has_options = schema.written or "out_dtype" in schema.positions
     if not is_low or has_options or max(each.numel() for each in tensors) < _LARGE:
         return schema.func(*args, **kwargs)

@@ -43,16 +43,16 @@ def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) ->
         with bridged(model):
             result = call(*args, **kwargs)
         is_passed_on = any(result is each for each in (*args, *kwargs.values()))
-        return (
-            _stepped(model, result) if inspect.isgenerator(result) and not is_passed_on else result
-        )
+        if inspect.isgenerator(result) and not is_passed_on:
+            return _bridged_generator(model, result)
+        return result
 
     original = call.forward if isinstance(call, torch.nn.Module) else call
     functools.update_wrapper(wrapped, original, updated=())
     return wrapped
 
 
-def _stepped(model: Any, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+def _bridged_generator(model: Any, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
     """A generator whose every step is bridged, and whose caller's code between them is not."""
     resume: Callable[[Any], Any] = steps.send
     argument: Any = None
@@ -120,9 +120,10 @@ class Bridge(private.TorchDispatchMode):
         self._casts = Casts(self.places.name_of, self._show_cast)
         self._stack = stack
         self._has_key = False
-        self._whole: tuple[Schema, Place] | None = None
+        self._enclosing_op: tuple[Schema, Place] | None = None
         """The op on autocast's lists whose pieces are running."""
         self._next_node = private.next_node_number()
+        """Autograd's count of nodes when we last looked. It moves if an op has made one."""
         stack.callback(self._close, private.count_dispatch_modes())
         _this_thread.bridge = self
         private.push_dispatch_mode(self)
@@ -153,7 +154,7 @@ class Bridge(private.TorchDispatchMode):
 
     def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an op that autocast may cast."""
-        mode, outer = current_mode(), self._whole
+        mode, outer = current_mode(), self._enclosing_op
         place = self.places.here(mode)
 
         def make_cast(tensor: torch.Tensor, dtype: Any, name: str, reason: str) -> Any:
@@ -162,14 +163,14 @@ class Bridge(private.TorchDispatchMode):
             return cast
 
         try:
-            self._whole = schema, place
+            self._enclosing_op = schema, place
             with private.without_function_modes():
                 result = autocasting.call_with_casts(schema, args, kwargs, place, make_cast)
                 if mode.observers:
                     self._casts.before_leaving(tensors_in(result))
             return result
         finally:
-            self._whole = outer
+            self._enclosing_op = outer
 
     @private.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -189,7 +190,7 @@ class Bridge(private.TorchDispatchMode):
 
     def _in_pieces(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Only in inference mode does a composite op come whole. Autocast must see its pieces."""
-        is_cast = self._whole is not None or schema in on_cpus_lists()
+        is_cast = self._enclosing_op is not None or schema in on_cpus_lists()
         try:
             private.push_dispatch_mode(self)
             with contextlib.nullcontext() if is_cast else private.with_callers_keys():
@@ -209,8 +210,8 @@ class Bridge(private.TorchDispatchMode):
         has_new_node = private.next_node_number() != self._next_node
         if not has_new_node and not mode.observers:
             return kernel()
-        place = self._whole[1] if self._whole else self.places.here(mode)
-        part_of = self._whole[0].name if self._whole else None
+        place = self._enclosing_op[1] if self._enclosing_op else self.places.here(mode)
+        part_of = self._enclosing_op[0].name if self._enclosing_op else None
         if has_new_node:
             self._note_forward(schema, values, place, part_of)
         if not mode.observers:
@@ -266,10 +267,10 @@ class Bridge(private.TorchDispatchMode):
     def _can_follow(self, schema: Schema, values: list[Any], mode: Mode) -> bool:
         """If not, the op runs as torch would run it, and an audit has a gap."""
         tensors = list(tensors_in(values))
-        strange = [(each, why) for each in tensors if (why := why_not_followed(each))]
-        if why := next((why for each, why in strange if not each.is_meta), None):
+        unfollowed = [(each, why) for each in tensors if (why := why_not_followed(each))]
+        if why := next((why for each, why in unfollowed if not each.is_meta), None):
             self._lose_sight(mode, f"{schema.name} works on {why}", tensors)
-        return not strange
+        return not unfollowed
 
     def _lose_sight(self, mode: Mode, reason: str, inputs: list[Any]) -> None:
         for watcher in mode.watchers:

@@ -70,13 +70,7 @@ class Call:
         args, kwargs = op.arrange(given)
         info = pipeline.begin(op, tuple(args), kwargs, mode, place.location)
         info.scope, info.rules, info.op_grad_info = place.scope, "torch", place.op_grad_info
-        stages = (
-            implicit_cast,
-            self.mixed_precision,
-            signature_cast,
-            predict,
-            self.execute,
-        )
+        stages = (implicit_cast, self.mixed_precision, signature_cast, predict, self.execute)
         pipeline.run(info, mode, stages)
         if not op.view:
             for theirs, ours in zip(self._outputs(info), info.outputs, strict=True):

@@ -25,13 +25,13 @@ from pynative.torch.storages import (
 
 
 class Casts:
-    """Those of one wrapped call. ``show(source, cast)`` makes a cast known as a call after all."""
+    """The casts of one wrapped call. ``show(source, cast)`` reports one as a call of its own."""
 
     def __init__(self, name_of: NameOf, show: Callable[[Tensor, torch.Tensor], None]) -> None:
         self._name_of, self._show = name_of, show
         self.is_casting = False
         self._kept: dict[int, dict[object, tuple[Any, ...]]] = {}
-        """By a Parameter's storage and a way of using it: its cast, and what the ids stand for."""
+        """Parameters' casts, by storage and by use. Each holds the objects whose ids are keys."""
         self._copies: weakref.WeakKeyDictionary[Block, weakref.WeakSet[Block]]
         self._copies = weakref.WeakKeyDictionary()
 
@@ -75,15 +75,15 @@ class Casts:
             self._kept.pop(id(target.untyped_storage()), None)
             if block := known_block(target):
                 for each in [block, *self._copies.pop(block, ())]:
-                    self._part_from_source(each)
+                    self._detach_from_source(each)
 
     def before_leaving(self, tensors: Iterable[torch.Tensor]) -> None:
         """An op may return its input, and a cast that the user's code holds is a tensor itself."""
         for tensor in tensors:
             if not why_not_followed(tensor) and (block := known_block(tensor)):
-                self._part_from_source(block)
+                self._detach_from_source(block)
 
-    def _part_from_source(self, block: Block) -> None:
+    def _detach_from_source(self, block: Block) -> None:
         cast_of, block.cast_of, storage = block.cast_of, None, block.storage()
         if cast_of is not None and storage is not None:
             data = cast_of.source._data

@@ -9,6 +9,7 @@ from ops.dtype import HALVES
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
 from pynative.scopes import autocast
 from pynative.torch import keeping
+from pynative.torch.storages import TORCH_HALVES
 
 
 class Handle:
@@ -56,7 +57,7 @@ def apply(model: torch.nn.Module, cure: autocast) -> Handle:
         ) from None
     for module in modules:
         for weight in module.parameters(recurse=False):
-            if weight.dtype in (torch.float16, torch.bfloat16):
+            if weight.dtype in TORCH_HALVES:
                 raise DispatchValueError(
                     f"apply: a {type(module).__name__} that is to run in float32 has weights in "
                     f"{weight.dtype}. Call float() on it, or on the model, first."

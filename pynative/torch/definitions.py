@@ -50,14 +50,14 @@ class Schema:
 
 @functools.cache
 def schema_for(func: Any) -> Schema:
-    """That of an ``OpOverload``."""
+    """The schema of an ``OpOverload``."""
     schema = private.schema_of(func)
     namespace, _, bare = schema.name.partition("::")
     stem = (bare if bare.endswith("__") else bare.removesuffix("_")) if namespace == "aten" else ""
     aliases = [each.alias_info for each in schema.arguments]
     written = tuple(i for i, each in enumerate(aliases) if each is not None and each.is_write)
     is_view = bool(aliases) and aliases[0] is not None and not written
-    changes_shape = torch.Tag.inplace_view in func.tags or stem == "set"  # And no values.
+    changes_shape = torch.Tag.inplace_view in func.tags or stem == "set"  # It writes no values.
     return Schema(
         func=func,
         name=f"{namespace}.{bare}",
@@ -133,12 +133,12 @@ def _input_rule(schema: Schema, position: int, is_written: bool) -> Input | None
         return Input(group=None, reads="index")
     is_pointwise = torch.Tag.pointwise in schema.func.tags and stem != "masked_fill"
     is_promoted = (is_pointwise or stem in ("cat", "stack")) and not argument.is_out
-    is_model = stem.endswith("_like") or stem.startswith("new_") or stem == "is_same_size"
+    is_template = stem.endswith("_like") or stem.startswith("new_") or stem == "is_same_size"
     is_overwritten = is_written and stem in lists.DRAWS
     return Input(
         group=MAIN_GROUP if is_promoted and name not in _NOT_PROMOTED else None,
         write=is_written,
-        reads="shape" if (is_model and "Tensor" in kind) or is_overwritten else "operand",
+        reads="shape" if (is_template and "Tensor" in kind) or is_overwritten else "operand",
     )
 
 

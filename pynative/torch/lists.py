@@ -30,6 +30,7 @@ RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 """On a GPU these go to cuDNN, whose own autocast runs them low."""
 
 BANNED = "binary_cross_entropy"
+"""CUDA's autocast refuses it."""
 
 AUTOCAST_RULES: dict[str, AutocastRule] = {
     **dict.fromkeys([*_LOW.split(), *RECURRENT], "low"),
@@ -43,7 +44,7 @@ PRODUCTS = frozenset(
 )
 
 MOVES = frozenset({"clone", "embedding", "gather", "index", "index_select"})
-"""They round nothing."""
+"""These only move data, and round nothing."""
 
 UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
@@ -85,4 +86,4 @@ OUR_NAMES = {
     "sub": ("subtract",),
     "_scaled_dot_product_flash_attention_for_cpu": ("scaled_dot_product_attention",),
 }
-"""Where they differ from ATen's, so that ``break_on("matmul")`` stops in a torch model too."""
+"""Our names for ATen's ops, so that ``break_on("matmul")`` stops in a torch model too."""

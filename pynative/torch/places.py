@@ -30,11 +30,11 @@ class Place(NamedTuple):
     """The autocast in force. A forward pass that a checkpoint repeats has its first one's."""
     op_grad_info: OpGradInfo | None = None
     optimizer: Any = None
-    """The one whose own arithmetic it is."""
+    """The optimizer, if the op is part of its update."""
 
 
 class _ForwardCalls(threading.local):
-    """By the number of the autograd node that each made. A thread has its own numbers."""
+    """Forward calls, by the number of the autograd node each made. Numbers are per thread."""
 
     def __init__(self) -> None:
         self.by_node: OrderedDict[int, tuple[OpGradInfo, Policy | None]] = OrderedDict()
@@ -75,20 +75,19 @@ class Places:
 
     def here(self, mode: Mode) -> Place:
         """The place of the op that is being dispatched."""
-        location, modules, optimizer, is_engines = _walk_stack()
+        location, modules, optimizer, is_from_autograd = _walk_stack()
         node = private.running_node()
         forward = self._forward_call(node, location, mode) if node is not None else None
         # Python code that makes a graph inside a backward pass is a checkpoint's forward pass.
-        if forward is not None and (is_engines or not torch.is_grad_enabled()):
+        if forward is not None and (is_from_autograd or not torch.is_grad_enabled()):
             return Place(forward[0].scope, forward[0].location, mode.policy, forward[0])
         if optimizer is not None and not torch.is_grad_enabled():
             scope = f"torch.optim.{type(optimizer).__name__}"
             return Place(scope, location, mode.policy, optimizer=optimizer)
         scope = ".".join(filter(None, (mode.scope, self._path_of(modules))))
         if forward is not None:
-            return Place(
-                scope if modules else forward[0].scope, location, forward[1] or mode.policy
-            )
+            first_call, policy = forward
+            return Place(scope if modules else first_call.scope, location, policy or mode.policy)
         return Place(scope, location, mode.policy)
 
     def _forward_call(
@@ -102,7 +101,7 @@ class Places:
         return self._last_forward
 
     def _path_of(self, modules: list[torch.nn.Module]) -> str:
-        """That of the innermost one with a name. They come from the innermost outwards."""
+        """The path of the innermost module that has one. ``modules`` starts from the innermost."""
         self._read_models()
         if modules and modules[-1] not in self._paths:
             outermost = modules[-1]
@@ -131,11 +130,11 @@ def _walk_stack() -> tuple[Location, list[torch.nn.Module], Any, bool]:
     frame: FrameType | None = sys._getframe(1)
     users_frame = optimizer = None
     modules: list[torch.nn.Module] = []
-    is_engines = is_past_engine = False
+    is_from_autograd = is_past_engine = False
     while frame is not None and not (is_past_engine and users_frame):
         code = frame.f_code
         if code is private.BACKWARD_CALL and not is_past_engine:
-            is_past_engine, is_engines = True, not modules and users_frame is None
+            is_past_engine, is_from_autograd = True, not modules and users_frame is None
         elif code is private.MODULE_CALL and not is_past_engine:
             modules.append(frame.f_locals["self"])
         elif code is private.OPTIMIZER_CALL and not modules and not is_past_engine:
@@ -144,4 +143,4 @@ def _walk_stack() -> tuple[Location, list[torch.nn.Module], Any, bool]:
             users_frame = frame
         last, frame = frame, frame.f_back
     where = users_frame or last
-    return Location(where.f_code.co_filename, where.f_lineno), modules, optimizer, is_engines
+    return Location(where.f_code.co_filename, where.f_lineno), modules, optimizer, is_from_autograd

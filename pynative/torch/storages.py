@@ -23,6 +23,7 @@ _DTYPE_NAMES = (
 )
 TORCH_DTYPES: dict[Number, Any] = {as_dtype(x): getattr(torch, x) for x in _DTYPE_NAMES.split()}
 OUR_DTYPES: dict[Any, Number] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+TORCH_HALVES = (torch.float16, torch.bfloat16)
 
 
 class CastOf(NamedTuple):
@@ -79,7 +80,7 @@ def why_not_followed(tensor: torch.Tensor) -> str | None:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """Those in an argument or a result of an op."""
+    """The tensors in an argument or a result of an op."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):

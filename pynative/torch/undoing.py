@@ -9,19 +9,19 @@ from pynative.foreign import UNDO
 
 
 def save_generator() -> None:
-    """So every trial draws the same dropout masks."""
+    """Save the random state, so that every trial draws the same dropout masks."""
     if (undo := UNDO.get()) is not None and "generator" not in undo:
         undo["generator"] = functools.partial(torch.set_rng_state, torch.get_rng_state())
 
 
 def save_gradient(leaf: torch.Tensor) -> None:
-    """Before a backward pass stores one."""
+    """Save a leaf's gradient, before a backward pass stores a new one."""
     if (undo := UNDO.get()) is not None and id(leaf) not in undo:
         undo[id(leaf)] = functools.partial(setattr, leaf, "grad", leaf.grad)
 
 
 def save_optimizer(optimizer: Any) -> None:
-    """At the first op of a step, which may add to its state."""
+    """Save an optimizer's state and settings, at the first op of its step."""
     if (undo := UNDO.get()) is None or id(optimizer) in undo:
         return
     before = {weight: dict(state) for weight, state in optimizer.state.items() if state}

@@ -11,7 +11,7 @@ from pynative.mode import Mode, current_mode
 from pynative.tensor import Tensor
 from pynative.torch import private
 from pynative.torch.calls import NameOf, operand_for
-from pynative.torch.storages import tensors_in, why_not_followed
+from pynative.torch.storages import TORCH_HALVES, tensors_in, why_not_followed
 
 _T = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__reduce_ex__, _T.__deepcopy__}
@@ -19,7 +19,6 @@ _LOANS = {_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr, _T.apply_, _T.map_
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
 _BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _SEEDS = ("gradient", "grad_tensors", "grad_outputs")
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 class Watching(TorchFunctionMode):
@@ -29,7 +28,7 @@ class Watching(TorchFunctionMode):
         super().__init__()
         self._name_of = name_of
         self.leaves: dict[int, torch.Tensor] = {}
-        """Those whose ``grad`` the running backward pass has stored."""
+        """The tensors whose ``grad`` the running backward pass has stored."""
 
     @private.never_compiled
     def __torch_function__(
@@ -44,22 +43,26 @@ class Watching(TorchFunctionMode):
             return self._from_data(mode, func, args, kwargs)
         if func in _READS or func in _LOANS:
             self.read(mode, args[0], is_lent=func in _LOANS)
-        elif func is _T.__setitem__ and args[0].dtype in _HALVES and type(args[2]) in (int, float):
+        elif (
+            func is _T.__setitem__
+            and args[0].dtype in TORCH_HALVES
+            and type(args[2]) in (int, float)
+        ):
             options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch does this too, unseen.
             args = (*args[:2], self._from_data(mode, torch.tensor, args[2:], options))
-        elif func == _T.data.__set__ and len(pair := self._ours(args)) == 2:
+        elif func == _T.data.__set__ and len(pair := self._our_tensors(args)) == 2:
             for watcher in mode.watchers:
                 watcher.replaced(*pair)
         elif func is _T.__int__ and args[0].is_floating_point() and args[0].numel() == 1:
             for watcher in mode.watchers:
-                for tensor in self._ours(args[0]):
+                for tensor in self._our_tensors(args[0]):
                     watcher.truncated(tensor)
         return func(*args, **kwargs)
 
     def read(self, mode: Mode, tensors: Any, is_lent: bool = False) -> None:
         """Say that the values of some tensors leave our sight."""
         for watcher in mode.watchers:
-            for tensor in self._ours(tensors):
+            for tensor in self._our_tensors(tensors):
                 watcher.read(tensor, is_lent)
 
     def _from_data(self, mode: Mode, func: Any, args: Any, kwargs: Any) -> Any:
@@ -71,15 +74,15 @@ class Watching(TorchFunctionMode):
             return result
         if list(tensors_in(data)):
             self.read(mode, data)
-        elif result.dtype in _HALVES:
+        elif result.dtype in TORCH_HALVES:
             for watcher in mode.watchers:
-                for tensor in self._ours(result):
+                for tensor in self._our_tensors(result):
                     watcher.copied(data, tensor)
         return result
 
     def _backward(self, mode: Mode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         for watcher in mode.watchers:
-            watcher.backward_begins(self._ours([kwargs.get(each) for each in _SEEDS]))
+            watcher.backward_begins(self._our_tensors([kwargs.get(each) for each in _SEEDS]))
         with self:  # A hook or a custom backward may read values too.
             result = private.redispatch_function(func, types, args, kwargs)
         if private.running_node() is not None:  # It is part of another backward pass.
@@ -98,24 +101,24 @@ class Watching(TorchFunctionMode):
         for leaf, gradient in pairs:
             path, _, name = (self._name_of(leaf) or "").rpartition(".")
             layer = (path, name.replace("bias", "weight")) if name else id(leaf)
-            layers.setdefault(layer, []).extend(self._ours(gradient))
+            layers.setdefault(layer, []).extend(self._our_tensors(gradient))
         return list(layers.values())
 
-    def _ours(self, tensors: Any) -> list[Tensor]:
+    def _our_tensors(self, tensors: Any) -> list[Tensor]:
         with private.without_function_modes():
             followed = [each for each in tensors_in(tensors) if not why_not_followed(each)]
             return [operand_for(each, self._name_of) for each in followed]
 
 
 def notice_other_threads(mode: Mode) -> Any:
-    """No mode reaches them, but a hook on all modules does. What is returned removes it."""
+    """Report 16-bit modules in other threads by a global hook, and give its removable handle."""
     ours = threading.current_thread()
 
     def hook(module: torch.nn.Module, args: Any, result: Any) -> None:
         thread = threading.current_thread()
         if thread is ours or current_mode().watchers:
             return
-        if any(each.dtype in _HALVES for each in tensors_in(result)):
+        if any(each.dtype in TORCH_HALVES for each in tensors_in(result)):
             for watcher in mode.watchers:
                 watcher.lost(f"a module ran in 16 bits in the thread {thread.name!r}")
 
