@@ -29,10 +29,10 @@ def fix_for(report: "Report", group: Group) -> str:
     is_stored = name in ("astype", "asarray", "setitem") or name.startswith("assign")
     if report.policy is None or is_stored:
         return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
-    return f"{_cure(report, group)}{_in_turn(report)}"
+    return f"{_cure(report, group)}{_later_ops_note(report)}"
 
 
-def _in_turn(report: "Report") -> str:
+def _later_ops_note(report: "Report") -> str:
     proviso = "" if report.gradient_error is None else " if the function returns the gradients"
     return f"\n  Later ops may then fail in turn: pn.tune_autocast finds them all{proviso}."
 
@@ -86,7 +86,8 @@ def _in_torchs_words(report: "Report", group: Group) -> str:
         return "compute this line on float32 tensors, with any torch.autocast turned off."
     cure = _cure(report, group)
     cure.level, cure.rules = "auto", {}
-    return f"pn.torch.apply(model, {cure}), and then torch.autocast as usual.{_in_turn(report)}"
+    words = f"pn.torch.apply(model, {cure}), and then torch.autocast as usual."
+    return words + _later_ops_note(report)
 
 
 def _about_the_optimizer(report: "Report", culprit: Finding) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ops.device import CPU
-from ops.dtype import HALVES, NARROW, float32
+from ops.dtype import HALVES, float32
 from ops.errors import DispatchValueError, a_or_an
 from pynative.backend.ownership import Borrowed
 from pynative.debug.audit import threads
@@ -20,12 +20,12 @@ from pynative.debug.audit.memory import Memory
 from pynative.debug.audit.opening import is_opaque, leaves
 from pynative.debug.audit.outside import Outside
 from pynative.debug.audit.report import Report
-from pynative.debug.audit.step import Step
+from pynative.debug.audit.step import Step, narrowest
 from pynative.debug.torch_objects import as_ours, held_by_python, is_unseen
 from pynative.mode import MODE, Layer, Mode, Policy, covering, current_mode
 from pynative.plan.running import RUNNING
 from pynative.run_info import FrontendOpRunInfo, Location
-from pynative.scopes import autocast, observing
+from pynative.scopes import autocast
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
 
@@ -54,7 +54,7 @@ class Auditor(Scope[None]):
     def __init__(self, location: Location) -> None:
         self.ledger = Ledger(location)
         self._policy: Policy | None = None
-        """That of the first autocast which any call ran under."""
+        """The first autocast that any call ran under."""
         self._is_matched: dict[str, bool] = {}
         """For each ``keep_float32`` pattern, whether it has covered a call."""
         self._scopes: dict[str, None] = {}
@@ -68,11 +68,10 @@ class Auditor(Scope[None]):
         self._lock = threading.RLock()  # For the threads that inherit this scope.
 
     def _open(self) -> Layer:
-        observe = observing(self._watch, "predict", "execute")
+        follow = threads.following(self._watch)
 
         def apply(mode: Mode) -> None:
-            threads.exempt(mode)
-            observe(mode)
+            follow(mode)
             mode.watchers += (self._outside,)
 
         threads.start_watching(self.ledger)
@@ -99,11 +98,9 @@ class Auditor(Scope[None]):
         if self._is_over:
             return
         if RUNNING.get() is not self._outer_call:  # A user's kernel is audited as a whole.
-            for step in steps[-1:]:
-                dtypes = [each.spec.dtype for each in info.operands] + [
-                    x.dtype for x in info.outputs
-                ]
-                step.low = step.low or next((each for each in NARROW if each in dtypes), None)
+            if steps and steps[-1].low is None:
+                inputs = [each.spec.dtype for each in info.operands]
+                steps[-1].low = narrowest(inputs + [each.dtype for each in info.outputs])
         elif info.stage == "predict":
             self._before(info)
             with self._aside():
@@ -148,8 +145,9 @@ class Auditor(Scope[None]):
                 ledger.take_in_outside_writes(tensor, ledger.location)
                 ledger.judge(tensor)
             judged = {*ledger.judge_writes(), *map(ledger.memories.find, tensors)}
-            for blame in () if tensors else ledger.unused.values():
-                ledger.condemn(blame)
+            if not tensors:  # Then whatever no op has used stands for the result.
+                for blame in ledger.unused.values():
+                    ledger.condemn(blame)
             if has_returned:
                 self._look_for_survivors(judged)
         for leaf in filter(is_opaque, found):
@@ -168,9 +166,7 @@ class Auditor(Scope[None]):
             dtype=ledger.dtype,
             ranges=tuple(ledger.ranges),
             policy=self._policy,
-            unmatched=tuple(
-                each for each, is_matched in self._is_matched.items() if not is_matched
-            ),
+            unmatched=tuple(each for each, matched in self._is_matched.items() if not matched),
             scopes=tuple(self._scopes),
             is_low=bool(ledger.lows),
             gradient_error=self._gradients.worst_error,
@@ -186,10 +182,8 @@ class Auditor(Scope[None]):
             gc.collect()
         owners = {each: each.owner() for each in wrong}
         held = held_by_python([each for each in owners.values() if isinstance(each, Borrowed)])
+        reason = "a wrong tensor that was made here outlives the function, outside its result"
         for memory, owner in owners.items():
             is_kept = id(owner) in held if isinstance(owner, Borrowed) else owner is not None
             if is_kept and memory.made_at is not None:
-                reason = (
-                    "a wrong tensor that was made here outlives the function, outside its result"
-                )
                 ledger.add_gap(memory.made_at, reason)

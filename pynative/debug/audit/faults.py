@@ -27,7 +27,7 @@ class Fault:
 
     @property
     def serial(self) -> int:
-        """That of the call where it began."""
+        """The serial number of the call where it began."""
         return self.findings[0].serial if self.findings else -1
 
 
@@ -66,7 +66,7 @@ def runs_for_write(present: list[Fault], incoming: list[Fault]) -> list[Run]:
 
 
 def findings_of(faults: Iterable[Fault], seen: set[Fault]) -> Iterator[Finding]:
-    """Those of the faults and of their parts, but for the faults in ``seen``, which grows."""
+    """The findings of the faults and their parts. It skips those in ``seen``, and adds to it."""
     waiting = list(faults)
     while waiting:
         fault = waiting.pop()
@@ -77,20 +77,20 @@ def findings_of(faults: Iterable[Fault], seen: set[Fault]) -> Iterator[Finding]:
 
 
 @attrs.frozen
-class Loss:
+class Inaccuracy:
     """The rounding that most of a tensor's error comes from."""
 
     finding: Finding
     absolute: float
+    """The tensor's whole L2 error."""
     relative: float
-    """With ``absolute``, the tensor's whole L2 error."""
     is_large: bool
     """Whether the error has passed the tolerance."""
     magnified_by: str | None = None
     """The call at which it did, if that is a later one."""
 
-    def magnified(self, info: FrontendOpRunInfo) -> "Loss":
-        """This loss at a call that makes it matter."""
+    def magnified(self, info: FrontendOpRunInfo) -> "Inaccuracy":
+        """The same, at a call that makes it matter."""
         if self.is_large:
             return self
         return attrs.evolve(self, is_large=True, magnified_by=f"{info.op_name} at {info.location}")

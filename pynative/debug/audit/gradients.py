@@ -9,8 +9,8 @@ import numpy as np
 from ops.dtype import FLOATS, float16
 from pynative.debug.audit.faults import Fault, findings_of
 from pynative.debug.audit.findings import Finding, Kind
-from pynative.debug.audit.ledger import Blame, Ledger
-from pynative.debug.audit.measures import magnitudes, norm, same, values_of
+from pynative.debug.audit.ledger import Blame, Ledger, likeliest_cause
+from pynative.debug.audit.measures import magnitudes, norm, ratio, same, values_of
 from pynative.debug.audit.memory import Memory
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
@@ -45,7 +45,7 @@ class Gradients:
         self._ledger = ledger
         self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
         self.worst_error: float | None = None
-        """That of the worst layer's gradient, once there has been a backward pass."""
+        """The error of the worst layer's gradient, once there has been a backward pass."""
         self._greatest, self._least_typical = 0.0, math.inf
 
     @property
@@ -62,14 +62,14 @@ class Gradients:
         scales = self.scales
         return scales is not None and scales.needs_scaling and scales.best > 0
 
-    def mark(self, tensors: list[Tensor]) -> None:
+    def note_gradients(self, tensors: list[Tensor]) -> None:
         """Note that these are gradients."""
         self._memories.update(map(self._ledger.memories.of, tensors))
 
     def follow(self, info: FrontendOpRunInfo) -> None:
         """After a call. A backward rule also computes factors, which no scale would change."""
         if info.op_def.answers_to("ones_like"):  # As a backward pass begins.
-            self.mark(list(info.outputs))
+            self.note_gradients(list(info.outputs))
         if info.op_grad_info is None:
             return
         memories = self._ledger.memories
@@ -79,11 +79,11 @@ class Gradients:
             return
         results = [each for each in info.outputs if memories.find(each) not in self._memories]
         results += [each.value for each in tensors if each.input_rule.write]
-        self.mark(results)
+        self.note_gradients(results)
         for true in (memories.true_values(each) for each in results if each.dtype is float16):
             if sizes := magnitudes(true):
                 self._greatest = max(self._greatest, sizes[1])
-                if true.squeeze().ndim > 1:  # A bias's sums those, and may be 0 but for rounding.
+                if true.squeeze().ndim > 1:  # Not a bias's, which may be 0 but for rounding.
                     typical = norm(true) / math.sqrt(np.count_nonzero(true))
                     self._least_typical = min(self._least_typical, typical)
 
@@ -107,7 +107,7 @@ class Gradients:
                     blames.append(blame)
                     underflows += filter(_is_underflow, findings_of(memory.faulty, set()))
         if underflows and self._are_too_small:  # Then digits are lost too, for the same reason.
-            others = [x for blame in blames for x in blame.faults if _is_not_for_scale(x)]
+            others = [x for blame in blames for x in blame.faults if _survives_scaling(x)]
             blames = [Blame([Fault(underflows), *others])]
         for blame in blames:
             self._ledger.condemn(blame)
@@ -115,40 +115,37 @@ class Gradients:
             self._ledger.accept(tensor)
 
     def _blame(self, tensor: Tensor, memory: Memory, size: float, greatest: float) -> Blame:
-        """By its L2 error beside ``size``, which is that of its layer's gradients."""
+        """Judge a gradient by its L2 error beside ``size``, the norm of its layer's gradients."""
         tolerance, true = self._ledger.tolerance, values_of(memory.in_run(tensor))
 
-        def gap_of(other: Tensor) -> float:
+        def distance_of(other: Tensor) -> float:
             values = values_of(other)
-            gaps = values - true
-            if not np.isfinite(gaps).all():
-                gaps = np.where(same(values, true), 0, gaps)
-            return norm(gaps) if np.isfinite(gaps).all() else math.inf
+            difference = values - true
+            if not np.isfinite(difference).all():
+                difference = np.where(same(values, true), 0, difference)
+            return norm(difference) if np.isfinite(difference).all() else math.inf
 
         size = size if math.isfinite(size) else norm(true[np.isfinite(true)])
-        gap = gap_of(tensor)
-        if not gap or _NOISE * size < gap < tolerance * greatest:
+        distance = distance_of(tensor)
+        if not distance or _NOISE * size < distance < tolerance * greatest:
             return Blame()
-        error = gap / size if size else math.inf
+        error = ratio(distance, size)
         self.worst_error = max(self.worst_error or 0.0, error)
         if error <= tolerance:
             return Blame()
-        gaps: dict[Fault, float] = {x: gap_of(memory.in_run(tensor, [x])) for x in memory.faulty}
-        if proven := [fault for fault, each in gaps.items() if each > tolerance * size]:
+        distances = {x: distance_of(memory.in_run(tensor, [x])) for x in memory.faulty}
+        if proven := [fault for fault, each in distances.items() if each > tolerance * size]:
             return Blame(proven)
         if error <= _ROUNDING and not self._are_too_small:
             return Blame()
-        worst = max(gaps, key=gaps.__getitem__, default=None)
-        if worst is not None and (memory.loss is None or gaps[worst] > gap / 2):
-            return Blame([worst])
-        return Blame(loss=memory.loss, is_unexplained=memory.loss is None)
+        return likeliest_cause(distance, distances, memory.inaccuracy)
 
 
 def _is_underflow(finding: Finding) -> bool:
     return finding.kind is Kind.UNDERFLOW and finding.op_grad_info is not None and not finding.arg
 
 
-def _is_not_for_scale(fault: Fault) -> bool:
+def _survives_scaling(fault: Fault) -> bool:
     """Whether a greater scale would leave it as it is."""
     kinds = (Kind.OVERFLOW, Kind.NAN)
     return any(each.kind in kinds or each.op_grad_info is None for each in fault.findings)

@@ -9,7 +9,7 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import FLOATS, NARROW, Number, float16
 from pynative.backend.ownership import has_moved
-from pynative.debug.audit.faults import Fault, Loss, findings_of
+from pynative.debug.audit.faults import Fault, Inaccuracy, findings_of
 from pynative.debug.audit.findings import TOLERANCE, Finding, Gap, Kind, Range
 from pynative.debug.audit.measures import (
     far_from,
@@ -32,11 +32,21 @@ class Blame:
     """Why some values are wrong: faults, or else lost digits. It is false if they are right."""
 
     faults: list[Fault] = attrs.Factory(list)
-    loss: Loss | None = None
+    inaccuracy: Inaccuracy | None = None
     is_unexplained: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.faults or self.loss or self.is_unexplained)
+        return bool(self.faults or self.inaccuracy or self.is_unexplained)
+
+
+def likeliest_cause(
+    error: float, errors: dict[Fault, float], inaccuracy: Inaccuracy | None
+) -> Blame:
+    """Where no fault explains an error alone: the one that does most, or else the rounding."""
+    worst = max(errors, key=errors.__getitem__, default=None)
+    if worst is not None and (inaccuracy is None or errors[worst] > error / 2):
+        return Blame([worst])
+    return Blame(inaccuracy=inaccuracy, is_unexplained=inaccuracy is None)
 
 
 @attrs.frozen
@@ -54,12 +64,13 @@ class Ledger:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        """That of the run as a whole."""
+        """The line of the run as a whole."""
         self.memories = Memories()
         self.findings: dict[Finding, None] = {}
         self.gaps: dict[Gap, None] = {}
         self.ranges: list[Range] = []
         self.lows: dict[Number, None] = {}
+        """The narrow dtypes that calls have rounded to."""
         self.lingering: set[Fault] = set()
         """The faults that left a trace, however small, where they were last seen."""
         self.unused: dict[Memory | None, Blame] = {}
@@ -67,7 +78,7 @@ class Ledger:
         self.weights: dict[object, tuple[object, list[Finding]]] = {}
         """For each cast of a Parameter: which version of it was looked at, and what was found."""
         self.repeats_passed: Counter[object] = Counter()
-        """For a user's op on one line, how often it has given the same answer again. Else -1."""
+        """For a user's op on one line, how many repeats gave the same answer. -1 if one did not."""
         self._written: dict[Memory, _Written] = {}
         self._reasons: set[str] = set()
         self._condemned: set[Fault] = set()
@@ -95,12 +106,12 @@ class Ledger:
             self.add_gap(location, f"a {tensor.dtype} tensor had been written through NumPy")
 
     def blame(
-        self, came: Array, true: Array, faulty: dict[Fault, Array], loss: Loss | None
+        self, actual: Array, true: Array, faulty: dict[Fault, Array], inaccuracy: Inaccuracy | None
     ) -> Blame:
-        """Why ``came`` is wrong, given its values in each fault's run."""
+        """Why ``actual`` is wrong, given its values in each fault's run."""
         tolerance = self.tolerance
-        error = relative_error(came, true)
-        far = far_from(came, true, tolerance) if faulty else np.False_
+        error = relative_error(actual, true)
+        far = far_from(actual, true, tolerance) if faulty else np.False_
         if error <= tolerance and not far.any():
             return Blame()
         errors = {fault: relative_error(values, true) for fault, values in faulty.items()}
@@ -112,11 +123,7 @@ class Ledger:
         ]
         if proven or error <= tolerance:
             return Blame(proven)
-        # No fault does it alone, so the one that does most is blamed, or else the rounding.
-        worst = max(errors, key=errors.__getitem__, default=None)
-        if worst is not None and (loss is None or errors[worst] > error / 2):
-            return Blame([worst])
-        return Blame(loss=loss, is_unexplained=loss is None)
+        return likeliest_cause(error, errors, inaccuracy)
 
     def blame_in(self, tensor: Tensor, is_result: bool = False) -> Blame:
         """Why a tensor is wrong."""
@@ -126,15 +133,15 @@ class Ledger:
         true = values_of(memory.in_run(tensor))
         faulty = {each: values_of(memory.in_run(tensor, [each])) for each in memory.faulty}
         if is_result:
-            self.lingering.update(f for f, x in faulty.items() if not same(x, true).all())
-        return self.blame(values_of(tensor), true, faulty, memory.loss)
+            self._note_lingering(faulty, true)
+        return self.blame(values_of(tensor), true, faulty, memory.inaccuracy)
 
     def is_wrong(self, memory: Memory) -> bool:
         """Whether a whole block of memory is wrong."""
         owner = memory.owner()  # It must stay alive while it is read.
         if owner is None or memory.wide is None or has_moved(owner):
             return False
-        return bool(self.blame(memory.real(), memory.wide, memory.faulty, memory.loss))
+        return bool(self.blame(memory.real(), memory.wide, memory.faulty, memory.inaccuracy))
 
     def judge(self, tensor: Tensor) -> None:
         """Count a tensor as a result."""
@@ -143,9 +150,8 @@ class Ledger:
     def condemn(self, blame: Blame) -> None:
         """Mark findings as harmful."""
         if blame.is_unexplained:
-            self.add_gap(
-                self.location, "a value differs from float32's, and no op was seen to cause it"
-            )
+            reason = "a value differs from float32's, and no op was seen to cause it"
+            self.add_gap(self.location, reason)
         self.lingering.update(blame.faults)
         proven = [finding for fault in blame.faults for finding in fault.findings]
         # Faults that shared a run are presumed harmful, but never ahead of one that is proven so.
@@ -153,9 +159,9 @@ class Ledger:
         shared = list(findings_of((each for each in blame.faults if each.parts), self._condemned))
         presumed = [x for x in shared if x.serial > first and x.kind is not Kind.UNDERFLOW]
         lost = []
-        if blame.loss is not None:
-            lost = [blame.loss.finding]
-            lost[0].magnified_by = lost[0].magnified_by or blame.loss.magnified_by
+        if blame.inaccuracy is not None:
+            lost = [blame.inaccuracy.finding]
+            lost[0].magnified_by = lost[0].magnified_by or blame.inaccuracy.magnified_by
         for finding in [*proven, *presumed, *lost] or shared:
             finding.harmful = True
             self.findings[finding] = None
@@ -168,7 +174,7 @@ class Ledger:
         self.unused.pop(memory, None)
         self._written.pop(memory, None)
         if memory.is_all(tensor):
-            memory.wide, memory.faulty, memory.seen, memory.loss = None, {}, None, None
+            memory.wide, memory.faulty, memory.seen, memory.inaccuracy = None, {}, None, None
             return
         for mirror in (memory.wide, *memory.faulty.values()):
             put(memory.view(mirror, tensor), values_of(tensor))
@@ -189,35 +195,41 @@ class Ledger:
             self._written[now] = attrs.evolve(before, tensor=new)
 
     def judge_writes(self) -> Iterable[Memory]:
-        """Judge each by the change that it should have made, and give their memories."""
+        """Count each written memory that outlives the function as a result, and give them all."""
         for memory, before in self._written.items():
             if has_moved(before.tensor._data):
                 self.add_gap(self.location, "a tensor that was written has since been resized")
-                continue
-            real, wide = memory.real(), memory.mirror()
-            changed = ~(same(real, before.real) & same(wide, before.wide))
-            if memory.seen is not None:
-                changed &= same(real, memory.seen)  # The rest was written with no op.
-            if not is_exact(
-                wide
-            ):  # As in a result, what is nothing beside the rest does not count.
-                least = _FLOAT32_NOISE * typical_size(wide)
-                changed &= ~(np.maximum(np.abs(real), np.abs(wide)) < least)
-            came, true = real[changed], wide[changed]
-            faulty = {fault: mirror[changed] for fault, mirror in memory.faulty.items()}
-            self.lingering.update(f for f, x in faulty.items() if not same(x, true).all())
-            blame = self.blame(came, true, faulty, memory.loss)
-            was, truly_was = before.real[changed], before.wide[changed]
-            if not blame and true.dtype.kind in "fc":
-                is_finite = np.isfinite(true - truly_was)
-                change = np.where(is_finite, true - truly_was, 0)
-                if norm(change) > _FLOAT32_NOISE * norm(true[is_finite]):
-                    faulty = {f: np.where(is_finite, x - truly_was, 0) for f, x in faulty.items()}
-                    blame = self.blame(
-                        np.where(is_finite, came - was, 0), change, faulty, memory.loss
-                    )
-            self.condemn(blame)
+            else:
+                self.condemn(self._blame_for_write(memory, before))
         return self._written
+
+    def _blame_for_write(self, memory: Memory, before: _Written) -> Blame:
+        """First by the new values, and then by the change that the writes should have made."""
+        real, wide = memory.real(), memory.mirror()
+        changed = ~(same(real, before.real) & same(wide, before.wide))
+        if memory.seen is not None:
+            changed &= same(real, memory.seen)  # The rest was written with no op.
+        if not is_exact(wide):  # As in a result, what is nothing beside the rest does not count.
+            least = _FLOAT32_NOISE * typical_size(wide)
+            changed &= ~(np.maximum(np.abs(real), np.abs(wide)) < least)
+        actual, true = real[changed], wide[changed]
+        faulty = {fault: mirror[changed] for fault, mirror in memory.faulty.items()}
+        self._note_lingering(faulty, true)
+        blame = self.blame(actual, true, faulty, memory.inaccuracy)
+        if blame or true.dtype.kind not in "fc":
+            return blame
+
+        was, truly_was = before.real[changed], before.wide[changed]
+        is_finite = np.isfinite(true - truly_was)
+        true_change = np.where(is_finite, true - truly_was, 0)
+        if norm(true_change) <= _FLOAT32_NOISE * norm(true[is_finite]):
+            return blame
+        changes = {fault: np.where(is_finite, x - truly_was, 0) for fault, x in faulty.items()}
+        change = np.where(is_finite, actual - was, 0)
+        return self.blame(change, true_change, changes, memory.inaccuracy)
+
+    def _note_lingering(self, faulty: dict[Fault, Array], true: Array) -> None:
+        self.lingering.update(fault for fault, x in faulty.items() if not same(x, true).all())
 
     def unabsorbed_overflows(self) -> list[Finding]:
         """The overflows without which the result would not be exactly the same."""

@@ -10,7 +10,7 @@ from pynative.tensor import Tensor
 _MASK = 1e4  # From this size up, a value may be a mask and not a magnitude.
 _HUGE = 100  # How many times the typical size makes an element huge.
 _NEGLIGIBLE = 0.01  # Beside huge elements, the others are taken to be at least this large.
-_SAMPLE = 4096
+_SAMPLE = 4096  # About how many elements a median is taken from.
 
 
 def values_of(tensor: Tensor) -> Array:
@@ -37,6 +37,13 @@ def norm(x: Array) -> float:
         scaled = flat.astype(np.promote_types(flat.dtype, np.float64)) / largest
         return largest * math.sqrt(float(np.vdot(scaled, scaled).real))
     return math.sqrt(square)
+
+
+def ratio(error: float, size: float) -> float:
+    """An error relative to a size. Beside a size of 0, any error but 0 is infinite."""
+    if not error:
+        return 0.0
+    return error / size if size else math.inf
 
 
 def finite_difference(x: Array, y: Array) -> Array:
@@ -78,33 +85,31 @@ def relative_error(x: Array, true: Array) -> float:
         return math.inf
     if is_exact(true):
         return float(np.mean(x != true)) if true.size else 0.0
-    gaps, sizes = np.ravel(x - true), np.abs(true).ravel()
-    if not np.isfinite(gaps).all():
-        finite = np.isfinite(gaps)
+    errors, sizes = np.ravel(x - true), np.abs(true).ravel()
+    if not np.isfinite(errors).all():
+        finite = np.isfinite(errors)
         if not same(x, true).ravel()[~finite].all():
             return math.inf
-        gaps, sizes = gaps[finite], sizes[finite]
-    gap, size = norm(gaps), norm(sizes)
-    if not gap or not size:
-        return math.inf if gap else 0.0
+        errors, sizes = errors[finite], sizes[finite]
+    error, size = norm(errors), norm(sizes)
+    if not error or not size:
+        return ratio(error, size)
     ordinary = _ordinary(sizes)
     if ordinary is None:
-        return gap / size
+        return error / size
     least = _NEGLIGIBLE * math.sqrt(ordinary.sum())
-    return max(gap / size, norm(gaps[ordinary]) / max(norm(sizes[ordinary]), least))
+    return max(error / size, norm(errors[ordinary]) / max(norm(sizes[ordinary]), least))
 
 
 def far_from(x: Array, true: Array, tolerance: float) -> Array:
     """The elements that are wrong by more than ``tolerance`` of their own or the typical size."""
     if is_exact(true):
         return np.asarray(x != true)
-    gaps, sizes = np.abs(x - true), np.abs(true)
-    far = np.asarray(~(gaps <= tolerance * sizes) | np.isinf(true))
+    errors, sizes = np.abs(x - true), np.abs(true)
+    far = np.asarray(~(errors <= tolerance * sizes) | np.isinf(true))
     if far.any():
-        is_small_beside_the_rest = np.isfinite(true) & (
-            gaps <= tolerance * (sizes + typical_size(true))
-        )
-        far &= ~(is_small_beside_the_rest | same(x, true))
+        is_negligible = np.isfinite(true) & (errors <= tolerance * (sizes + typical_size(true)))
+        far &= ~(is_negligible | same(x, true))
     return far
 
 
@@ -117,11 +122,11 @@ def has_faded(x: Array, true: Array) -> bool:
         return False
     differing = ~same(x, true)
     wrong, right = x[differing], true[differing]
-    gaps = np.abs(wrong - right)
-    if not np.isfinite(gaps).all() or not wrong.all():
+    errors = np.abs(wrong - right)
+    if not np.isfinite(errors).all() or not wrong.all():
         return False
-    large = gaps > 2.0**-11 * np.abs(right)
-    return not large.any() or bool(gaps[large].max() <= 1e-5 * typical_size(true))
+    large = errors > 2.0**-11 * np.abs(right)
+    return not large.any() or bool(errors[large].max() <= 1e-5 * typical_size(true))
 
 
 def magnitudes(x: Array) -> tuple[float, float] | None:

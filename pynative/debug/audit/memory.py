@@ -15,7 +15,7 @@ from ops.casting import Array, cast, widened
 from ops.dtype import NARROW, Number
 from ops.spec import TensorSpec
 from pynative.backend import ownership
-from pynative.debug.audit.faults import Fault, Loss
+from pynative.debug.audit.faults import Fault, Inaccuracy
 from pynative.debug.audit.measures import same, values_of
 from pynative.run_info import Location
 from pynative.tensor import Tensor, wrap
@@ -40,7 +40,7 @@ class Memory:
         self.faulty: dict[Fault, Array] = {}
         self.seen: Array | None = None
         """For lent memory with mirrors, the real values as the last op left them."""
-        self.loss: Loss | None = None
+        self.inaccuracy: Inaccuracy | None = None
 
     def made(self, location: Location) -> None:
         """Note that the audit saw it made, so that nobody else holds it."""

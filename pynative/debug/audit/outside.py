@@ -39,7 +39,7 @@ class Outside:
         self._ledger, self._aside, self._is_watching = ledger, aside, is_watching
         self._gradients = gradients
         self._lent: set[bytes] = set()
-        """A digest of each lot of 16-bit values that NumPy code has been given."""
+        """A digest of each array of 16-bit values that NumPy code has been given."""
         self._pickled: dict[bytes, Tensor] = {}
         self._restored: set[bytes] = set()
 
@@ -107,7 +107,7 @@ class Outside:
     def backward_begins(self, seeds: list[Tensor]) -> None:
         """What is computed from these is a gradient."""
         if self._is_watching():
-            self._gradients.mark(seeds)
+            self._gradients.note_gradients(seeds)
 
     def backward_ends(self, layers: list[list[Tensor]]) -> None:
         """The gradients that it stored are results."""
@@ -154,7 +154,9 @@ class Outside:
         self, values: Any, location: Location, is_result: bool = False
     ) -> None:
         """Once NumPy holds 16-bit values of ours, floats from it may be computed from them."""
-        for value in leaves(values) if self._lent else ():
+        if not self._lent:
+            return
+        for value in leaves(values):
             if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _FLOAT_NAMES:
                 is_copy = is_result and _digest(np.asarray(value)) in self._lent
                 is_new = not is_copy and not self._ledger.memories.holds(value)

@@ -3,12 +3,15 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ops.dtype import FLOATS, Number
-from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
+from pynative.debug.audit.findings import Finding, Kind, figure
 from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.markup import document, table, text
+
+if TYPE_CHECKING:
+    from pynative.debug.audit.report import Report
 
 VERSION = 2
 """Version 1 had no gaps, and a row for each finding."""
@@ -22,31 +25,18 @@ _MARKS = {
 }
 
 
-class Plotted(Protocol):
-    """What is read of a report, besides its text."""
-
-    @property
-    def findings(self) -> Sequence[Finding]: ...
-    @property
-    def gaps(self) -> Sequence[Gap]: ...
-    @property
-    def ranges(self) -> Sequence[Range]: ...
-    @property
-    def dtype(self) -> Number: ...
-
-
-def page_html(report: Plotted) -> str:
+def page_html(report: "Report") -> str:
     """One self-contained page."""
     body = _body(report, _MOST_ROWS)
     return document("pynative audit", body, format_name="pynative-audit", version=VERSION)
 
 
-def notebook_html(report: Plotted) -> str:
+def notebook_html(report: "Report") -> str:
     """A fragment with no script and no style sheet."""
     return f"<div>{_body(report, 10)}</div>"
 
 
-def _body(report: Plotted, most_rows: int) -> str:
+def _body(report: "Report", most_rows: int) -> str:
     ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
     parts = [f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{text(report)}</pre>']
     if report.gaps:
@@ -96,7 +86,7 @@ def _limits(dtype: Number) -> dict[str, float]:
     return {"greatest": facts.max, "least normal": facts.smallest_normal, "least": facts.smallest}
 
 
-def _svg(report: Plotted, marked: Sequence[Finding]) -> str:
+def _svg(report: "Report", marked: Sequence[Finding]) -> str:
     ranges, limits = report.ranges, _limits(report.dtype)
     if report.dtype.name == "bfloat16":  # Its limits are far from most values, and near each other.
         del limits["least normal"]

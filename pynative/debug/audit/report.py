@@ -36,12 +36,12 @@ class Report:
     unmatched: tuple[str, ...]
     """The patterns of ``keep_float32`` that covered no call."""
     scopes: tuple[str, ...]
-    """Those of the calls."""
+    """The scopes that calls ran in."""
     scales: Scales | None
-    """For the loss, if a backward pass had gradients in float16."""
+    """The safe loss scales, if a backward pass had gradients in float16."""
     has_16_bit_weights: bool
     gradient_error: float | None
-    """That of the worst layer, if there was a backward pass."""
+    """The error of the worst layer's gradient, if there was a backward pass."""
     is_low: bool
     """Whether anything was computed in 16 bits."""
 
@@ -118,11 +118,11 @@ def _diagnosis(group: Group) -> list[str]:
         limit = f", and {dtype} has nothing below {figure(info.smallest)}"
     worst = f"The worst of {culprit.count:,} elements," if culprit.count > 1 else "Element"
     place = f"{list(culprit.index)}{',' if culprit.count > 1 else ''}"
-    true, came = culprit.figures
+    true, actual = culprit.figures
     lines = [f"Culprit: {culprit.kind} in {culprit.what} at {culprit.location}"]
     if culprit.scope:
         lines.append(f"  in {printable(culprit.scope)}")
-    lines.append(f"  {worst} {place} is truly {true}{limit}. It came as {came}.")
+    lines.append(f"  {worst} {place} is truly {true}{limit}. It came as {actual}.")
     if culprit.magnified_by:
         lines.append(f"  That first matters in {culprit.magnified_by}.")
     if len(group.findings) > 1:

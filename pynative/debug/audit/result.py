@@ -23,13 +23,16 @@ class Result:
     source: int | Operand
     """Its position among the outputs, or the operand that was written."""
     index: Any = None
-    """That of ``x[index] = value``, so that following a write costs the part, not the whole."""
+    """For ``x[index] = value``, so that following a write costs the part, not the whole."""
 
-    came: Array = attrs.field(init=False)
-    due: Array = attrs.field(init=False)
+    actual: Array = attrs.field(init=False)
+    """Its values in the real run."""
+    expected: Array = attrs.field(init=False)
     """From the real inputs, with nothing in 16 bits."""
     true: Array = attrs.field(init=False)
+    """In the wide run."""
     faulty: dict[Fault, Array] = attrs.Factory(dict)
+    """In each fault's run."""
 
     @property
     def is_written(self) -> bool:

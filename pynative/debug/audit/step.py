@@ -17,7 +17,7 @@ from pynative.debug.audit.result import Result
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
-_MASK = -1e8
+_MASK = -1e8  # A value this low is taken for a mask.
 _REPEATS = 8  # Of a user's kernel whose result is in doubt, to see whether it is random.
 
 
@@ -26,7 +26,7 @@ class Step:
 
     def __init__(self, info: FrontendOpRunInfo, ledger: Ledger) -> None:
         self.info, self.op, self.ledger = info, info.op_def, ledger
-        self.low = _narrowest([each.spec.dtype for each in info.operands])
+        self.low = narrowest([each.spec.dtype for each in info.operands])
         """The narrow dtype that the call or an op in its kernel rounds to, if any."""
         self._memories = ledger.memories
         self._tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
@@ -35,7 +35,9 @@ class Step:
         # `x[i] = v` reads nothing of x, and following it must not cost all of x.
         self._read = self._tensors[1:] if self._is_setitem else self._tensors
         self._real_inputs: dict[Operand, Tensor] = {}
+        """Copies of the inputs that the call is about to overwrite."""
         self._lifted: dict[Operand, float] = {}
+        """For a clamp to float16's range, the bounds that the other runs use instead."""
 
         if self.op.writes or not self.op.view:
             self._take_in_outside_writes()
@@ -49,7 +51,7 @@ class Step:
 
     def finish(self) -> None:
         """Compute the call's results in the other runs, and look for what goes wrong in it."""
-        self.low = _narrowest([self.low, *(each.dtype for each in self.info.outputs)])
+        self.low = narrowest([self.low, *(each.dtype for each in self.info.outputs)])
         results, views = self._results()
         if views and not results:
             self._follow_views(views)
@@ -65,7 +67,7 @@ class Step:
         if self.low:
             self.ledger.lows[self.low] = None
         for result in results:
-            result.came = result.part_of(result.tensor)
+            result.actual = result.part_of(result.tensor)
 
         if not results or self.op.random:
             what = "is random" if results else "returns no tensor"
@@ -78,7 +80,7 @@ class Step:
                 self._lose_sight(results, str(error))
         for result in results:
             if result.is_written and result.memory.seen is not None:
-                result.store(result.memory.seen, result.came)
+                result.store(result.memory.seen, result.actual)
 
     def _inputs(self) -> list[Memory]:
         """The memories of the inputs that differ from run to run."""
@@ -140,27 +142,28 @@ class Step:
         has_faults = any(each.is_serious or each.parts for each in faults)
         if self.low or has_faults:
             self._lifted = bounds_at_the_limit(self.info, has_faults)
-        is_exact = (self.low is None and self.op.trusted) or self._only_moves_data()
-        dues = [each.came for each in results] if is_exact else self._from_real_inputs(results)
+        rounds = (self.low is not None or not self.op.trusted) and not self._only_moves_data()
+        actuals = [each.actual for each in results]
+        expected = self._from_real_inputs(results) if rounds else actuals
 
         in_runs = {}
         for name, members in self._runs(results, faults):
             try:
                 in_runs[name] = self._run(results, functools.partial(self._in_run, faults=members))
             except RerunError:  # As when the fault alone makes an index too large.
-                in_runs[name] = [each.came for each in results]
-        is_as_real = not inputs and not is_exact
-        trues = dues if is_as_real else self._run(results, self._in_run)
+                in_runs[name] = actuals
+        # If no input differs from run to run, the wide run's values are known already.
+        trues = expected if rounds and not inputs else self._run(results, self._in_run)
         if not self.op.trusted:
-            self._check_repeats(results, dues, trues)
+            self._check_repeats(results, expected, trues)
 
-        inherited = origins.inherited_loss(self.info, inputs)
-        if _shapes(trues) != _shapes([each.came for each in results]):
+        inherited = origins.inherited_inaccuracy(self.info, inputs)
+        if _shapes(trues) != _shapes(actuals):
             guilty = [name for name, found in in_runs.items() if _shapes(found) != _shapes(trues)]
             if guilty:
                 self.ledger.condemn(Blame(guilty))
             elif inherited is not None:
-                self.ledger.condemn(Blame(loss=inherited.magnified(self.info)))
+                self.ledger.condemn(Blame(inaccuracy=inherited.magnified(self.info)))
             else:
                 raise RerunError("gives another shape in float32")
             self._lose_sight(results, None)
@@ -169,9 +172,9 @@ class Step:
         in_casts = origins.findings_in_casts(self.info, self.ledger, self._real_inputs)
         for i, result in enumerate(results):
             result.true = trues[i]
-            result.due = dues[i] if dues[i].shape == result.came.shape else result.came
+            result.expected = expected[i] if expected[i].shape == actuals[i].shape else actuals[i]
             for name, found in in_runs.items():
-                result.faulty[name] = found[i] if found[i].shape == trues[i].shape else result.came
+                result.faulty[name] = found[i] if found[i].shape == trues[i].shape else actuals[i]
             self._drop_absorbed(result)
             origins.examine(self.info, self.ledger, result, self.low, in_casts, inherited)
         self._store(results)
@@ -211,26 +214,29 @@ class Step:
             raise RerunError("gives another number of tensors in float32")
         found = []
         for result in results:
-            source, came = result.source, result.came
+            source, actual = result.source, result.actual
             whole = tensors[source] if isinstance(source, Operand) else outputs[source]
             values = result.part_of(whole)
-            if values.dtype != came.dtype:
+            if values.dtype != actual.dtype:
                 values = cast(values, widened(result.tensor.dtype))
             if self._lifted:  # A mask stays clamped, and so does what is infinite in this run too.
-                values = np.where(np.isinf(values) | (values <= _MASK), came, values)
+                values = np.where(np.isinf(values) | (values <= _MASK), actual, values)
             found.append(values)
         return found
 
-    def _check_repeats(self, results: list[Result], dues: list[Array], trues: list[Array]) -> None:
+    def _check_repeats(
+        self, results: list[Result], expected: list[Array], trues: list[Array]
+    ) -> None:
         """See that a user's kernel is not random: once for each line, and more if in doubt."""
         passed = self.ledger.repeats_passed
         place, tolerance = (self.op, self.info.location), self.ledger.tolerance / 4
         is_in_doubt = any(
-            max(relative_error(result.came, due), relative_error(result.came, true)) > tolerance
-            for result, due, true in zip(results, dues, trues, strict=True)
+            relative_error(result.actual, other) > tolerance
+            for others in (expected, trues)
+            for result, other in zip(results, others, strict=True)
         )
         while 0 <= passed[place] < (_REPEATS if is_in_doubt else 1):
-            is_same = all(map(_are_equal, self._from_real_inputs(results), dues))
+            is_same = all(map(_are_equal, self._from_real_inputs(results), expected))
             passed[place] = passed[place] + 1 if is_same else -1
         if passed[place] < 0:
             raise RerunError("gives different answers to the same inputs")
@@ -250,7 +256,7 @@ class Step:
         differing = [
             each
             for each in results
-            if each.is_written or each.faulty or not same(each.came, each.true).all()
+            if each.is_written or each.faulty or not same(each.actual, each.true).all()
         ]
         for result in differing:  # First, as several outputs may share one memory.
             result.store(result.memory.mirror(), result.true)
@@ -259,10 +265,11 @@ class Step:
             for fault, values in result.faulty.items():
                 result.store_fault(fault, values)
             # Torch's ops give statistics and indices beside their result, which few programs use.
-            is_aside = self.op.is_torch and (self.info.op_grad_info or result is not results[0])
-            if is_aside:
+            is_auxiliary = self.op.is_torch and (self.info.op_grad_info or result is not results[0])
+            if is_auxiliary:
                 continue
-            if blame := self.ledger.blame(result.came, result.true, result.faulty, memory.loss):
+            blame = self.ledger.blame(result.actual, result.true, result.faulty, memory.inaccuracy)
+            if blame:
                 self.ledger.unused[memory] = blame
 
     def _lose_sight(self, results: list[Result], reason: str | None) -> None:
@@ -279,13 +286,14 @@ class Step:
         for result in results:
             if result.is_written:
                 for mirror in (result.memory.mirror(), *result.memory.faulty.values()):
-                    result.store(mirror, result.came)
+                    result.store(mirror, result.actual)
 
     def _gap(self, reason: str) -> None:
         self.ledger.add_gap(self.info.location, f"{self.info.op_name} {reason}")
 
 
-def _narrowest(dtypes: Sequence[Number | None]) -> Number | None:
+def narrowest(dtypes: Sequence[Number | None]) -> Number | None:
+    """The narrowest of the narrow floats among some dtypes, if there is one."""
     return next((each for each in NARROW if each in dtypes), None)
 
 

@@ -1,10 +1,12 @@
 """Noticing the ops that an audit cannot follow, since their thread did not inherit its scope."""
 
 import threading
+from collections.abc import Callable
 
 from pynative.debug.audit.ledger import Ledger
 from pynative.mode import Mode, observe_everywhere
 from pynative.run_info import FrontendOpRunInfo
+from pynative.scopes import Observer, observing
 
 _ledgers: list[Ledger] = []
 _lock = threading.Lock()
@@ -32,6 +34,12 @@ def stop_watching(ledger: Ledger) -> None:
             observe_everywhere(None)
 
 
-def exempt(mode: Mode) -> None:
-    """The calls in a mode that an audit follows are no strays."""
-    mode.observers = tuple(each for each in mode.observers if each[0] is not _note_stray_call)
+def following(callback: Observer) -> Callable[[Mode], None]:
+    """What a layer does to follow its calls, before and after each kernel. They are no strays."""
+    observe = observing(callback, "predict", "execute")
+
+    def apply(mode: Mode) -> None:
+        mode.observers = tuple(each for each in mode.observers if each[0] is not _note_stray_call)
+        observe(mode)
+
+    return apply

@@ -20,9 +20,9 @@ from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, 
 from pynative.debug.audit.opening import leaves
 from pynative.debug.torch_objects import as_ours
 from pynative.foreign import UNDO
-from pynative.mode import Layer, Mode, current_mode
+from pynative.mode import Layer, current_mode
 from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import autocast, observing
+from pynative.scopes import autocast
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor, wrap
 
@@ -47,14 +47,8 @@ class _Watch(Scope[None]):
         self._in_torch: dict[object, Callable[[], object]] = {}
 
     def _open(self) -> Layer:
-        observe = observing(self._watch, "predict", "execute")
-
-        def apply(mode: Mode) -> None:
-            threads.exempt(mode)
-            observe(mode)
-
         self._token = UNDO.set(self._in_torch)
-        return Layer(self, apply, self._undo)
+        return Layer(self, threads.following(self._watch), self._undo)
 
     def _watch(self, info: FrontendOpRunInfo) -> None:
         check_on_cpu("tune_autocast", info)
@@ -86,9 +80,9 @@ class Trials:
         self.peaks: dict[Place, float] = {}
         """The greatest size that the float32 run has going in or out, in the order of the run."""
         self.low: dict[Place, None] = {}
-        """Those that have run in 16 bits."""
+        """The places that have run in 16 bits."""
         self.tolerated: set[Place] = set()
-        """Those whose overflow nothing can cure."""
+        """The places whose overflow nothing can cure."""
         self._overflows: dict[frozenset[Keep], set[Place]] = {}
         self._weights_peaks: dict[object, float] = {}
         self._may_overflow = False
@@ -116,7 +110,7 @@ class Trials:
         )
 
     def error_of(self, outcome: list[Array]) -> float:
-        """That of its worst result."""
+        """The relative error of a trial's worst result."""
         if len(outcome) != len(self.reference):
             return math.inf
         with np.errstate(all="ignore"):
@@ -193,9 +187,9 @@ class Trials:
             for each in info.operands
             if each.spec.dtype in HALVES and each.given.dtype is not each.spec.dtype
         ]
-        self._may_overflow = any(np.isinf(values_of(each)).any() for each in made) or any(
-            self._peak_of_input(each) >= FLOATS[self.dtype].overflows for each in cast_down
-        )
+        limit = FLOATS[self.dtype].overflows
+        has_inf = any(np.isinf(values_of(each)).any() for each in made)
+        self._may_overflow = has_inf or any(self._peak_of_input(x) >= limit for x in cast_down)
 
     def _peak_of_input(self, value: Any) -> float:
         if not isinstance(value, Tensor):
@@ -210,7 +204,7 @@ class Trials:
 
 
 def _place_of(info: FrontendOpRunInfo) -> Place:
-    """With the name by which a rule reaches the call."""
+    """A call's scope, and the op's name by which an autocast rule would reach it."""
     forward = info.op_grad_info
     return info.scope, forward.op_name if forward else info.op_def.part_of or info.op_name
 

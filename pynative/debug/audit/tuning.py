@@ -1,4 +1,4 @@
-"""``tune_autocast``: little to keep in float32, for a result to stay near float32's."""
+"""``tune_autocast``: a search for the least to keep in float32, for a result near float32's."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from pynative.mode import covering, literal_pattern
 from pynative.scopes import autocast
 
 _TRIALS_TO_NARROW = 24  # For one pattern. Past that it stays, which keeps more than it must.
-_FEW = 4
+_FEW = 4  # Up to this many scopes that overflow are each proved to be needed.
 _LISTED = 5
 
 
