@@ -1,6 +1,5 @@
-"""The precision audit and the tuner, on small made-up models with the faults of real ones."""
+"""The precision audit, on small made-up models with the faults of real ones."""
 
-import itertools
 import math
 import sys
 from typing import Annotated, Any
@@ -168,48 +167,6 @@ def test_the_page_keeps_a_scopes_name_as_text(tmp_path):
         report.save(tmp_path / "audit.txt")
 
 
-def layers(x, hot=(5, 17)):
-    for i in range(24):
-        with pn.scope(f"block[{i}]"):
-            with pn.scope("up"):
-                y = x @ f32([[400 if i in hot else 1]])
-            x = pn.rms_norm(y) * 300
-    return x @ f32([[1]])
-
-
-def test_the_tuner_keeps_the_inner_scopes_that_overflow_and_prints_as_code():
-    calls = itertools.count()
-    cure = pn.tune_autocast(lambda x: (next(calls), layers(x))[1], f32([[300]]))
-    assert cure.keep_float32 == ("block[[]5].up", "block[[]17].up")
-    assert next(calls) <= 30
-    with eval(repr(cure)):
-        assert layers(f32([[300]])).item() == 300
-    assert repr(pn.tune_autocast(layers, f32([[300]]), hot=())) == "pn.autocast(pn.float16)"
-
-
-def test_with_no_scopes_the_tuner_falls_back_on_ops_and_undoes_writes():
-    def model(x):
-        x += 100
-        return pn.tanh(x), {"y": x * x}
-
-    x = f32([200])
-    assert pn.tune_autocast(model, x, level="all").rules == {"multiply": "float32"}
-    assert x.item() == 200
-
-
-def test_the_tuner_says_when_nothing_will_do(capsys, monkeypatch):
-    noise = pn.random.default_rng(0)
-    with refused(ValueError, "nothing will do"):
-        pn.tune_autocast(lambda x: x @ noise.normal(size=1), f32([1]))
-    with refused(ValueError, "nothing will do"):
-        pn.tune_autocast(lambda x: x.astype(pn.float16), f32([1e5]))
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    pn.tune_autocast(pn.matmul, f32([300]), f32([300]))
-    printed = capsys.readouterr().err
-    assert "trial 1" in printed
-    assert "nothing can stay in float16" in printed
-
-
 def test_nonfinite_stops_at_each_new_inf_or_nan_alone(monkeypatch):
     stops = []
     monkeypatch.setattr(
@@ -272,17 +229,6 @@ def test_a_proven_fault_outranks_those_that_were_not_followed():
         return h[1]
 
     assert audited(model, level="auto").culprit.scope == "m6"
-
-
-def test_the_tuner_holds_each_number_to_float32_and_leaves_a_cache_alone():
-    def model(cache):
-        cache["calls"] = cache.get("calls", 0) + 1
-        return f32([1000.3]) @ f32([1]) - 1000, 512, cache["calls"]
-
-    cache = {}
-    assert pn.tune_autocast(model, cache).rules == {"matmul": "float32"}
-    assert not cache
-    assert "multiply" in pn.tune_autocast(naive_norm, f16([300, 1])).rules
 
 
 def test_nonfinite_sees_an_overflow_beside_a_mask():

@@ -69,10 +69,10 @@ def test_every_op_gives_the_cpus_result(name):
 
 @pytest.mark.parametrize("name", [x for x in SAMPLES if get_op_def(x).grad and x not in FORMATS])
 def test_every_gradient_is_the_cpus(name):
+    sample = SAMPLES[name][-1 if name == "linalg.svd" else 0]  # Full matrices have no gradient.
+
     def gradients(device):
-        args, kwargs = split_sample(
-            placed(SAMPLES[name][-(name == "linalg.svd")], device, "float64")
-        )
+        args, kwargs = split_sample(placed(sample, device, "float64"))
         floats = [each for each in tensors_in(args) if each.dtype is pn.float64]
 
         def loss():

@@ -6,13 +6,13 @@ import gc
 import inspect
 import pickle
 import random
-import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import numpy as np
 import pytest
+from helpers import peak_of
 
 import pynative as pn
 from ops import Arg, Array, In, Input, OpDef, broadcast
@@ -101,9 +101,8 @@ def test_the_line_of_a_nan_in_a_backward_pass_is_the_forward_one(monkeypatch):
 
 
 def test_a_constant_does_not_pass_through_float32():
-    assert of_sum(lambda x: 2.1**x, [1.0], pn.float64) == pytest.approx(
-        [2.1 * np.log(2.1)], rel=1e-15
-    )
+    gradient = of_sum(lambda x: 2.1**x, [1.0], pn.float64)
+    assert gradient == pytest.approx([2.1 * np.log(2.1)], rel=1e-15)
 
 
 def test_a_call_that_is_cast_block_by_block():
@@ -294,7 +293,7 @@ def test_a_pullback_can_be_called_again_whatever_is_written_but_a_parameter():
     ],
 )
 def test_no_silent_zero(leak):
-    with pytest.raises(TypeError, match=r"would lose the gradient .* at test_grad.py|copy.py"):
+    with pytest.raises(TypeError, match=r"would lose the gradient .* at (test_grad|copy).py"):
         pn.grad(lambda x: pn.sum(leak(x)))(1.0)
 
 
@@ -363,9 +362,8 @@ def test_users_rules():
     x, y = pn.grad(lambda x, y: pn.sum(axpy(x, y, alpha=3)), (0, 1))(pn.ones(1), pn.ones((2, 4)))
     assert (x.tolist(), y.shape) == ([24], (2, 4))
     assert of_sum(lambda x: sine_and_copy(x)[0], [0.0]) == [1]
-    assert of_sum(
-        lambda x: defined({"x": lambda g, x, y: 2 * g * x * y, "y": None})(x, x), [3]
-    ) == [18]
+    with_constant_y = defined({"x": lambda g, x, y: 2 * g * x * y, "y": None})
+    assert of_sum(lambda x: with_constant_y(x, x), [3]) == [18]
     values = np.array([0.5, 2.0], np.float32)
     pn.check_op(axpy, (values, values[:1], {"alpha": 2.0}))
     pn.check_op(scale_in_place, (values, values))
@@ -420,11 +418,7 @@ def test_a_rule_that_does_not_fit_its_op_is_refused_at_once(grad, words):
             np.ones(2),
             r"shape \[\], but x has",
         ),
-        (
-            lambda x: pn.sum(pn.linalg.svd(x).U),
-            np.eye(3, 2),
-            "(?s)full_matrices=False.* svd for x|full_matrices=False",
-        ),
+        (lambda x: pn.sum(pn.linalg.svd(x).U), np.eye(3, 2), "(?s)full_matrices=False.*svd for x"),
     ],
 )
 def test_errors_name_the_op_the_argument_and_the_line(fn, x, words):
@@ -445,11 +439,7 @@ def test_only_what_rules_name_is_saved():
 
     x = pn.ones(100_000)
     gc.collect()
-    tracemalloc.start()
-    pn.grad(chain)(x)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 6 * 400_000
+    assert peak_of(lambda: pn.grad(chain)(x)) < 6 * 400_000
 
 
 def test_dropout():

@@ -167,10 +167,8 @@ def run_program(seed, twin):
     """All that can be seen after each of 40 calls on the results of earlier ones."""
     rng = random.Random(seed)
     data = np.random.default_rng(seed).normal(size=(3, 4, 4)).astype(np.float32)
-    tensors, seen = (
-        [pn.Parameter(data[0]), pn.Tensor(data[1]), pn.Parameter(data[2], "float16")],
-        [],
-    )
+    tensors = [pn.Parameter(data[0]), pn.Tensor(data[1]), pn.Parameter(data[2], "float16")]
+    seen = []
     with pn.autocast(rng.choice([None, *LOWS]), level=rng.choice(["auto", "all"])):
         for _ in range(40):
             step = STEPS[rng.choice(list(STEPS))]

@@ -1,11 +1,12 @@
 """A cure holds on other inputs, and is found in few runs."""
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import f32, refused
+from helpers import f16, f32, refused
 
 import pynative as pn
 
@@ -128,3 +129,61 @@ def test_ops_that_the_cure_cannot_reach_are_said(capsys):
     with ThreadPoolExecutor(1, thread_name_prefix="helper") as pool:
         tuned(lambda: pool.submit(pn.matmul, f32([300]), f32([300])).result())
     assert "helper_0" in capsys.readouterr().err
+
+
+def layers(x, hot=(5, 17)):
+    for i in range(24):
+        with pn.scope(f"block[{i}]"):
+            with pn.scope("up"):
+                y = x @ f32([[400 if i in hot else 1]])
+            x = pn.rms_norm(y) * 300
+    return x @ f32([[1]])
+
+
+def test_the_tuner_keeps_the_inner_scopes_that_overflow_and_prints_as_code():
+    cure, runs = tuned(layers, f32([[300]]))
+    assert cure.keep_float32 == ("block[[]5].up", "block[[]17].up")
+    assert runs <= 30
+    with eval(repr(cure)):
+        assert layers(f32([[300]])).item() == 300
+    assert repr(pn.tune_autocast(layers, f32([[300]]), hot=())) == "pn.autocast(pn.float16)"
+
+
+def test_with_no_scopes_the_tuner_falls_back_on_ops_and_undoes_writes():
+    def model(x):
+        x += 100
+        return pn.tanh(x), {"y": x * x}
+
+    x = f32([200])
+    assert pn.tune_autocast(model, x, level="all").rules == {"multiply": "float32"}
+    assert x.item() == 200
+
+
+def test_the_tuner_says_when_nothing_will_do(capsys, monkeypatch):
+    noise = pn.random.default_rng(0)
+    with refused(ValueError, "nothing will do"):
+        pn.tune_autocast(lambda x: x @ noise.normal(size=1), f32([1]))
+    with refused(ValueError, "nothing will do"):
+        pn.tune_autocast(lambda x: x.astype(pn.float16), f32([1e5]))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    pn.tune_autocast(pn.matmul, f32([300]), f32([300]))
+    printed = capsys.readouterr().err
+    assert "trial 1" in printed
+    assert "nothing can stay in float16" in printed
+
+
+def test_the_tuner_holds_each_number_to_float32_and_leaves_a_cache_alone():
+    def model(cache):
+        cache["calls"] = cache.get("calls", 0) + 1
+        return f32([1000.3]) @ f32([1]) - 1000, 512, cache["calls"]
+
+    cache = {}
+    assert pn.tune_autocast(model, cache).rules == {"matmul": "float32"}
+    assert not cache
+
+
+def test_a_16_bit_input_gets_a_rule_too():
+    def naive_norm(x):
+        return x / pn.sqrt(pn.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+
+    assert "multiply" in pn.tune_autocast(naive_norm, f16([300, 1])).rules

@@ -300,9 +300,8 @@ def torchs_state():
     flags = [(torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")]
     modes = torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
     hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return str((keys, flags, modes, hooks, torch.autocast.__init__)), torch._C._dispatch_dump_table(
-        "aten::mm"
-    )
+    kernels = torch._C._dispatch_dump_table("aten::mm")
+    return str((keys, flags, modes, hooks, torch.autocast.__init__)), kernels
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
