@@ -3,6 +3,7 @@
 import functools
 import operator
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,7 +27,18 @@ class Location(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return self._in_cell() or f"{os.path.basename(self.file)}:{self.line}"
+
+    def in_full(self) -> str:
+        """Like ``str``, with the file's whole path."""
+        return self._in_cell() or f"{self.file}:{self.line}"
+
+    def _in_cell(self) -> str | None:
+        """IPython compiles each cell under a made-up file name, and knows the cell's number."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        format_code_name = shell and getattr(shell.compile, "format_code_name", None)  # Not in 7.
+        name = format_code_name and format_code_name(self.file)
+        return f"{' '.join(name)}, line {self.line}" if name else None
 
 
 class OpGradInfo(NamedTuple):
@@ -168,7 +180,9 @@ class FrontendOpRunInfo:
     def _repr_html_(self) -> str:
         import html
 
-        return f"<pre>{html.escape(self.render())}</pre>"
+        # Jupyter's style sheets would give it the font of prose, and wrap it.
+        style = "font-family:monospace;white-space:pre;overflow-x:auto"
+        return f'<pre style="{style}">{html.escape(self.render())}</pre>'
 
 
 _spec_of, _value_of = operator.attrgetter("spec"), operator.attrgetter("value")

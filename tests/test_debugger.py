@@ -46,3 +46,17 @@ def test_post_mortem_reaches_the_run_info_of_a_replay(tmp_path):
         "import pynative as pn\nx = pn.ones(1, dtype=pn.uint8)\nfor n in (1, 256):\n    x + n\n"
     )
     assert "('add', 256)" in drive(tmp_path, script, ["p info.op_name, info.args[1]", "q"], *PM)
+
+
+def test_one_step_up_is_the_users_frame(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONBREAKPOINT", "")
+    script = """
+import pynative as pn
+def layer(x, mine):
+    return x.sum()
+with pn.break_on("sum"):
+    layer(pn.ones(2), 0)
+"""
+    commands = ["up", "p mine + 1000", "up", "p 'layer' in dir()", "down 2", "p info.op_name", "c"]
+    replies = drive(tmp_path, script, commands).split("(Pdb) ")[1:]
+    assert [replies[i] for i in (1, 3, 5)] == ["1000\n", "True\n", "'sum'\n"]

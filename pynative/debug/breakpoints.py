@@ -60,10 +60,12 @@ def break_on(
     stage: str = "predict",
     when: Callable[[FrontendOpRunInfo], object] | None = None,
 ) -> observe:
-    """Enter ``breakpoint()`` after a stage of an op, in a frame where ``info`` is a local.
+    """Enter the debugger after a stage of an op, in a frame where ``info`` is a local.
 
     With no ``op``, every op stops. With ``when``, only the calls whose run-info it is true of.
     """
+    from pynative.debug.prompt import stop  # Its pdb would add to `import pynative`.
+
     with errors_of("break_on"):
         name = None if op is None else name_of_op(op)
         _check_stage("stage", stage)
@@ -74,11 +76,6 @@ def break_on(
     def watch(info: FrontendOpRunInfo) -> None:
         is_named = name is None or info.op_def.answers_to(name)
         if info.stage == stage and is_named and (when is None or when(info)):
-            _stop(info)
+            stop(info)
 
     return observe(watch)
-
-
-def _stop(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
-    breakpoint()
-    return info  # `p info` shows the call, `up` leads to your line, and `c` goes on.

@@ -105,7 +105,7 @@ def _data(calls: Calls) -> dict[str, Any]:
     kinds: dict[tuple[str, ...], int] = {}
     rows = []
     for call in calls:
-        kind = (*_cells(call), f"{call.location.file}:{call.location.line}", call.render())
+        kind = (*_cells(call), call.location.in_full(), call.render())
         rows.append((kinds.setdefault(kind, len(kinds)), call.duration))
     threads = {
         label: [

@@ -104,7 +104,7 @@ def _microseconds(nanoseconds: int) -> float:
 
 def _args(call: RecordedCall) -> dict[str, Any]:
     return {
-        "location": encodable(f"{call.location.file}:{call.location.line}"),
+        "location": encodable(call.location.in_full()),
         "scope": encodable(call.scope),
         "inputs": inputs_text(call),
         "outputs": outputs_text(call),

@@ -112,6 +112,7 @@ const drawTimeline = timeline({
   reset: byId("reset"),
   threads: data.threads,
   nameOf: (what) => (isScope(what) ? what : kindOf(what).op),
+  labelOf: (what) => (isScope(what) ? what : kindOf(what).op).split(".").at(-1),
   fillOf,
   onPick: (what) => (isScope(what) ? search(`scope:${quoted(what)}`) : reveal(what)),
 });

@@ -7,7 +7,7 @@ function timeText(ns) {
 
 // A flame chart for each thread. A span is [start, end, depth, what], where `what` is a scope's
 // name or a call's index. Returns the function that draws it.
-function timeline({ canvas, hover, reset, threads, nameOf, fillOf, onPick }) {
+function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPick }) {
   const LANE = 20;
   const lanes = []; // Each is a heading or a list of spans in order of time.
   let total = 1;
@@ -54,7 +54,8 @@ function timeline({ canvas, hover, reset, threads, nameOf, fillOf, onPick }) {
         pen.fillStyle = colour(fill);
         pen.fillRect(left, lane * LANE, Math.max(right - left - 1, 1), LANE - 2);
         const room = Math.floor((right - left - 8) / letter);
-        if (room >= 3) write(nameOf(what).slice(0, room), left, lane, "ink");
+        const label = labelOf(what);
+        if (room >= Math.min(label.length, 3)) write(label.slice(0, room), left, lane, "ink");
       }
     });
     reset.disabled = from === 0 && to === total;

@@ -1,0 +1,50 @@
+"""Opening a debugger's prompt beside a run-info, in a terminal, an IDE or a notebook."""
+
+import inspect
+import os
+import pdb
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+
+from pynative.call_site import users_frame
+from pynative.run_info import FrontendOpRunInfo
+
+
+def stop(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
+    """Enter the debugger, in this frame."""
+    _opener()()
+    return info  # `p info` shows the call, `up` leads to your line, and `c` goes on.
+
+
+def _opener() -> Callable[[], object]:
+    """``breakpoint``, unless that would open a plain pdb or nothing at all."""
+    hook = sys.breakpointhook
+    # A Jupyter kernel imports debugpy, whose hook does nothing while no IDE is attached.
+    is_debugpys = getattr(hook, "__name__", "") == "debugpy_breakpointhook"
+    if is_debugpys and not sys.modules["debugpy"].is_client_connected():
+        hook = sys.__breakpointhook__
+    is_replaced = (
+        hook is not sys.__breakpointhook__
+        or os.environ.get("PYTHONBREAKPOINT")
+        or not inspect.isbuiltin(breakpoint)
+        or pdb.set_trace.__module__ not in ("pdb", "IPython.core.debugger")  # As by pytest.
+    )
+    if not is_replaced:
+        return _new_pdb().set_trace
+    return breakpoint if hook is sys.breakpointhook else hook
+
+
+def _new_pdb() -> pdb.Pdb:
+    class Pdb(pdb.Pdb):  # Defined late, as a kernel puts IPython's class under that name.
+        def get_stack(
+            self, frame: FrameType | None, traceback: TracebackType | None
+        ) -> tuple[list[tuple[FrameType, int]], int]:
+            """Leave out the frames between ``stop`` and the user's, so that one ``up`` is there."""
+            stack, current = super().get_stack(frame, traceback)
+            if frame is None or frame.f_code is not stop.__code__:
+                return stack, current
+            users = [each for each, _ in stack].index(users_frame(frame))
+            return [*stack[: users + 1], *stack[current:]], users + 1
+
+    return Pdb()
