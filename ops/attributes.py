@@ -1,4 +1,4 @@
-"""Checking an attribute against its annotation, and bringing it to one spelling."""
+"""Checking an attribute against its annotation, and converting it to a canonical form."""
 
 import collections.abc
 import enum
@@ -24,7 +24,7 @@ from ops.errors import (
 )
 from ops.formats import Format, as_format
 
-_MOST_ITEMS = 2**26
+_MAX_ITEMS = 2**26
 
 
 class Check(NamedTuple):
@@ -32,7 +32,7 @@ class Check(NamedTuple):
 
     expected: str
     convert: Callable[[Any], Any]
-    """Gives the value's one spelling, or raises TypeError or ValueError."""
+    """Gives the value's canonical form, or raises TypeError or ValueError."""
     exact: frozenset[type] = frozenset()
     """The types whose every value passes unchanged."""
 
@@ -145,8 +145,8 @@ def _any_of(checks: list[Check]) -> Check:
 
 def _check_length(items: range) -> None:
     """A range or a broadcast array of any length takes no memory, until it is spelled out."""
-    if items[_MOST_ITEMS:]:
-        raise DispatchValueError(f"a range or an array may have {_MOST_ITEMS:,} items, not more.")
+    if items[_MAX_ITEMS:]:  # len() overflows on a huge range.
+        raise DispatchValueError(f"a range or an array may have {_MAX_ITEMS:,} items, not more.")
 
 
 def _sequence_of(container: type, arguments: tuple[Any, ...]) -> Check:

@@ -13,8 +13,6 @@ Grad = Mapping[str, Callable[..., Any] | None]
 OUT = "out"
 SPEC = "_spec"
 
-_Kind = inspect.Parameter
-
 
 class GradRule(NamedTuple):
     """A rule, as in ``lambda xp, g, x2: ...``. The names of its parameters say what is saved.
@@ -40,7 +38,7 @@ class GradRule(NamedTuple):
         takes_namespace = bool(parameters) and parameters[0].name == "xp"
         if takes_namespace:
             del parameters[0]
-        if not parameters or parameters[0].kind > _Kind.POSITIONAL_OR_KEYWORD:
+        if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
             raise DefinitionError(f"the rule for {name} needs a parameter for the gradient.")
         known = [*(x.name for x in args), OUT, *(x.name + SPEC for x in args if x.input)]
         others = parameters[1:]
@@ -51,7 +49,7 @@ class GradRule(NamedTuple):
                     f"the rule for {name} takes {each.name}, which the op does not have.{hint}"
                 )
         saves = tuple(each.name for each in others if each.name in known)
-        is_positional = all(x.name in known and x.kind < _Kind.VAR_POSITIONAL for x in others)
+        is_positional = all(x.name in known and x.kind < x.VAR_POSITIONAL for x in others)
         return cls(function, takes_namespace, saves, is_positional)
 
 

@@ -61,7 +61,7 @@ def round_through(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def look_up(table: Array, x: Array) -> Array:
-    """For each item of 16 bits, the one of 65,536 entries that is at its bit pattern."""
+    """``table[bits]`` for the 16 bits of each element of x. The table has 65,536 entries."""
     result = np.empty_like(x, table.dtype)
     if compiled is not None:
         compiled.look_up(x, result, table)

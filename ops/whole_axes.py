@@ -34,7 +34,7 @@ def last_two_axes() -> Axes:
 def free_axes(
     op: "AnyOp", inputs: Sequence[Any], attributes: Mapping[str, Any]
 ) -> list[tuple[int, ...]]:
-    """For each tensor and number, the axes along which it may be cut. Those of all broadcast."""
+    """For each tensor and number, the axes along which it may be cut. They broadcast together."""
     whole: Any = None
     if op.whole_axes_call:
         whole = op.whole_axes_call.run(inputs, attributes, None)
@@ -42,17 +42,18 @@ def free_axes(
         whole = ()
     names = [arg.name for arg in op.inputs]
     by_name = whole if isinstance(whole, Mapping) else dict.fromkeys(names, whole)
-    for name in by_name.keys() - names:
-        hint = suggest(name, names)
-        raise DefinitionError(f"whole_axes names {shown(name)}, which is no input.{hint}")
+    for name in by_name:
+        if name not in names:
+            hint = suggest(name, names)
+            raise DefinitionError(f"whole_axes names {shown(name)}, which is no input.{hint}")
     return [
-        _free(name, spec, by_name.get(name))
+        _other_axes(name, spec, by_name.get(name))
         for name, given in zip(names, inputs, strict=True)
         for spec in tensors_in([given])
     ]
 
 
-def _free(name: str, spec: TensorSpec, whole: Axes) -> tuple[int, ...]:
+def _other_axes(name: str, spec: TensorSpec, whole: Axes) -> tuple[int, ...]:
     if not spec.shape:
         return ()
     try:

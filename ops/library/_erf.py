@@ -78,8 +78,8 @@ def _in_blocks(write: Callable[[Array, Array], None], x: Array) -> Array:
     return result
 
 
-def _held(x: Array) -> Array:
-    """Looking is quicker than clipping, which is seldom needed."""
+def _clip_to_table(x: Array) -> Array:
+    """x within the range of ``Piecewise``. Checking is quicker than clipping, which is rare."""
     return x if np.minimum.reduce(x) > -END and np.maximum.reduce(x) < END else x.clip(-END, END)
 
 
@@ -87,17 +87,17 @@ def _write_erf(x: Array, out: Array) -> None:
     if x.dtype == np.float64:
         out[...] = _erf64(x)
     else:
-        _erf32.write(_held(x), out)
+        _erf32.write(_clip_to_table(x), out)
 
 
 def _write_gelu(x: Array, out: Array) -> None:
-    """x is held above the point where the probability is 0, since -inf times 0 must be 0."""
+    """x is clipped at the point where the probability is 0, since -inf times 0 must be 0."""
     if x.dtype == np.float64:
         np.multiply(np.maximum(x, -40), _normal_cdf64(x), out=out)
     else:
-        held = _held(x)
-        _normal_cdf32.write(held, out)
-        out *= x if held is x else x.clip(-END, np.inf)
+        clipped = _clip_to_table(x)
+        _normal_cdf32.write(clipped, out)
+        out *= x if clipped is x else x.clip(-END, np.inf)
 
 
 def erf(x: Array) -> Array:

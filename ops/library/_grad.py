@@ -44,12 +44,12 @@ def adjoint(xp: Namespace, x: Tensor) -> Tensor:
 
 
 def slope_from_x(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
-    """For an elementwise op of x, from its derivative."""
+    """The rule of an elementwise op, from its derivative as a function of x."""
     return {"x": lambda xp, g, x: g * conj(xp, slope(xp, x))}
 
 
 def slope_from_out(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
-    """The same, where the derivative is best had from the result."""
+    """The same, from its derivative as a function of the result."""
     return {"x": lambda xp, g, out: g * conj(xp, slope(xp, out))}
 
 
@@ -87,13 +87,15 @@ def add_at(xp: Namespace, g: Tensor, key: Any, shape: tuple[int, ...]) -> Tensor
     return xp.run_op("add_at", g, key, shape)
 
 
-def moved_back(xp: Namespace, g: Tensor, x_spec: Spec, move: Callable[[Tensor], Tensor]) -> Tensor:
-    """The gradient of an op that only copies elements, found by moving their positions."""
+def grad_of_copy(
+    xp: Namespace, g: Tensor, x_spec: Spec, move: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The gradient of an op that only copies. ``move`` on indices finds each element's source."""
     positions = move(xp.reshape(xp.arange(x_spec.size), x_spec.shape))
     return xp.reshape(add_at(xp, g, positions, (x_spec.size,)), x_spec.shape)
 
 
-def resized(xp: Namespace, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def crop_or_pad(xp: Namespace, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """x with the end of each axis cut off, or padded with zeros."""
     if x.shape == shape:
         return x

@@ -1,6 +1,6 @@
 """Means and variances whose squares may leave the dtype's range, or cancel.
 
-The plain formulas come first. The lanes where a cheap check doubts them are done again with care.
+The plain formula runs first. Lanes that fail a cheap check are recomputed, scaled, in float64.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from ops.infer import Axes
 from ops.library._summation import accurate_sum, axes_of, count_along
 
 
-def is_in_range(mean_square: Array) -> Array:
-    """Where no square has overflowed, and those that vanished do not count. NaN is not."""
-    facts = FLOATS[from_numpy(mean_square.dtype)]
-    return (mean_square >= facts.smallest_normal / facts.eps) & (mean_square <= facts.max)
+def is_in_range(sums: Array) -> Array:
+    """Where a sum or mean of powers has not overflowed, lost digits to underflow or become NaN."""
+    limits = FLOATS[from_numpy(sums.dtype)]
+    return (sums >= limits.smallest_normal / limits.eps) & (sums <= limits.max)
 
 
-def redone_with_care(
+def recompute_scaled(
     finish: Callable[[Array, Array, Array], Array],
     x: Array,
     axis: Axes,
@@ -36,7 +36,7 @@ def redone_with_care(
 
 
 def _scaled_rows(rows: Array, is_centred: bool) -> tuple[Array, Array, Array]:
-    """The rows in double precision over a power of two, their mean squares, and that power."""
+    """The rows in float64 divided by a power of two, their mean squares, and that power."""
     rows = rows.astype(np.complex128 if rows.dtype.kind == "c" else np.float64)
     _, exponents = np.frexp(np.abs(rows).max(-1, keepdims=True, initial=0))
     scale = np.ldexp(0.5, exponents.clip(min=-1000))

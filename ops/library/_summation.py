@@ -10,13 +10,14 @@ from ops.casting import Array, is_narrow, widen
 from ops.infer import Axes
 
 _BLOCK = 64
-SHORT = 2 * _BLOCK  # Up to this many terms are summed directly.
+SHORT_SUM = 2 * _BLOCK  # Up to this many terms are summed directly.
 LONG_ROW = 32  # From this length, float32 rows are summed by einsum.
 _ROW = 512  # Terms that einsum sums in one go. It keeps 16 or more partial sums.
 _MANY_ROWS = 64
 _SLAB = 1 << 17  # Elements whose terms stay in the processor's cache.
 _FLOAT32 = np.dtype(np.float32)
-_NOTHING = np.zeros(())
+NO_OPERAND = np.zeros(())
+"""For ``reduce_terms``, where the terms depend on x alone."""
 add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
@@ -39,16 +40,16 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
-    is_of_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous
-    has_long_rows = is_of_rows and x.size and x.shape[-1] >= LONG_ROW
+    is_along_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous
+    has_long_rows = is_along_rows and x.size and x.shape[-1] >= LONG_ROW
     if has_long_rows and x.dtype == _FLOAT32 and (dtype is None or dtype == _FLOAT32):
         return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
-    if x.size <= SHORT or axis == ():
+    if x.size <= SHORT_SUM or axis == ():
         return add_reduce(x, axis, dtype, None, keepdims)
     if is_narrow(x) and dtype == _FLOAT32:
-        sums = reduce_terms(lambda part, _: part, x, _NOTHING, axis)
+        sums = reduce_terms(lambda part, _: part, x, NO_OPERAND, axis)
         return drop_reduced_axes(sums, axis, keepdims)
-    if is_of_rows or (axis is None and x.flags.forc):  # The usual cases of those below.
+    if is_along_rows or (axis is None and x.flags.forc):  # A shortcut for the usual cases.
         return add_reduce(x, axis, dtype, None, keepdims)
     axes = axes_of(x, axis)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
@@ -86,7 +87,7 @@ def _split_at(x: Array, axis: int, at: int) -> tuple[Array, Array]:
 def _sum_in_blocks(x: Array, axis: int, dtype: Any) -> Array:
     """Sum blocks of 64, then blocks of those sums, so that no chain of additions is long."""
     length = x.shape[axis]
-    if length <= SHORT or (x.strides[axis] == x.itemsize and x.flags.forc):
+    if length <= SHORT_SUM or (x.strides[axis] == x.itemsize and x.flags.forc):
         return add_reduce(x, axis, dtype, None, True)
     head, tail = _split_at(x, axis, length - length % _BLOCK)
     blocks = head.reshape(*x.shape[:axis], length // _BLOCK, _BLOCK, *x.shape[axis + 1 :])
@@ -111,7 +112,7 @@ def reduce_terms(
         values = np.asarray(terms(widen(x), operand))
         if combine is np.add:
             return np.asarray(accurate_sum(values, axis, keepdims=True))
-        return _pick(combine, values, axis, **initial)
+        return _max_or_min(combine, values, axis, **initial)
     # Halve x along the axis with the largest stride, so that each half is compact in memory.
     split_axis = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
     is_reduced = split_axis in axes_of(x, axis)
@@ -126,8 +127,8 @@ def reduce_terms(
     return combine(first, second) if is_reduced else np.concatenate([first, second], split_axis)
 
 
-def _pick(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
-    """A reduction by maximum or minimum. It is slow to start on each of many short rows."""
+def _max_or_min(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
+    """``pick.reduce``, with a faster route for many short rows, where NumPy's set-up dominates."""
     reduce: Callable[..., Array] = pick.reduce
     has_many_short_rows = x.ndim > 1 and 0 < x.shape[-1] <= min(_ROW, x.size // _MANY_ROWS)
     if not (has_many_short_rows and axis in (-1, x.ndim - 1) and x.flags.c_contiguous):
@@ -147,8 +148,8 @@ def extremum(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
     16-bit floats give float32.
     """
     if x.size > _SLAB and is_narrow(x):
-        return reduce_terms(lambda part, _: part, x, _NOTHING, axis, pick, **initial)
-    return _pick(pick, widen(x), axis, **initial)
+        return reduce_terms(lambda part, _: part, x, NO_OPERAND, axis, pick, **initial)
+    return _max_or_min(pick, widen(x), axis, **initial)
 
 
 def without_overflow(average: Callable[[Array], Array], x: Array) -> Array:

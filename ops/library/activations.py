@@ -37,8 +37,8 @@ def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
     if approximate == "none":
         density = xp.exp(square * -0.5) / math.sqrt(2 * math.pi)
         low = xp.clip(x, max=-1)  # There, 1 + erf would cancel.
-        below = xp.where(x < -1, xp.gelu(low) / low, 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)))
-        return g * (below + x * density)
+        cdf = xp.where(x < -1, xp.gelu(low) / low, 0.5 + 0.5 * xp.erf(x * math.sqrt(0.5)))
+        return g * (cdf + x * density)
     z = x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * square)
     slope_of_z = 2 * _TANH_SCALE + 6 * _TANH_SCALE * _TANH_CUBIC * square
     gate = xp.sigmoid(z)
@@ -53,7 +53,7 @@ def _times_sigmoid(factor: Any, z: Array) -> Array:
     is_tail = result == np.inf if has_tail else None
     result += 1
     np.divide(factor, result, out=result)
-    if is_tail is not None:  # There 1 + exp(z) is 1. In two halves, no digit is lost as subnormal.
+    if is_tail is not None:  # There sigmoid is exp(z), applied in halves to avoid subnormals.
         half = np.exp(0.5 * z)
         tail = np.where(z == -np.inf, np.sign(factor), factor) * half * half
         np.copyto(result, tail, where=is_tail)
@@ -72,7 +72,7 @@ def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     return _times_sigmoid(x, z)
 
 
-def _less_peak(x: Array, axis: int) -> Array:
+def _subtract_max(x: Array, axis: int) -> Array:
     return x - extremum(np.maximum, x, axis, initial=-np.inf)
 
 
@@ -90,18 +90,18 @@ def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
 )
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
-    powers = _less_peak(x, axis)
-    np.exp(powers, out=powers)
-    powers /= accurate_sum(powers, axis, keepdims=True)
-    return powers
+    exps = _subtract_max(x, axis)
+    np.exp(exps, out=exps)
+    exps /= accurate_sum(exps, axis, keepdims=True)
+    return exps
 
 
-def _without_ones(powers: Array) -> Array:
-    return powers * (powers != 1)
+def _without_ones(exps: Array) -> Array:
+    return exps * (exps != 1)
 
 
 def _log_of_sums(sums: Array, sum_others: Callable[[], Array]) -> Array:
-    """For sums whose peak's term is 1. Where that is most of a sum, it rounds the rest away."""
+    """log(sum(exp(x - max))). For a sum below 2, log1p of the terms other than 1 is more exact."""
     if np.minimum.reduce(sums, None, initial=2) >= 2:
         return np.log(sums)
     return np.where((sums >= 1) & (sums < 2), np.log1p(sum_others()), np.log(sums))
@@ -120,17 +120,17 @@ def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tenso
 )
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
-    shifted = _less_peak(x, axis)
-    powers = np.exp(shifted)
-    sums = accurate_sum(powers, axis, keepdims=True)
-    shifted -= _log_of_sums(sums, lambda: accurate_sum(_without_ones(powers), axis, keepdims=True))
+    shifted = _subtract_max(x, axis)
+    exps = np.exp(shifted)
+    sums = accurate_sum(exps, axis, keepdims=True)
+    shifted -= _log_of_sums(sums, lambda: accurate_sum(_without_ones(exps), axis, keepdims=True))
     return shifted
 
 
 def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
     g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
     shares = xp.exp(x - xp.where(out == -math.inf, 0, out))
-    # They would sum to 1 but for the rounding of out, which counts when it is large.
+    # Normalised again, since the rounding error of a large out would keep them from summing to 1.
     return g * safe_divide(xp, shares, xp.sum(shares, axis=axis, keepdims=True))
 
 
@@ -162,15 +162,16 @@ def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
 def relu(x: In) -> Array:
     """x where it is above 0, and 0 elsewhere. NaN stays."""
     if is_narrow(x):  # As ints, the negative floats are negative too, and so is a NaN with a sign.
-        bits, least = x.view(np.uint16), np.array(-np.inf, x.dtype).view(np.uint16)
+        bits = x.view(np.uint16)
+        minus_inf = np.array(-np.inf, x.dtype).view(np.uint16)
         result = relu.kernel(x.view(np.int16)).view(x.dtype)
-        if np.maximum.reduce(bits, None, initial=0) > least:
-            return np.where(bits > least, x, result)
+        if np.maximum.reduce(bits, None, initial=0) > minus_inf:
+            return np.where(bits > minus_inf, x, result)
         return result
     if x.size <= _FEW:
         return np.maximum(x, x.dtype.type(0))
     zeros = np.zeros(x.shape[-1:] if x.shape[-1] > _FEW // 2 else x.shape, x.dtype)
-    return np.maximum(x, zeros)  # Beside one number, NumPy uses no vector instructions.
+    return np.maximum(x, zeros)  # Against a scalar, NumPy uses no vector instructions.
 
 
 @builtin(
@@ -239,8 +240,8 @@ def _infer_glu(x: TensorSpec, axis: int) -> TensorSpec:
 
 def _grad_glu(xp: Namespace, g: Tensor, x: Tensor, axis: int) -> Tensor:
     first, second = xp.split(x, 2, axis=axis)
-    of_first = g * xp.sigmoid(second)
-    return xp.concat([of_first, of_first * first * xp.sigmoid(-second)], axis=axis)
+    g_first = g * xp.sigmoid(second)
+    return xp.concat([g_first, g_first * first * xp.sigmoid(-second)], axis=axis)
 
 
 @builtin(

@@ -140,7 +140,7 @@ abs = unary(
 )
 
 
-def _unless_less(xp: Namespace, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _grad_of_greater(xp: Namespace, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """g where a is not less than b. At a tie, each side gets half."""
     return xp.where(a < b, 0, xp.where(a == b, g / 2, g))
 
@@ -154,8 +154,8 @@ maximum = binary(
     is_same_widened=True,
     aliases=["Maximum"],
     grad={
-        "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x1, x2),
-        "x2": lambda xp, g, x1, x2: _unless_less(xp, g, x2, x1),
+        "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x1, x2),
+        "x2": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x2, x1),
     },
 )
 minimum = binary(
@@ -167,8 +167,8 @@ minimum = binary(
     is_same_widened=True,
     aliases=["Minimum"],
     grad={
-        "x1": lambda xp, g, x1, x2: _unless_less(xp, g, x2, x1),
-        "x2": lambda xp, g, x1, x2: _unless_less(xp, g, x1, x2),
+        "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x2, x1),
+        "x2": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x1, x2),
     },
 )
 

@@ -27,7 +27,8 @@ def _with_heads_of(query: TensorSpec, name: str, x: TensorSpec) -> TensorSpec:
     check_min_rank(f"with enable_gqa, {name}", x, 3)
     if x.shape is None:
         return x
-    heads, own = query.shape[-3] if query.shape else None, x.shape[-3]
+    heads = query.shape[-3] if query.shape else None
+    own = x.shape[-3]
     if heads is not None and own is not None and heads != own and (not own or heads % own):
         raise DispatchValueError(f"the {own} heads of {name} must divide the {heads} of query.")
     return x.with_shape(with_size(x.shape, len(x.shape) - 3, heads))
@@ -58,13 +59,13 @@ def _scale_or_default(query: Any, scale: float | None) -> float:
     return max(query.shape[-1], 1) ** -0.5 if scale is None else scale
 
 
-def _repeated(xp: Namespace, x: Any, heads: int) -> Any:
+def _repeat_heads(xp: Namespace, x: Any, heads: int) -> Any:
     """Each head of x, once for every query head of its group."""
     return x if x.shape[-3] == heads else xp.repeat(x, heads // x.shape[-3], axis=-3)
 
 
-def _by_group(xp: Namespace, g: Tensor, heads: int) -> Tensor:
-    """The gradient of ``_repeated``."""
+def _sum_over_groups(xp: Namespace, g: Tensor, heads: int) -> Tensor:
+    """The gradient of ``_repeat_heads``."""
     if g.shape[-3] == heads:
         return g
     groups = (*g.shape[:-3], heads, g.shape[-3] // heads, *g.shape[-2:])
@@ -74,12 +75,13 @@ def _by_group(xp: Namespace, g: Tensor, heads: int) -> Tensor:
 def _probabilities(
     xp: Namespace, query: Tensor, key: Tensor, mask: Tensor, is_causal: bool
 ) -> Tensor:
-    """Those of the forward call, made again: to save them would take length squared of memory."""
+    """The attention weights, recomputed: saving them would take memory quadratic in the length."""
     scores = query @ key.mT
     if mask is None and not is_causal:
         return xp.softmax(scores)
     if mask is not None and mask.dtype is not xp.bool:
-        scores, mask = xp.astype(scores + mask, scores.dtype, copy=False), mask != -math.inf
+        scores = xp.astype(scores + mask, scores.dtype, copy=False)
+        mask = mask != -math.inf
     if is_causal:
         is_earlier = xp.tril(xp.ones(scores.shape[-2:], dtype=xp.bool))
         mask = is_earlier if mask is None else mask & is_earlier
@@ -102,30 +104,30 @@ def _grad_attention(name: str) -> Callable[..., Tensor]:
         scale: float | None,
         enable_gqa: bool,
     ) -> Tensor:
-        own = key if name == "key" else value
+        unrepeated = key if name == "key" else value
         if enable_gqa:
-            key, value = (_repeated(xp, each, query.shape[-3]) for each in (key, value))
+            key, value = (_repeat_heads(xp, each, query.shape[-3]) for each in (key, value))
         scale = _scale_or_default(query, scale)
         probabilities = _probabilities(xp, query * scale, key, attn_mask, is_causal)
         if name == "value":
             gradient = probabilities.mT @ g
         else:  # What no query sees may be inf or NaN, which 0 would not cancel.
-            of_probabilities = xp.where(probabilities == 0, 0, g @ value.mT)
-            of_scores = grad_softmax(xp, of_probabilities, probabilities, axis=-1)
+            g_probabilities = xp.where(probabilities == 0, 0, g @ value.mT)
+            g_scores = grad_softmax(xp, g_probabilities, probabilities, axis=-1)
             if name == "attn_mask":
-                return of_scores
+                return g_scores
             if name == "query":
-                return of_scores @ xp.where(xp.isfinite(key), key * scale, 0)
-            gradient = of_scores.mT @ xp.where(xp.isfinite(query), query * scale, 0)
-        return _by_group(xp, gradient, own.shape[-3]) if enable_gqa else gradient
+                return g_scores @ xp.where(xp.isfinite(key), key * scale, 0)
+            gradient = g_scores.mT @ xp.where(xp.isfinite(query), query * scale, 0)
+        return _sum_over_groups(xp, gradient, unrepeated.shape[-3]) if enable_gqa else gradient
 
     return rule
 
 
 def _whole_axes(attn_mask: Any, enable_gqa: bool) -> dict[str, tuple[int, ...]]:
     axes = (-3, -2, -1) if enable_gqa else (-2, -1)
-    of_mask = () if attn_mask is None else tuple(x for x in axes if -x <= attn_mask.ndim)
-    return {"query": axes, "key": axes, "value": axes, "attn_mask": of_mask}
+    mask_axes = () if attn_mask is None else tuple(x for x in axes if -x <= attn_mask.ndim)
+    return {"query": axes, "key": axes, "value": axes, "attn_mask": mask_axes}
 
 
 @builtin(
@@ -154,5 +156,5 @@ def scaled_dot_product_attention(
     of key and value serves a group of query's heads.
     """
     if enable_gqa:
-        key, value = (_repeated(np, each, query.shape[-3]) for each in (key, value))
+        key, value = (_repeat_heads(np, each, query.shape[-3]) for each in (key, value))
     return attend(query, key, value, attn_mask, is_causal, _scale_or_default(query, scale))

@@ -12,9 +12,10 @@ from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
 from ops.infer import checked_shape, same_size, shape_of_rank
-from ops.library._grad import Namespace, Spec, Tensor, conj, resized
+from ops.library._grad import Namespace, Spec, Tensor, conj, crop_or_pad
 from ops.library.products import CONTRACTION
 from ops.library.windows import (
+    UNIT_WINDOW,
     Padding,
     Steps,
     Window,
@@ -75,10 +76,11 @@ def _convolve(
     images = x if x.ndim == rank + 2 else x[None]
     filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
     result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
-    most = max(_SCRATCH // max(images.shape[1] * taps, 1), 16)
+    max_positions = max(_SCRATCH // max(images.shape[1] * taps, 1), 16)
     for image, out in zip(images, result, strict=True):
-        views, start = list(taps_of(image, windows, fill=0)), 0
-        for key in block_keys(space, most):
+        views = list(taps_of(image, windows, fill=0))
+        start = 0
+        for key in block_keys(space, max_positions):
             columns = np.stack([each[(slice(None), *key)] for each in views], 1)
             count = math.prod(columns.shape[2:])
             columns = columns.reshape(groups, filters.shape[2], count)
@@ -94,9 +96,10 @@ def _as_images(x: Tensor, rank: int) -> Tensor:
     return (x if x.ndim == rank + 2 else x[None])[(..., *[None] * (2 - rank))]
 
 
-def _two_windows(weight: Any, stride: Steps, padding: Padding, dilation: Steps) -> list[Window]:
+def _windows_2d(weight: Any, stride: Steps, padding: Padding, dilation: Steps) -> list[Window]:
+    """The windows of a convolution, where a 1-d one counts as 2-d with a width of 1."""
     windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    return [*windows, Window(size=1, stride=1, dilation=1, before=0, after=0)][:2]
+    return [*windows, UNIT_WINDOW][:2]
 
 
 def _grad_conv(
@@ -109,9 +112,9 @@ def _grad_conv(
     dilation: Steps,
     groups: int,
 ) -> Tensor:
-    """The transposed convolution gives that of the padded x, as far as any window reached."""
+    """A transposed convolution gives the gradient of the padded x, which is then cropped."""
     rank = weight.ndim - 2
-    down, across = _two_windows(weight, stride, padding, dilation)
+    down, across = _windows_2d(weight, stride, padding, dilation)
     padded = xp.conv_transpose2d(
         _as_images(g, rank),
         conj(xp, _as_images(weight, rank)),
@@ -121,39 +124,41 @@ def _grad_conv(
     )
     inside = padded[..., down.before :, across.before :]
     space = (*x_spec.shape[-rank:], 1)[:2]
-    return xp.reshape(resized(xp, inside, (*inside.shape[:2], *space)), x_spec.shape)
+    return xp.reshape(crop_or_pad(xp, inside, (*inside.shape[:2], *space)), x_spec.shape)
 
 
 def _part_of_window(window: Window, part: int | slice, positions: int) -> tuple[slice, Window]:
-    """What some elements of a window reach of a padded axis, and those elements as a window."""
+    """The slice of a padded axis that part of a window covers, and that part as a window."""
     start, stop, _ = (slice(part, part + 1) if isinstance(part, int) else part).indices(window.size)
     smaller = window._replace(size=stop - start, before=0, after=0)
     first = start * window.dilation
     return slice(first, first + (positions - 1) * window.stride + smaller.span), smaller
 
 
-def _filters_gradient(
+def _weight_gradient(
     xp: Namespace,
-    sums: Tensor,
+    outputs: Tensor,
     images: Tensor,
     windows: list[Window],
     groups: int,
     shape: tuple[int, ...],
 ) -> Tensor:
-    """For each output and each element of a window, the sum of their products at every position."""
-    positions, (down, across) = sums.shape[-2:], windows
+    """The weight's gradient: ``outputs`` times each window of ``images``, summed over positions."""
+    positions = outputs.shape[-2:]
+    down, across = windows
     count = math.prod(positions)
-    sums = xp.reshape(sums, (len(images), groups, shape[0] // groups, count))
+    outputs = xp.reshape(outputs, (len(images), groups, shape[0] // groups, count))
     images = xp.pad(images, (across.before, across.after, down.before, down.after))
     parts = []
     for key in block_keys((down.size, across.size), _SCRATCH // max(images.size, 1)):
-        reached, smaller = zip(
-            *map(_part_of_window, windows, (*key, slice(None), slice(None)), positions), strict=True
-        )
-        columns = xp.run_op("unfold_windows", images[(..., *reached)], as_attribute(list(smaller)))
+        tap_rows, tap_columns = (*key, slice(None), slice(None))[:2]
+        ys, part_down = _part_of_window(down, tap_rows, positions[0])
+        xs, part_across = _part_of_window(across, tap_columns, positions[1])
+        part_windows = as_attribute([part_down, part_across])
+        columns = xp.run_op("unfold_windows", images[..., ys, xs], part_windows)
         taps = columns.shape[-3]
         columns = xp.reshape(columns, (len(images), groups, shape[1] * taps, count))
-        part = xp.einsum("ngop,ngip->goi", sums, columns)
+        part = xp.einsum("ngop,ngip->goi", outputs, columns)
         parts.append(xp.reshape(part, (*shape[:2], taps)))
     return xp.reshape(xp.concat(parts, axis=-1), shape)
 
@@ -168,9 +173,10 @@ def _grad_conv_weight(
     dilation: Steps,
     groups: int,
 ) -> Tensor:
-    rank, windows = weight_spec.ndim - 2, _two_windows(weight_spec, stride, padding, dilation)
+    rank = weight_spec.ndim - 2
+    windows = _windows_2d(weight_spec, stride, padding, dilation)
     images = conj(xp, _as_images(x, rank))
-    return _filters_gradient(xp, _as_images(g, rank), images, windows, groups, weight_spec.shape)
+    return _weight_gradient(xp, _as_images(g, rank), images, windows, groups, weight_spec.shape)
 
 
 def _grad_bias(xp: Namespace, g: Tensor, weight_spec: Spec) -> Tensor:
@@ -198,9 +204,8 @@ def conv1d(
     groups: int = 1,
 ) -> Array:
     """The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias."""
-    return _convolve(
-        x, weight, bias, windows_for(weight.shape[2:], stride, padding, dilation), groups
-    )
+    windows = windows_for(weight.shape[2:], stride, padding, dilation)
+    return _convolve(x, weight, bias, windows, groups)
 
 
 @builtin(
@@ -221,13 +226,12 @@ def conv2d(
     groups: int = 1,
 ) -> Array:
     """The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias."""
-    return _convolve(
-        x, weight, bias, windows_for(weight.shape[2:], stride, padding, dilation), groups
-    )
+    windows = windows_for(weight.shape[2:], stride, padding, dilation)
+    return _convolve(x, weight, bias, windows, groups)
 
 
 def _transposed_size(space: tuple[Size, ...], windows: list[Window], output_padding: Steps) -> Any:
-    """That of an image on which these windows have ``space`` positions."""
+    """The size of an image on which these windows have ``space`` positions."""
     sizes: list[Size] = []
     for n, w, extra in zip(
         space, windows, per_axis("output_padding", output_padding, 2, least=0), strict=True
@@ -281,7 +285,7 @@ def _grad_conv_transpose2d(
     dilation: Steps,
 ) -> Tensor:
     gradient = xp.conv2d(g, conj(xp, weight), None, stride, padding, dilation, groups)
-    return resized(xp, gradient, x_spec.shape)
+    return crop_or_pad(xp, gradient, x_spec.shape)
 
 
 def _grad_conv_transpose2d_weight(
@@ -294,8 +298,10 @@ def _grad_conv_transpose2d_weight(
     groups: int,
     dilation: Steps,
 ) -> Tensor:
-    sums, windows = conj(xp, _as_images(x, 2)), _two_windows(weight_spec, stride, padding, dilation)
-    return _filters_gradient(xp, sums, _as_images(g, 2), windows, groups, weight_spec.shape)
+    """x has the role of a convolution's outputs, and g that of its images."""
+    outputs = conj(xp, _as_images(x, 2))
+    windows = _windows_2d(weight_spec, stride, padding, dilation)
+    return _weight_gradient(xp, outputs, _as_images(g, 2), windows, groups, weight_spec.shape)
 
 
 @builtin(
@@ -322,17 +328,18 @@ def conv_transpose2d(
     """
     windows = windows_for(weight.shape[2:], stride, padding, dilation)
     size = _transposed_size(x.shape[-2:], windows, output_padding)
-    images, outputs = x if x.ndim == 4 else x[None], weight.shape[1] * groups
+    images = x if x.ndim == 4 else x[None]
+    outputs = weight.shape[1] * groups
     taps, inputs = math.prod(weight.shape[2:]), len(weight) // groups
     filters = weight.reshape(groups, inputs, weight.shape[1], taps).transpose(0, 3, 2, 1)
 
     def columns(image: Array) -> Iterator[Array]:
         """For each element of the window, what it adds at every position."""
         for key in block_keys((taps,), _SCRATCH // max(outputs * image[0].size, 1)):
-            some = filters[(slice(None), *key)]
-            rows = some.reshape(groups, some.shape[1] * some.shape[2], inputs)
+            part = filters[(slice(None), *key)]
+            rows = part.reshape(groups, part.shape[1] * part.shape[2], inputs)
             products = rows @ image.reshape(groups, inputs, -1)
-            for each in products.reshape(*some.shape[:3], *image.shape[1:]).swapaxes(0, 1):
+            for each in products.reshape(*part.shape[:3], *image.shape[1:]).swapaxes(0, 1):
                 yield each.reshape(outputs, *image.shape[1:])
 
     result = np.empty((len(images), outputs, *size), x.dtype)

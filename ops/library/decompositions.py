@@ -62,7 +62,7 @@ def _onto_lower_triangle(xp: Namespace, gradient: Tensor) -> Tensor:
     return xp.tril(gradient + adjoint(xp, gradient), k=-1) + diagonal
 
 
-def _mirrored(xp: Namespace, x: Tensor) -> Tensor:
+def _hermitian_from_lower(xp: Namespace, x: Tensor) -> Tensor:
     """The Hermitian matrix that has the lower triangle of x."""
     below = xp.tril(x, k=-1)
     return below + adjoint(xp, below) + _diagonal_matrix(xp, xp.real(xp.linalg.diagonal(x)))
@@ -77,7 +77,7 @@ def _grad_cholesky(xp: Namespace, g: Tensor, out: Tensor, upper: bool) -> Tensor
     if upper:
         return adjoint(xp, _grad_cholesky(xp, adjoint(xp, g), adjoint(xp, out), upper=False))
     factor = adjoint(xp, out)
-    middle = _mirrored(xp, factor @ g) / 2
+    middle = _hermitian_from_lower(xp, factor @ g) / 2
     return _onto_lower_triangle(
         xp, _times_inverse_adjoint(xp, xp.linalg.solve(factor, middle), factor)
     )
@@ -108,12 +108,12 @@ def _checked_finite_triangle(x: Array) -> Array:
 
 
 def _grad_eigh(xp: Namespace, g: Sequence[Tensor], out: Sequence[Tensor]) -> Tensor:
-    """An eigenvector turns towards each other one, the faster the nearer their eigenvalues are."""
-    (of_values, of_vectors), (values, vectors) = g, out
+    """Eigenvectors rotate into each other at a rate of 1 / (the gap between their eigenvalues)."""
+    (g_values, g_vectors), (values, vectors) = g, out
     is_diagonal = xp.eye(values.shape[-1], dtype=xp.bool)
     gaps = xp.where(is_diagonal, 1, values[..., None, :] - values[..., :, None])
-    turns = safe_divide(xp, _skew(xp, adjoint(xp, vectors) @ of_vectors) / 2, gaps)
-    middle = xp.where(is_diagonal, of_values[..., None, :], turns)
+    rotations = safe_divide(xp, _skew(xp, adjoint(xp, vectors) @ g_vectors) / 2, gaps)
+    middle = xp.where(is_diagonal, g_values[..., None, :], rotations)
     return _onto_lower_triangle(xp, vectors @ middle @ adjoint(xp, vectors))
 
 
@@ -171,7 +171,7 @@ def _infer_qr(x: TensorSpec, mode: str) -> tuple[TensorSpec, TensorSpec]:
 
 
 def _first_columns(xp: Namespace, g: Tensor, count: int, option: str) -> Tensor:
-    """The further ones are any basis of what is left, so they have no derivative."""
+    """The first columns of g. The rest belong to an arbitrary basis, and must be zero."""
     if g.shape[-1] > count and g.device != "meta" and xp.any(g[..., count:]):
         raise DispatchValueError(
             f"the vectors past the first {count} have no gradient. Pass {option}."
@@ -182,12 +182,12 @@ def _first_columns(xp: Namespace, g: Tensor, count: int, option: str) -> Tensor:
 def _grad_qr(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[Tensor]) -> Tensor:
     """For a wide x, the first k columns are a square problem, and the rest is Q @ R there."""
     k = min(x.shape[-2:])
-    of_q, of_r = _first_columns(xp, g[0], k, "mode='reduced'"), g[1][..., :k, :]
+    g_q, g_r = _first_columns(xp, g[0], k, "mode='reduced'"), g[1][..., :k, :]
     q, r = out[0][..., :k], out[1][..., :k, :k]
-    of_q = of_q + x[..., k:] @ adjoint(xp, of_r[..., k:])
-    middle = _mirrored(xp, r @ adjoint(xp, of_r[..., :k]) - adjoint(xp, of_q) @ q)
-    square = _times_inverse_adjoint(xp, of_q + q @ middle, r)
-    return xp.concat([square, q @ of_r[..., k:]], axis=-1)
+    g_q = g_q + x[..., k:] @ adjoint(xp, g_r[..., k:])
+    middle = _hermitian_from_lower(xp, r @ adjoint(xp, g_r[..., :k]) - adjoint(xp, g_q) @ q)
+    square = _times_inverse_adjoint(xp, g_q + q @ middle, r)
+    return xp.concat([square, q @ g_r[..., k:]], axis=-1)
 
 
 @builtin(LAPACK, name="linalg.qr", infer=_infer_qr, aliases=["Qr"], grad={"x": _grad_qr})
@@ -209,27 +209,29 @@ def _infer_svd(x: TensorSpec, full_matrices: bool = False) -> tuple[TensorSpec, 
 
 
 def _grad_svd(xp: Namespace, g: Sequence[Tensor], out: Sequence[Tensor]) -> Tensor:
-    """The vectors turn among themselves as those of ``eigh`` do, and out of their span by 1 / S."""
-    s, k, option = out[1], out[1].shape[-1], "full_matrices=False"
+    """The vectors rotate into each other as in ``eigh``, and out of their span by 1 / S."""
+    s = out[1]
+    k = s.shape[-1]
     u, v = out[0][..., :k], adjoint(xp, out[2])[..., :k]
-    of_u, of_v = (
-        _first_columns(xp, g[0], k, option),
-        _first_columns(xp, adjoint(xp, g[2]), k, option),
-    )
-    in_u, in_v = adjoint(xp, u) @ of_u, adjoint(xp, v) @ of_v
-    by_row, by_column, is_diagonal = s[..., :, None], s[..., None, :], xp.eye(k, dtype=xp.bool)
-    turns = _skew(xp, in_u) * by_column + by_row * _skew(xp, in_v)
+    g_u = _first_columns(xp, g[0], k, "full_matrices=False")
+    g_v = _first_columns(xp, adjoint(xp, g[2]), k, "full_matrices=False")
+    in_u, in_v = adjoint(xp, u) @ g_u, adjoint(xp, v) @ g_v
+    by_row, by_column = s[..., :, None], s[..., None, :]
+    is_diagonal = xp.eye(k, dtype=xp.bool)
+    rotations = _skew(xp, in_u) * by_column + by_row * _skew(xp, in_v)
     gaps = xp.where(is_diagonal, 1, by_column * by_column - by_row * by_row)
     diagonal = g[1][..., None, :]
     if is_complex(u):  # Each pair of vectors also has a phase.
         diagonal = diagonal + safe_divide(
             xp, xp.where(is_diagonal, _skew(xp, in_u), 0), 2 * by_column
         )
-    gradient = u @ xp.where(is_diagonal, diagonal, safe_divide(xp, turns, gaps)) @ adjoint(xp, v)
+    gradient = (
+        u @ xp.where(is_diagonal, diagonal, safe_divide(xp, rotations, gaps)) @ adjoint(xp, v)
+    )
     if u.shape[-2] > k:
-        return gradient + safe_divide(xp, of_u - u @ in_u, by_column) @ adjoint(xp, v)
+        return gradient + safe_divide(xp, g_u - u @ in_u, by_column) @ adjoint(xp, v)
     if v.shape[-2] > k:
-        return gradient + u @ adjoint(xp, safe_divide(xp, of_v - v @ in_v, by_column))
+        return gradient + u @ adjoint(xp, safe_divide(xp, g_v - v @ in_v, by_column))
     return gradient
 
 

@@ -21,7 +21,7 @@ from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 
 Labels = tuple[str, ...]  # A letter, or ".1", ".2" and so on for the ellipsis, from its end.
-_CANDIDATES = 24  # Of more operands, only the first are looked at for each product.
+_CANDIDATES = 24  # The search for the next pair looks at this many operands at most.
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
@@ -154,7 +154,7 @@ def _next_pair(
 def _grad_einsum(
     xp: Namespace, g: Tensor, equation: str, operands: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Each operand's is the product of g with the others, for the labels that those have."""
+    """An operand's gradient is the einsum of g and the other operands."""
     inputs, result = parse_equation(equation, tuple(each.ndim for each in operands))
     sizes = _label_sizes(inputs, [each.shape for each in operands])
     letters = dict(zip(sizes, string.ascii_letters, strict=False))

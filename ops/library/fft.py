@@ -12,7 +12,7 @@ from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, same_size
-from ops.library._grad import Namespace, Spec, Tensor, resized
+from ops.library._grad import Namespace, Spec, Tensor, crop_or_pad
 from ops.library.creation import default_dtype_float
 from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin
@@ -90,7 +90,7 @@ def _adjoint(
             lengths[-1] = x_spec.shape[axes[-1]] if s is None or s[-1] == -1 else s[-1]
         opposite = xp.fft.fftn if name == "ifft" else xp.fft.ifftn
         whole = opposite(g, s=tuple(lengths), axes=axes, norm=adjoint_norm)
-    return resized(xp, whole, x_spec.shape)
+    return crop_or_pad(xp, whole, x_spec.shape)
 
 
 def _transform_rules(

@@ -9,7 +9,7 @@ from ops.errors import DispatchValueError
 from ops.formats import Format
 from ops.infer import checked_shape
 from ops.layouts import Layout
-from ops.library._grad import Namespace, Spec, Tensor, moved_back, unchanged
+from ops.library._grad import Namespace, Spec, Tensor, grad_of_copy, unchanged
 from ops.library._rules import VIEW
 from ops.registry import builtin
 from ops.spec import Shape, TensorSpec, element_count, shape_text
@@ -58,7 +58,9 @@ def _grad_from_format(
     xp: Namespace, g: Tensor, buffer_spec: Spec, format: Format, c0: int | None, groups: int
 ) -> Tensor:
     c0 = TensorSpec(g.shape, buffer_spec.dtype, format, c0, groups).c0  # The positions are wider.
-    return moved_back(xp, g, buffer_spec, lambda x: xp.from_format(x, format, g.shape, c0, groups))
+    return grad_of_copy(
+        xp, g, buffer_spec, lambda x: xp.from_format(x, format, g.shape, c0, groups)
+    )
 
 
 @builtin(VIEW, infer=_infer_from_format, grad={"buffer": _grad_from_format})

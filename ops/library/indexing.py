@@ -21,10 +21,10 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import Namespace, Spec, Tensor, add_at, along, moved_back
+from ops.library._grad import Namespace, Spec, Tensor, add_at, along, grad_of_copy
 from ops.library._index_shape import axes_indexed, out_of_bounds, selected_shape
 from ops.library._rules import MOVING, VIEW, Indices, Written
-from ops.library._summation import SHORT
+from ops.library._summation import SHORT_SUM
 from ops.registry import builtin
 from ops.spec import MAX_RANK, TensorSpec, shape_text, spec_of
 from ops.whole_axes import along_axis
@@ -37,14 +37,14 @@ def _infer_getitem(x: TensorSpec, key: tuple[Any, ...]) -> TensorSpec:
 
 
 def _variant_getitem(x: TensorSpec, key: tuple[Any, ...]) -> Callable[..., Array] | None:
-    """With no array in the key, ``infer`` explains any error. NumPy's scalar needs the kernel."""
+    """Plain ``x[key]``, unless the key holds an array or may select a single element."""
     kinds = list(map(type, key))
     may_be_scalar = kinds.count(int) == x.ndim
     return None if may_be_scalar or TensorSpec in kinds else operator.getitem
 
 
-def _whole_for_key(x: Any, key: tuple[Any, ...]) -> dict[str, Axes]:
-    """All but the axes that the key leaves as they are."""
+def _whole_axes_getitem(x: Any, key: tuple[Any, ...]) -> dict[str, Axes]:
+    """Every axis but those that the key takes in full, with ``:`` or ``...``."""
     whole: list[int] = []
     axis = 0
     for part in key:
@@ -59,7 +59,7 @@ def _whole_for_key(x: Any, key: tuple[Any, ...]) -> dict[str, Axes]:
     VIEW,
     infer=_infer_getitem,
     variant=_variant_getitem,
-    whole_axes=_whole_for_key,
+    whole_axes=_whole_axes_getitem,
     grad={"x": lambda xp, g, x_spec, key: add_at(xp, g, key, x_spec.shape)},
 )
 def getitem(x: In, key: Key, /) -> Array:
@@ -82,13 +82,13 @@ def _infer_setitem(x: TensorSpec, key: tuple[Any, ...], value: TensorSpec) -> No
 
 
 def _add_rows(zeros: Array, indices: Array, rows: Array) -> None:
-    """The terms come one by one, so where many meet in float32, they are summed in float64."""
+    """Add rows at indices. ``np.add.at`` sums naively, so long float32 sums are made in float64."""
     count, width = zeros.shape
-    if rows.dtype == np.float32 and len(indices) > SHORT:
+    if rows.dtype == np.float32 and len(indices) > SHORT_SUM:
         chosen, inverse, repeats = np.unique(
             indices % count, return_inverse=True, return_counts=True
         )
-        if repeats.max() > SHORT:
+        if repeats.max() > SHORT_SUM:
             sums = np.zeros((len(chosen), width))
             _add_rows(sums, inverse, rows.astype(np.float64))
             zeros[chosen] = sums
@@ -121,8 +121,8 @@ def add_at_key(values: In, key: Key, shape: tuple[int, ...], /) -> Array:
             check_bounds("key", indices[0], 0, len(result))
             rows = np.broadcast_to(values, (*indices[0].shape, *shape[1:]))
             _add_rows(result.reshape(-1, width), indices[0].astype(np.intp).ravel(), rows)
-        elif values.dtype == np.float32 and max(each.size for each in indices) > SHORT:
-            wide = np.zeros(shape)  # The terms come one by one, and may be many.
+        elif values.dtype == np.float32 and max(each.size for each in indices) > SHORT_SUM:
+            wide = np.zeros(shape)  # np.add.at sums naively, and the sums may be long.
             np.add.at(wide, key, values.astype(np.float64))
             result[...] = wide
         else:
@@ -147,7 +147,8 @@ def _grad_setitem_value(xp: Namespace, g: Tensor, key: tuple[Any, ...]) -> Tenso
     selected = g[key]
     if all(getattr(each, "dtype", xp.bool) is xp.bool for each in key):
         return selected
-    order, winners = xp.reshape(xp.arange(selected.size), selected.shape), xp.full(g.shape, -1)
+    order = xp.reshape(xp.arange(selected.size), selected.shape)
+    winners = xp.full(g.shape, -1)
     winners[key] = order
     return xp.where(winners[key] == order, selected, 0)
 
@@ -186,19 +187,13 @@ def write(x: Array, key: Any, value: Array) -> None:
 
 def _index_error(x: Array, key: tuple[Any, ...]) -> DispatchError:
     """Explain NumPy's IndexError for a key that passed inference: its values must be wrong."""
-    widths = [_axes_indexed(part) for part in key]
+    widths = [axes_indexed(part) for part in key]
     axis = 0
     for part, width in zip(key, widths, strict=True):
         if isinstance(part, ndarray) and part.dtype != np.bool_ and axis < x.ndim:
             check_bounds("key", part, axis, x.shape[axis])
         axis += x.ndim - sum(widths) if part is ... else width
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")
-
-
-def _axes_indexed(part: Any) -> int:
-    if getattr(part, "dtype", None) == np.bool_:
-        return part.ndim
-    return 0 if part is None or part is ... else 1
 
 
 def check_bounds(
@@ -228,7 +223,7 @@ def _grad_take(xp: Namespace, g: Tensor, x_spec: Spec, indices: Tensor, axis: in
     return add_at(xp, g, along(axis or 0, x_spec.ndim, indices), x_spec.shape)
 
 
-def _whole_for_take(x: Any, indices: Any, axis: int | None) -> dict[str, Axes]:
+def _whole_axes_take(x: Any, indices: Any, axis: int | None) -> dict[str, Axes]:
     """Either input could be cut, but not both. The larger one is."""
     return {"indices": ()} if indices.size > x.size else {"x": axis or 0}
 
@@ -236,7 +231,7 @@ def _whole_for_take(x: Any, indices: Any, axis: int | None) -> dict[str, Axes]:
 @builtin(
     MOVING,
     infer=_infer_take,
-    whole_axes=_whole_for_take,
+    whole_axes=_whole_axes_take,
     aliases=["Gather"],
     grad={"x": _grad_take},
 )
@@ -263,7 +258,7 @@ def grad_take_along_axis(
     if indices.shape == g.shape == with_size(x_spec.shape, axis, g.shape[axis]) and g.size:
         places = xp.astype(indices, xp.int64) % x_spec.shape[axis]  # Nothing was broadcast.
         return xp.scatter_add(xp.zeros(x_spec.shape, dtype=g.dtype), axis, places, g)
-    return moved_back(xp, g, x_spec, lambda x: xp.take_along_axis(x, indices, axis=axis))
+    return grad_of_copy(xp, g, x_spec, lambda x: xp.take_along_axis(x, indices, axis=axis))
 
 
 @builtin(

@@ -10,13 +10,7 @@ from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import STORED
 from ops.errors import DispatchValueError, shown
-from ops.infer import (
-    broadcast_shapes,
-    checked_axis,
-    same_size,
-    shape_of_rank,
-    with_size,
-)
+from ops.infer import broadcast_shapes, checked_axis, same_size, shape_of_rank, with_size
 from ops.library._grad import Namespace, Spec, Tensor, along, unchanged
 from ops.library._rules import VIEW
 from ops.registry import builtin
@@ -49,6 +43,7 @@ def _sum_sizes(sizes: list[Size]) -> Size:
 
 
 def infer_concat(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
+    """The spec of tensors joined along an axis."""
     if arrays and axis is None:
         return spec_of((_sum_sizes([each.size for each in arrays]),), arrays[0].dtype)
     shapes = _known_shapes(arrays)

@@ -10,23 +10,9 @@ from ops.attributes import DType
 from ops.casting import Array
 from ops.dtype import NUMERIC, REAL, Number, int64, real_part
 from ops.errors import DispatchValueError, LinAlgError
-from ops.infer import (
-    broadcast_shapes,
-    check_fits,
-    check_min_rank,
-    same_size,
-    shape_of_rank,
-)
+from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, shape_of_rank
 from ops.library import reductions
-from ops.library._grad import (
-    Namespace,
-    Spec,
-    Tensor,
-    adjoint,
-    conj,
-    is_complex,
-    moved_back,
-)
+from ops.library._grad import Namespace, Spec, Tensor, adjoint, conj, grad_of_copy, is_complex
 from ops.library._rules import MOVING
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
@@ -144,7 +130,7 @@ def _infer_diagonal(x: TensorSpec, offset: int) -> TensorSpec:
     infer=_infer_diagonal,
     whole_axes=last_two_axes,
     grad={
-        "x": lambda xp, g, x_spec, offset: moved_back(
+        "x": lambda xp, g, x_spec, offset: grad_of_copy(
             xp, g, x_spec, lambda x: xp.linalg.diagonal(x, offset=offset)
         )
     },
@@ -182,7 +168,7 @@ def _infer_det(x: TensorSpec) -> TensorSpec:
 
 
 def _grad_det(xp: Namespace, g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """g times the cofactors, which a singular matrix has too, but no inverse to give them."""
+    """g times the cofactors. They come from the inverse, or for a singular matrix from the SVD."""
     try:
         return (g * conj(xp, out))[..., None, None] * adjoint(xp, xp.linalg.inv(x))
     except LinAlgError:
@@ -216,9 +202,9 @@ def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 
 def _grad_slogdet(xp: Namespace, g: Sequence[Tensor], x: Tensor, out: Sequence[Tensor]) -> Tensor:
-    of_sign, scale = g
-    if is_complex(x):  # The sign then turns with x.
-        scale = scale + 1j * xp.imag(of_sign * xp.conj(out[0]))
+    g_sign, scale = g
+    if is_complex(x):  # The sign is then a phase, which varies with x.
+        scale = scale + 1j * xp.imag(g_sign * xp.conj(out[0]))
     return scale[..., None, None] * adjoint(xp, xp.linalg.inv(x))
 
 
@@ -241,7 +227,7 @@ def inv(x: In, /) -> Array:
 
 
 def _grad_matrix_power(xp: Namespace, g: Tensor, x: Tensor, n: int) -> Tensor:
-    """The power of the blocks [[A, g], [0, A]] has the derivative of A's, along g, at top right."""
+    """The top right block of [[A, g], [0, A]] ** n is the derivative of A ** n along g."""
     a, size = adjoint(xp, x), x.shape[-1]
     rows = [xp.concat([a, g], axis=-1), xp.concat([xp.zeros_like(a), a], axis=-1)]
     return xp.linalg.matrix_power(xp.concat(rows, axis=-2), n)[..., :size, size:]
@@ -274,10 +260,10 @@ def _grad_solve_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec) -> Tenso
 
 
 def _grad_solve_x1(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Tensor) -> Tensor:
-    of_x2 = _grad_solve_x2(xp, g, x1, x2_spec)
+    g_x2 = _grad_solve_x2(xp, g, x1, x2_spec)
     if x2_spec.ndim == 1:
-        of_x2, out = of_x2[..., None], out[..., None]
-    return -of_x2 @ adjoint(xp, out)
+        g_x2, out = g_x2[..., None], out[..., None]
+    return -g_x2 @ adjoint(xp, out)
 
 
 @builtin(
@@ -333,7 +319,7 @@ def _grad_pinv(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, rtol: Tensor) -
     inverse, h = adjoint(xp, out), adjoint(xp, g)
     left, right = h @ out @ inverse, inverse @ out @ h
     gradient = -inverse @ g @ inverse + left - x @ (out @ left) + right - right @ out @ x
-    if rtol is None:  # They are then 0 but for rounding.
+    if rtol is None:  # The dropped values are then only rounding noise.
         return gradient
     # Turning a kept direction i towards a dropped one j gains s_j / (s_i ** 2 - s_j ** 2).
     u, s, vh = xp.linalg.svd(x, full_matrices=False)

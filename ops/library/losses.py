@@ -71,7 +71,7 @@ def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     return result
 
 
-def _infer_binary(
+def _infer_binary_cross_entropy(
     x: TensorSpec,
     target: TensorSpec,
     weight: TensorSpec | None,
@@ -88,7 +88,7 @@ def _infer_binary(
     return spec_of(x.shape if reduction == "none" else (), x.dtype)
 
 
-def _grad_binary(name: str) -> Callable[..., Tensor]:
+def _grad_binary_cross_entropy(name: str) -> Callable[..., Tensor]:
     """The rule for one input."""
 
     def rule(
@@ -105,7 +105,8 @@ def _grad_binary(name: str) -> Callable[..., Tensor]:
             return g * xp.binary_cross_entropy_with_logits(
                 x, target, pos_weight=pos_weight, reduction="none"
             )
-        g, pos_weight = g if weight is None else g * weight, 1 if pos_weight is None else pos_weight
+        g = g if weight is None else g * weight
+        pos_weight = 1 if pos_weight is None else pos_weight
         if name == "x":
             return g * ((1 - target) * xp.sigmoid(x) - pos_weight * target * xp.sigmoid(-x))
         if name == "target":
@@ -117,10 +118,12 @@ def _grad_binary(name: str) -> Callable[..., Tensor]:
 
 @builtin(
     IN_FLOAT32,
-    infer=_infer_binary,
+    infer=_infer_binary_cross_entropy,
     whole_axes=_whole_if_reduced,
     aliases=["BCEWithLogitsLoss"],
-    grad={name: _grad_binary(name) for name in ("x", "target", "weight", "pos_weight")},
+    grad={
+        name: _grad_binary_cross_entropy(name) for name in ("x", "target", "weight", "pos_weight")
+    },
 )
 def binary_cross_entropy_with_logits(
     x: In, target: In, weight: In = None, *, reduction: Reduction = "mean", pos_weight: In = None
@@ -138,6 +141,11 @@ def binary_cross_entropy_with_logits(
     )
 
 
+def _class_axis(x: Any) -> int:
+    """Logits are (N, C, ...), or (C,) for one item."""
+    return min(x.ndim - 1, 1)
+
+
 def _infer_cross_entropy(
     x: TensorSpec,
     target: TensorSpec,
@@ -153,7 +161,7 @@ def _infer_cross_entropy(
     check_min_rank("x", x, 1)
     if x.shape is None:
         return spec_of(None if reduction == "none" else (), x.dtype)
-    axis = min(len(x.shape) - 1, 1)
+    axis = _class_axis(x)
     items = x.shape[:axis] + x.shape[axis + 1 :]
     needed = x.shape if target.dtype.category is Kind.FLOAT else items
     have = needed if target.shape is None else target.shape
@@ -173,18 +181,17 @@ def _infer_cross_entropy(
 
 
 def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
-    """Whether each label is a class. Seen as unsigned, a negative one is huge."""
+    """Whether each label is a class, and none is ignored. As unsigned, a negative label is huge."""
     greatest = int(np.maximum.reduce(target.view(UNSIGNED[target.itemsize]), initial=0))
-    return not 0 <= ignore_index < classes and greatest < min(
-        classes, 2 ** (8 * target.itemsize - 1)
-    )
+    sign_bit = 2 ** (8 * target.itemsize - 1)
+    return not 0 <= ignore_index < classes and greatest < min(classes, sign_bit)
 
 
-def _less_row_peaks(x: Array) -> tuple[Array, Array, Array]:
-    """A matrix less each row's peak, and the flat positions of each row's start and of its peak."""
+def _subtract_row_max(x: Array) -> tuple[Array, Array, Array]:
+    """x minus each row's maximum, and the flat indices of each row's start and of its maximum."""
     starts = np.arange(0, x.size, x.shape[1])
-    peaks = starts + x.argmax(1)
-    return np.subtract(x, x.take(peaks)[:, None], order="C"), starts, peaks
+    maxima = starts + x.argmax(1)
+    return np.subtract(x, x.take(maxima)[:, None], order="C"), starts, maxima
 
 
 def _infer_label_residuals(x: TensorSpec, target: TensorSpec) -> TensorSpec:
@@ -206,12 +213,13 @@ def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /)
     """softmax(x) less 1 at each row's label: the gradient of the usual cross_entropy."""
     if not x.size:
         return x.copy()
-    residuals, starts, _ = _less_row_peaks(x)
+    residuals, starts, _ = _subtract_row_max(x)
     np.exp(residuals, out=residuals)
     residuals /= accurate_sum(residuals, -1, keepdims=True)
     if not _are_all_counted(target, x.shape[1], ignore_index):
         is_counted = target != ignore_index
-        residuals[~is_counted], starts, target = 0, starts[is_counted], target[is_counted]
+        residuals[~is_counted] = 0
+        starts, target = starts[is_counted], target[is_counted]
         check_bounds("target", target, 1, x.shape[1], allow_negative=False)
     residuals.ravel()[starts + target.astype(np.intp, copy=False)] -= 1
     if is_mean and len(starts):
@@ -219,12 +227,12 @@ def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /)
     return residuals
 
 
-def _by_class(xp: Namespace, vector: Tensor, x: Tensor) -> Tensor:
-    """A vector along the axis of x that has the classes."""
+def _on_class_axis(xp: Namespace, vector: Tensor, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along the class axis of x."""
     return vector if x.ndim <= 2 else xp.reshape(vector, (-1, *[1] * (x.ndim - 2)))
 
 
-def _items(
+def _targets_and_grads(
     xp: Namespace,
     g: Tensor,
     x: Tensor,
@@ -234,30 +242,29 @@ def _items(
     reduction: Reduction,
 ) -> tuple[Tensor, Tensor]:
     """Each item's target as probabilities, and the gradient of its loss. Both broadcast to x."""
-    axis = min(x.ndim - 1, 1)
+    axis = _class_axis(x)
     new_axis = (*[slice(None)] * axis, None)
     g = g[new_axis] if reduction == "none" else g
     if target.dtype.category is Kind.FLOAT:
-        return target, g / (x.size // max(x.shape[axis], 1)) if reduction == "mean" else g
+        count = x.size // max(x.shape[axis], 1)
+        return target, (g / count if reduction == "mean" else g)
     labels = target[new_axis]
-    is_label, is_counted = (
-        labels == _by_class(xp, xp.arange(x.shape[axis]), x),
-        labels != ignore_index,
-    )
+    is_label = labels == _on_class_axis(xp, xp.arange(x.shape[axis]), x)
+    is_counted = labels != ignore_index
     if reduction == "mean" and weight is None:
         g = g / xp.sum(is_counted, dtype=g.dtype)
     elif reduction == "mean":
-        g = g / xp.sum((is_label & is_counted) * _by_class(xp, weight, x))
+        g = g / xp.sum((is_label & is_counted) * _on_class_axis(xp, weight, x))
     return is_label.astype(g.dtype), xp.where(is_counted, g, 0)
 
 
 def _smoothed(x: Tensor, probabilities: Tensor, label_smoothing: float) -> Tensor:
     if not label_smoothing:
         return probabilities
-    return (1 - label_smoothing) * probabilities + label_smoothing / x.shape[min(x.ndim - 1, 1)]
+    return (1 - label_smoothing) * probabilities + label_smoothing / x.shape[_class_axis(x)]
 
 
-def _grad_logits(
+def _grad_cross_entropy(
     xp: Namespace,
     g: Tensor,
     x: Tensor,
@@ -271,17 +278,18 @@ def _grad_logits(
     if has_labels and weight is None and not label_smoothing and x.device is CPU:
         residuals = xp.run_op("label_residuals", x, target, ignore_index, reduction == "mean")
         return residuals * (g[:, None] if reduction == "none" else g)
-    axis = min(x.ndim - 1, 1)
-    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
-    wanted, predicted = _smoothed(x, wanted, label_smoothing), xp.softmax(x, axis)
+    axis = _class_axis(x)
+    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
+    target_probs = _smoothed(x, target_probs, label_smoothing)
+    predicted = xp.softmax(x, axis)
     if weight is not None:
-        wanted = wanted * _by_class(xp, weight, x)
+        target_probs = target_probs * _on_class_axis(xp, weight, x)
     if weight is not None or target.dtype.category is Kind.FLOAT:  # Else they sum to 1.
-        predicted = predicted * xp.sum(wanted, axis=axis, keepdims=True)
-    return (predicted - wanted) * g
+        predicted = predicted * xp.sum(target_probs, axis=axis, keepdims=True)
+    return (predicted - target_probs) * g
 
 
-def _grad_target(
+def _grad_cross_entropy_target(
     xp: Namespace,
     g: Tensor,
     x: Tensor,
@@ -290,12 +298,12 @@ def _grad_target(
     reduction: Reduction,
     label_smoothing: float,
 ) -> Tensor:
-    _, g = _items(xp, g, x, target, weight, -1, reduction)
-    costs = xp.log_softmax(x, min(x.ndim - 1, 1)) * g * (label_smoothing - 1)
-    return costs if weight is None else costs * _by_class(xp, weight, x)
+    _, g = _targets_and_grads(xp, g, x, target, weight, -1, reduction)
+    costs = xp.log_softmax(x, _class_axis(x)) * g * (label_smoothing - 1)
+    return costs if weight is None else costs * _on_class_axis(xp, weight, x)
 
 
-def _grad_weight(
+def _grad_cross_entropy_weight(
     xp: Namespace,
     g: Tensor,
     x: Tensor,
@@ -306,28 +314,28 @@ def _grad_weight(
     reduction: Reduction,
     label_smoothing: float,
 ) -> Tensor:
-    axis = min(x.ndim - 1, 1)
-    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
-    smoothed = _smoothed(x, wanted, label_smoothing)
+    axis = _class_axis(x)
+    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
+    smoothed = _smoothed(x, target_probs, label_smoothing)
     costs = -smoothed * xp.where(smoothed == 0, 0, xp.log_softmax(x, axis))
     if reduction == "mean" and target.dtype.category is not Kind.FLOAT:
-        costs = costs - wanted * out  # The weights are in the mean's divisor too.
+        costs = costs - target_probs * out  # The weights are in the mean's divisor too.
     return xp.moveaxis(costs * g, axis, -1)
 
 
 def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
-    """The peak's own term of 1 is left out of each sum, where it would round the others away."""
+    """The maximum's term of 1 is left out of each sum, where it would round the others away."""
     if x.size > 4 * BLOCK and len(x) > 1:
         keys = block_keys(labels.shape, 4 * BLOCK // x.shape[1])
         return np.concatenate([_cross_entropy_of_rows(x[key], labels[key]) for key in keys])
-    shifted, starts, peaks = _less_row_peaks(x)
+    shifted, starts, maxima = _subtract_row_max(x)
     picked = shifted.take(starts + labels)
-    powers = np.exp(shifted, out=shifted)
-    powers.ravel()[peaks] -= 1
-    return np.log1p(accurate_sum(powers, -1)) - picked
+    exps = np.exp(shifted, out=shifted)
+    exps.ravel()[maxima] -= 1
+    return np.log1p(accurate_sum(exps, -1)) - picked
 
 
-def _picked(
+def _negative_log_likelihoods(
     logs: Array, target: Array, weight: Array, ignore_index: int, axis: int
 ) -> tuple[Array, Array]:
     """Each item's loss, from log-probabilities with the classes last, and the weights' sum."""
@@ -340,18 +348,22 @@ def _picked(
     return losses, weight[labels].sum()
 
 
-def _whole_classes(x: Any, target: TensorSpec, reduction: Reduction) -> dict[str, Axes] | None:
-    axis = min(x.ndim - 1, 1)
-    of_target = axis if target.dtype.category is Kind.FLOAT else ()
-    return {"x": axis, "target": of_target} if reduction == "none" else None
+def _whole_class_axis(x: Any, target: TensorSpec, reduction: Reduction) -> dict[str, Axes] | None:
+    axis = _class_axis(x)
+    target_axes = axis if target.dtype.category is Kind.FLOAT else ()
+    return {"x": axis, "target": target_axes} if reduction == "none" else None
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_cross_entropy,
-    whole_axes=_whole_classes,
+    whole_axes=_whole_class_axis,
     aliases=["CrossEntropyLoss"],
-    grad={"x": _grad_logits, "target": _grad_target, "weight": _grad_weight},
+    grad={
+        "x": _grad_cross_entropy,
+        "target": _grad_cross_entropy_target,
+        "weight": _grad_cross_entropy_weight,
+    },
 )
 def cross_entropy(
     x: In,
@@ -366,7 +378,7 @@ def cross_entropy(
 
     weight is by class. The mean over classes is weighted, and leaves out those at ignore_index.
     """
-    axis = min(x.ndim - 1, 1)
+    axis = _class_axis(x)
     classes = x.shape[axis]
     is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
     if is_plain and x.size and _are_all_counted(target, classes, ignore_index):
@@ -378,7 +390,7 @@ def cross_entropy(
         probabilities = (1 - label_smoothing) * probabilities + label_smoothing / max(classes, 1)
         losses = accurate_sum(_weighted(logs, -probabilities * weight), -1)
         return _reduce_losses(losses, reduction, losses.size)
-    losses, total_weight = _picked(logs, target, weight, ignore_index, axis)
+    losses, total_weight = _negative_log_likelihoods(logs, target, weight, ignore_index, axis)
     if label_smoothing:
         uniform = accurate_sum(_weighted(logs, -weight), -1) / classes
         uniform = np.where(target != ignore_index, uniform, 0)
@@ -401,8 +413,10 @@ def _grad_nll_loss(
     ignore_index: int,
     reduction: Reduction,
 ) -> Tensor:
-    wanted, g = _items(xp, g, x_spec, target, weight, ignore_index, reduction)
-    return -g * (wanted if weight is None else wanted * _by_class(xp, weight, x_spec))
+    target_probs, g = _targets_and_grads(xp, g, x_spec, target, weight, ignore_index, reduction)
+    if weight is not None:
+        target_probs = target_probs * _on_class_axis(xp, weight, x_spec)
+    return -g * target_probs
 
 
 def _grad_nll_weight(
@@ -415,15 +429,15 @@ def _grad_nll_weight(
     ignore_index: int,
     reduction: Reduction,
 ) -> Tensor:
-    wanted, g = _items(xp, g, x, target, weight, ignore_index, reduction)
+    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
     costs = -x - out if reduction == "mean" else -x  # The weights are in the mean's divisor too.
-    return xp.moveaxis(xp.where(wanted == 0, 0, costs) * g, min(x.ndim - 1, 1), -1)
+    return xp.moveaxis(xp.where(target_probs == 0, 0, costs) * g, _class_axis(x), -1)
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_nll_loss,
-    whole_axes=_whole_classes,
+    whole_axes=_whole_class_axis,
     aliases=["NLLLoss"],
     grad={"x": _grad_nll_loss, "weight": _grad_nll_weight},
 )
@@ -436,7 +450,8 @@ def nll_loss(
     reduction: Reduction = "mean",
 ) -> Array:
     """cross_entropy with int classes, for an x that holds log-probabilities already."""
-    axis = min(x.ndim - 1, 1)
+    axis = _class_axis(x)
     weight = np.ones(x.shape[axis], x.dtype) if weight is None else weight
-    losses, total_weight = _picked(np.moveaxis(x, axis, -1), target, weight, ignore_index, axis)
+    logs = np.moveaxis(x, axis, -1)
+    losses, total_weight = _negative_log_likelihoods(logs, target, weight, ignore_index, axis)
     return _reduce_losses(losses, reduction, total_weight)

@@ -10,7 +10,7 @@ from ops.errors import DispatchValueError, shown
 from ops.grad_rule import Grad
 from ops.infer import check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
 from ops.library._grad import Namespace, Tensor, unchanged
-from ops.library._moments import is_in_range, redone_with_care
+from ops.library._moments import is_in_range, recompute_scaled
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum, add_reduce, sum_of_squares
 from ops.library.norms import grad_vector_norm, vector_norm
@@ -18,7 +18,7 @@ from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import along_axis, last_axis
 
-_FAR = 4  # A mean of more deviations than this shows its own rounding in the result.
+_LARGE_MEAN = 4  # In standard deviations. The rounding error of a larger mean shows in the result.
 
 
 def _infer_last_axis_norm(
@@ -39,25 +39,25 @@ def _centred(x: Array) -> tuple[Array, Array]:
     mean = accurate_sum(x, -1, keepdims=True) / count
     centred = x - mean
     variance = sum_of_squares(centred) / count
-    is_far = np.abs(mean) > _FAR * np.sqrt(variance)
-    if is_far.any():
-        centred -= np.where(is_far, accurate_sum(centred, -1, keepdims=True) / count, 0)
+    has_large_mean = np.abs(mean) > _LARGE_MEAN * np.sqrt(variance)
+    if has_large_mean.any():
+        centred -= np.where(has_large_mean, accurate_sum(centred, -1, keepdims=True) / count, 0)
         variance = sum_of_squares(centred) / count
     return centred, variance
 
 
 def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
     """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0."""
-    rows, square = _centred(x) if is_centred else (x, sum_of_squares(x) / x.shape[-1])
-    result = np.divide(rows, np.sqrt(square + eps), out=rows if is_centred else None)
-    is_sure = is_in_range(square)
-    if x.size and eps >= 0 and not is_sure.all():
+    rows, mean_square = _centred(x) if is_centred else (x, sum_of_squares(x) / x.shape[-1])
+    result = np.divide(rows, np.sqrt(mean_square + eps), out=rows if is_centred else None)
+    is_accurate = is_in_range(mean_square)
+    if x.size and eps >= 0 and not is_accurate.all():
 
         def finish(rows: Array, mean_squares: Array, scale: Array) -> Array:
             return (rows / np.hypot(np.sqrt(mean_squares), math.sqrt(eps) / scale)).astype(x.dtype)
 
-        redone = redone_with_care(finish, x, -1, ~is_sure, is_centred)
-        np.place(result, np.broadcast_to(~is_sure, x.shape), redone)
+        recomputed = recompute_scaled(finish, x, -1, ~is_accurate, is_centred)
+        np.place(result, np.broadcast_to(~is_accurate, x.shape), recomputed)
     return result
 
 
@@ -72,21 +72,21 @@ def _scale_and_shift(
     return x
 
 
-def _across(xp: Namespace, g: Tensor, weight: Tensor, normalised: Tensor) -> Tensor:
-    """The part of g along x is lost, as scaling x changes nothing."""
+def _project_out(xp: Namespace, g: Tensor, weight: Tensor, normalised: Tensor) -> Tensor:
+    """g * weight without its component along x, since scaling x does not change the result."""
     g = g if weight is None else g * weight
     return g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)
 
 
-def _with_eps(xp: Namespace, root: Tensor, eps: float) -> Tensor:
+def _add_eps_under_root(xp: Namespace, root: Tensor, eps: float) -> Tensor:
     """sqrt(root ** 2 + eps), with no overflow."""
     return xp.hypot(root, math.sqrt(eps)) if eps >= 0 else xp.sqrt(root * root + eps)
 
 
 def _grad_layer_norm(xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gradient = _across(xp, g, weight, xp.layer_norm(x, eps=eps))
-    size = _with_eps(xp, xp.std(x, axis=-1, keepdims=True), eps)
-    return (gradient - xp.mean(gradient, axis=-1, keepdims=True)) / size
+    gradient = _project_out(xp, g, weight, xp.layer_norm(x, eps=eps))
+    divisor = _add_eps_under_root(xp, xp.std(x, axis=-1, keepdims=True), eps)
+    return (gradient - xp.mean(gradient, axis=-1, keepdims=True)) / divisor
 
 
 def _grad_rms_norm(
@@ -94,8 +94,8 @@ def _grad_rms_norm(
 ) -> Tensor:
     eps = xp.finfo(x.dtype).eps if eps is None else eps
     rms = xp.linalg.vector_norm(x / math.sqrt(x.shape[-1]), axis=-1, keepdims=True)
-    size = _with_eps(xp, rms, eps)
-    return _across(xp, g, weight, x / size) / size
+    divisor = _add_eps_under_root(xp, rms, eps)
+    return _project_out(xp, g, weight, x / divisor) / divisor
 
 
 @builtin(
@@ -271,9 +271,9 @@ def group_norm(
 
 def _grad_normalize(xp: Namespace, g: Tensor, x: Tensor, p: float, axis: int, eps: float) -> Tensor:
     norm = xp.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p)
-    size = xp.clip(norm, min=eps)
-    of_norm = xp.where(norm >= eps, -xp.sum(g * (x / size), axis=axis, keepdims=True), 0)
-    return (g + grad_vector_norm(xp, of_norm, x, norm, axis, p)) / size
+    divisor = xp.clip(norm, min=eps)
+    g_norm = xp.where(norm >= eps, -xp.sum(g * (x / divisor), axis=axis, keepdims=True), 0)
+    return (g + grad_vector_norm(xp, g_norm, x, norm, axis, p)) / divisor
 
 
 @builtin(

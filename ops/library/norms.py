@@ -9,10 +9,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import real_part
 from ops.errors import DispatchValueError, shown
-from ops.infer import (
-    Axes,
-    reduced_shape,
-)
+from ops.infer import Axes, reduced_shape
 from ops.library import reductions
 from ops.library._grad import (
     Namespace,
@@ -21,7 +18,8 @@ from ops.library._grad import (
     shared_among_ties,
     with_reduced_axes,
 )
-from ops.library._summation import drop_reduced_axes, reduce_terms
+from ops.library._moments import is_in_range
+from ops.library._summation import NO_OPERAND, drop_reduced_axes, reduce_terms
 from ops.library.linalg import batched_spec, matrix_dims, singular_values
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
@@ -37,18 +35,19 @@ def _infer_vector_norm(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
 def grad_vector_norm(
     xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float
 ) -> Tensor:
-    """It is 0 where the norm is, and for an element that is."""
+    """The gradient of ``vector_norm``. It is 0 wherever the norm or the element is 0."""
     if ord == 0:
         return xp.zeros_like(x)
     if math.isinf(ord):
-        sizes, pick = xp.abs(x), xp.max if ord > 0 else xp.min
-        return xp.sign(x) * shared_among_ties(xp, g, sizes, pick(sizes, axis=axis), axis)
+        magnitudes = xp.abs(x)
+        pick = xp.max if ord > 0 else xp.min
+        return xp.sign(x) * shared_among_ties(xp, g, magnitudes, pick(magnitudes, axis=axis), axis)
     g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
     if ord == 2:
         return g * safe_divide(xp, x, out)
     is_zero = (x == 0) | (out == 0)
-    shares = xp.where(is_zero, 1, xp.abs(x)) / xp.where(is_zero, 1, out)
-    return xp.where(is_zero, 0, g * xp.sign(x) * shares ** (ord - 1))
+    ratios = xp.where(is_zero, 1, xp.abs(x)) / xp.where(is_zero, 1, out)
+    return xp.where(is_zero, 0, g * xp.sign(x) * ratios ** (ord - 1))
 
 
 @builtin(
@@ -65,16 +64,16 @@ def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: flo
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
-    one = np.ones((), np.float32)
     if math.isinf(ord):
         return drop_reduced_axes(_dominant_magnitude(x, axis, ord), axis, keepdims)
     if ord == 0:
-        counts = reduce_terms(lambda part, _: (part != 0).astype(part.real.dtype), x, one, axis)
+        counts = reduce_terms(
+            lambda part, _: (part != 0).astype(part.real.dtype), x, NO_OPERAND, axis
+        )
         return drop_reduced_axes(counts, axis, keepdims)
-    sums = reduce_terms(lambda part, _: np.abs(part) ** ord, x, one, axis)
-    limits = np.finfo(sums.dtype)
-    scale = one
-    out_of_range = (sums < limits.tiny / limits.eps) | (sums > limits.max)
+    sums = reduce_terms(lambda part, _: np.abs(part) ** ord, x, NO_OPERAND, axis)
+    scale = np.ones((), np.float32)
+    out_of_range = ~is_in_range(sums)
     if out_of_range.any():  # A power may overflow or vanish where the norm would not.
         scale = _dominant_magnitude(x, axis, ord)
         scale = np.where(out_of_range & (scale > 0) & (scale < np.inf), scale, 1)
@@ -85,7 +84,7 @@ def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
 def _dominant_magnitude(x: Array, axis: Axes, ord: float) -> Array:
     """The greatest absolute value along the axes, or the least for a negative ord."""
     pick, initial = (np.maximum, 0) if ord > 0 else (np.minimum, np.inf)
-    return reduce_terms(lambda part, _: np.abs(part), x, np.zeros(()), axis, pick, initial=initial)
+    return reduce_terms(lambda part, _: np.abs(part), x, NO_OPERAND, axis, pick, initial=initial)
 
 
 def _infer_matrix_norm(x: TensorSpec, keepdims: bool, ord: float | str) -> TensorSpec:
@@ -103,8 +102,8 @@ def _grad_matrix_norm(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, ord: Any
     pick = xp.min if ord in (-1, -2, -math.inf) else xp.max
     if ord in ("nuc", 2, -2):
         u, s, vh = xp.linalg.svd(x, full_matrices=False)
-        of_s = g[..., None] if ord == "nuc" else shared_among_ties(xp, g, s, pick(s, axis=-1), -1)
-        return (u * of_s[..., None, :]) @ vh
+        g_s = g[..., None] if ord == "nuc" else shared_among_ties(xp, g, s, pick(s, axis=-1), -1)
+        return (u * g_s[..., None, :]) @ vh
     axis = -2 if abs(ord) == 1 else -1
     sums = xp.sum(xp.abs(x), axis=axis)
     return xp.sign(x) * xp.expand_dims(

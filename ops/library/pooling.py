@@ -13,6 +13,7 @@ from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._rules import ON_REALS
 from ops.library._summation import without_overflow
 from ops.library.windows import (
+    UNIT_WINDOW,
     Steps,
     Window,
     as_attribute,
@@ -71,8 +72,7 @@ def _infer_avg_pool2d(
 def _reduce_windows(ufunc: np.ufunc, x: Array, windows: list[Window], fill: float) -> Array:
     """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
     down, across = windows
-    identity = Window(size=1, stride=1, dilation=1, before=0, after=0)
-    for one_way in ([down, identity], [across]):
+    for one_way in ([down, UNIT_WINDOW], [across]):
         taps = taps_of(x, one_way, fill)
         x = next(taps).copy()
         for tap in taps:
@@ -90,7 +90,7 @@ def _grad_max_pool2d(
     dilation: Steps,
     ceil_mode: bool,
 ) -> Tensor:
-    """It goes to the first greatest element of each window."""
+    """The gradient goes to the first greatest element of each window."""
     windows = as_attribute(_pool_windows(kernel_size, stride, padding, dilation, ceil_mode))
     columns = xp.run_op("unfold_windows", x, windows, -math.inf)
     elements = xp.arange(columns.shape[-3])[:, None, None]
@@ -142,7 +142,8 @@ def _grad_avg_pool2d(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    windows, size = _pool_windows(kernel_size, stride, padding, 1, ceil_mode), x_spec.shape[-2:]
+    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
+    size = x_spec.shape[-2:]
     shares = g / (divisor_override or _counts(windows, size, count_include_pad))
     shape = (*g.shape[:-2], windows[0].size * windows[1].size, *g.shape[-2:])
     columns = xp.broadcast_to(shares[..., None, :, :], shape)

@@ -17,7 +17,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
-from ops.library._grad import Namespace, Spec, Tensor, moved_back
+from ops.library._grad import Namespace, Spec, Tensor, grad_of_copy
 from ops.library._rules import MOVING, Fill, as_fill
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
@@ -55,7 +55,7 @@ def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpe
     whole_axes=along_axis,
     aliases=["RepeatInterleave"],
     grad={
-        "x": lambda xp, g, x_spec, repeats, axis: moved_back(
+        "x": lambda xp, g, x_spec, repeats, axis: grad_of_copy(
             xp, g, x_spec, lambda x: xp.repeat(x, repeats, axis=axis)
         )
     },
@@ -79,7 +79,7 @@ def _infer_tile(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
     infer=_infer_tile,
     aliases=["Tile"],
     grad={
-        "x": lambda xp, g, x_spec, repetitions: moved_back(
+        "x": lambda xp, g, x_spec, repetitions: grad_of_copy(
             xp, g, x_spec, lambda x: xp.tile(x, repetitions)
         )
     },
@@ -190,7 +190,7 @@ def _infer_pad(
 def _grad_pad(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...], mode: Mode) -> Tensor:
     if mode == "constant":
         return xp.pad(g, tuple(-each for each in pad))
-    return moved_back(xp, g, x_spec, lambda x: xp.pad(x, pad, mode))
+    return grad_of_copy(xp, g, x_spec, lambda x: xp.pad(x, pad, mode))
 
 
 def _grad_pad_value(xp: Namespace, g: Tensor, x_spec: Spec, pad: tuple[int, ...]) -> Tensor:

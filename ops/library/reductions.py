@@ -41,10 +41,11 @@ from ops.library._grad import (
     shared_among_ties,
     with_reduced_axes,
 )
-from ops.library._moments import is_in_range, redone_with_care
+from ops.library._moments import is_in_range, recompute_scaled
 from ops.library._summation import (
     LONG_ROW,
-    SHORT,
+    NO_OPERAND,
+    SHORT_SUM,
     accurate_sum,
     add_reduce,
     count_along,
@@ -59,7 +60,9 @@ from ops.whole_axes import along_axis
 
 Kernel = Callable[..., Array]
 _SMALL = 1024
-_HUGE = 512  # A mean of this many deviations shows its own rounding in the variance.
+_HUGE_MEAN = (
+    512  # In standard deviations. The rounding error of a larger mean shows in the variance.
+)
 
 
 def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -100,18 +103,13 @@ def default_dtype_accumulation(rules: RuleSet, x: TensorSpec, **attributes: Any)
     return uint64 if isinstance(x.dtype, UInt) else int64
 
 
-def accumulator_dtype(x: Array) -> Any:
-    """The dtype to accumulate a float array in: float32 for 16 bits, else None for its own."""
-    return np.float32 if is_narrow(x) else None
-
-
 def cast_unless_safe(x: Array, dtype: Number) -> Array:
     """Cast x to ``dtype``, unless the cast is safe: NumPy does that as it reads, with no copy."""
     return x if np.can_cast(x.dtype, dtype.dtype) else cast(x, dtype)
 
 
 def round_to_dtype_of(result: Array, like: Array) -> Array:
-    """Round a result from ``accumulator_dtype(like)`` back to the dtype of ``like``."""
+    """Round a result that was accumulated in float32 back to 16 bits, if ``like`` has 16."""
     return cast(result, from_numpy(like.dtype)) if is_narrow(like) else result
 
 
@@ -132,8 +130,8 @@ def _variant_extremum(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool)
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
     """A short sum that needs no cast is NumPy's own."""
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
-    most = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT
-    is_short = x.shape is not None and reduced_count(x.shape, axis) <= most  # type: ignore[arg-type]
+    max_terms = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT_SUM
+    is_short = x.shape is not None and reduced_count(x.shape, axis) <= max_terms  # type: ignore[arg-type]
     return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
 
 
@@ -165,11 +163,11 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
 def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     """The mean of a float array, not yet rounded."""
     count = count_along(x, axis)
-    means = accurate_sum(x, axis, keepdims, accumulator_dtype(x)) / count
+    means = accurate_sum(x, axis, keepdims, np.float32 if is_narrow(x) else None) / count
     if not x.size or cmath.isfinite(add_reduce(means, None)):
         return means
     # The sum may have overflowed where the mean would not.
-    shares = reduce_terms(lambda part, _: part / count, x, np.zeros(()), axis)
+    shares = reduce_terms(lambda part, _: part / count, x, NO_OPERAND, axis)
     return np.where(np.isfinite(means), means, drop_reduced_axes(shares, axis, keepdims))
 
 
@@ -189,28 +187,28 @@ def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
 
 
-def _spread(x: Array, axis: Axes, correction: float, keepdims: bool, is_root: bool) -> Array:
+def _var_or_std(x: Array, axis: Axes, correction: float, keepdims: bool, take_root: bool) -> Array:
     """The variance or its root. Two passes keep a large mean harmless, unless it is huge."""
     count = count_along(x, axis)
     degrees_of_freedom = count - correction if count > correction else np.nan
     centre = np.asarray(unrounded_mean(x, axis, keepdims=True))
     squares = reduce_terms(_squared_deviation, x, centre, axis)
     result = np.asarray(squares / degrees_of_freedom)
-    if is_root:
+    if take_root:
         np.sqrt(result, out=result)
     mean_square = squares / count
-    is_sure = is_in_range(mean_square) & (np.abs(centre / _HUGE) ** 2 <= mean_square)
-    if x.size and not is_sure.all():  # Zeros, an inf or a NaN have given the right answer.
-        peak = reduce_terms(lambda part, _: np.abs(part), x, centre, axis, np.maximum)
-        is_sure |= (peak == 0) | ~np.isfinite(peak)
-    if x.size and not is_sure.all():
+    is_accurate = is_in_range(mean_square) & (np.abs(centre / _HUGE_MEAN) ** 2 <= mean_square)
+    if x.size and not is_accurate.all():  # Zeros, an inf or a NaN have given the right answer.
+        peak = reduce_terms(lambda part, _: np.abs(part), x, NO_OPERAND, axis, np.maximum)
+        is_accurate |= (peak == 0) | ~np.isfinite(peak)
+    if x.size and not is_accurate.all():
 
         def finish(rows: Array, mean_squares: Array, scale: Array) -> Array:
             variances = mean_squares * (count / degrees_of_freedom)
-            return np.sqrt(variances) * scale if is_root else variances * scale * scale
+            return np.sqrt(variances) * scale if take_root else variances * scale * scale
 
-        redone = redone_with_care(finish, x, axis, ~is_sure, is_centred=True)
-        np.place(result, ~is_sure, redone.astype(result.dtype))
+        recomputed = recompute_scaled(finish, x, axis, ~is_accurate, is_centred=True)
+        np.place(result, ~is_accurate, recomputed.astype(result.dtype))
     return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
 
 
@@ -239,7 +237,7 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
 )
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
-    return _spread(x, axis, correction, keepdims, is_root=False)
+    return _var_or_std(x, axis, correction, keepdims, take_root=False)
 
 
 def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -287,8 +285,8 @@ def all(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
 def _grad_std(
     xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float
 ) -> Tensor:
-    of_variance = xp.where(out == 0, 0, g / 2 / xp.where(out == 0, 1, out))
-    return _grad_var(xp, of_variance, x, axis, correction)
+    g_variance = xp.where(out == 0, 0, g / 2 / xp.where(out == 0, 1, out))
+    return _grad_var(xp, g_variance, x, axis, correction)
 
 
 @builtin(
@@ -300,11 +298,11 @@ def _grad_std(
 )
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
-    return _spread(x, axis, correction, keepdims, is_root=True)
+    return _var_or_std(x, axis, correction, keepdims, take_root=True)
 
 
 def product_of_others(xp: Namespace, x: Tensor) -> Tensor:
-    """For each element, that of the others along the last axis. A division would fail at 0."""
+    """For each element, the product of the others in its row. A division would fail at 0."""
     before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
     after = xp.cumulative_prod(x[..., ::-1], axis=-1, include_initial=True)[..., -2::-1]
     return before * after

@@ -36,7 +36,7 @@ def _new_sizes(space: tuple[Size, ...], size: Steps | None, scale_factor: Factor
     if size is not None:
         return per_axis("size", size, len(space), least=1)
     pairs = zip(space, _factors(scale_factor, len(space)), strict=True)
-    return tuple(n and factor and math.floor(n * factor) for n, factor in pairs)
+    return tuple(math.floor(n * factor) if n and factor else n for n, factor in pairs)
 
 
 def _infer_interpolate(
@@ -63,27 +63,28 @@ class _Sources(NamedTuple):
 
     lower: Array
     upper: Array
-    shares: Array | None
-    """That of the upper one. None where the lower one is taken as it is."""
+    weights: Array | None
+    """The weights of the upper elements. None if the lower ones are taken as they are."""
 
 
 def _sources(
-    old: int, new: int, factor: float | None, mode: Mode, aligned: bool | None
+    old: int, new: int, factor: float | None, mode: Mode, align_corners: bool | None
 ) -> _Sources:
-    step, places = old / new if factor is None else 1 / factor, np.arange(new)
+    step = old / new if factor is None else 1 / factor
+    places = np.arange(new)
     if mode == "nearest":  # In float32, so that a place on a border falls as it does in PyTorch.
         lower = (places.astype(np.float32) * np.float32(step)).astype(np.intp).clip(max=old - 1)
         return _Sources(lower, lower, None)
     if old == new:
         return _Sources(places, places, None)
-    exact = places * (old - 1) / max(new - 1, 1) if aligned else (places + 0.5) * step - 0.5
+    exact = places * (old - 1) / max(new - 1, 1) if align_corners else (places + 0.5) * step - 0.5
     exact = exact.clip(0, old - 1)
     lower = exact.astype(np.intp)
     return _Sources(lower, np.ceil(exact).astype(np.intp), exact - lower)
 
 
 def _sources_by_axis(
-    shape: Any, size: Steps | None, scale_factor: Factors, mode: Mode, aligned: bool | None
+    shape: Any, size: Steps | None, scale_factor: Factors, mode: Mode, align_corners: bool | None
 ) -> dict[int, _Sources]:
     space = shape[2:]
     axes = zip(
@@ -92,10 +93,11 @@ def _sources_by_axis(
         _factors(scale_factor, len(space)),
         strict=True,
     )
-    return {axis: _sources(*each, mode, aligned) for axis, each in enumerate(axes, 2)}
+    return {axis: _sources(*each, mode, align_corners) for axis, each in enumerate(axes, 2)}
 
 
-def _along(vector: Array, axis: int, rank: int) -> Array:
+def _on_axis(vector: Array, axis: int, rank: int) -> Array:
+    """A vector, shaped to broadcast along one axis of an array of this rank."""
     return vector.reshape(len(vector), *[1] * (rank - 1 - axis))
 
 
@@ -109,11 +111,12 @@ def _grad_interpolate(
     align_corners: bool | None,
 ) -> Tensor:
     sources = _sources_by_axis(x_spec.shape, size, scale_factor, mode, align_corners)
-    for axis, (lower, upper, shares) in sources.items():
+    for axis, (lower, upper, weights) in sources.items():
         shape = (*g.shape[:axis], x_spec.shape[axis], *g.shape[axis + 1 :])
-        if shares is not None:
-            of_upper = g * xp.asarray(_along(shares, axis, g.ndim), dtype=g.dtype)
-            g, lower = xp.concat([g - of_upper, of_upper], axis=axis), np.concat([lower, upper])
+        if weights is not None:
+            g_upper = g * xp.asarray(_on_axis(weights, axis, g.ndim), dtype=g.dtype)
+            g = xp.concat([g - g_upper, g_upper], axis=axis)
+            lower = np.concat([lower, upper])
         g = add_at(xp, g, along(axis, g.ndim, lower), shape)
     return g
 
@@ -137,13 +140,13 @@ def interpolate(
     "bilinear" is for (N, C, H, W). With align_corners, it keeps the corners' values.
     """
     sources = _sources_by_axis(x.shape, size, scale_factor, mode, align_corners)
-    for axis, (lower, upper, shares) in reversed(sources.items()):
+    for axis, (lower, upper, weights) in reversed(sources.items()):
         result = x.take(lower, axis)
-        if shares is not None:
+        if weights is not None:
             # Where both are one element, each gets half: 0 times inf would be NaN.
-            shares = _along(np.where(lower == upper, 0.5, shares), axis, x.ndim)
-            result *= (1 - shares).astype(x.dtype)
-            result += x.take(upper, axis) * shares.astype(x.dtype)
+            weights = _on_axis(np.where(lower == upper, 0.5, weights), axis, x.ndim)
+            result *= (1 - weights).astype(x.dtype)
+            result += x.take(upper, axis) * weights.astype(x.dtype)
         x = result
     return x
 
@@ -168,7 +171,7 @@ def _infer_adaptive_avg_pool2d(x: TensorSpec, output_size: OutputSize) -> Tensor
 
 
 def _bins(old: int, new: int) -> list[slice]:
-    """They cover an axis evenly, and overlap where its size does not divide."""
+    """``new`` slices that cover ``old`` elements evenly. They overlap unless new divides old."""
     return [slice(i * old // new, -((i + 1) * old // -new)) for i in range(new)]
 
 
@@ -187,7 +190,7 @@ def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
         bins = _bins(x_spec.shape[axis], g.shape[axis])
         counts = np.array([each.stop - each.start for each in bins], np.intp)
         places = np.array([i for each in bins for i in range(each.start, each.stop)], np.intp)
-        shares = g / xp.asarray(_along(counts, axis, g.ndim), dtype=g.dtype)
+        shares = g / xp.asarray(_on_axis(counts, axis, g.ndim), dtype=g.dtype)
         shape = (*g.shape[:axis], x_spec.shape[axis], *g.shape[axis + 1 :])
         spread = xp.take(shares, np.arange(len(bins)).repeat(counts), axis=axis)
         g = add_at(xp, spread, along(axis, g.ndim, places), shape)

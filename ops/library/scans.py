@@ -81,11 +81,13 @@ def _grad_cumulative_prod(
     """
     axis = axis or 0
     x = xp.moveaxis(conj(xp, x if x.ndim else x[None]), axis, -1)
-    after, distance = xp.moveaxis(g, axis, -1)[..., int(include_initial) :], 1
+    after = xp.moveaxis(g, axis, -1)[..., int(include_initial) :]
     factors = xp.pad(x[..., 1:], (0, 1))
+    distance = 1
     while distance < x.shape[-1]:
         after = after + factors * xp.pad(after, (-distance, distance))
-        factors, distance = factors * xp.pad(factors, (-distance, distance)), 2 * distance
+        factors = factors * xp.pad(factors, (-distance, distance))
+        distance *= 2
     before = xp.cumulative_prod(x, axis=-1, include_initial=True)[..., :-1]
     return xp.moveaxis(before * after, -1, axis)
 

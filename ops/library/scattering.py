@@ -9,9 +9,9 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.infer import Axes, checked_axis, same_size
-from ops.library._grad import Namespace, Spec, Tensor, resized, unchanged
+from ops.library._grad import Namespace, Spec, Tensor, crop_or_pad, unchanged
 from ops.library._rules import MOVING, Fill, Indices, as_fill
-from ops.library._summation import SHORT
+from ops.library._summation import SHORT_SUM
 from ops.library.indexing import check_bounds
 from ops.registry import builtin
 from ops.spec import TensorSpec
@@ -29,7 +29,7 @@ def _infer_scatter_add(x: TensorSpec, axis: int, index: TensorSpec, src: TensorS
     return x
 
 
-def _gathered(xp: Namespace, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _gather(xp: Namespace, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """For each element of index, the one of x that it names."""
     lanes = [slice(None if i == axis % x.ndim else size) for i, size in enumerate(index.shape)]
     return xp.take_along_axis(x[tuple(lanes)], index, axis=axis)
@@ -38,10 +38,10 @@ def _gathered(xp: Namespace, x: Tensor, axis: int, index: Tensor) -> Tensor:
 def _grad_scatter_add_src(
     xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec
 ) -> Tensor:
-    return resized(xp, _gathered(xp, g, axis, index), src_spec.shape)
+    return crop_or_pad(xp, _gather(xp, g, axis, index), src_spec.shape)
 
 
-def _scattered(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Array]:
+def _flat_indices_and_values(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Array]:
     """The flat positions in x, and the elements of src that go there."""
     axis %= x.ndim
     check_bounds("index", index, axis, x.shape[axis], allow_negative=False)
@@ -50,7 +50,8 @@ def _scattered(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Ar
     for other, steps in enumerate(grids):
         if other != axis:
             places += steps * math.prod(x.shape[other + 1 :])
-    return places.ravel(), src[tuple(map(slice, index.shape))].ravel() if src.ndim else src
+    values = src[tuple(map(slice, index.shape))].ravel() if src.ndim else src
+    return places.ravel(), values
 
 
 def _whole_axes(x: Any, axis: int, index: Any, src: Any) -> Axes:
@@ -69,8 +70,8 @@ def _whole_axes(x: Any, axis: int, index: Any, src: Any) -> Axes:
 )
 def scatter_add(x: In, axis: int, index: Indices, src: In) -> Array:
     """A copy of x, with each element of src added where index says along an axis."""
-    places, terms = _scattered(x, axis, index, src)
-    is_long = x.dtype == np.float32 and index.shape[axis] > SHORT  # The terms come one by one.
+    places, terms = _flat_indices_and_values(x, axis, index, src)
+    is_long = x.dtype == np.float32 and index.shape[axis] > SHORT_SUM  # np.add.at sums naively.
     result = x.astype(np.float64 if is_long else x.dtype, "C")
     np.add.at(result.ravel(), places, terms.astype(result.dtype, copy=False))
     return result.astype(x.dtype, copy=False)
@@ -83,9 +84,9 @@ def _infer_scatter(x: TensorSpec, axis: int, index: TensorSpec, src: TensorSpec)
 def _grad_scatter_src(xp: Namespace, g: Tensor, axis: int, index: Tensor, src_spec: Spec) -> Tensor:
     """Where an index repeats, the last element wins."""
     order = xp.reshape(xp.arange(index.size), index.shape)
-    winners = _gathered(xp, xp.scatter(xp.full(g.shape, -1), axis, index, order), axis, index)
-    gradient = xp.where(winners == order, _gathered(xp, g, axis, index), 0)
-    return resized(xp, gradient, src_spec.shape) if src_spec.shape else gradient
+    winners = _gather(xp, xp.scatter(xp.full(g.shape, -1), axis, index, order), axis, index)
+    gradient = xp.where(winners == order, _gather(xp, g, axis, index), 0)
+    return crop_or_pad(xp, gradient, src_spec.shape) if src_spec.shape else gradient
 
 
 @builtin(
@@ -97,7 +98,7 @@ def _grad_scatter_src(xp: Namespace, g: Tensor, axis: int, index: Tensor, src_sp
 )
 def scatter(x: In, axis: int, index: Indices, src: Fill) -> Array:
     """A copy of x, with each element of src, or one number, put where index says along an axis."""
-    places, values = _scattered(x, axis, index, src)
+    places, values = _flat_indices_and_values(x, axis, index, src)
     result = x.copy()
     result.ravel()[places] = as_fill("src", values, x)
     return result

@@ -24,12 +24,13 @@ _numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
 
 
 def _where_by_bits(keep: Array, x: Array, other: Array) -> Array:
-    """With one value for the rest. np.where branches, and so is slow on an irregular mask."""
-    if not (x.flags.c_contiguous and keep.flags.c_contiguous):  # It would lie in another order.
+    """``where`` for a 0-d ``other``, with no branches: np.where is slow on an irregular mask."""
+    if not (x.flags.c_contiguous and keep.flags.c_contiguous):  # Keep np.where's layout.
         return _numpy_where(keep, x, other)
     unsigned = UNSIGNED[x.itemsize]
     bits, fill = x.view(unsigned), other.view(unsigned)
-    return ((bits ^ fill) * keep ^ fill if fill else bits * keep).view(x.dtype)
+    chosen = ((bits ^ fill) * keep) ^ fill if fill else bits * keep
+    return chosen.view(x.dtype)
 
 
 def _variant_where(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:

@@ -54,8 +54,8 @@ def _infer_unique_all(x: TensorSpec) -> tuple[TensorSpec, ...]:
 
 def _grad_unique(xp: Namespace, g: Any, x: Tensor) -> Tensor:
     """A value's gradient goes to its first occurrence."""
-    of_values = g[0] if isinstance(g, tuple) else g
-    return xp.reshape(add_at(xp, of_values, xp.unique_all(x).indices, (x.size,)), x.shape)
+    g_values = g[0] if isinstance(g, tuple) else g
+    return xp.reshape(add_at(xp, g_values, xp.unique_all(x).indices, (x.size,)), x.shape)
 
 
 @builtin(UNIQUE, infer=_infer_unique_all, grad={"x": _grad_unique})

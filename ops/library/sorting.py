@@ -42,18 +42,14 @@ def _argsort_rows(rows: Array, descending: bool) -> Array:
     return rows.shape[1] - 1 - rows[:, ::-1].argsort(kind="stable")[:, ::-1]
 
 
-def stable_argsort(x: Array, axis: int, descending: bool) -> Array:
-    """The indices that sort x, with equal elements in their original order."""
-    return _on_rows(lambda rows: _argsort_rows(rows, descending), x, axis)
-
-
 def _sort_rows(rows: Array, descending: bool) -> Array:
     """NumPy's quickest sort is not stable, which only zeros of both signs and NaNs can show."""
     ascending = np.sort(rows)
     result = ascending[:, ::-1] if descending else ascending
     if rows.dtype.kind == "f":
         bits = rows.view(UNSIGNED[rows.itemsize])
-        if (bits == 1 << (8 * rows.itemsize - 1)).any():
+        negative_zero = 1 << (8 * rows.itemsize - 1)
+        if (bits == negative_zero).any():
             result[result == 0] = rows[rows == 0]
         if np.isnan(ascending[:, -1:]).any():
             result[np.isnan(result)] = rows[np.isnan(rows)]
@@ -70,12 +66,13 @@ def _without_last_ties(rows: Array, places: Array, kth: Array, k: int) -> Array:
     return places[~(is_tied & (later_ties_in_row < surplus[row]))]
 
 
-def _top_of_rows(rows: Array, k: int, largest: bool) -> Array:
+def _top_k_of_rows(rows: Array, k: int, largest: bool) -> Array:
     """The indices of the first k in order. Only what lies beyond the k-th is sorted."""
     length = rows.shape[1]
     place = length - k if largest else k - 1
-    is_worth_it = 0 < 4 * k <= length and length > _SHORT
-    if not is_worth_it or np.isnan(kth := np.partition(rows, place)[:, place, None]).any():
+    is_worth_partitioning = 0 < 4 * k <= length and length > _SHORT
+    kth = np.partition(rows, place)[:, place, None] if is_worth_partitioning else None
+    if kth is None or np.isnan(kth).any():
         return _argsort_rows(rows, largest)[:, :k]
     is_chosen = ~(rows < kth) if largest else rows <= kth
     places = np.flatnonzero(is_chosen)
@@ -110,7 +107,7 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
 )
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK[Array]:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
-    indices = _on_rows(lambda rows: _top_of_rows(rows, k, largest), x, axis)
+    indices = _on_rows(lambda rows: _top_k_of_rows(rows, k, largest), x, axis)
     return TopK(take_along_any_rank(x, indices, axis), indices)
 
 
@@ -141,4 +138,4 @@ def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = T
 )
 def argsort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The indices that put x in order along an axis. Equal elements always keep their order."""
-    return stable_argsort(x, axis, descending)
+    return _on_rows(lambda rows: _argsort_rows(rows, descending), x, axis)

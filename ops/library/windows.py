@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ Padding = Steps | Literal["valid", "same"]
 
 
 class Window(NamedTuple):
-    """The window along one axis."""
+    """The window along one axis. ``before`` and ``after`` are the padding."""
 
     size: int
     stride: int
@@ -48,8 +48,17 @@ class Window(NamedTuple):
             )
         return count
 
+    def padded_length(self, length: int, positions: int) -> int:
+        """The length of an axis, with as much padding as these positions reach."""
+        return max((positions - 1) * self.stride + self.span, self.before + length)
+
+
+UNIT_WINDOW = Window(size=1, stride=1, dilation=1, before=0, after=0)
+"""Leaves its axis as it is."""
+
 
 def per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
+    """An attribute given once or for each axis, checked and as one int an axis."""
     values = (steps,) if isinstance(steps, int) else steps
     if len(values) not in (1, rank) or min(values) < least or max(values) >= 2**31:
         raise DispatchValueError(
@@ -61,6 +70,7 @@ def per_axis(name: str, steps: Steps, rank: int, least: int) -> tuple[int, ...]:
 def windows_for(
     sizes: tuple[int, ...], stride: Steps, padding: Padding, dilation: Steps, ceil: bool = False
 ) -> list[Window]:
+    """A window for each axis, from the attributes of a convolution or a pooling."""
     rank = len(sizes)
     strides = per_axis("stride", stride, rank, least=1)
     dilations = per_axis("dilation", dilation, rank, least=1)
@@ -79,6 +89,7 @@ def windows_for(
 
 
 def output_sizes(space: tuple[Size, ...], windows: list[Window]) -> tuple[Size, ...]:
+    """The number of window positions along each spatial axis."""
     pairs = list(zip(space, windows, strict=True))
     if math.prod(w.before + (n or 1) + w.after for n, w in pairs) >= 2**48:
         raise DispatchValueError("x with its padding is too large for any memory.")
@@ -88,25 +99,25 @@ def output_sizes(space: tuple[Size, ...], windows: list[Window]) -> tuple[Size, 
 def taps_of(x: Array, windows: list[Window], fill: float) -> Iterator[Array]:
     """For each element of the window, a view of the inputs under it at every window position."""
     space = x.shape[-len(windows) :]
-    reach = [(w.count(n) - 1) * w.stride + 1 for n, w in zip(space, windows, strict=True)]
-    sizes = [
-        max(r + w.span - 1, w.before + n) for r, w, n in zip(reach, windows, space, strict=True)
-    ]
-    if tuple(sizes) != space:
+    positions = [w.count(n) for w, n in zip(windows, space, strict=True)]
+    sizes = tuple(map(Window.padded_length, windows, space, positions))
+    if sizes != space:
         padded = np.full((*x.shape[: -len(windows)], *sizes), fill, x.dtype)
-        inside: Any = (
-            ...,
-            *(slice(w.before, w.before + n) for w, n in zip(windows, space, strict=True)),
-        )
-        padded[inside] = x
+        padded[_unpadded_key(windows, space)] = x
         x = padded
-    return (x[key] for key in _tap_keys(reach, windows))
+    return (x[key] for key in _tap_keys(windows, positions))
 
 
-def _tap_keys(reach: list[int], windows: list[Window]) -> Iterator[Any]:
+def _unpadded_key(windows: list[Window], space: Sequence[int]) -> Any:
+    """The key that selects the image from its padded array."""
+    return (..., *(slice(w.before, w.before + n) for w, n in zip(windows, space, strict=True)))
+
+
+def _tap_keys(windows: list[Window], positions: Sequence[int]) -> Iterator[Any]:
+    """For each element of the window, the key that selects it at every position."""
     slices = [
-        [slice(start, start + r, w.stride) for start in range(0, w.span, w.dilation)]
-        for r, w in zip(reach, windows, strict=True)
+        [slice(i, i + (n - 1) * w.stride + 1, w.stride) for i in range(0, w.span, w.dilation)]
+        for w, n in zip(windows, positions, strict=True)
     ]
     return itertools.product([...], *slices)
 
@@ -116,7 +127,7 @@ Windows = tuple[tuple[int, int, int, int, int, int], ...]
 
 
 def as_attribute(windows: list[Window]) -> Any:
-    """Plain tuples of ints, under which a plan can be filed."""
+    """Windows as plain tuples of ints, which can be part of a plan's cache key."""
     return tuple(tuple(map(int, each)) for each in windows)
 
 
@@ -153,13 +164,12 @@ def unfold_windows(x: In, windows: Windows, fill: float = 0.0) -> Array:
 def fold(taps: Iterator[Array], windows: list[Window], size: tuple[int, ...]) -> Array:
     """The reverse of ``taps_of``: each element of each window, added to where it lies."""
     first = next(taps)
-    reach = [(n - 1) * w.stride + 1 for n, w in zip(first.shape[-2:], windows, strict=True)]
-    room = [max(r + w.span - 1, w.before + n) for r, w, n in zip(reach, windows, size, strict=True)]
-    padded = np.zeros((*first.shape[:-2], *room), first.dtype)
-    for key, tap in zip(_tap_keys(reach, windows), itertools.chain([first], taps), strict=True):
+    positions = first.shape[-2:]
+    sizes = map(Window.padded_length, windows, size, positions)
+    padded = np.zeros((*first.shape[:-2], *sizes), first.dtype)
+    for key, tap in zip(_tap_keys(windows, positions), itertools.chain([first], taps), strict=True):
         padded[key] += tap
-    down, across = (slice(w.before, w.before + n) for w, n in zip(windows, size, strict=True))
-    return padded[..., down, across].copy()
+    return padded[_unpadded_key(windows, size)].copy()
 
 
 def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) -> TensorSpec:
