@@ -59,9 +59,9 @@ def main() -> None:
     cluster = LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="300MB", **options)
     with cluster, Client(cluster) as client:
         expected = ours(ROWS_IN_2_GB)
-        small = peak_megabytes(client)
-        long = seconds(ours, 10 * ROWS_IN_2_GB)
-        large = peak_megabytes(client)
+        peak_of_small = peak_megabytes(client)
+        time_of_large = seconds(ours, 10 * ROWS_IN_2_GB)
+        peak_of_large = peak_megabytes(client)
 
         np.testing.assert_allclose(expected, plain(ROWS_IN_2_GB), rtol=1e-4)
         rounds = [[seconds(run, ROWS_IN_2_GB) for run in (ours, plain)] for _ in range(4)]
@@ -71,13 +71,13 @@ def main() -> None:
         threading.Timer(time_of_ours / 2, os.kill, (victim, signal.SIGKILL)).start()
         start = time.perf_counter()
         np.testing.assert_array_equal(ours(ROWS_IN_2_GB), expected)
-        with_a_loss = time.perf_counter() - start
+        time_with_kill = time.perf_counter() - start
         assert victim not in client.run(os.getpid).values()
     runs = {
         "dask.array, 2 GB": (time_of_plain, ""),
-        "pynative, 2 GB": (time_of_ours, f"{small:.0f}"),
-        "pynative, 20 GB": (long, f"{large:.0f}"),
-        "pynative, 2 GB, a worker killed": (with_a_loss, ""),
+        "pynative, 2 GB": (time_of_ours, f"{peak_of_small:.0f}"),
+        "pynative, 20 GB": (time_of_large, f"{peak_of_large:.0f}"),
+        "pynative, 2 GB, a worker killed": (time_with_kill, ""),
     }
     rows = [
         [name, f"{t:.1f}", f"{t / time_of_plain:.2f}", peak] for name, (t, peak) in runs.items()

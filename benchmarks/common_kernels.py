@@ -47,7 +47,8 @@ def namespaces(size: int, width: int, dtype: str) -> list[dict[str, object]]:
     shapes = {"x": (rows, width), "y": (rows, width), "w": width, "b": width}
     shapes |= dict.fromkeys("qkv", heads)
     arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-    labels, other = rng.integers(width, size=rows), "float16" if dtype == "float32" else "float32"
+    labels = rng.integers(width, size=rows)
+    other = "float16" if dtype == "float32" else "float32"
     ours = {name: pn.Tensor(x, dtype) for name, x in arrays.items()}
     theirs = {name: torch.tensor(x, dtype=getattr(torch, dtype)) for name, x in arrays.items()}
     ours |= {"pn": pn, "labels": pn.asarray(labels), "other": getattr(pn, other)}
@@ -73,7 +74,8 @@ def main() -> None:
     torch.set_num_threads(1)
     print(machine("numpy", "torch"))
     for size in options.sizes:
-        rounds, columns = max(4, 20_000 // math.isqrt(max(size, 256_000)) // 2), []
+        rounds = max(4, 10_000 // math.isqrt(max(size, 256_000)))
+        columns = []
         with threadpool_limits(1), torch.inference_mode():
             for dtype in DTYPES:
                 spaces = namespaces(size, options.width, dtype)

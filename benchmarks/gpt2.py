@@ -3,7 +3,6 @@
 Run as `python benchmarks/gpt2.py [--model NAME_OR_FOLDER]`, with the `bench` extra installed.
 """
 
-import argparse
 import math
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from timing import interleaved, load_example, machine, table
+from timing import interleaved, load_example, machine, model_from_arguments, table
 
 # For each pass, the tokens already in the KV cache and the tokens that it takes.
 PASSES = {
@@ -60,12 +59,7 @@ def forward(model, ids, cache):
 def main() -> None:
     example, bare = load_example("gpt2"), load_example("gpt2")
     bare.pn = BARE
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")
-    try:
-        ours = example.load_model(parser.parse_args().model)
-    except ValueError as error:
-        parser.error(str(error))
+    ours = model_from_arguments(example, __doc__)
     # Both models read the same memory, so neither is favoured by the processor's caches.
     arrays = {name: weight.numpy() for name, weight in ours.weights.items()}
     models = {"NumPy": bare.GPT2(ours.config, arrays), "pynative": ours}

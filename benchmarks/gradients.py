@@ -24,10 +24,8 @@ def chain(xp, x, w):
 
 def chains():
     x, w = np.random.default_rng(0).normal(size=(2, 16)).astype(np.float32)
-    ours, theirs = (
-        [pn.asarray(x), pn.asarray(w)],
-        [torch.tensor(a, requires_grad=True) for a in (x, w)],
-    )
+    ours = [pn.asarray(x), pn.asarray(w)]
+    theirs = [torch.tensor(a, requires_grad=True) for a in (x, w)]
     gradients = pn.grad(lambda x, w: chain(pn, x, w), (0, 1))
     return lambda: gradients(*ours), lambda: torch.autograd.grad(chain(torch, *theirs), theirs)
 
@@ -53,11 +51,11 @@ def mlps_as_modules():
     layers = [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
     model, x, labels = nn.Sequential(*layers), torch.rand(32, 64), torch.arange(32) % 10
 
-    def torchs():
+    def on_torch():
         model.zero_grad()
         F.cross_entropy(model(x), labels).backward()
 
-    return mlps()[0], torchs
+    return mlps()[0], on_torch
 
 
 def gpt2s():
@@ -66,11 +64,11 @@ def gpt2s():
     theirs = transformers.AutoModelForCausalLM.from_pretrained(example.DEFAULT_MODEL)
     tokens, leaves = torch.tensor(ids), list(theirs.parameters())
 
-    def torchs():
+    def on_torch():
         logits = theirs(tokens[None, :-1], use_cache=False).logits[0]
         return torch.autograd.grad(F.cross_entropy(logits, tokens[1:]), leaves)
 
-    return pn.grad(lambda: ours.loss(ids), None, ours.weights), torchs
+    return pn.grad(lambda: ours.loss(ids), None, ours.weights), on_torch
 
 
 def main() -> None:
@@ -85,8 +83,8 @@ def main() -> None:
             ("distilgpt2, 32 tokens", gpt2s, 6),
         ):
             timers = dict(zip(("ours", "torch"), map(Timer, make()), strict=True))
-            ours, torchs = interleaved(timers, rounds=rounds).values()
-            rows.append([label, f"{torchs * 1e3:.2f}", f"{ours / torchs:.2f}"])
+            ours, theirs = interleaved(timers, rounds=rounds).values()
+            rows.append([label, f"{theirs * 1e3:.2f}", f"{ours / theirs:.2f}"])
     header = ["Forward and backward", "PyTorch, ms", "Time / PyTorch's"]
     print(machine("numpy", "torch"), table(header, rows), sep="\n\n")
 

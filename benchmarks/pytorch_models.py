@@ -68,8 +68,10 @@ def forward_pass(label, name, kind, x):
         "float16": partial(in_float16, wrapped),
         "audit": partial(in_float16, partial(pn.audit, model, x)),
     }
-    torchs, *ours = interleaved({key: Timer(run) for key, run in work.items()}, rounds=5).values()
-    return [label, f"{torchs * 1e3:.0f}", *(f"{each / torchs:.2f}" for each in ours)]
+    torch_time, *ours = interleaved(
+        {key: Timer(run) for key, run in work.items()}, rounds=5
+    ).values()
+    return [label, f"{torch_time * 1e3:.0f}", *(f"{each / torch_time:.2f}" for each in ours)]
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 Run as `python benchmarks/resnet.py [--model NAME_OR_FOLDER]`, with the `bench` extra installed.
 """
 
-import argparse
 from contextlib import nullcontext
 from functools import partial
 from timeit import Timer
@@ -12,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from timing import interleaved, load_example, machine, table
+from timing import interleaved, load_example, machine, model_from_arguments, table
 
 # Stands in for `pn` in a second copy of the example.
 TORCH = SimpleNamespace(
@@ -28,12 +27,7 @@ TORCH = SimpleNamespace(
 def main() -> None:
     example, peer = load_example("resnet"), load_example("resnet")
     peer.pn = TORCH
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")
-    try:
-        ours = example.load_model(parser.parse_args().model)
-    except ValueError as error:
-        parser.error(str(error))
+    ours = model_from_arguments(example, __doc__)
     theirs = peer.ResNet(ours.config, {k: torch.tensor(w.numpy()) for k, w in ours.weights.items()})
     # Both read a row-major image, as timm's own preprocessing gives.
     pixels = example.preprocess(example.synthetic_picture(), ours.config).numpy().copy(order="C")

@@ -1,9 +1,10 @@
-"""Interleaved timing, shared by the benchmarks.
+"""Interleaved timing, and the other helpers that the benchmarks share.
 
 Contenders take turns in short rounds, so that a change in the machine's load or clock falls on
 all of them alike, and each is credited with its best round.
 """
 
+import argparse
 import importlib.util
 import os
 import platform
@@ -45,6 +46,16 @@ def load_example(name: str) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def model_from_arguments(example: ModuleType, doc: str):
+    """The example's model, or the one that `--model` names on the command line."""
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
+    parser.add_argument("--model", default=example.DEFAULT_MODEL, help="a hub name or a folder")
+    try:
+        return example.load_model(parser.parse_args().model)
+    except ValueError as error:
+        parser.error(str(error))
 
 
 def machine(*packages: str) -> str:

@@ -35,12 +35,12 @@ class Drained(Timer):
 
 def main() -> None:
     torch.set_num_threads(1)
-    theirs, torchs = namespace(MINDSPORE), namespace(torch)
+    mindspore_names, torch_names = namespace(MINDSPORE), namespace(torch)
     times = {}
     for call in CALLS:
         timers = {
-            "PyTorch": Timer(call, globals=torchs),
-            "MindSpore": Drained(call, globals=theirs),
+            "PyTorch": Timer(call, globals=torch_names),
+            "MindSpore": Drained(call, globals=mindspore_names),
         }
         times[f"`{call}`"] = interleaved(timers, rounds=15, round_seconds=0.02)
     ratios = {label: row["MindSpore"] / row["PyTorch"] for label, row in times.items()}

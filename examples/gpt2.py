@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 from checkpoints import load_parameters, load_tokenizer, locate
+from options import parse_with_autocast
 
 import pynative as pn
 
@@ -180,17 +181,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("prompt", nargs="?", default="In 1969, the first astronauts landed on the")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--tokens", type=int, default=20, help="how many tokens to generate")
-    parser.add_argument("--autocast", choices=["float16", "bfloat16"], help="mixed precision")
-    parser.add_argument(
-        "--keep-float32",
-        action="append",
-        default=[],
-        metavar="SCOPE",
-        help="a scope to keep in float32 under --autocast, such as lm_head or '*.attn'",
-    )
-    args = parser.parse_args(argv)
-    if args.keep_float32 and not args.autocast:
-        parser.error("--keep-float32 needs --autocast")
+    args = parse_with_autocast(parser, argv, example_scopes="lm_head or '*.attn'")
 
     try:
         model, tokenizer = load_model(args.model), load_tokenizer(args.model)

@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 from checkpoints import load_parameters, locate
+from options import parse_with_autocast
 
 import pynative as pn
 
@@ -158,17 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Print a picture's five likeliest classes.")
     parser.add_argument("picture", nargs="?", help="an image file; by default, made-up stripes")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--autocast", choices=["float16", "bfloat16"], help="mixed precision")
-    parser.add_argument(
-        "--keep-float32",
-        action="append",
-        default=[],
-        metavar="SCOPE",
-        help="a scope to keep in float32 under --autocast, such as fc or layer4",
-    )
-    args = parser.parse_args(argv)
-    if args.keep_float32 and not args.autocast:
-        parser.error("--keep-float32 needs --autocast")
+    args = parse_with_autocast(parser, argv, example_scopes="fc or layer4")
 
     try:
         picture = synthetic_picture() if args.picture is None else load_picture(args.picture)

@@ -34,7 +34,9 @@ def adamw(
 
 class MLP:
     def __init__(self, widths: Sequence[int], activation: Callable[[pn.Tensor], pn.Tensor]) -> None:
-        rng, self.activation, self.weights = np.random.RandomState(0), activation, []
+        self.activation = activation
+        self.weights = []
+        rng = np.random.RandomState(0)
         for i, (inputs, outputs) in enumerate(itertools.pairwise(widths)):
             for name, shape in (("weight", (outputs, inputs)), ("bias", (outputs,))):
                 values = rng.uniform(-1, 1, shape) / math.sqrt(inputs)
@@ -91,9 +93,8 @@ def main() -> None:
     deep = MLP([64, *[32] * 6, 10], pn.sigmoid)
     report = audit_gradients(deep)
     print(f"\nSix sigmoid layers in float16:\n{report}")
-    print(
-        f"\nWith the loss times {report.loss_scale:g}:\n{audit_gradients(deep, report.loss_scale)}"
-    )
+    scale = report.loss_scale
+    print(f"\nWith the loss times {scale:g}:\n{audit_gradients(deep, scale)}")
 
 
 if __name__ == "__main__":
