@@ -134,13 +134,13 @@ def rows(length, dtype):
 def ulps(ours, formula, x, by_row=False):
     """Each element's error. A NaN or an infinity must be where float64 has it."""
     result = ours(pn.asarray(x))
-    came, true = result.numpy().astype(np.float64), formula(x.astype(np.float64))
+    found, exact = result.numpy().astype(np.float64), formula(x.astype(np.float64))
     info = pn.finfo(result.dtype)
-    sizes = np.abs(true).max(-1, keepdims=True) if by_row else np.abs(true)
+    sizes = np.abs(exact).max(-1, keepdims=True) if by_row else np.abs(exact)
     ulp = info.eps * 2 ** np.floor(np.log2(np.clip(sizes, info.smallest_normal, info.max)))
-    is_same = (came == true) | (np.isnan(came) & np.isnan(true))
-    is_same |= came == true.astype(x.dtype).astype(np.float64) * np.where(np.isinf(came), 1, np.nan)
-    return np.where(is_same, 0, np.nan_to_num(np.abs(came - true) / ulp, nan=np.inf))
+    is_same = (found == exact) | (np.isnan(found) & np.isnan(exact))
+    is_same |= np.isinf(found) & (found == exact.astype(x.dtype).astype(np.float64))
+    return np.where(is_same, 0, np.nan_to_num(np.abs(found - exact) / ulp, nan=np.inf))
 
 
 def worst_of_activation(name, dtype):

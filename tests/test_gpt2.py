@@ -1,11 +1,11 @@
 """examples/gpt2.py on a tiny random model, and on distilgpt2 with `pytest -m download`."""
 
 import json
-from pathlib import Path
 
 import attrs
 import numpy as np
 import pytest
+from helpers import reference
 
 import pynative as pn
 
@@ -16,7 +16,7 @@ pytest.importorskip("tokenizers")
 import gpt2
 from safetensors.numpy import save_file
 
-REFERENCE = json.loads((Path(__file__).parent / "data" / "distilgpt2.json").read_text())
+REFERENCE = reference("distilgpt2")
 CONFIG = {"n_layer": 2, "n_head": 2, "n_embd": 8, "n_positions": 12, "vocab_size": 26}
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 TOKENIZER = {

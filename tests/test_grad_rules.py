@@ -15,7 +15,7 @@ NO_RULE = {
 CONSTANT = {"stop_gradient"}
 """Their rule is None though their result changes with their input."""
 
-MORE = {
+MORE_SAMPLES = {
     "matmul": [
         (floats(2, 2, 3), floats(3)),
         (floats(2, 2, 3), floats(3, 2)),
@@ -81,7 +81,7 @@ class Case:
         self.args, self.kwargs = self.with_slots(split_sample(sample))
 
     def with_slots(self, value):
-        """Noise parts the ties and the kinks that the samples are full of."""
+        """Replace each float array by a Slot. Added noise moves it off ties and kinks."""
         if isinstance(value, list | tuple):
             return type(value)(map(self.with_slots, value))
         if isinstance(value, dict):
@@ -108,13 +108,9 @@ class Case:
         if self.name == "astype":
             args = (args[0], "complex128")
         result = pn.run_op(self.name, *args, **kwargs)
-        outputs = (
-            [args[0]]
-            if result is None
-            else result
-            if isinstance(result, list | tuple)
-            else [result]
-        )
+        if result is None:  # The op wrote its first input.
+            result = args[0]
+        outputs = result if isinstance(result, list | tuple) else [result]
         if self.name in ("linalg.eigh", "linalg.svd", "linalg.qr"):
             outputs = well_defined(self.name, outputs, min(args[0].shape[-2:]))
         return [x for x in outputs if pn.isdtype(x.dtype, ("real floating", "complex floating"))]
@@ -124,6 +120,8 @@ class Case:
 
 
 class Slot:
+    """Stands for one of a Case's arrays among its arguments."""
+
     def __init__(self, index):
         self.index = index
 
@@ -173,7 +171,7 @@ def assert_matches_differences(function, arrays):
 
 
 def cases_of(name):
-    for sample in [*SAMPLES[name], *MORE.get(name, ())]:
+    for sample in [*SAMPLES[name], *MORE_SAMPLES.get(name, ())]:
         for as_complex in (False, True):
             case = Case(name, sample, as_complex)
             try:
@@ -215,7 +213,7 @@ def test_in_narrower_dtypes_each_rule_stays_near_float64s(dtype, low):
     if dtype == "bfloat16":
         pytest.importorskip("ml_dtypes")
     tolerance = 0.1 if dtype == "bfloat16" else 0.02 if low or dtype == "float16" else 1e-4
-    far = []
+    inaccurate = []
     for name in sorted(set(FLOATING) - set(NO_RULE) - {"from_format"}):
         case = next(cases_of(name))
         narrow = [
@@ -230,5 +228,5 @@ def test_in_narrower_dtypes_each_rule_stays_near_float64s(dtype, low):
         for x, ours, true in zip(narrow, found, gradient(wide), strict=True):
             assert ours.spec == x.spec
             if not pn.linalg.vector_norm(ours - true) <= tolerance * pn.linalg.vector_norm(true):
-                far.append(name)
-    assert far == []
+                inaccurate.append(name)
+    assert inaccurate == []

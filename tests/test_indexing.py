@@ -127,7 +127,7 @@ def test_what_is_no_key_is_refused(key):
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float32", "complex64", "complex128"])
 @pytest.mark.parametrize("fill", [0.0, -0.0, 3.0])
-def test_where_with_one_value_and_a_large_mask_has_numpys_bits(dtype, fill, twice):
+def test_where_with_one_value_and_a_large_mask_has_numpys_bits(dtype, fill):
     rng = np.random.default_rng(0)
     mask, x = rng.random((30, 50)) < 0.5, rng.normal(size=(30, 50)).astype(dtype)
     other = np.array(fill).astype(dtype)
