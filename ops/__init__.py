@@ -10,7 +10,7 @@ from ops.casting import Array
 from ops.dtype import Bool, Complex, Float, Int, Number, TypeId, UInt
 from ops.errors import DefinitionError, DispatchError
 from ops.formats import Format
-from ops.infer import broadcast
+from ops.infer import broadcast, checked_axis, reduced_shape, same_size, shape_of_rank
 from ops.op_def import OpDef
 from ops.registry import get_op_def, list_ops, register
 from ops.spec import TensorSpec
@@ -36,10 +36,14 @@ __all__ = [
     "TypeId",
     "UInt",
     "broadcast",
+    "checked_axis",
     "ge",
     "get_op_def",
     "list_ops",
+    "reduced_shape",
     "register",
+    "same_size",
+    "shape_of_rank",
 ]
 
 

@@ -24,10 +24,10 @@ if HAS_TORCH := find_spec("torch") is not None:
 # Of these classes, only the members that the docs name are public.
 DOCUMENTED = {
     pn.Number: "name label dump_text nbits type_id generic_type_id",
-    pn.TensorSpec: "shape dtype format c0 groups device device_shape ndim size",
+    pn.TensorSpec: "shape dtype format c0 groups device device_shape ndim size with_shape",
     pn.FrontendOpRunInfo: (
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
-        "location render op_grad_info"
+        "location render op_grad_info result rules"
     ),
     ops.OpDef: (
         "name aliases args returns kernel infer promote dtypes autocast widen view doc random grad "

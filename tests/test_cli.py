@@ -184,3 +184,52 @@ def test_the_manual_shows_real_output(output):
     for example in examples:
         line, _, shown = example.partition("\n")
         assert output(line).startswith(shown.removesuffix("...\n"))
+
+
+USERS_OPS = """
+import pynative as pn
+from ops import Array, In, broadcast
+
+print("loading")
+
+@pn.op(infer=broadcast, promote="to_float")
+def halve(x: In) -> Array:
+    '''Half of x.'''
+    return x / 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("mine", "mine.py"), ("lib.mine", "lib/mine.py"), ("lib/mine.py", "lib/mine.py")],
+)
+def test_import_shows_a_users_ops(name, file, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / file).write_text(USERS_OPS)
+
+    def run(*words):  # -P: like the installed command, it starts without the current folder.
+        return run_python("-P", "-m", "pynative", *words, "--import", name, cwd=tmp_path).stdout
+
+    assert (
+        json.loads(run("explain", "halve", "i8[2]", "--json"))["outputs"][0]["dtype"] == "float32"
+    )
+    assert "mine.halve(x: Tensor) -> Tensor\n\nHalf of x." in run("ops", "halve")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("absent", "No module named 'absent'"),
+        ("absent.py", "absent.py: No such file"),
+        ("broken", "ZeroDivisionError('division by zero'), at "),
+        ("json.py", "another module is named json"),
+    ],
+)
+def test_an_import_that_fails_is_one_line(name, words, tmp_path, monkeypatch, capsys):
+    (tmp_path / "broken.py").write_text("1 / 0")
+    (tmp_path / "json.py").write_text("")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(["ops", "--import", name]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line

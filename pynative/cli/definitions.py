@@ -6,6 +6,7 @@ from ops.errors import listed
 from ops.formats import Format
 from ops.op_def import AnyOp
 from ops.registry import get_op_def, list_ops
+from pynative.cli.importing import read_and_import
 from pynative.cli.names import op_named
 from pynative.cli.usage import Parser
 from pynative.debug.tables import table
@@ -14,7 +15,7 @@ from pynative.debug.tables import table
 def run(parser: Parser, words: list[str]) -> int:
     """Print a row for every op, or all of one definition."""
     parser.add_argument("name", metavar="NAME", nargs="?", help="an op's name or alias")
-    name = parser.read(words).name
+    name = read_and_import(parser, words).name
     print(_listing() if name is None else _definition(op_named(name)))
     return 0
 
@@ -30,7 +31,7 @@ def _listing() -> str:
 def _definition(op: AnyOp) -> str:
     traits = [
         name
-        for name in ("elementwise", "whole_axes", "moves", "view", "widen", "narrows", "random")
+        for name in ("elementwise", "whole_axes", "view", "widen", "narrows", "random")
         if getattr(op, name)
     ]
     rows = [

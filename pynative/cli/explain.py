@@ -10,6 +10,7 @@ from ops.errors import DispatchError
 from ops.hints import keyword_hint
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
+from pynative.cli.importing import read_and_import
 from pynative.cli.names import DTYPE_NAMES, dtype_named, op_named, rules_named
 from pynative.cli.syntax import Word, parse_call
 from pynative.cli.usage import Parser, UsageError
@@ -31,7 +32,7 @@ def run(parser: Parser, words: list[str]) -> int:
     parser.add_argument("--rules", default="default", help="the rule set that promotes dtypes")
     parser.add_argument("--ge", action="store_true", help="use Graph Engine's names in the text")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    options = parser.read(words)
+    options = read_and_import(parser, words)
     if options.ge and options.json:
         raise UsageError("--ge is for the text. Drop it or --json.")
 

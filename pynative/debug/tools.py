@@ -50,17 +50,25 @@ def compare_rules(
     return compare(fn, args, kwargs, rules)
 
 
-def check_op(op: Any, *samples: tuple[Any, ...]) -> None:
+def check_op(
+    op: Any,
+    *samples: tuple[Any, ...],
+    reference: Callable[..., Any] | None = None,
+    low_precision: bool = False,
+) -> None:
     """Test an op on samples, and raise ``AssertionError`` with every mismatch.
 
     A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
     given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
     must be as predicted and the same on a replay, and no input may be written undeclared.
     Gradient rules must agree with finite differences.
-    """
-    from pynative.debug.check import check
 
-    check(op, samples)
+    ``reference`` is a function on NumPy arrays that gives the right values. With ``low_precision``,
+    the results in float16 and bfloat16 must be close to the op's own in float32.
+    """
+    from pynative.debug.check import Comparisons, check
+
+    check(op, samples, Comparisons(reference, low_precision))
 
 
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":

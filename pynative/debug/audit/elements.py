@@ -89,11 +89,7 @@ def wrong_elements(
         masks = [(Kind.OVERFLOW, too_great), (Kind.UNDERFLOW, too_small)]
         if in_casts:
             masks.append((in_casts, rest))
-        elif not is_exact(
-            expected
-        ):  # Some comparisons always flip by rounding: their share is judged.
-            masks += [
-                (Kind.NAN, rest & np.isnan(actual)),
-                (Kind.INACCURATE, rest & ~np.isnan(actual)),
-            ]
+        elif not is_exact(expected):  # Rounding flips some comparisons: their share is judged.
+            is_nan = np.isnan(actual)
+            masks += [(Kind.NAN, rest & is_nan), (Kind.INACCURATE, rest & ~is_nan)]
     return [(cause, np.asarray(mask)) for cause, mask in masks if mask.any()]

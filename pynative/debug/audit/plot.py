@@ -38,7 +38,8 @@ def notebook_html(report: "Report") -> str:
 
 def _body(report: "Report", most_rows: int) -> str:
     ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
-    parts = [f'<pre style="white-space:pre-wrap;overflow-wrap:anywhere">{text(report)}</pre>']
+    style = "font-family:monospace;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
+    parts = [f'<pre style="{style}">{text(report)}</pre>']
     if report.gaps:
         items = [f"<li>{text(each)}</li>" for each in report.gaps[:most_rows]]
         parts += ["<h2>Gaps</h2>", f"<ul>{''.join(items)}</ul>"]

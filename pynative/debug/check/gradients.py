@@ -1,4 +1,4 @@
-"""For ``check_op``: holding an op's gradient rules to finite differences."""
+"""Holding an op's gradient rules to finite differences."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import Kind, complex128, float64
 from ops.errors import DispatchError
+from pynative.debug.check.samples import arguments, members
 from pynative.dispatch import explain, run_op
 from pynative.grad import vjp
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -53,27 +54,22 @@ class _Probe:
         wide = complex128 if tensor.dtype.category is Kind.COMPLEX else float64
         return tensor.astype(wide if self._is_double else tensor.dtype)
 
-    def _arguments(self, x: Tensor) -> tuple[list[Any], dict[str, Any]]:
+    def _arguments(self, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def value_for(each: Operand) -> Any:
             if each is self._operand:
                 return x.copy()  # The op may write it.
             return self._widened(each.value) if _is_floating(each.value) else each.value
 
-        op, given = self._given.op_def, self._given
-        named = op.signature.bind(*given.args, **given.kwargs).arguments
-        return given.call_with(
-            value_for, {x.name: named.get(x.name, x.default) for x in op.attributes}
-        )
+        return arguments(self._given, value_for)
 
     def _outputs(self, x: Tensor) -> list[Tensor]:
         op = self._given.op_def
         args, kwargs = self._arguments(x)
         result = run_op(op, *args, **kwargs)
         if op.out_type is None:
-            result = list(op.signature.bind(*args, **kwargs).arguments.values())[
-                op.written_positions[0]
-            ]
-        return list(filter(_is_floating, result if isinstance(result, list | tuple) else [result]))
+            written = op.args[op.written_positions[0]].name
+            result = op.signature.bind(*args, **kwargs).arguments[written]
+        return list(filter(_is_floating, members(result)))
 
     def _noise_like(self, tensor: Tensor) -> Array:
         real, imaginary = self._rng.uniform(0.5, 1.5, (2, *tensor.shape))

@@ -5,14 +5,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops.args import MAIN_GROUP
+from ops.attributes import check_for
 from ops.casting import Array, cast
-from ops.dtype import DTYPES, Number, bfloat16
-from ops.errors import DefinitionError, DispatchError, DispatchTypeError, MissingExtraError, shown
+from ops.dtype import DTYPES, Kind, Number, bfloat16
+from ops.errors import (
+    DefinitionError,
+    DispatchError,
+    DispatchTypeError,
+    MissingExtraError,
+    errors_of,
+    shown,
+)
 from ops.op_def import AnyOp
 from ops.registry import get_op_def
 from ops.spec import TensorSpec
 from pynative import pipeline
-from pynative.debug.differences import gradient_problems
+from pynative.debug.check.gradients import gradient_problems
+from pynative.debug.check.samples import arguments, members
+from pynative.debug.check.values import against_float32, against_reference
 from pynative.dispatch import explain
 from pynative.mode import current_mode
 from pynative.pipeline.predict import predict
@@ -24,9 +35,19 @@ _CASTS = pipeline.STAGES[: pipeline.STAGES.index(predict)]
 Change = Callable[[Operand, Array], Array]
 
 
-def check(op: Any, samples: tuple[tuple[Any, ...], ...]) -> None:
+class Comparisons(NamedTuple):
+    """What the op's values are held to, as the options of ``pn.check_op`` say."""
+
+    reference: Callable[..., Any] | None
+    low_precision: bool
+
+
+def check(op: Any, samples: tuple[tuple[Any, ...], ...], comparisons: Comparisons) -> None:
     """What ``pn.check_op`` does."""
     op_def = get_op_def(op)
+    with errors_of("check_op"):
+        check_for(Callable | None)("reference", comparisons.reference)
+        check_for(bool)("low_precision", comparisons.low_precision)
     if not samples or not all(isinstance(each, tuple) for each in samples):
         raise DispatchTypeError(
             f"check_op: {op_def.name} needs samples that are tuples, not {shown(samples)}."
@@ -34,15 +55,14 @@ def check(op: Any, samples: tuple[tuple[Any, ...], ...]) -> None:
     problems = [
         f"sample {number}, {problem}"
         for number, sample in enumerate(samples, 1)
-        for problem in _check_sample(op_def, sample)
+        for problem in _check_sample(op_def, sample, comparisons)
     ]
     if problems:
-        raise AssertionError(
-            "\n  ".join([f"{op_def.name} fails {len(problems)} checks:", *problems])
-        )
+        count = "1 check" if len(problems) == 1 else f"{len(problems)} checks"
+        raise AssertionError("\n  ".join([f"{op_def.name} fails {count}:", *problems]))
 
 
-def _check_sample(op: AnyOp, sample: tuple[Any, ...]) -> Iterator[str]:
+def _check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) -> Iterator[str]:
     has_keywords = bool(sample) and isinstance(sample[-1], dict)
     args, kwargs = (sample[:-1], sample[-1]) if has_keywords else (sample, {})
     try:
@@ -51,7 +71,8 @@ def _check_sample(op: AnyOp, sample: tuple[Any, ...]) -> Iterator[str]:
         yield f"as given: it is refused: {error}"
         return
     for label, change in _variants(given):
-        for problem in _Trial(given, change, must_run=label == "as given").problems():
+        trial = _Trial(given, change, comparisons, must_run=label == "as given")
+        for problem in trial.problems():
             yield f"{label}: {' '.join(problem.split())}"
     if op.grad and not op.trusted:
         yield from (" ".join(each.split()) for each in gradient_problems(given))
@@ -76,8 +97,9 @@ def _has_bfloat16() -> bool:
 
 def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
     """Change the dtype of the main group, or of the first input where there is no such group."""
-    main = [each for each in given.operands if each.input_rule.group == "T"] or given.operands[:1]
-    return lambda operand, array: cast(array, dtype) if operand in main else array
+    main = [each for each in given.operands if each.input_rule.group == MAIN_GROUP]
+    changed = main or given.operands[:1]
+    return lambda operand, array: cast(array, dtype) if operand in changed else array
 
 
 def _strided(array: Array) -> Array:
@@ -93,6 +115,7 @@ class _Trial(NamedTuple):
 
     given: FrontendOpRunInfo
     change: Change
+    comparisons: Comparisons
     must_run: bool
 
     def problems(self) -> Iterator[str]:
@@ -118,12 +141,13 @@ class _Trial(NamedTuple):
         else:
             yield from self._misuse(*first)
             yield from self._vague_inference(predicted)
+            yield from self._wrong_values(predicted)
         if _fingerprint(first) != _fingerprint(replay):
             yield "a replay differs from the first call"
 
-    def _arguments(self) -> tuple[list[Any], dict[str, Any], list[Any]]:
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
         """A fresh copy of the call, and each tensor in it with its operand and its first bytes."""
-        op, made = self.given.op_def, []
+        made = []
 
         def fresh(each: Operand) -> Any:
             if not isinstance(each.value, Tensor):
@@ -134,9 +158,7 @@ class _Trial(NamedTuple):
             made.append((each, tensor, tensor.numpy().tobytes()))
             return tensor
 
-        given = op.signature.bind(*self.given.args, **self.given.kwargs).arguments
-        attributes = {each.name: given.get(each.name, each.default) for each in op.attributes}
-        return (*self.given.call_with(fresh, attributes), made)
+        return (*arguments(self.given, fresh), made)
 
     def _run(self, call: Callable[..., Any]) -> tuple[Any, list[Any]] | Exception:
         args, kwargs, made = self._arguments()
@@ -144,6 +166,18 @@ class _Trial(NamedTuple):
             return call(*args, **kwargs), made
         except Exception as error:
             return error
+
+    def _wrong_values(self, call: FrontendOpRunInfo) -> Iterator[str]:
+        reference, low_precision = self.comparisons
+        # A reference is written for the sample's kind of numbers, and for real floats.
+        is_comparable = all(
+            each.given.dtype is sample.given.dtype or each.given.dtype.category is Kind.FLOAT
+            for each, sample in zip(call.operands, self.given.operands, strict=True)
+        )
+        if reference and is_comparable:
+            yield from against_reference(call, reference, self.must_run)
+        if low_precision:
+            yield from against_float32(call)
 
     def _misuse(self, result: Any, made: list[Any]) -> Iterator[str]:
         op = self.given.op_def
@@ -184,8 +218,7 @@ def _agree(vague: TensorSpec, exact: TensorSpec) -> bool:
 
 
 def _tensors(result: Any) -> list[Tensor]:
-    members = result if isinstance(result, list | tuple) else [result]
-    return [each for each in members if isinstance(each, Tensor)]
+    return [each for each in members(result) if isinstance(each, Tensor)]
 
 
 def _fingerprint(outcome: tuple[Any, list[Any]] | Exception) -> object:

@@ -1,0 +1,123 @@
+"""Holding an op's values to a reference, and its 16-bit values to those in float32."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array, cast
+from ops.dtype import (
+    FLOATS,
+    HALVES,
+    Kind,
+    Number,
+    bfloat16,
+    complex128,
+    float16,
+    float32,
+    float64,
+    from_numpy,
+    real_part,
+)
+from pynative.debug.check.samples import arguments, members
+from pynative.dispatch import run_op
+from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.scopes import autocast
+from pynative.tensor import Tensor
+
+_TOLERANCES = {bfloat16: 5e-2, float16: 1e-2, float32: 1e-4, float64: 1e-8}
+
+
+def against_reference(
+    call: FrontendOpRunInfo, reference: Callable[..., Any], must_run: bool
+) -> Iterator[str]:
+    """The reference gets what the kernel would, with floats in double precision."""
+
+    def in_double(each: Operand) -> Any:
+        wide = {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(each.spec.dtype.category)
+        return _values_after_casts(each, wide or each.spec.dtype)
+
+    try:
+        with np.errstate(all="ignore"), autocast(None):
+            expected = _results(call, reference, in_double)
+    except Exception as error:
+        if must_run:  # It need not take the 0-d and empty inputs that the user did not give.
+            yield f"the reference raised {error!r}"
+        return
+    yield from _differences(call, expected, "the reference")
+
+
+def against_float32(call: FrontendOpRunInfo) -> Iterator[str]:
+    """The op itself is the reference, on the same values in float32."""
+
+    def in_float32(each: Operand) -> Any:
+        dtype = each.spec.dtype
+        return _values_after_casts(each, float32 if dtype in HALVES else dtype)
+
+    if not any(each.spec.dtype in HALVES for each in call.operands):
+        return
+    try:
+        with autocast(None):
+            expected = _results(call, _function(call), in_float32)
+    except Exception as error:
+        yield f"in float32, to compare with, the call raised {error!r}"
+        return
+    yield from _differences(call, expected, "float32")
+
+
+def _function(call: FrontendOpRunInfo) -> Callable[..., Any]:
+    return lambda *args, **kwargs: run_op(call.op_def, *args, **kwargs)
+
+
+def _values_after_casts(operand: Operand, dtype: Number) -> Any:
+    if not isinstance(operand.value, Tensor):
+        return operand.value
+    return cast(cast(operand.value.numpy(), operand.spec.dtype), dtype)
+
+
+def _results(
+    call: FrontendOpRunInfo, function: Callable[..., Any], value_for: Callable[[Operand], Any]
+) -> list[Array]:
+    """What a function returns for these inputs. If that is nothing, those that the op writes."""
+    values = {each: value_for(each) for each in call.operands}
+    args, kwargs = arguments(call, values.__getitem__)
+    written = [value for each, value in values.items() if each.input_rule.write]
+    return [np.asarray(each) for each in members(function(*args, **kwargs)) or written]
+
+
+def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) -> Iterator[str]:
+    def copied(each: Operand) -> Any:
+        return each.value.copy() if isinstance(each.value, Tensor) else each.value
+
+    got = _results(call, _function(call), copied)
+    if len(got) != len(expected):
+        yield f"it gives {len(got)} results, where {source} gives {len(expected)}"
+        return
+    dtypes = [each.spec.dtype for each in call.operands]
+    for number, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
+        name = "the result" if len(got) == 1 else f"result {number}"
+        if ours.shape != theirs.shape:
+            yield f"{name} has shape {ours.shape}, where {source} gives {theirs.shape}"
+        elif (is_wrong := _wrong(ours, theirs, dtypes)).any():
+            first = tuple(np.argwhere(is_wrong)[0].tolist())
+            yield (
+                f"{name} is {ours[first]} at {list(first)}, where {source} gives {theirs[first]}; "
+                f"{is_wrong.sum()} of {ours.size} elements differ"
+            )
+
+
+def _wrong(ours: Array, theirs: Array, input_dtypes: list[Number]) -> Array:
+    """Floats may be off by a share of their own size plus the median size. The rest is exact."""
+    dtype = from_numpy(ours.dtype)
+    if dtype.category < Kind.FLOAT or theirs.dtype.kind in "OSU":
+        return np.asarray(ours != theirs)
+    tolerance = max(_TOLERANCES.get(real_part(each), 0) for each in (dtype, *input_dtypes))
+    got, exact = cast(ours, complex128), cast(theirs, complex128)
+    rounded = cast(cast(theirs, dtype), complex128)  # A result past the dtype's limit is inf.
+    sizes = np.abs(exact[np.isfinite(exact)])
+    typical = np.median(sizes) if sizes.size else 0
+    with np.errstate(all="ignore"):
+        allowed = tolerance * (np.abs(exact) + typical) + FLOATS[real_part(dtype)].smallest
+        is_close = np.isfinite(exact) & (np.abs(got - exact) <= allowed)
+    is_rounded = (got == rounded) & (np.iscomplexobj(ours) | (exact.imag == 0))
+    return np.asarray(~(is_close | is_rounded | (np.isnan(got) & np.isnan(exact))))
