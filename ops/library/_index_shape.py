@@ -58,7 +58,7 @@ def selected_shape(shape: Shape | None, key: tuple[Any, ...]) -> Shape | None:
 
 def axes_indexed(part: Any) -> int:
     """How many axes a part of a key indexes. A mask may be a spec or an array; ``...`` gives 0."""
-    if bool_ == getattr(part, "dtype", None):
+    if hasattr(part, "dtype") and part.dtype.name == "bool":
         return part.ndim or 0
     return 0 if part is None or part is ... else 1
 

@@ -60,9 +60,7 @@ from ops.whole_axes import along_axis
 
 Kernel = Callable[..., Array]
 _SMALL = 1024
-_HUGE_MEAN = (
-    512  # In standard deviations. The rounding error of a larger mean shows in the variance.
-)
+_HUGE_MEAN = 512  # In standard deviations. A larger mean's rounding shows in the variance.
 
 
 def infer_reduction(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
