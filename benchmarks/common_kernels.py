@@ -59,7 +59,13 @@ def namespaces(size: int, width: int, dtype: str) -> list[dict[str, object]]:
 
 def ratio(calls: tuple[str, str], spaces: list[dict[str, object]], rounds: int) -> float:
     """Our time over PyTorch's, for calls that are first seen to agree."""
-    ours, theirs = map(eval, calls, spaces)
+    ours = eval(calls[0], spaces[0])
+    # Computed from float32 copies, as PyTorch's float16 loss overflows on many rows.
+    widened = {
+        name: x.float() if torch.is_tensor(x) and x.is_floating_point() else x
+        for name, x in spaces[1].items()
+    }
+    theirs = eval(calls[1], widened)
     np.testing.assert_allclose(ours.astype(pn.float32), theirs.float(), rtol=0.03, atol=0.03)
     timers = [Timer(call, globals=space) for call, space in zip(calls, spaces, strict=True)]
     times = interleaved({"ours": timers[0], "theirs": timers[1]}, rounds=rounds)
