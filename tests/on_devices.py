@@ -76,3 +76,15 @@ def run_sample(name, sample, device, dtype):
     specs = [each.spec.with_device(pn.ones(1).device) for each in tensors]
     is_given_back = name != "real" and bool(args) and result is args[0]  # That is NumPy's whim.
     return (type(result), is_given_back, specs), tensors
+
+
+def assert_is_as_on_cpu(name, device):
+    """Each sample of an op gives the CPU's specs on a device, and its values within rounding."""
+    for sample in ALL_SAMPLES[name]:
+        for dtype in FLOATS:
+            expected, on_cpu = run_sample(name, sample, "cpu", dtype)
+            found, on_device = run_sample(name, sample, device, dtype)
+            assert found == expected
+            for ours, theirs in zip(on_cpu, on_device, strict=True):
+                values = (each.numpy().astype(complex) for each in (theirs, ours))
+                np.testing.assert_allclose(*values, rtol=4 * pn.finfo(dtype).eps)

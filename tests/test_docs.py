@@ -15,7 +15,7 @@ from subprocesses import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-LINK = re.compile(r"\]\((?!\w+:)([^)#]+)[^)]*\)")
+LINK = re.compile(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
 
 
 def run_page(page):
@@ -49,14 +49,22 @@ def test_the_code_runs(page, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    for file, anchor in LINK.findall(prose):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
 
 
 def test_the_readme_lists_every_page():
-    linked = {ROOT / link for link in LINK.findall(PAGES[0].read_text(encoding="utf-8"))}
+    linked = {ROOT / file for file, _ in LINK.findall(PAGES[0].read_text(encoding="utf-8"))}
     assert set(PAGES[1:]) <= linked
 
 

@@ -1,4 +1,4 @@
-"""The five rule sets, cell by cell against tables measured on other frameworks."""
+"""The rule sets, cell by cell against tables measured on other frameworks."""
 
 import itertools
 
@@ -29,7 +29,6 @@ import pynative as pn
 PROMOTION, WRITES = reference("promotion"), reference("inplace")
 SCALARS = {"py_bool": True, "py_int": 1, "py_float": 1.0, "py_complex": 1 + 0j}
 WIDE_UINTS = {"uint16", "uint32", "uint64"}
-RULE_SETS = ["default", "mindspore", "strict", "torch", "numpy"]
 
 
 def cells(table, columns):
@@ -69,6 +68,7 @@ TABLES = {
     "torch": TORCH,
     "numpy": measured("numpy"),
 }
+RULE_SETS = list(TABLES)
 
 
 def operand(name):
