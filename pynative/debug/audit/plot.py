@@ -134,7 +134,8 @@ def _svg(report: "Report", marked: Sequence[Finding]) -> str:
     for name, size in limits.items():
         parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="-2">{name}</text>')
         parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="11">{figure(size)}</text>')
-    caption = f"{len(ranges):,} results, in the order of the run, against {report.dtype}"
+    results = "result" if len(ranges) == 1 else "results"
+    caption = f"{len(ranges):,} {results}, in the order of the run, against {report.dtype}"
     return (
         f'<div style="padding:0 84px 0 44px"><svg width="100%" height="{_HEIGHT}" role="img" '
         f'aria-label="{caption}" style="overflow:visible" font-size="12" fill="currentColor">'
