@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ops.dtype import Number, bool_, real_part
-from ops.errors import AxisError, DispatchValueError, listed, shown
+from ops.errors import AxisError, DispatchTypeError, DispatchValueError, listed, shown
 from ops.spec import MAX_RANK, Shape, Size, TensorSpec, shape_text, spec_of
 
 Axes = int | tuple[int, ...] | None
@@ -93,6 +93,8 @@ def check_fits(name: str, shape: Shape | None, target: Shape | None) -> None:
 
 def same_size(what: str, *sizes: Size) -> Size:
     """The one size that all of ``sizes`` must be. ``what`` names them in the error."""
+    if not isinstance(what, str):
+        raise DispatchTypeError(f"same_size: what must name the sizes, and is {shown(what)}.")
     known = list(dict.fromkeys(size for size in sizes if size is not None))
     if len(known) > 1:
         raise DispatchValueError(f"{what} must be equal, not {listed(known, 'and')}.")
@@ -101,6 +103,8 @@ def same_size(what: str, *sizes: Size) -> Size:
 
 def shape_of_rank(name: str, spec: TensorSpec, *ranks: int) -> Shape:
     """The shape of an input that must have one of ``ranks``. An unknown rank takes the first."""
+    if not ranks:
+        raise DispatchTypeError("shape_of_rank: give at least one rank.")
     if spec.shape is None:
         return (None,) * ranks[0]
     if len(spec.shape) not in ranks:
@@ -129,8 +133,10 @@ def checked_shape(shape: int | Sequence[int], name: str = "shape") -> tuple[int,
     return sizes
 
 
-def checked_axis(axis: int, rank: int, name: str = "axis") -> int:
-    """Check that an axis is in range, and return it counted from the front."""
+def checked_axis(axis: int, rank: int | None, name: str = "axis") -> int:
+    """Check that an axis is in range, and count it from the front, unless the rank is unknown."""
+    if rank is None:
+        return axis
     if not -rank <= axis < rank:
         valid = f"It must be from {-rank} to {rank - 1}." if rank else "A 0-d tensor has no axes."
         raise AxisError(f"{name} {shown(axis)} is out of range for rank {rank}. {valid}")

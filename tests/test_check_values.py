@@ -59,6 +59,42 @@ def test_an_underflow_on_the_way_is_found():
     assert "in float16: the result is 0.0" in problem
 
 
+@pn.op(infer=broadcast, dtypes=pn.Float())
+def masked(x: In) -> Array:
+    return np.where(x > 0, 1 / (1 + x * x) * x * x, x.dtype.type(-1e4))
+
+
+def test_large_fills_do_not_hide_an_overflow():
+    (problem,) = problems(masked, ([-1.0, -1.0, 300.0],), low_precision=True)
+    assert "in float16: the result is 0.0 at [2]" in problem
+
+
+@pn.op(infer=broadcast, dtypes=pn.Float())
+def at_least(x: In, least: In) -> Array:
+    return np.where(x >= least, x, 0)
+
+
+def test_a_python_number_is_rounded_as_the_kernel_gets_it():
+    sample = ([0.1, 2.0], 0.1)
+    pn.check_op(pn.equal, sample, reference=np.equal, low_precision=True)
+    pn.check_op(pn.less, sample, reference=np.less, low_precision=True)
+    pn.check_op(at_least, sample, reference=lambda x, t: x * (x >= t), low_precision=True)
+
+
+@pn.op(infer=broadcast, dtypes=pn.Float())
+def times(x: In, by: In) -> Array:
+    return x * by
+
+
+def test_a_python_number_that_16_bits_lose_is_found():
+    (problem,) = problems(times, ([1e4], 1e-8), low_precision=True)
+    assert "in float16: the result is 0.0" in problem
+
+
+def test_a_reference_may_give_one_result_as_a_list():
+    pn.check_op(wide_round_trip, ([2.0, 3.0],), reference=lambda x: x.tolist())
+
+
 def test_a_result_that_16_bits_cannot_hold_is_no_fault():
     sample = ([6e4, 1e-9, np.inf, np.nan], [6e4, 0.0, 1.0, 1.0])
     pn.check_op(scaled_sum, sample, low_precision=True, reference=np.add)

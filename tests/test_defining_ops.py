@@ -311,3 +311,18 @@ def test_check_op_passes_a_sound_op_and_leaves_its_samples_alone():
     pn.check_op(saxpy, (ones((2, 3)), ones(3)), (ones(3), 2, {"alpha": 0.5}))
     pn.check_op("assign_add", (weight, ones(3)))
     check(weight, "float32", np.ones((2, 3)))
+
+
+def test_the_shape_helpers_allow_for_what_is_unknown():
+    assert (ops.checked_axis(-1, 3), ops.checked_axis(-1, None)) == (2, -1)
+    assert (ops.same_size("widths", None, 4), ops.same_size("widths", None)) == (4, None)
+    assert ops.shape_of_rank("x", pn.TensorSpec(None, pn.float32), 2, 3) == (None, None)
+    assert ops.reduced_shape((2, None, 4), -1, True) == (2, None, 1)
+    assert ops.reduced_shape(None, 0, False) is None
+
+
+def test_a_shape_helper_refuses_a_forgotten_argument():
+    with refused(TypeError, "same_size", "what"):
+        ops.same_size(3, 4)
+    with refused(TypeError, "shape_of_rank", "rank"):
+        ops.shape_of_rank("x", ones(2).spec)

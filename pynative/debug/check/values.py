@@ -1,6 +1,7 @@
 """Holding an op's values to a reference, and its 16-bit values to those in float32."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from ops.dtype import (
     from_numpy,
     real_part,
 )
+from ops.out_type import TENSOR
 from pynative.debug.check.samples import arguments, members
 from pynative.dispatch import run_op
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -35,7 +37,7 @@ def against_reference(
 
     def in_double(each: Operand) -> Any:
         wide = {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(each.spec.dtype.category)
-        return _values_after_casts(each, wide or each.spec.dtype)
+        return _values_after_casts(call, each, wide or each.spec.dtype)
 
     try:
         with np.errstate(all="ignore"), autocast(None):
@@ -52,7 +54,7 @@ def against_float32(call: FrontendOpRunInfo) -> Iterator[str]:
 
     def in_float32(each: Operand) -> Any:
         dtype = each.spec.dtype
-        return _values_after_casts(each, float32 if dtype in HALVES else dtype)
+        return _values_after_casts(call, each, float32 if dtype in HALVES else dtype)
 
     if not any(each.spec.dtype in HALVES for each in call.operands):
         return
@@ -69,10 +71,16 @@ def _function(call: FrontendOpRunInfo) -> Callable[..., Any]:
     return lambda *args, **kwargs: run_op(call.op_def, *args, **kwargs)
 
 
-def _values_after_casts(operand: Operand, dtype: Number) -> Any:
-    if not isinstance(operand.value, Tensor):
-        return operand.value
-    return cast(cast(operand.value.numpy(), operand.spec.dtype), dtype)
+def _values_after_casts(call: FrontendOpRunInfo, operand: Operand, dtype: Number) -> Any:
+    value, held = operand.value, operand.spec.dtype
+    if isinstance(value, Tensor):
+        return cast(cast(value.numpy(), held), dtype)
+    if not isinstance(value, float) or held.category is not Kind.FLOAT:
+        return value
+    held = float32 if held in HALVES and call.op_def.widen else held
+    rounded = float(cast(np.asarray(value), held))
+    # A number that the dtype cannot hold stays as it is, so that its loss is found.
+    return rounded if math.isclose(rounded, value, rel_tol=_TOLERANCES[held]) else value
 
 
 def _results(
@@ -82,7 +90,10 @@ def _results(
     values = {each: value_for(each) for each in call.operands}
     args, kwargs = arguments(call, values.__getitem__)
     written = [value for each, value in values.items() if each.input_rule.write]
-    return [np.asarray(each) for each in members(function(*args, **kwargs)) or written]
+    result = function(*args, **kwargs)
+    if isinstance(result, list) and call.out_type is TENSOR:
+        return [np.asarray(result)]
+    return [np.asarray(each) for each in members(result) or written]
 
 
 def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) -> Iterator[str]:
@@ -93,12 +104,11 @@ def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) ->
     if len(got) != len(expected):
         yield f"it gives {len(got)} results, where {source} gives {len(expected)}"
         return
-    dtypes = [each.spec.dtype for each in call.operands]
     for number, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         name = "the result" if len(got) == 1 else f"result {number}"
         if ours.shape != theirs.shape:
             yield f"{name} has shape {ours.shape}, where {source} gives {theirs.shape}"
-        elif (is_wrong := _wrong(ours, theirs, dtypes)).any():
+        elif (is_wrong := _wrong(ours, theirs, call.operands)).any():
             first = tuple(np.argwhere(is_wrong)[0].tolist())
             yield (
                 f"{name} is {ours[first]} at {list(first)}, where {source} gives {theirs[first]}; "
@@ -106,18 +116,27 @@ def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) ->
             )
 
 
-def _wrong(ours: Array, theirs: Array, input_dtypes: list[Number]) -> Array:
-    """Floats may be off by a share of their own size plus the median size. The rest is exact."""
+def _wrong(ours: Array, theirs: Array, operands: Sequence[Operand]) -> Array:
+    """Floats may be off by a share of their own size plus a typical size. The rest is exact."""
     dtype = from_numpy(ours.dtype)
     if dtype.category < Kind.FLOAT or theirs.dtype.kind in "OSU":
         return np.asarray(ours != theirs)
-    tolerance = max(_TOLERANCES.get(real_part(each), 0) for each in (dtype, *input_dtypes))
+    dtypes = [dtype, *(each.spec.dtype for each in operands)]
+    tolerance = max(_TOLERANCES.get(real_part(each), 0) for each in dtypes)
     got, exact = cast(ours, complex128), cast(theirs, complex128)
     rounded = cast(cast(theirs, dtype), complex128)  # A result past the dtype's limit is inf.
-    sizes = np.abs(exact[np.isfinite(exact)])
-    typical = np.median(sizes) if sizes.size else 0
+    typical = _median_size(exact)
+    # The inputs cap it, or a result that is mostly a mask's large fill would hide any error.
+    inputs = [each.value.numpy() for each in operands if isinstance(each.value, Tensor)]
+    typical = min(typical, max(map(_median_size, inputs), default=0) or typical)
     with np.errstate(all="ignore"):
         allowed = tolerance * (np.abs(exact) + typical) + FLOATS[real_part(dtype)].smallest
         is_close = np.isfinite(exact) & (np.abs(got - exact) <= allowed)
     is_rounded = (got == rounded) & (np.iscomplexobj(ours) | (exact.imag == 0))
     return np.asarray(~(is_close | is_rounded | (np.isnan(got) & np.isnan(exact))))
+
+
+def _median_size(values: Array) -> float:
+    sizes = np.abs(cast(values, complex128))
+    finite = sizes[np.isfinite(sizes)]
+    return float(np.median(finite)) if finite.size else 0.0
