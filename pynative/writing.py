@@ -18,6 +18,9 @@ def checked_suffix(path: object, *allowed: str) -> str:
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     """Write beside the file and rename, so that a failure leaves the old one as it was."""
+    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device is not replaced.
+        Path(path).write_bytes(data)
+        return
     target = Path(path).resolve()
     scratch = target.with_name(f".{os.urandom(8).hex()}.part")
     try:

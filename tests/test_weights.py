@@ -1,6 +1,7 @@
 """``pn.load`` and ``pn.save``."""
 
 import json
+import os
 import struct
 
 import numpy as np
@@ -74,3 +75,20 @@ def test_a_refusal_leaves_the_old_file(tensors, words, tmp_path):
     with refused(Exception, "save", words):
         pn.save(tensors, tmp_path / "w")
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [WHOLE]
+
+
+@pytest.mark.parametrize("name", ["model.pt", "arrays.NPZ"])
+def test_a_file_of_another_format_is_not_replaced(name, tmp_path):
+    (tmp_path / name).write_bytes(b"theirs")
+    with refused(ValueError, "save", name, ".safetensors"):
+        pn.save({"w": [1.0]}, tmp_path / name)
+    assert (tmp_path / name).read_bytes() == b"theirs"
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with os.fdopen(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        pn.save({"w": [1.0]}, tmp_path / "pipe")
+        assert reader.read().endswith(np.float32(1).tobytes())
+    assert (tmp_path / "pipe").is_fifo()

@@ -14,6 +14,7 @@ from pynative.api.functions import asarray, empty
 from pynative.mode import current_mode
 from pynative.tensor import Tensor
 
+_OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".pkl")
 _IRREGULAR_CODES = {"F8E4M3FN": "F8_E4M3", "F8E5M2": "F8_E5M2"}
 _DTYPES = {_IRREGULAR_CODES.get(x.dump_text, x.dump_text.upper()): x for x in ALL_DTYPES}
 
@@ -59,6 +60,8 @@ def save(tensors: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         if not isinstance(tensors, Mapping):
             raise DispatchTypeError(f"tensors must be a dict by name, not {shown(tensors)}.")
         file, arrays = _checked_path(path), {}
+        if os.path.splitext(file)[1].lower() in _OTHER_FORMATS:
+            raise DispatchValueError(f"{file} names another format. End it in .safetensors.")
         for name, value in tensors.items():
             if not isinstance(name, str) or name == "__metadata__":
                 raise DispatchTypeError(f"{shown(name)} cannot be a name in a safetensors file.")
