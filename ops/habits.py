@@ -25,7 +25,8 @@ class Habit(NamedTuple):
 
 _NO_GRAPH = "Gradients are taken of functions, so a tensor carries none."
 _NO_LAYERS = "There are no layers or optimizers. A model is a function of Parameters."
-_GENERATOR = "pn.random.default_rng(0)"
+_GENERATOR = "rng = pn.random.default_rng(0)"
+_ONE_GENERATOR = f"Make {_GENERATOR} once."
 
 ATTRIBUTES = {
     "Dtypes and devices": (
@@ -52,16 +53,16 @@ ATTRIBUTES = {
         Habit("torch.from_numpy(np.ones(2))", "pn.asarray(np.ones(2))"),
         Habit("x.new_zeros((2, 2))", "pn.zeros((2, 2), dtype=x.dtype)"),
         Habit("x.new_ones((2, 2))", "pn.ones((2, 2), dtype=x.dtype)"),
-        Habit("torch.randn(2, 3)", f"{_GENERATOR}.normal(size=(2, 3))"),
-        Habit("torch.rand(2, 3)", f"{_GENERATOR}.uniform(size=(2, 3))"),
-        Habit("torch.randint(9, (3,))", f"{_GENERATOR}.integers(9, size=3)"),
-        Habit("np.random.normal(size=3)", f"{_GENERATOR}.normal(size=3)"),
-        Habit("np.random.uniform(size=3)", f"{_GENERATOR}.uniform(size=3)"),
+        Habit("torch.randn(2, 3)", "rng.normal(size=(2, 3))", _ONE_GENERATOR),
+        Habit("torch.rand(2, 3)", "rng.uniform(size=(2, 3))", _ONE_GENERATOR),
+        Habit("torch.randint(9, (3,))", "rng.integers(9, size=3)", _ONE_GENERATOR),
+        Habit("np.random.normal(size=3)", "rng.normal(size=3)", _ONE_GENERATOR),
+        Habit("np.random.uniform(size=3)", "rng.uniform(size=3)", _ONE_GENERATOR),
         Habit("torch.manual_seed(0)", _GENERATOR, "Each generator has a seed of its own."),
         Habit("np.random.seed(0)", _GENERATOR),
         Habit("ms.set_seed(0)", _GENERATOR),
         Habit("x.asnumpy()", "x.numpy()"),
-        Habit("x.data", "x"),
+        Habit("x.data", "pn.stop_gradient(x)", "To write into x, use x[...] = y."),
         Habit("x.clone()", "x.copy()"),
         Habit("x.contiguous()", "x.copy()", "No op needs it."),
         Habit("x.numel()", "x.size", "For x.size(0), write x.shape[0]."),
@@ -71,7 +72,7 @@ ATTRIBUTES = {
         Habit("x.nbytes", "x.size * x.dtype.nbits // 8"),
     ),
     "Shapes and indices": (
-        Habit("x.view(3, 2)", "x.reshape(3, 2)"),
+        Habit("x.view(3, 2)", "x.reshape(3, 2)", "For the bits, use x.numpy().view(dtype)."),
         Habit("x.view_as(y)", "x.reshape(y.shape)"),
         Habit("x.reshape_as(y)", "x.reshape(y.shape)"),
         Habit("x.ravel()", "x.reshape(-1)"),
@@ -121,7 +122,7 @@ ATTRIBUTES = {
         Habit("x.cumsum(1)", "pn.cumulative_sum(x, axis=1)"),
         Habit("x.cumprod(1)", "pn.cumulative_prod(x, axis=1)"),
         Habit("x.norm(dim=1)", "pn.linalg.vector_norm(x, axis=1)", "Or see matrix_norm."),
-        Habit("x.diagonal()", "pn.linalg.diagonal(x)"),
+        Habit("x.diagonal()", "pn.linalg.diagonal(x)", "It takes the last two axes."),
         Habit("x[:, :2].inverse()", "pn.linalg.inv(x[:, :2])"),
         Habit("x.topk(2)", "pn.top_k(x, 2)"),
         Habit("x.unique()", "pn.unique_values(x)"),
@@ -131,6 +132,7 @@ ATTRIBUTES = {
         Habit("x.sub_(y)", "x -= y"),
         Habit("x.mul_(y)", "x *= y"),
         Habit("x.div_(y)", "x /= y"),
+        Habit("x.clamp_(0, 1)", "x[...] = x.clip(0, 1)"),
         Habit("x.copy_(y)", "x[...] = y"),
         Habit("x.fill_(1)", "x[...] = 1"),
         Habit("x.zero_()", "x[...] = 0"),
@@ -172,5 +174,15 @@ KEYWORDS = (
     Habit("inplace=True", "", "Write the result with x[...] = result."),
     Habit("requires_grad=True", "", f"{_NO_GRAPH} See pn.grad."),
 )
+
+CAVEATS = {
+    "max": "It gives values alone: see pn.argmax, and for two tensors pn.maximum.",
+    "min": "It gives values alone: see pn.argmin, and for two tensors pn.minimum.",
+    "sort": "It gives values alone: see pn.argsort.",
+    "split": "An int counts the parts, where PyTorch's is their size.",
+    "var": "It divides by n. For PyTorch's default, pass correction=1.",
+    "std": "It divides by n. For PyTorch's default, pass correction=1.",
+}
+"""What else differs, for a built-in op whose call would run once its arguments were respelled."""
 
 BY_NAME = {habit.name: habit for habits in ATTRIBUTES.values() for habit in habits}

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from ops.errors import DispatchError, listed, shown, suggest
-from ops.habits import BY_NAME, KEYWORDS
+from ops.habits import BY_NAME, CAVEATS, KEYWORDS
 from ops.op_def import AnyOp
 from ops.registry import get_op_def
 
@@ -26,7 +26,7 @@ def keyword_hint(op: AnyOp, name: str) -> str:
     for habit in KEYWORDS:
         ours = habit.ours.partition("=")[0]
         if habit.name == name and (not ours or ours in op.keyword_positions):
-            return f" {habit}"
+            return f" {habit}{_caveat(op) if ours == 'axis' else ''}"
     return suggest(name, op.by_name)
 
 
@@ -38,9 +38,15 @@ def position_hint(op: AnyOp, args: Sequence[object]) -> str:
         return f" Give {last.name} as one tuple: {shown(tuple(from_last))}."
     if last and last.many and not isinstance(from_last[0], list | tuple):
         return f" Give {last.name} as one list."
-    if "axis" in op.keyword_only and isinstance(extra, int | tuple | list):
-        return f" Give the axis by name: axis={shown(extra)}."
-    return f" Give {listed(op.keyword_only, 'and')} by name." if op.keyword_only else ""
+    takes_another_first = "n" in op.keyword_only or "ord" in op.keyword_only  # In NumPy and torch.
+    if "axis" in op.keyword_only and type(extra) in (int, tuple, list) and not takes_another_first:
+        return f" Give the axis by name: axis={shown(extra)}.{_caveat(op)}"
+    by_name = f" Give {listed(op.keyword_only, 'and')} by name." if op.keyword_only else ""
+    return by_name + _caveat(op)
+
+
+def _caveat(op: AnyOp) -> str:
+    return f" {CAVEATS[op.name]}" if op.builtin and op.name in CAVEATS else ""
 
 
 def no_attribute(owner: str, name: str, hint: str) -> AttributeError:

@@ -40,6 +40,7 @@ def test_the_code_runs(page, tmp_path):
     code = "".join(code for _, code in BLOCK.findall(page.read_text(encoding="utf-8")))
     for word, package in {
         "bfloat16": "ml_dtypes",
+        "float8": "ml_dtypes",
         "import torch": "torch",
         "import dask": "dask",
     }.items():

@@ -37,7 +37,8 @@ METHODS = [name for name, habit in BY_NAME.items() if habit.theirs.startswith("x
         ("pn.ReduceSum", "pn.sum"),
         ("pn.getitem", "pn.run_op('getitem'"),
         ("pn.linalg.norm", "pn.linalg.vector_norm("),
-        ("pn.random.randn", "pn.random.default_rng("),
+        ("pn.random.randn", "write rng.normal("),
+        ("X.data", "pn.stop_gradient(x)"),
         ("ops.Add", "pn.add"),
         ("ops.add", "pn.add"),
         ("ops.cat", "pn.concat("),
@@ -60,6 +61,13 @@ def test_a_missing_attribute_gets_our_spelling(code, hint):
         ("X.var(unbiased=True)", "write correction=1"),
         ("pn.sum(X, 1)", "by name: axis=1"),
         ("pn.concat([X, X], -1)", "by name: axis=-1"),
+        ("pn.linalg.vector_norm(X, 1)", "and ord by name"),
+        ("pn.diff(X, 2)", "Give axis, n"),
+        ("pn.var(X, False)", "correction and keepdims by name"),
+        ("X.max(dim=1)", "values alone"),
+        ("X.std(dim=1)", "correction=1"),
+        ("pn.max(X, X)", "pn.maximum"),
+        ("pn.split(X, 2, dim=1)", "counts the parts"),
         ("pn.concat(X, X)", "arrays as one list"),
         ("pn.zeros(2, 3)", "shape as one tuple: (2, 3)"),
         ("pn.tril(X, 1)", "Give k by name"),
@@ -119,3 +127,27 @@ def test_a_subclass_may_use_the_names():
     for each in (weight, copy.deepcopy(weight), pickle.loads(pickle.dumps(weight))):
         assert (each.grad, each.detach(), each.half().tolist()) == (7, "mine", [2.0])
     assert {"grad", "detach", "half"} <= set(dir(weight))
+
+
+class Doubling:
+    @property
+    def grad(self):
+        return self.doubled
+
+    @grad.setter
+    def grad(self, value):
+        self.doubled = 2 * value
+
+
+def test_a_mixins_setter_is_called():
+    class Doubled(pn.Parameter, Doubling):
+        pass
+
+    weight = Doubled([1.0])
+    weight.grad = 2
+    assert weight.grad == 4
+
+
+@pytest.mark.parametrize("method", [pn.Tensor.flatten, pn.Tensor.squeeze])
+def test_a_method_with_hints_can_be_pickled(method):
+    assert pickle.loads(pickle.dumps(method)) is method

@@ -1,6 +1,7 @@
 """Hints for the attributes that people try from habit. None of them becomes a name of ours."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -47,6 +48,15 @@ def _without_hints(self: Tensor) -> list[str]:
     return [name for name in names if name not in vars(Hints) or hasattr(self, name)]
 
 
+def _uncover_mixins(cls: Any, /, **options: Any) -> None:
+    """``__init_subclass__``: a hint must not hide a later base's attribute, such as its setter."""
+    super(Hints, cls).__init_subclass__(**options)
+    for base in cls.__mro__[cls.__mro__.index(Hints) + 1 :]:
+        for name, value in vars(base).items():
+            if isinstance(inspect.getattr_static(cls, name), _Hint):
+                setattr(cls, name, value)
+
+
 class _TensorModule(ModuleType):
     """``pn.tensor`` is the module of ``Tensor``, and people call it as they do ``torch.tensor``."""
 
@@ -54,8 +64,9 @@ class _TensorModule(ModuleType):
         raise DispatchTypeError(f"pn.tensor is a module. {BY_NAME['tensor']}")
 
 
-def _hinting(method: Callable[..., Any]) -> Callable[..., Any]:
+def _hinting(owner: type, name: str) -> Callable[..., Any]:
     """A method that is no op, with a hint for the arguments that do not fit its signature."""
+    method = vars(owner)[name]
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -63,12 +74,13 @@ def _hinting(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(*args, **kwargs)
         except TypeError as error:
             has_run = error.__traceback__ and error.__traceback__.tb_next
-            habit = BY_NAME.get(method.__name__)
+            habit = BY_NAME.get(name)
             habit = habit or next((each for each in KEYWORDS if each.name in kwargs), None)
             if has_run or habit is None:
                 raise
             raise DispatchTypeError(f"{error}. {habit}") from None
 
+    call.__module__, call.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"  # For pickle.
     return call
 
 
@@ -80,8 +92,9 @@ def install(*namespaces: ModuleType) -> None:
         if name not in vars(Tensor):
             setattr(Hints, name, _Hint(name, hint))
     Hints.__dir__ = _without_hints  # type: ignore[assignment, method-assign]
+    Hints.__init_subclass__ = classmethod(_uncover_mixins)  # type: ignore[assignment, method-assign]
     for owner, name in _HINTING_METHODS:
-        setattr(owner, name, _hinting(vars(owner)[name]))
+        setattr(owner, name, _hinting(owner, name))
     tensor.__class__ = _TensorModule
     for each in namespaces:
         vars(each)["__getattr__"] = functools.partial(missing_in_module, each.__name__)

@@ -38,9 +38,8 @@ def op_named(word: str) -> AnyOp:
                 return op
         if habit := BY_NAME.get(word.strip()):
             raise UsageError(f"there is no op named {word!r}. {habit}") from None
-        hint = " 'pynative ops' lists them. For one of your own, give --import MODULE."
-        hint = "" if str(error).endswith("?") else hint
-        raise UsageError(f"{error}{hint}") from None
+        hint = "" if str(error).endswith("?") else " 'pynative ops' lists them."
+        raise UsageError(f"{error}{hint} For one of your own, give --import MODULE.") from None
 
 
 def rules_named(word: str) -> RuleSet:

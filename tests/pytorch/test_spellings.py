@@ -51,7 +51,8 @@ def plain(value):
 def test_our_spelling_gives_what_the_habit_does(name, tmp_path):
     habit, path = BY_NAME[name], tmp_path / "weights.safetensors"
     pn.save(DATA, path)
-    ours = outcome(habit.ours, pn.asarray, pn=pn, np=np, fn=pn.sum, path=path)
+    names = {"fn": pn.sum, "path": path, "rng": pn.random.default_rng(0)}
+    ours = outcome(habit.ours, pn.asarray, pn=pn, np=np, **names)
     if name not in NOT_COMPARED:
         convert = np.asarray if habit.theirs.startswith("np.") else torch.from_numpy
         theirs = outcome(habit.theirs, convert, torch=torch, np=np, **MINDSPORE)
