@@ -99,6 +99,7 @@ def calls_of_every_kind(x, i, w, index, alpha):
         lerp(x, x, weight=x)
 
 
+@pytest.mark.slow
 def test_calls_leak_no_reference():
     """.ci/sanitize makes this a million calls."""
     x, i, w = ones(4), ones(4, "int32"), pn.Parameter(ones(4))

@@ -209,6 +209,7 @@ def test_a_floating_op_has_a_rule_or_a_reason():
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("low", [None, "float16"])
+@pytest.mark.slow
 def test_in_narrower_dtypes_each_rule_stays_near_float64s(dtype, low):
     if dtype == "bfloat16":
         pytest.importorskip("ml_dtypes")

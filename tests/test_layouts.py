@@ -114,6 +114,7 @@ def random_case(rng, format):
 
 
 @pytest.mark.parametrize("format", [*IDENTITIES, *RANK_4, *RANK_5, "FRACTAL_NZ", "FRACTAL_ZN_LSTM"])
+@pytest.mark.slow
 def test_random_tensors_follow_the_index_map_and_come_back_bit_for_bit(format):
     rng = np.random.default_rng(list(format.encode()))
     for name in DTYPES * 5:

@@ -234,6 +234,7 @@ def test_what_changes_from_call_to_call_makes_no_new_plan(call):
     assert not enters_the_pipeline(lambda: call(2, x))
 
 
+@pytest.mark.slow
 def test_threads_may_churn_the_caches():
     def churn(start):
         for size in range(start, 6000, 4):

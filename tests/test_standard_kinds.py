@@ -70,6 +70,7 @@ def test_halves_are_float32_rounded_once(name, half):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.slow
 def test_numpys_error_state_changes_nothing(name):
     for dtype in ["float16", "float32", "complex64"]:
         for sample in variants(name, dtype):

@@ -146,6 +146,7 @@ def run_beside(chores, workers):
 
 
 @pytest.mark.usefixtures("turmoil")
+@pytest.mark.slow
 def test_eight_threads_keep_their_own_scopes():
     shop = Workshop()
 
@@ -159,6 +160,7 @@ def test_eight_threads_keep_their_own_scopes():
 
 
 @pytest.mark.usefixtures("turmoil")
+@pytest.mark.slow
 def test_eight_tasks_keep_their_own_scopes():
     shop = Workshop()
 

@@ -39,6 +39,7 @@ def gap_of(report):
 
 
 @pytest.mark.parametrize("seeds", [range(50), [*range(50, 100), 1877, 2994]])
+@pytest.mark.slow
 def test_random_programs_get_true_verdicts_and_cures(seeds):
     outcomes = {seed: random_programs.check(seed) for seed in seeds}
     assert {seed: each[-1] for seed, each in outcomes.items() if each[-1]} == {}
