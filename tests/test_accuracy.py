@@ -7,9 +7,10 @@ leave room for other processors' exp and log.
 import numpy as np
 import pytest
 from helpers import HALVES, numpy_dtype
-from scipy import special
 
 import pynative as pn
+
+special = pytest.importorskip("scipy.special")
 
 
 def gated(x, gate):
