@@ -223,11 +223,15 @@ def test_import_shows_a_users_ops(name, file, tmp_path):
         ("absent.py", "absent.py: No such file"),
         ("broken", "ZeroDivisionError('division by zero'), at "),
         ("json.py", "another module is named json"),
+        ("json", "another module is named json"),
+        ("ops", "another module is named ops"),
     ],
 )
 def test_an_import_that_fails_is_one_line(name, words, tmp_path, monkeypatch, capsys):
     (tmp_path / "broken.py").write_text("1 / 0")
     (tmp_path / "json.py").write_text("")
+    (tmp_path / "ops").mkdir()
+    (tmp_path / "ops" / "__init__.py").write_text("")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(["ops", "--import", name]) == 2

@@ -37,8 +37,16 @@ def _import(given: str) -> None:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise UsageError(f"cannot import {given}: {error!r}{_users_line(error)}.") from None
-    if path and Path(getattr(module, "__file__", None) or "").resolve() != path:
+    meant = path or _local_file(name)
+    if meant and Path(getattr(module, "__file__", None) or "").resolve() != meant:
         raise UsageError(f"cannot import {given}: another module is named {name}. Rename it.")
+
+
+def _local_file(name: str) -> Path | None:
+    """The file of the package or module of this name in the current folder, if there is one."""
+    stem = name.replace(".", "/")
+    candidates = [Path(stem, "__init__.py"), Path(f"{stem}.py")]
+    return next((each.resolve() for each in candidates if each.is_file()), None)
 
 
 def _users_line(error: BaseException) -> str:
