@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from importlib.machinery import EXTENSION_SUFFIXES
 
 import pytest
 from subprocesses import ROOT, run_python
@@ -225,11 +226,13 @@ def test_import_shows_a_users_ops(name, file, tmp_path):
         ("json.py", "another module is named json"),
         ("json", "another module is named json"),
         ("ops", "another module is named ops"),
+        ("argparse", "another module is named argparse"),
     ],
 )
 def test_an_import_that_fails_is_one_line(name, words, tmp_path, monkeypatch, capsys):
     (tmp_path / "broken.py").write_text("1 / 0")
     (tmp_path / "json.py").write_text("")
+    (tmp_path / f"argparse{EXTENSION_SUFFIXES[-1]}").touch()
     (tmp_path / "ops").mkdir()
     (tmp_path / "ops" / "__init__.py").write_text("")
     monkeypatch.chdir(tmp_path)

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import sys
 import traceback
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from pynative.call_site import is_library
@@ -44,9 +45,9 @@ def _import(given: str) -> None:
 
 def _local_file(name: str) -> Path | None:
     """The file of the package or module of this name in the current folder, if there is one."""
-    stem = name.replace(".", "/")
-    candidates = [Path(stem, "__init__.py"), Path(f"{stem}.py")]
-    return next((each.resolve() for each in candidates if each.is_file()), None)
+    *packages, module = name.split(".")
+    spec = PathFinder.find_spec(module, [str(Path.cwd().joinpath(*packages))])
+    return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
 def _users_line(error: BaseException) -> str:
