@@ -150,6 +150,10 @@ def is_close(x, true, tolerance):
     return np.allclose(x, true, rtol=tolerance, atol=tolerance * small, equal_nan=True)
 
 
+def verdict_of(report):
+    return "clean" if report.ok else "culprit" if report.culprit else "inconclusive"
+
+
 def check(seed):
     """How the real runs compare, the verdict, what the tuner did, and any problems."""
     program = Program(seed)
@@ -177,7 +181,7 @@ def check(seed):
             runs = "between"
     with low:
         report = pn.audit(program, *program.inputs())
-    verdict = "clean" if report.ok else "culprit" if report.culprit else "inconclusive"
+    verdict = verdict_of(report)
     problems = []
     if (runs, verdict) in (("differ", "clean"), ("agree", "culprit")):
         problems.append(f"the runs {runs}, and the audit says: {report}")

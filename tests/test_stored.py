@@ -1,6 +1,7 @@
 """What a release pickled opens, whole. Each file in data/pickles/ is named for its release."""
 
 import base64
+import copy
 import json
 import pickle
 from pathlib import Path
@@ -18,19 +19,62 @@ STORED = [
 EXPECTED = stored_objects()
 
 
+# The documented fields of the tools' results, without the line numbers and wording that may change.
+FIELDS = {
+    "Report": "findings culprit gaps ok loss_scale result",
+    "Finding": "kind op_name scope arg index count harmful true_value value op_grad_info",
+    "Gap": "",
+    "OpGradInfo": "op_name arg scope",
+    "CastRow": "op_name arg source target count bytes",
+    "Difference": "op_name outcomes",
+}
+
+
 def contents(value):
-    """A value's type and all that is in it, in a form that == compares."""
+    """A value's type and all that a user can see of it, in a form that == compares."""
+    kind = type(value)
+    if kind.__name__ in FIELDS:
+        assert repr(value)
+        return kind, [contents(getattr(value, name)) for name in FIELDS[kind.__name__].split()]
     if isinstance(value, pn.Tensor):
-        return type(value), value.spec, value.tolist(), getattr(value, "name", None)
+        elements = None if value.device == "meta" else value.tolist()
+        return kind, value.spec, elements, getattr(value, "name", None), getattr(value, "tag", None)
     if isinstance(value, list | tuple):
-        return type(value), [contents(each) for each in value]
+        return kind, [contents(each) for each in value]
     if isinstance(value, pn.DispatchError):  # A later release may word it better.
-        return type(value), str(value).split()[0]
-    return type(value), repr(value) if isinstance(value, pn.autocast) else value
+        return kind, str(value).split()[0]
+    if isinstance(value, pn.autocast):
+        return kind, repr(value), effect_of_scope(value)
+    if isinstance(value, pn.device | pn.scope | pn.observe):
+        return kind, effect_of_scope(value)
+    if isinstance(value, pn.LossScaler):
+        return kind, next_scales(copy.deepcopy(value))
+    if isinstance(value, pn.random.Generator):
+        return kind, copy.deepcopy(value).integers(100, size=5).tolist()
+    if isinstance(value, pn.__array_namespace_info__):
+        return kind, value.default_dtypes()
+    return kind, value
+
+
+def effect_of_scope(scope):
+    with scope:
+        x = pn.ones((2, 2))
+        info = pn.explain(pn.matmul, x, x)
+    return info.scope, info.out_specs
+
+
+def next_scales(scaler):
+    scales = []
+    for is_finite in (True, True, True, True, False):
+        scaler.adjust(is_finite)
+        scales.append(scaler.scale_value)
+    return scales
 
 
 @pytest.mark.parametrize(("name", "stored"), STORED)
 def test_a_pickle_of_a_release_opens(name, stored):
+    if name.startswith("ml_dtypes"):
+        pytest.importorskip("ml_dtypes")
     assert contents(pickle.loads(stored)) == contents(EXPECTED[name])
 
 
