@@ -8,7 +8,7 @@ from pynative.replay import forget_plans
 
 pytest.register_assert_rewrite("helpers")
 
-# These need the test-torch extra.
+# These need the test-torch extra. A folder named "torch" would pass for PyTorch where it is absent.
 collect_ignore = [] if find_spec("torch") and find_spec("transformers") else ["pytorch"]
 
 

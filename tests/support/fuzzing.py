@@ -1,7 +1,7 @@
 """Wrong values of every kind, at every parameter of every built-in op.
 
-`python tests/fuzzing.py` tries them all and prints each fault; with a number, it tries that many
-for each parameter. It caps its own memory and the time of a call, so run it as a process.
+`python tests/support/fuzzing.py` tries them all and prints each fault; with a number, it tries
+that many for each parameter. It caps its own memory and the time of a call, so run it as a process.
 """
 
 import decimal

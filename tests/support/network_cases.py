@@ -1,6 +1,6 @@
 """Calls of the network ops, and what PyTorch gives for them.
 
-To write data/networks.json again, with PyTorch installed: ``python tests/network_cases.py``.
+With PyTorch installed, ``python tests/support/network_cases.py`` writes data/networks.json again.
 """
 
 import json
@@ -251,12 +251,14 @@ def by_torch(op, args, kwargs):
 def write():
     import torch
 
-    rows = {"source": f"torch {torch.__version__}, in float64, by python tests/network_cases.py"}
+    rows = {
+        "source": f"torch {torch.__version__}, in float64, by python tests/support/network_cases.py"
+    }
     for name, case in CASES.items():
         result = by_torch(*case)
         rows[name] = [result.shape, [float(f"{each:.12g}") for each in result.flat]]
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(row)}" for key, row in rows.items())
-    (Path(__file__).parent / "data" / "networks.json").write_text(f"{{\n{lines}\n}}\n")
+    (Path(__file__).parents[1] / "data" / "networks.json").write_text(f"{{\n{lines}\n}}\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The public surface as text. `python tests/public_names.py` writes it to data/public.txt."""
+"""The public surface as text. `python tests/support/public_names.py` writes data/public.txt."""
 
 import enum
 import inspect
@@ -15,7 +15,7 @@ from pynative.debug.recording import Recording
 from pynative.debug.why import Why
 from pynative.run_info import Cast, OpGradInfo
 
-FILE = Path(__file__).parent / "data" / "public.txt"
+FILE = Path(__file__).parents[1] / "data" / "public.txt"
 MODULES = {"pn": pn, "pn.linalg": pn.linalg, "pn.fft": pn.fft, "pn.random": pn.random}
 MODULES |= {"ops": ops, "ops.ge": ops.ge}
 if HAS_TORCH := find_spec("torch") is not None:

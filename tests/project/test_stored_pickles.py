@@ -13,7 +13,7 @@ import pynative as pn
 
 STORED = [
     pytest.param(name, base64.b64decode(text), id=f"{file.stem} {name}")
-    for file in sorted((Path(__file__).parent / "data" / "pickles").glob("*.json"))
+    for file in sorted((Path(__file__).parents[1] / "data" / "pickles").glob("*.json"))
     for name, text in json.loads(file.read_text()).items()
 ]
 EXPECTED = stored_objects()

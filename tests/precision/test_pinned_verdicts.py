@@ -11,6 +11,6 @@ def test_a_tenth_of_the_random_programs_keep_their_verdicts():
 @pytest.mark.slow
 def test_all_the_random_programs_keep_their_verdicts():
     # Another CPU or BLAS may round a last bit differently, and so tip a value that lies on one of
-    # the audit's thresholds. `python tests/pinned_verdicts.py` allows no change at all.
+    # the audit's thresholds. `python tests/support/pinned_verdicts.py` allows no change at all.
     changes = changed_verdicts(range(COUNT))
     assert len(changes) <= 2, changes

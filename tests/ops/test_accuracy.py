@@ -1,7 +1,7 @@
 """Each activation, norm and loss is held to float64 over its whole range, in ulps.
 
-``python tests/test_accuracy.py`` prints the worst errors, which docs/tensors.md gives. The bounds
-leave room for other processors' exp and log.
+``PYTHONPATH=tests/support python tests/ops/test_accuracy.py`` prints the worst errors, which
+docs/tensors.md gives. The bounds leave room for other processors' exp and log.
 """
 
 import numpy as np

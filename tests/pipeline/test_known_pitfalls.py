@@ -220,7 +220,7 @@ def test_a_factorys_ops_do_not_replace_each_other():
     first, second = fresh_kernel(), fresh_kernel()
     second.__name__ = first.__name__
     pn.op(first)
-    with refused(ValueError, first.__name__, "test_cases.py"):
+    with refused(ValueError, first.__name__, "test_known_pitfalls.py"):
         pn.op(second)
 
 

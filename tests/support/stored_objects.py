@@ -1,6 +1,6 @@
 """An object of each kind that users pickle, made through public names alone.
 
-With a release on the path, `python tests/stored_objects.py FILE` stores its pickles of them.
+With a release on the path, `python tests/support/stored_objects.py FILE` stores its pickles.
 """
 
 import base64

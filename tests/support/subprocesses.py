@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
 
 
 def run_python(*args, cwd, path=(), typed=None):

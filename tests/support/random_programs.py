@@ -1,6 +1,6 @@
 """Random small programs, to hold the audit's verdict and the tuner's cure to real runs.
 
-`python tests/random_programs.py 10000` prints the counts for that many, and any failure.
+`python tests/support/random_programs.py 10000` prints the counts for that many, and any failure.
 """
 
 import contextlib

@@ -118,7 +118,7 @@ pn.zeros(2, dtype=pn.bfloat16)
 
 def test_bfloat16_without_its_extra():
     command = [sys.executable, "-c", WITHOUT_THE_EXTRA]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.stdout.split() == ["bfloat16", "bfloat16"]
     assert "bf16 extra" in run.stderr
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import check, f32, refused
 from on_devices import ALL_SAMPLES, FLOATS, in_uneven_chunks, placed, run_sample, tensors_in
 from samples import SAMPLES, split_sample
-from subprocesses import ROOT, run_python
+from subprocesses import SUPPORT, run_python
 
 import pynative as pn
 from ops import Array, In, Input, broadcast, get_op_def
@@ -346,7 +346,7 @@ def test_a_users_definition_is_checked():
 def test_on_a_cluster_with_a_users_op_in_main(tmp_path):
     pytest.importorskip("distributed")
     pytest.importorskip("ml_dtypes")
-    result = run_python(ROOT / "tests" / "on_a_cluster.py", cwd=tmp_path)
+    result = run_python(SUPPORT / "on_a_cluster.py", cwd=tmp_path)
     assert result.stdout.splitlines() == [
         "4.0 float16",
         "take: indices has the index 99",

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from subprocesses import ROOT, run_python
+from subprocesses import SUPPORT, run_python
 
 import pynative as pn
 
@@ -14,13 +14,13 @@ capped = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux'
 @capped
 @pytest.mark.slow
 def test_a_wrong_value_gives_a_result_or_a_refusal(tmp_path):
-    done = run_python(ROOT / "tests" / "fuzzing.py", 6, cwd=tmp_path)
+    done = run_python(SUPPORT / "fuzzing.py", 6, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 @capped
 def test_a_call_past_a_limit_is_refused_quickly(tmp_path):
-    done = run_python(ROOT / "tests" / "limit_cases.py", cwd=tmp_path)
+    done = run_python(SUPPORT / "limit_cases.py", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 

@@ -17,7 +17,7 @@ pytest.importorskip("ml_dtypes")
 import train_digits
 from train_digits import MLP, audit_gradients, train
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 REFERENCE = json.loads((DATA / "training.json").read_text())
 SCALES = json.loads((DATA / "loss_scales.json").read_text())
 

@@ -15,7 +15,7 @@ import pynative as pn
 
 
 def reference(name):
-    return json.loads((Path(__file__).parent / "data" / f"{name}.json").read_text())
+    return json.loads((Path(__file__).parents[1] / "data" / f"{name}.json").read_text())
 
 
 ALL_DTYPES = reference("promotion")["dtypes"]

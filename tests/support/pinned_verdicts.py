@@ -1,7 +1,7 @@
 """The audit's verdicts on the first 2,000 random programs, as data/verdicts.txt stores them.
 
-`python tests/pinned_verdicts.py` prints each verdict that has changed, and fails if there is one.
-After a change to the audit that is meant to alter verdicts, `--write` stores the new ones.
+`python tests/support/pinned_verdicts.py` prints each verdict that has changed, and fails if there
+is one. After a change that is meant to alter verdicts, `--write` stores the new ones.
 
 A line holds the seed, the autocast dtype, the verdict, and the counts of findings, harmful findings
 and gaps. If there is a culprit, its kind, op, scope and argument follow, with "-" for none.
@@ -14,7 +14,7 @@ from random_programs import LOWS, Program, verdict_of
 
 import pynative as pn
 
-FILE = Path(__file__).parent / "data" / "verdicts.txt"
+FILE = Path(__file__).parents[1] / "data" / "verdicts.txt"
 COUNT = 2000
 
 

@@ -1,38 +1,17 @@
 """The code in the README and the docs runs, and prints what the page says.
 
 Each page runs in a process of its own, because pages register ops. To run one by hand:
-`python tests/test_docs.py docs/pipeline.md`.
+`python tests/support/doc_pages.py docs/pipeline.md`.
 """
 
-import doctest
 import re
-import sys
-from pathlib import Path
-from types import ModuleType
 
 import pytest
-from subprocesses import ROOT, run_python
+from doc_pages import BLOCK
+from subprocesses import ROOT, SUPPORT, run_python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 LINK = re.compile(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)")
-
-
-def run_page(page):
-    """Run a page's blocks in order, in one namespace, and count the examples that fail."""
-    text = page.read_text(encoding="utf-8")
-    module = sys.modules["example"] = ModuleType("example")
-    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
-    for block in BLOCK.finditer(text):
-        language, code = block.groups()
-        line = text.count("\n", 0, block.start(2))
-        if language == "python":
-            exec(compile("\n" * line + code, page, "exec"), vars(module))
-        else:
-            test = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), line)
-            test.globs = vars(module)  # get_doctest would copy it.
-            runner.run(test, clear_globs=False)
-    return runner.failures
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,7 +25,7 @@ def test_the_code_runs(page, tmp_path):
     }.items():
         if word in code:
             pytest.importorskip(package)
-    result = run_python(__file__, page, cwd=tmp_path)
+    result = run_python(SUPPORT / "doc_pages.py", page, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -72,11 +51,7 @@ def test_the_readme_lists_every_page():
 def test_a_wrong_example_fails_its_page(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("```python\nx = 1\n```\n\n```pycon\n>>> x + 1\n3\n```\n")
-    result = run_python(__file__, page, cwd=tmp_path)
+    result = run_python(SUPPORT / "doc_pages.py", page, cwd=tmp_path)
     assert result.returncode == 1
     assert "line 6" in result.stdout
     assert "Got:\n    2" in result.stdout
-
-
-if __name__ == "__main__":
-    sys.exit(1 if run_page(Path(sys.argv[1])) else 0)

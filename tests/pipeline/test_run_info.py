@@ -177,7 +177,7 @@ print(any(name.endswith("signature_cast.py") for name in hits))
 def test_pynative_debug_turns_replay_off(setting, entered):
     output = subprocess.check_output(
         [sys.executable, "-c", COUNT_STAGE_ENTRIES],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         env=os.environ | {"PYNATIVE_DEBUG": setting},
         text=True,
     )

@@ -7,4 +7,6 @@ def test_names_and_signatures_are_those_on_record():
     recorded, now = set(FILE.read_text(encoding="utf-8").splitlines()), set(surface())
     recorded = {each for each in recorded if HAS_TORCH or not each.startswith("pn.torch.")}
     assert recorded - now == set(), "These were public. Keep them working."
-    assert now - recorded == set(), "To make these public for good: python tests/public_names.py"
+    assert now - recorded == set(), (
+        "To make these public for good: python tests/support/public_names.py"
+    )

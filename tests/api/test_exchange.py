@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from helpers import bf16, check, f16, f32, i8, refused
-from subprocesses import ROOT, run_python
+from subprocesses import SUPPORT, run_python
 
 import pynative as pn
 
@@ -18,7 +18,7 @@ def test_scipy_scikit_learn_and_einops_run_unchanged(tmp_path):
     for package in ("scipy", "sklearn", "einops"):
         if find_spec(package) is None:
             pytest.skip(f"needs {package}")
-    result = run_python(ROOT / "tests" / "ecosystem.py", cwd=tmp_path)
+    result = run_python(SUPPORT / "ecosystem.py", cwd=tmp_path)
     assert result.stdout == "11 uses agree\n", result.stderr
 
 
