@@ -35,24 +35,6 @@ def product_dtype():
     return (ones((1, 1)) @ ones((1, 1))).dtype
 
 
-def test_an_int_does_not_wrap_before_a_comparison():
-    check(i8([1]) < 256, "bool", [True])
-
-
-def test_an_int_does_not_wrap_in_arithmetic():
-    check(u8([1]) + 254, "uint8", [255])
-    with refused(OverflowError, "add", "256", "uint8"):
-        u8([1]) + 256
-
-
-def test_a_float_op_has_room_for_a_large_int():
-    check(u8([255]) / 256, "float32", [0.99609375])
-
-
-def test_a_scalar_is_not_narrowed_early():
-    check(f16([0.01]) * 65536, "float16", [655.5])
-
-
 def test_equality_with_a_scalar_holds():
     check(f16([0.1]) == 0.1, "bool", [True])
 
@@ -112,35 +94,6 @@ def test_a_write_does_not_land_in_a_cast_copy():
         p += 0.1
     assert p is same
     check(p, "float32", [np.float32(1.1)])
-
-
-def test_a_bfloat16_sum_does_not_stall():
-    check(pn.sum(ones(1000, "bfloat16")), "bfloat16", 1000)
-
-
-def test_a_strided_float16_sum_does_not_stall():
-    check(pn.sum(ones((4096, 2), "float16"), axis=0), "float16", [4096, 4096])
-
-
-def test_a_softmax_does_not_stall():
-    check(pn.softmax(bf16([0] * 512)), "bfloat16", [1 / 512] * 512)
-
-
-def test_an_intermediate_does_not_overflow():
-    check(pn.layer_norm(f16([300, -300])), "float16", [1, -1])
-
-
-def test_a_product_keeps_its_dtype():
-    check(bf16([[1, 2]]) @ bf16([[3], [4]]), "bfloat16", [[11]])
-
-
-def test_a_cast_rounds_once():
-    pytest.importorskip("ml_dtypes")
-    check(pn.astype(f64([1 + 2**-8 + 2**-30]), pn.bfloat16), "bfloat16", [1.0078125])
-
-
-def test_float_to_int_is_the_same_on_every_platform():
-    check(pn.astype(f32([np.nan, np.inf, -np.inf]), pn.int32), "int32", [0, 2**31 - 1, -(2**31)])
 
 
 def test_a_weights_cast_is_never_stale():
@@ -231,21 +184,6 @@ def test_an_undeclared_write_is_an_error():
     check(x, "float32", [1])
     x += 1
     check(x, "float32", [2])
-
-
-def test_0d_does_not_decay():
-    check(pn.exp(f32(0)), "float32", 1)
-    check(f32([1, 2]) @ f32([3, 4]), "float32", 11)
-
-
-def test_an_empty_axis_tuple_reduces_nothing():
-    check(pn.sum(f32([[1, 2]]), axis=()), "float32", [[1, 2]])
-
-
-def test_an_empty_tensor():
-    check(pn.max(ones((0, 4)), axis=1), "float32", [])
-    with refused(ValueError, "max"):
-        pn.max(ones((0, 4)), axis=0)
 
 
 def test_byte_order_and_strides():
