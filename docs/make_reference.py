@@ -1,4 +1,4 @@
-"""Write docs/ops.md and the spellings of docs/porting.md: `python docs/make_reference.py`."""
+"""Write docs/ops.md and the hints of docs/porting.md: `python docs/make_reference.py`."""
 
 import inspect
 from pathlib import Path
@@ -10,7 +10,7 @@ from pynative.backend.dask import TECHNIQUES
 DOCS = Path(__file__).parent
 MARK = "<!-- From here on, generated from ops/habits.py by docs/make_reference.py. -->"
 
-# These hold whole a table, or what arrays of indices reach.
+# One task of these ops holds a whole lookup table, or the axes that index arrays select from.
 GATHER_SOMETIMES = (
     "getitem",
     "setitem",
@@ -24,22 +24,26 @@ GATHER_SOMETIMES = (
 
 HEAD = """# Op reference
 
-Generated from the registry by `python docs/make_reference.py`. Each op is `pn.<name>`, but for
-`getitem`, `setitem` and `assign_*`, which stand behind operators, and `add_at`, `label_residuals`
-and `*_windows`, which gradient rules call. An op is listed with
+`python docs/make_reference.py` generates this page from the registry. Each op is available as
+`pn.<name>`, with two groups of exceptions. `getitem`, `setitem` and `assign_*` implement Python's
+operators. `add_at`, `label_residuals` and `*_windows` exist for gradient rules to call.
 
-- the dtypes that its main group may have after promotion, if not all, and "ints to float" if it
-  takes ints and bools to the default float;
-- its [autocast rule](mixed-precision.md#rules-and-levels);
-- "view" if its result may share the memory of its first input;
-- "gathers" if on [Dask](devices.md#what-is-held-whole) it may need a whole array in one task;
-- "grad" if it has a [gradient rule](gradients.md#rules);
-- the other names that `pn.run_op` knows it by.
+The Rules column lists the following for each op:
+
+- The dtypes that the op's main [dtype group](dtypes.md#promotion) may have after promotion, unless
+  the op accepts every dtype.
+- "ints to float", if the op casts ints and bools to the default float dtype.
+- The op's [autocast rule](mixed-precision.md#rules-and-levels).
+- "view", if the result may share memory with the first input.
+- "gathers", if the op may need a whole array in one task on
+  [Dask](devices.md#what-each-task-holds-in-memory).
+- "grad", if the op has a [gradient rule](gradients.md#rules).
+- The aliases that `pn.run_op` accepts for the op.
 """
 
 
 def gathers(op):
-    if op.name.endswith("_format"):  # They are refused.
+    if op.name.endswith("_format"):  # Formats raise an error on Dask.
         return False
     return op.name in GATHER_SOMETIMES or not (
         op.elementwise or op.whole_axes or op.name in TECHNIQUES
@@ -77,7 +81,7 @@ def reference():
             and (f"def {variable}(" in source or f"\n{variable} = " in source)
         ]
         summary = family.__doc__.splitlines()[0].replace("``", "`")
-        rows = ["| Op | Gives | Rules |", "|---|---|---|", *map(row, defined), ""]
+        rows = ["| Op | Result | Rules |", "|---|---|---|", *map(row, defined), ""]
         sections += [f"## {name.replace('_', ' ').capitalize()}\n", f"{summary}\n", "\n".join(rows)]
     return "\n".join(sections)
 
@@ -86,12 +90,18 @@ def spellings():
     sections = []
     for title, group in {**habits.ATTRIBUTES, "Keywords": habits.KEYWORDS}.items():
         rows = [f"| `{x.theirs}` | {x.ours and f'`{x.ours}`'} | {x.note} |" for x in group]
-        sections += [f"### {title}\n", "| Habit | Here | Note |", "|---|---|---|", *rows, ""]
+        sections += [
+            f"### {title}\n",
+            "| Other framework | pynative | Note |",
+            "|---|---|---|",
+            *rows,
+            "",
+        ]
     return "\n".join(sections)
 
 
 def porting():
-    """The page as it is down to its mark, and the tables below that."""
+    """The page's existing text down to MARK, followed by the generated tables."""
     prose, mark, _ = (DOCS / "porting.md").read_text(encoding="utf-8").partition(MARK)
     return f"{prose}{mark}\n\n{spellings()}"
 

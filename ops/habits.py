@@ -23,10 +23,10 @@ class Habit(NamedTuple):
         return f"{hint} {self.note}".strip()
 
 
-_NO_GRAPH = "Gradients are taken of functions, so a tensor carries none."
+_NO_GRAPH = "You differentiate functions, so a tensor stores no gradient."
 _NO_LAYERS = "There are no layers or optimizers. A model is a function of Parameters."
 _GENERATOR = "rng = pn.random.default_rng(0)"
-_ONE_GENERATOR = f"Make {_GENERATOR} once."
+_ONE_GENERATOR = f"Create {_GENERATOR} once."
 
 ATTRIBUTES = {
     "Dtypes and devices": (
@@ -58,13 +58,13 @@ ATTRIBUTES = {
         Habit("torch.randint(9, (3,))", "rng.integers(9, size=3)", _ONE_GENERATOR),
         Habit("np.random.normal(size=3)", "rng.normal(size=3)", _ONE_GENERATOR),
         Habit("np.random.uniform(size=3)", "rng.uniform(size=3)", _ONE_GENERATOR),
-        Habit("torch.manual_seed(0)", _GENERATOR, "Each generator has a seed of its own."),
+        Habit("torch.manual_seed(0)", _GENERATOR, "Each generator has its own seed."),
         Habit("np.random.seed(0)", _GENERATOR),
         Habit("ms.set_seed(0)", _GENERATOR),
         Habit("x.asnumpy()", "x.numpy()"),
         Habit("x.data", "pn.stop_gradient(x)", "To write into x, use x[...] = y."),
         Habit("x.clone()", "x.copy()"),
-        Habit("x.contiguous()", "x.copy()", "No op needs it."),
+        Habit("x.contiguous()", "x.copy()", "No op needs a contiguous input."),
         Habit("x.numel()", "x.size", "For x.size(0), write x.shape[0]."),
         Habit("x.dim()", "x.ndim"),
         Habit("x.itemsize", "x.dtype.nbits // 8"),
@@ -72,14 +72,14 @@ ATTRIBUTES = {
         Habit("x.nbytes", "x.size * x.dtype.nbits // 8"),
     ),
     "Shapes and indices": (
-        Habit("x.view(3, 2)", "x.reshape(3, 2)", "For the bits, use x.numpy().view(dtype)."),
+        Habit("x.view(3, 2)", "x.reshape(3, 2)", "To reinterpret bits, use x.numpy().view(dtype)."),
         Habit("x.view_as(y)", "x.reshape(y.shape)"),
         Habit("x.reshape_as(y)", "x.reshape(y.shape)"),
         Habit("x.ravel()", "x.reshape(-1)"),
-        Habit("x.flatten(1)", "x.reshape(x.shape[0], -1)", "Our x.flatten takes no axes."),
+        Habit("x.flatten(1)", "x.reshape(x.shape[0], -1)", "x.flatten takes no axes here."),
         Habit("x.unsqueeze(0)", "pn.expand_dims(x, axis=0)"),
         Habit("x.permute(1, 0)", "pn.permute_dims(x, (1, 0))"),
-        Habit("x.transpose(0, 1)", "pn.swapaxes(x, 0, 1)", "Our x.transpose orders all the axes."),
+        Habit("x.transpose(0, 1)", "pn.swapaxes(x, 0, 1)", "Here transpose permutes all axes."),
         Habit("x.t()", "x.T"),
         Habit("x.movedim(0, 1)", "pn.moveaxis(x, 0, 1)"),
         Habit("x.expand(4, 2, 3)", "pn.broadcast_to(x, (4, 2, 3))"),
@@ -121,8 +121,8 @@ ATTRIBUTES = {
         Habit("ops.reduce_mean(x, 1)", "x.mean(1)"),
         Habit("x.cumsum(1)", "pn.cumulative_sum(x, axis=1)"),
         Habit("x.cumprod(1)", "pn.cumulative_prod(x, axis=1)"),
-        Habit("x.norm(dim=1)", "pn.linalg.vector_norm(x, axis=1)", "Or see matrix_norm."),
-        Habit("x.diagonal()", "pn.linalg.diagonal(x)", "It takes the last two axes."),
+        Habit("x.norm(dim=1)", "pn.linalg.vector_norm(x, axis=1)", "See also matrix_norm."),
+        Habit("x.diagonal()", "pn.linalg.diagonal(x)", "It uses the last two axes."),
         Habit("x[:, :2].inverse()", "pn.linalg.inv(x[:, :2])"),
         Habit("x.topk(2)", "pn.top_k(x, 2)"),
         Habit("x.unique()", "pn.unique_values(x)"),
@@ -144,14 +144,14 @@ ATTRIBUTES = {
         Habit("x.grad", "pn.grad(fn)(x)", _NO_GRAPH),
         Habit("x.requires_grad", "", f"{_NO_GRAPH} See pn.grad."),
         Habit("x.requires_grad_()", "", f"{_NO_GRAPH} See pn.grad."),
-        Habit("x.detach()", "pn.stop_gradient(x)", "Outside pn.grad, x itself will do."),
+        Habit("x.detach()", "pn.stop_gradient(x)", "Outside pn.grad, you can use x itself."),
         Habit("torch.no_grad()", "", "Leave it out: nothing is differentiated outside pn.grad."),
         Habit("torch.amp.GradScaler()", "pn.LossScaler()"),
         Habit("torch.amp", "", "See pn.autocast and pn.LossScaler."),
         Habit("torch.nn", "", f"{_NO_LAYERS} For torch.nn.functional.gelu, write pn.gelu."),
         Habit("torch.optim", "", _NO_LAYERS),
         Habit("ms.ops", "", "Each op is a function of pynative itself, as in pn.add."),
-        Habit("ms.load_checkpoint(path)", "pn.load(path)", "The file is in safetensors."),
+        Habit("ms.load_checkpoint(path)", "pn.load(path)", "The file must be a safetensors file."),
     ),
 }
 
