@@ -51,12 +51,13 @@ from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, is
 from pynative.api.weights import load, save
 from pynative.backend import Backend
 from pynative.debug.breakpoints import break_on, nonfinite
-from pynative.debug.tools import audit, check_op, compare_rules, record, tune_autocast
+from pynative.debug.tools import check_op, compare_rules, record
 from pynative.defining import op
 from pynative.devices import register_backend, register_kernel
 from pynative.dispatch import explain, run_op
 from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
 from pynative.plan import current_run_info
+from pynative.precision.tools import audit, tune_autocast
 from pynative.random import dropout
 from pynative.replay import accelerated
 from pynative.run_info import FrontendOpRunInfo

@@ -8,7 +8,7 @@ from pynative.cli.names import dtype_named
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import REFUSED, Parser
-from pynative.debug.audit.auditor import Auditor
+from pynative.precision.auditor import Auditor
 from pynative.run_info import Location
 from pynative.scopes import autocast
 

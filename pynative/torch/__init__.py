@@ -18,6 +18,6 @@ if find_spec("torch") is None:
     )
 
 from pynative.torch.bridge import wrap
-from pynative.torch.cures import apply, snippet
+from pynative.torch.policies import apply, snippet
 
 __all__ = ["apply", "snippet", "wrap"]

@@ -13,7 +13,7 @@ from pynative.pipeline.mixed_precision import decide
 from pynative.torch import lists, private
 from pynative.torch.autocast_key import KEY, name_in_rules, on_cudas_lists
 from pynative.torch.definitions import Schema
-from pynative.torch.places import Place
+from pynative.torch.sites import Place
 from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
 
 _OUR_KEY = private.KeySet(KEY)

@@ -13,14 +13,14 @@ from ops.errors import DispatchTypeError, shown
 from pynative.mode import Layer, Mode, Policy, current_mode
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
-from pynative.torch import autocasting, lists, private, undoing
+from pynative.torch import autocasting, lists, private, rollback
 from pynative.torch.autocast_key import Kernels, on_cpus_lists
 from pynative.torch.calls import Call
 from pynative.torch.casts import Casts
 from pynative.torch.definitions import Schema, schema_for
-from pynative.torch.places import Place, Places, note_forward_call
+from pynative.torch.escapes import Watching, notice_other_threads
+from pynative.torch.sites import Place, Places, note_forward_call
 from pynative.torch.storages import tensors_in, why_not_followed
-from pynative.torch.watching import Watching, notice_other_threads
 
 
 def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -84,7 +84,7 @@ def bridged(model: torch.nn.Module | None) -> Iterator[None]:
             bridge = Bridge(stack)
         if model is not None:
             bridge.places.add_model(model)
-        undoing.save_generator()
+        rollback.save_generator()
         if mode.watchers and not bridge.is_watching:
             stack.callback(setattr, bridge, "is_watching", False)
             bridge.is_watching = True
@@ -243,9 +243,9 @@ class Bridge(private.TorchDispatchMode):
         node = private.running_node()
         if hasattr(node, "variable"):  # It stores a leaf's gradient.
             self.watching.leaves[id(node.variable)] = node.variable
-            undoing.save_gradient(node.variable)
+            rollback.save_gradient(node.variable)
         if place.optimizer is not None:
-            undoing.save_optimizer(place.optimizer)
+            rollback.save_optimizer(place.optimizer)
 
     def _note_forward(
         self, schema: Schema, values: list[Any], place: Place, part_of: str | None

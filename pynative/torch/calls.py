@@ -24,7 +24,7 @@ from pynative.pipeline.signature_cast import signature_cast as our_signature_cas
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 from pynative.torch.definitions import Schema, op_for, outputs_in
-from pynative.torch.places import Place
+from pynative.torch.sites import Place
 from pynative.torch.storages import (
     OUR_DTYPES,
     block_of,

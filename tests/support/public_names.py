@@ -7,12 +7,12 @@ from pathlib import Path
 
 import ops
 import pynative as pn
-from pynative.debug.audit.findings import Finding, Gap
-from pynative.debug.audit.report import Report
 from pynative.debug.cast_summary import CastRow
 from pynative.debug.compare import Difference
 from pynative.debug.recording import Recording
 from pynative.debug.why import Why
+from pynative.precision.findings import Finding, Gap
+from pynative.precision.report import Report
 from pynative.run_info import Cast, OpGradInfo
 
 FILE = Path(__file__).parents[1] / "data" / "public.txt"

@@ -13,17 +13,17 @@ from ops.device import CPU
 from ops.dtype import HALVES, float32
 from ops.errors import DispatchValueError, a_or_an
 from pynative.backend.ownership import Borrowed
-from pynative.debug.audit import threads
-from pynative.debug.audit.gradients import Gradients
-from pynative.debug.audit.ledger import Ledger
-from pynative.debug.audit.memory import Memory
-from pynative.debug.audit.opening import is_opaque, leaves
-from pynative.debug.audit.outside import Outside
-from pynative.debug.audit.report import Report
-from pynative.debug.audit.step import Step, narrowest
 from pynative.debug.torch_objects import as_ours, held_by_python, is_unseen
 from pynative.mode import MODE, Layer, Mode, Policy, covering, current_mode
 from pynative.plan.running import RUNNING
+from pynative.precision import threads
+from pynative.precision.escapes import Outside
+from pynative.precision.gradients import Gradients
+from pynative.precision.opening import is_opaque, leaves
+from pynative.precision.report import Report
+from pynative.precision.shadow_call import Step, narrowest
+from pynative.precision.shadows import Memory
+from pynative.precision.state import Ledger
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope

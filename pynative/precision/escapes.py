@@ -14,12 +14,12 @@ from ops.dtype import NARROW
 from ops.errors import DispatchError
 from pynative.api.exchange import READ_NO_VALUES
 from pynative.call_site import caller
-from pynative.debug.audit.gradients import Gradients
-from pynative.debug.audit.ledger import Ledger
-from pynative.debug.audit.opening import holds_tensors, leaves
-from pynative.debug.audit.step import Step
 from pynative.dispatch import explain, run_op
 from pynative.plan.inputs import index_parts
+from pynative.precision.gradients import Gradients
+from pynative.precision.opening import holds_tensors, leaves
+from pynative.precision.shadow_call import Step
+from pynative.precision.state import Ledger
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.tensor import Tensor
 

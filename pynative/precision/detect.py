@@ -7,11 +7,10 @@ import numpy as np
 
 from ops.casting import Array, cast
 from ops.dtype import FLOATS, NARROW, Number
-from pynative.debug.audit.elements import finding_in, out_of_range, wrong_elements
-from pynative.debug.audit.faults import Fault, Inaccuracy
-from pynative.debug.audit.findings import Finding, Kind, Range
-from pynative.debug.audit.ledger import Ledger
-from pynative.debug.audit.measures import (
+from pynative.precision.elements import finding_in, out_of_range, wrong_elements
+from pynative.precision.faults import Fault, Inaccuracy
+from pynative.precision.findings import Finding, Kind, Range
+from pynative.precision.measures import (
     finite_difference,
     is_exact,
     magnitudes,
@@ -19,8 +18,9 @@ from pynative.debug.audit.measures import (
     ratio,
     values_of,
 )
-from pynative.debug.audit.memory import Memory
-from pynative.debug.audit.result import Result
+from pynative.precision.outputs import Result
+from pynative.precision.shadows import Memory
+from pynative.precision.state import Ledger
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from ops.casting import Array, cast, widened
 from ops.dtype import NARROW, Number
-from pynative.debug.audit import origins
-from pynative.debug.audit.faults import Fault, Run, runs_for, runs_for_write
-from pynative.debug.audit.ledger import Blame, Ledger
-from pynative.debug.audit.measures import has_faded, relative_error, same, values_of
-from pynative.debug.audit.memory import Memory, owner_of, widen
-from pynative.debug.audit.reruns import RerunError, bounds_at_the_limit, reads_numbers, rerun
-from pynative.debug.audit.result import Result
+from pynative.precision import detect
+from pynative.precision.faults import Fault, Run, runs_for, runs_for_write
+from pynative.precision.measures import has_faded, relative_error, same, values_of
+from pynative.precision.outputs import Result
+from pynative.precision.reruns import RerunError, bounds_at_the_limit, reads_numbers, rerun
+from pynative.precision.shadows import Memory, owner_of, widen
+from pynative.precision.state import Blame, Ledger
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 
@@ -157,7 +157,7 @@ class Step:
         if not self.op.trusted:
             self._check_repeats(results, expected, trues)
 
-        inherited = origins.inherited_inaccuracy(self.info, inputs)
+        inherited = detect.inherited_inaccuracy(self.info, inputs)
         if _shapes(trues) != _shapes(actuals):
             guilty = [name for name, found in in_runs.items() if _shapes(found) != _shapes(trues)]
             if guilty:
@@ -169,14 +169,14 @@ class Step:
             self._lose_sight(results, None)
             return
 
-        in_casts = origins.findings_in_casts(self.info, self.ledger, self._real_inputs)
+        in_casts = detect.findings_in_casts(self.info, self.ledger, self._real_inputs)
         for i, result in enumerate(results):
             result.true = trues[i]
             result.expected = expected[i] if expected[i].shape == actuals[i].shape else actuals[i]
             for name, found in in_runs.items():
                 result.faulty[name] = found[i] if found[i].shape == trues[i].shape else actuals[i]
             self._drop_absorbed(result)
-            origins.examine(self.info, self.ledger, result, self.low, in_casts, inherited)
+            detect.examine(self.info, self.ledger, result, self.low, in_casts, inherited)
         self._store(results)
 
     def _runs(self, results: list[Result], faults: list[Fault]) -> list[Run]:

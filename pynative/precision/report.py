@@ -3,68 +3,25 @@
 import math
 import os
 from collections import Counter
-from typing import Any
 
 import attrs
 
-from ops.dtype import FLOATS, Number
-from pynative.debug.audit.advice import fix_for
-from pynative.debug.audit.findings import Finding, Gap, Kind, Range, figure
-from pynative.debug.audit.gradients import Scales
-from pynative.debug.audit.grouping import Group, grouped
-from pynative.debug.audit.plot import notebook_html, page_html
+from ops.dtype import FLOATS
 from pynative.debug.tables import printable
-from pynative.mode import Policy, covering
+from pynative.mode import covering
+from pynative.precision.advice import fix_for
+from pynative.precision.findings import Kind, figure
+from pynative.precision.grouping import Group, grouped
+from pynative.precision.plot import notebook_html, page_html
+from pynative.precision.verdict import Verdict
 from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 3
 
 
 @attrs.frozen(repr=False, eq=False, kw_only=True)
-class Report:
-    """What ``pn.audit`` found. It prints as a diagnosis."""
-
-    findings: tuple[Finding, ...]
-    """In the order that they happened."""
-    gaps: tuple[Gap, ...]
-    """The places where the audit lost sight of a value."""
-    result: Any
-    """What the function returned."""
-    dtype: Number
-    ranges: tuple[Range, ...]
-    policy: Policy | None
-    unmatched: tuple[str, ...]
-    """The patterns of ``keep_float32`` that covered no call."""
-    scopes: tuple[str, ...]
-    """The scopes that calls ran in."""
-    scales: Scales | None
-    """The safe loss scales, if a backward pass had gradients in float16."""
-    has_16_bit_weights: bool
-    gradient_error: float | None
-    """The error of the worst layer's gradient, if there was a backward pass."""
-    is_low: bool
-    """Whether anything was computed in 16 bits."""
-
-    @property
-    def culprit(self) -> Finding | None:
-        """The first harmful finding."""
-        return next((each for each in self.findings if each.harmful), None)
-
-    @property
-    def ok(self) -> bool:
-        """Whether every value was followed, and nothing harmful happened."""
-        return self.culprit is None and not self.gaps
-
-    @property
-    def loss_scale(self) -> float | None:
-        """Where scaling the loss is the cure, a safe power of two to multiply it by."""
-        harmful = [each for each in self.findings if each.harmful]
-        if self.scales is None or not any(each.op_grad_info for each in harmful):
-            return None
-        culprit = harmful[0]
-        if culprit.op_grad_info is None and culprit.kind in (Kind.OVERFLOW, Kind.NAN):
-            return None  # The forward pass has failed already.
-        return 2.0**self.scales.best if self.scales.needs_scaling else None
+class Report(Verdict):
+    """What ``pn.audit`` found. A report prints as a diagnosis."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one web page, which plots each op's magnitudes against the dtype's limits."""

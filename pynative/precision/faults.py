@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
-from pynative.debug.audit.findings import Finding, Kind
+from pynative.precision.findings import Finding, Kind
 from pynative.run_info import FrontendOpRunInfo
 
 MOST_RUNS = 6

@@ -9,9 +9,9 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import FLOATS, NARROW, Number, float16
 from pynative.backend.ownership import has_moved
-from pynative.debug.audit.faults import Fault, Inaccuracy, findings_of
-from pynative.debug.audit.findings import TOLERANCE, Finding, Gap, Kind, Range
-from pynative.debug.audit.measures import (
+from pynative.precision.faults import Fault, Inaccuracy, findings_of
+from pynative.precision.findings import TOLERANCE, Finding, Gap, Kind, Range
+from pynative.precision.measures import (
     far_from,
     is_exact,
     norm,
@@ -20,7 +20,7 @@ from pynative.debug.audit.measures import (
     typical_size,
     values_of,
 )
-from pynative.debug.audit.memory import Memories, Memory, put
+from pynative.precision.shadows import Memories, Memory, put
 from pynative.run_info import Location
 from pynative.tensor import Tensor
 

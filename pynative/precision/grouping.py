@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import attrs
 
-from pynative.debug.audit.findings import Finding
-from pynative.debug.audit.patterns import pattern_for, sibling_key
 from pynative.debug.tables import printable
+from pynative.precision.findings import Finding
+from pynative.precision.patterns import pattern_for, sibling_key
 
 
 @attrs.frozen(repr=False)

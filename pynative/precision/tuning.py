@@ -9,11 +9,11 @@ import numpy as np
 from ops.attributes import check_for
 from ops.dtype import FLOATS, HALVES, as_dtype
 from ops.errors import DispatchValueError, errors_of, listed
-from pynative.debug.audit.findings import figure
-from pynative.debug.audit.patterns import exact_patterns, pattern_for, sibling_groups
-from pynative.debug.audit.running import call_through
-from pynative.debug.audit.trials import Keep, Place, Trials, progress
 from pynative.mode import covering, literal_pattern
+from pynative.precision.findings import figure
+from pynative.precision.patterns import exact_patterns, pattern_for, sibling_groups
+from pynative.precision.running import call_through
+from pynative.precision.trials import Keep, Place, Trials, progress
 from pynative.scopes import autocast
 
 _TRIALS_TO_NARROW = 24  # For one pattern. Past that it stays, which keeps more than it must.

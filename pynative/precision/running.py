@@ -6,9 +6,9 @@ from typing import Any
 
 from ops.errors import DispatchTypeError, shown
 from pynative.call_site import caller
-from pynative.debug.audit.auditor import Auditor
-from pynative.debug.audit.report import Report
 from pynative.debug.torch_objects import wrapped_if_torchs
+from pynative.precision.auditor import Auditor
+from pynative.precision.report import Report
 
 
 def call_through(

@@ -3,15 +3,12 @@
 import bisect
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ops.dtype import FLOATS, Number
-from pynative.debug.audit.findings import Finding, Kind, figure
-from pynative.debug.audit.grouping import Group, grouped
 from pynative.debug.markup import document, table, text
-
-if TYPE_CHECKING:
-    from pynative.debug.audit.report import Report
+from pynative.precision.findings import Finding, Kind, figure
+from pynative.precision.grouping import Group, grouped
+from pynative.precision.verdict import Verdict
 
 VERSION = 2
 """Version 1 had no gaps, and a row for each finding."""
@@ -25,18 +22,18 @@ _MARKS = {
 }
 
 
-def page_html(report: "Report") -> str:
+def page_html(report: Verdict) -> str:
     """One self-contained page."""
     body = _body(report, _MOST_ROWS)
     return document("pynative audit", body, format_name="pynative-audit", version=VERSION)
 
 
-def notebook_html(report: "Report") -> str:
+def notebook_html(report: Verdict) -> str:
     """A fragment with no script and no style sheet."""
     return f"<div>{_body(report, 10)}</div>"
 
 
-def _body(report: "Report", most_rows: int) -> str:
+def _body(report: Verdict, most_rows: int) -> str:
     ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
     style = "font-family:monospace;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
     parts = [f'<pre style="{style}">{text(report)}</pre>']
@@ -87,7 +84,7 @@ def _limits(dtype: Number) -> dict[str, float]:
     return {"greatest": facts.max, "least normal": facts.smallest_normal, "least": facts.smallest}
 
 
-def _svg(report: "Report", marked: Sequence[Finding]) -> str:
+def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
     ranges, limits = report.ranges, _limits(report.dtype)
     if report.dtype.name == "bfloat16":  # Its limits are far from most values, and near each other.
         del limits["least normal"]

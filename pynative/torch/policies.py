@@ -8,7 +8,7 @@ import torch
 from ops.dtype import HALVES
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
 from pynative.scopes import autocast
-from pynative.torch import keeping
+from pynative.torch import float32_modules
 from pynative.torch.storages import TORCH_HALVES
 
 
@@ -17,7 +17,7 @@ class Handle:
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         before = [vars(each).get("forward") for each in modules]
-        self._hooks = keeping.keep_in_float32(modules)
+        self._hooks = float32_modules.keep_in_float32(modules)
         self._changes = [(x, old, x.forward) for x, old in zip(modules, before, strict=True)]
 
     def remove(self) -> None:
@@ -49,7 +49,7 @@ def apply(model: torch.nn.Module, cure: autocast) -> Handle:
         raise DispatchTypeError(f"apply: model must be a torch.nn.Module, not {shown(model)}.")
     patterns = _patterns_of("apply", cure)
     try:
-        modules = keeping.modules_matching(model, patterns)
+        modules = float32_modules.modules_matching(model, patterns)
     except ValueError as error:
         raise DispatchValueError(
             f"apply: {error} Patterns are paths in the module that was tuned, so put any "
@@ -71,7 +71,7 @@ def snippet(cure: autocast) -> str:
     advice = f"# Run the model under torch.autocast('cuda', dtype=torch.{cure.dtype})."
     if not patterns:
         return f"{advice}\n# Nothing needs to be kept in float32.\n"
-    _, _, code = inspect.getsource(keeping).partition("\n\n")
+    _, _, code = inspect.getsource(float32_modules).partition("\n\n")
     listing = "".join(f"    {each!r},\n" for each in patterns)
     return (
         f"{code}\n\npatterns = [\n{listing}]\n"

@@ -6,10 +6,10 @@ import attrs
 import numpy as np
 
 from ops.casting import Array
-from pynative.debug.audit.faults import MOST_RUNS, Fault
-from pynative.debug.audit.measures import same, values_of
-from pynative.debug.audit.memory import Memory, put
 from pynative.dispatch import run_op
+from pynative.precision.faults import MOST_RUNS, Fault
+from pynative.precision.measures import same, values_of
+from pynative.precision.shadows import Memory, put
 from pynative.run_info import Operand
 from pynative.tensor import Tensor
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import FLOATS, Number
-from pynative.debug.audit.findings import TOLERANCE, Finding, Kind
-from pynative.debug.audit.measures import far_from, is_exact
+from pynative.precision.findings import TOLERANCE, Finding, Kind
+from pynative.precision.measures import far_from, is_exact
 from pynative.run_info import FrontendOpRunInfo
 
 

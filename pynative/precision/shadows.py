@@ -15,8 +15,8 @@ from ops.casting import Array, cast, widened
 from ops.dtype import NARROW, Number
 from ops.spec import TensorSpec
 from pynative.backend import ownership
-from pynative.debug.audit.faults import Fault, Inaccuracy
-from pynative.debug.audit.measures import same, values_of
+from pynative.precision.faults import Fault, Inaccuracy
+from pynative.precision.measures import same, values_of
 from pynative.run_info import Location
 from pynative.tensor import Tensor, wrap
 

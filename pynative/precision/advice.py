@@ -1,22 +1,18 @@
 """What to do about a culprit, in our words or in torch's."""
 
-from typing import TYPE_CHECKING
-
 from ops.dtype import FLOAT8, FLOATS, float16
-from pynative.debug.audit.findings import Finding, Kind, figure
-from pynative.debug.audit.grouping import Group
-from pynative.debug.audit.patterns import exact_patterns
 from pynative.grad.scaling import FLOOR
+from pynative.precision.findings import Finding, Kind, figure
+from pynative.precision.grouping import Group
+from pynative.precision.patterns import exact_patterns
+from pynative.precision.verdict import Verdict
 from pynative.scopes import autocast
-
-if TYPE_CHECKING:
-    from pynative.debug.audit.report import Report
 
 OPTIMIZERS = "torch.optim."
 _MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under torch.autocast."
 
 
-def fix_for(report: "Report", group: Group) -> str:
+def fix_for(report: Verdict, group: Group) -> str:
     """The words after ``Fix:``."""
     if report.loss_scale is not None:
         return _scale_the_loss(report)
@@ -32,12 +28,12 @@ def fix_for(report: "Report", group: Group) -> str:
     return f"{_cure(report, group)}{_later_ops_note(report)}"
 
 
-def _later_ops_note(report: "Report") -> str:
+def _later_ops_note(report: Verdict) -> str:
     proviso = "" if report.gradient_error is None else " if the function returns the gradients"
     return f"\n  Later ops may then fail in turn: pn.tune_autocast finds them all{proviso}."
 
 
-def _cure(report: "Report", group: Group) -> autocast:
+def _cure(report: Verdict, group: Group) -> autocast:
     """The autocast in force, with the culprit's scopes or else its op kept in float32."""
     policy, culprit = report.policy, group.first
     rules, keep = (dict(policy.rules), list(policy.keep_float32)) if policy else ({}, [])
@@ -49,7 +45,7 @@ def _cure(report: "Report", group: Group) -> autocast:
     return autocast(dtype, level=level, rules=rules, keep_float32=keep)
 
 
-def _scale_the_loss(report: "Report") -> str:
+def _scale_the_loss(report: Verdict) -> str:
     assert report.scales is not None
     least, most, best = *report.scales, report.scales.best
     safe = f"From 2**{least} to 2**{most} is safe."
@@ -71,7 +67,7 @@ def _scale_the_loss(report: "Report") -> str:
     return f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. {then}"
 
 
-def _in_torchs_words(report: "Report", group: Group) -> str:
+def _in_torchs_words(report: Verdict, group: Group) -> str:
     culprit = group.first
     if culprit.scope.startswith(OPTIMIZERS):
         if not report.has_16_bit_weights:
@@ -90,7 +86,7 @@ def _in_torchs_words(report: "Report", group: Group) -> str:
     return words + _later_ops_note(report)
 
 
-def _about_the_optimizer(report: "Report", culprit: Finding) -> str:
+def _about_the_optimizer(report: Verdict, culprit: Finding) -> str:
     found = [each for each in report.findings if each.scope == culprit.scope]
     name, dtype = culprit.scope.removeprefix(OPTIMIZERS), culprit.dtype
     vanished = " ".join(each.op_name for each in found if each.kind is Kind.UNDERFLOW)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ops.dtype import FLOATS, float16
-from pynative.debug.audit.faults import Fault, findings_of
-from pynative.debug.audit.findings import Finding, Kind
-from pynative.debug.audit.ledger import Blame, Ledger, likeliest_cause
-from pynative.debug.audit.measures import magnitudes, norm, ratio, same, values_of
-from pynative.debug.audit.memory import Memory
+from pynative.precision.faults import Fault, findings_of
+from pynative.precision.findings import Finding, Kind
+from pynative.precision.measures import magnitudes, norm, ratio, same, values_of
+from pynative.precision.shadows import Memory
+from pynative.precision.state import Blame, Ledger, likeliest_cause
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 

@@ -10,8 +10,8 @@ from ops.casting import widened
 from ops.dtype import FLOATS, Kind, Number, float16
 from ops.errors import reraise_if_from_signal
 from pynative.backend.reading import NESTING
-from pynative.debug.audit.opening import holds_tensors
 from pynative.dispatch import run_op
+from pynative.precision.opening import holds_tensors
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
 

@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Callable
 
-from pynative.debug.audit.ledger import Ledger
 from pynative.mode import Mode, observe_everywhere
+from pynative.precision.state import Ledger
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import Observer, observing
 

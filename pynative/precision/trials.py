@@ -13,14 +13,14 @@ from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.backend.ownership import has_moved
 from pynative.backend.reading import is_array
 from pynative.call_site import caller
-from pynative.debug.audit import threads
-from pynative.debug.audit.auditor import Auditor, check_on_cpu, has_16_bit_weights
-from pynative.debug.audit.ledger import Ledger
-from pynative.debug.audit.measures import is_exact, magnitudes, relative_error, values_of
-from pynative.debug.audit.opening import leaves
 from pynative.debug.torch_objects import as_ours
 from pynative.foreign import UNDO
 from pynative.mode import Layer, current_mode
+from pynative.precision import threads
+from pynative.precision.auditor import Auditor, check_on_cpu, has_16_bit_weights
+from pynative.precision.measures import is_exact, magnitudes, relative_error, values_of
+from pynative.precision.opening import leaves
+from pynative.precision.state import Ledger
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope
