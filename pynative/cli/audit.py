@@ -37,7 +37,7 @@ def run(parser: Parser, words: list[str]) -> int:
     for thread in threading.enumerate():
         if not thread.daemon and thread not in before:
             reason = f"the thread {thread.name!r} was still alive when the script ended"
-            auditor.ledger.add_gap(auditor.ledger.location, reason)
+            auditor.state.add_gap(auditor.state.location, reason)
     report = auditor.conclude(None, has_returned=False)
     show(str(report), stdout)
     if path is not None and not saved(report.save, path, parser):

@@ -8,7 +8,7 @@ from pynative.foreign import is_torchs
 from pynative.mode import current_mode
 
 
-def wrapped_if_torchs(fn: Any) -> Callable[..., Any]:
+def wrap_if_torch(fn: Any) -> Callable[..., Any]:
     """A module, a method of one, or any function inside a wrapped one, is wrapped."""
     owner = getattr(fn, "__self__", fn)
     model = owner if is_torchs(owner, "nn.Module") else None
@@ -28,13 +28,13 @@ def as_ours(value: Any) -> Any:
     return value if why_not_followed(value) else tensor_over(value)
 
 
-def is_unseen(value: Any) -> bool:
+def is_untracked_half(value: Any) -> bool:
     """Whether it is a torch tensor in 16 bits that no wrapped call has had."""
     if not is_torchs(value, "Tensor") or not value.is_floating_point() or value.itemsize != 2:
         return False
-    from pynative.torch.storages import known_block, why_not_followed
+    from pynative.torch.storages import find_storage_info, why_not_followed
 
-    return bool(why_not_followed(value)) or known_block(value) is None
+    return bool(why_not_followed(value)) or find_storage_info(value) is None
 
 
 def held_by_python(roots: list[Array]) -> set[int]:

@@ -1,14 +1,14 @@
 """The precision audit: which op breaks a function in 16 bits, and what to keep in float32.
 
-The function runs once, as it would without us. Beside it, an observer runs each op again, to keep
-up other runs of the same program:
+The function runs once, unchanged. That is the *real run*. The audit repeats each op on *shadow*
+values, to maintain other runs of the same program:
 
-- the *wide* run, in which nothing has 16 bits, and whose values are the true ones;
-- for each *fault*, such as an overflow, the wide run with that one fault put in.
+- the *reference run*, in which nothing has 16 bits;
+- for each *fault*, such as an overflow, the reference run with only that fault injected.
 
-A fault whose run comes to equal the wide one has been absorbed, and is dropped. One whose run is
-still wrong in the result is harmful. A wrong result that no fault explains comes from rounding,
-and the op that lost the digits is blamed. Where a value cannot be followed, there is a *gap*.
+A fault is absorbed, and dropped, once its run equals the reference run. A fault is harmful if its
+run gives a wrong result. If no fault explains a wrong result, the audit reports the op whose
+rounding lost the digits. A *gap* is a place where the audit cannot track a value.
 
-Read ``auditor.py`` first, then ``step.py``.
+Read ``auditor.py`` first, then ``shadow_call.py``.
 """

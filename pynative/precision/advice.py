@@ -1,8 +1,8 @@
-"""What to do about a culprit, in our words or in torch's."""
+"""The fix that a report suggests for a culprit, in pynative's API or in torch's."""
 
 from ops.dtype import FLOAT8, FLOATS, float16
 from pynative.grad.scaling import FLOOR
-from pynative.precision.findings import Finding, Kind, figure
+from pynative.precision.findings import Finding, Kind, format_number
 from pynative.precision.grouping import Group
 from pynative.precision.patterns import exact_patterns
 from pynative.precision.verdict import Verdict
@@ -13,19 +13,19 @@ _MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under t
 
 
 def fix_for(report: Verdict, group: Group) -> str:
-    """The words after ``Fix:``."""
+    """Return the text that follows ``Fix:``."""
     if report.loss_scale is not None:
         return _scale_the_loss(report)
     if group.first.dtype in FLOAT8 and group.first.kind is not Kind.INACCURATE:
-        most = figure(FLOATS[group.first.dtype].max)
-        return f"scale these values before the cast, so that the greatest is just under {most}."
+        most = format_number(FLOATS[group.first.dtype].max)
+        return f"scale these values before the cast, so that the largest is just under {most}."
     if group.first.is_torchs:
-        return _in_torchs_words(report, group)
+        return _fix_for_torch(report, group)
     name = group.first.op_name
     is_stored = name in ("astype", "asarray", "setitem") or name.startswith("assign")
     if report.policy is None or is_stored:
         return "hold these values in float32, with pn.astype(x, pn.float32) before this line."
-    return f"{_cure(report, group)}{_later_ops_note(report)}"
+    return f"{_fixed_policy(report, group)}{_later_ops_note(report)}"
 
 
 def _later_ops_note(report: Verdict) -> str:
@@ -33,8 +33,8 @@ def _later_ops_note(report: Verdict) -> str:
     return f"\n  Later ops may then fail in turn: pn.tune_autocast finds them all{proviso}."
 
 
-def _cure(report: Verdict, group: Group) -> autocast:
-    """The autocast in force, with the culprit's scopes or else its op kept in float32."""
+def _fixed_policy(report: Verdict, group: Group) -> autocast:
+    """Return the current autocast, with the culprit's scopes (or else its op) kept in float32."""
     policy, culprit = report.policy, group.first
     rules, keep = (dict(policy.rules), list(policy.keep_float32)) if policy else ({}, [])
     if culprit.scope:
@@ -50,29 +50,29 @@ def _scale_the_loss(report: Verdict) -> str:
     least, most, best = *report.scales, report.scales.best
     safe = f"From 2**{least} to 2**{most} is safe."
     if least > most:
-        safe = "A greater scale overflows, and at this one the least gradients still lose digits."
-    words = f"multiply the loss by 2**{best}, and divide the gradients by it. {safe}"
-    then = "If you have one, multiply its init_scale."
+        safe = "A larger scale overflows, and at this scale the smallest gradients lose digits."
+    advice = f"multiply the loss by 2**{best}, and divide the gradients by it. {safe}"
+    then = "If you already use a scaler, multiply its init_scale."
     if not report.findings[-1].is_torchs:
         if 2.0**best < FLOOR:
-            return words
-        return f"{words}\n  pn.LossScaler(init_scale=2.0**{best}) does that. {then}"
+            return advice
+        return f"{advice}\n  pn.LossScaler(init_scale=2.0**{best}) does that. {then}"
     if report.has_16_bit_weights:
-        return f"{words}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
+        return f"{advice}\n  {_MASTER_WEIGHTS} torch.amp.GradScaler needs that."
     if best < 0:
         return (
-            f"{words}\n  A torch.amp.GradScaler skips such steps, and so comes down by itself. "
-            "To start there, multiply its init_scale."
+            f"{advice}\n  A torch.amp.GradScaler skips such steps, and lowers its scale by itself. "
+            "To start at the safe scale, multiply its init_scale."
         )
-    return f"{words}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. {then}"
+    return f"{advice}\n  torch.amp.GradScaler(device, init_scale=2.0**{best}) does that. {then}"
 
 
-def _in_torchs_words(report: Verdict, group: Group) -> str:
+def _fix_for_torch(report: Verdict, group: Group) -> str:
     culprit = group.first
     if culprit.scope.startswith(OPTIMIZERS):
         if not report.has_16_bit_weights:
             return "this optimizer chooses 16 bits for itself. See whether it has a float32 option."
-        return f"{_about_the_optimizer(report, culprit)}\n  {_MASTER_WEIGHTS}"
+        return f"{_explain_optimizer(report, culprit)}\n  {_MASTER_WEIGHTS}"
     if report.has_16_bit_weights:
         return (
             "load the model in float32, and run it under torch.autocast.\n"
@@ -80,13 +80,13 @@ def _in_torchs_words(report: Verdict, group: Group) -> str:
         )
     if not culprit.scope or (culprit.op_name == "aten._to_copy" and not culprit.op_grad_info):
         return "compute this line on float32 tensors, with any torch.autocast turned off."
-    cure = _cure(report, group)
-    cure.level, cure.rules = "auto", {}
-    words = f"pn.torch.apply(model, {cure}), and then torch.autocast as usual."
-    return words + _later_ops_note(report)
+    fixed = _fixed_policy(report, group)
+    fixed.level, fixed.rules = "auto", {}
+    advice = f"pn.torch.apply(model, {fixed}), and then torch.autocast as usual."
+    return advice + _later_ops_note(report)
 
 
-def _about_the_optimizer(report: Verdict, culprit: Finding) -> str:
+def _explain_optimizer(report: Verdict, culprit: Finding) -> str:
     found = [each for each in report.findings if each.scope == culprit.scope]
     name, dtype = culprit.scope.removeprefix(OPTIMIZERS), culprit.dtype
     vanished = " ".join(each.op_name for each in found if each.kind is Kind.UNDERFLOW)
@@ -96,5 +96,5 @@ def _about_the_optimizer(report: Verdict, culprit: Finding) -> str:
             "epsilon (eps) under 3e-08, and the update divides by what is left."
         )
     if culprit.kind is Kind.INACCURATE:
-        return f"{name}'s updates are too small beside {dtype} weights, and round away."
+        return f"{name}'s updates are too small for {dtype} weights, and round away."
     return f"{name}'s state does not fit {dtype}."

@@ -1,4 +1,4 @@
-"""What goes wrong in a call itself: the faults that begin in it, and the digits that it loses."""
+"""Detects what goes wrong in one call: the faults that begin there, and the digits it loses."""
 
 import math
 
@@ -18,20 +18,20 @@ from pynative.precision.measures import (
     ratio,
     values_of,
 )
-from pynative.precision.outputs import Result
-from pynative.precision.shadows import Memory
-from pynative.precision.state import Ledger
+from pynative.precision.outputs import ShadowOutput
+from pynative.precision.shadows import ShadowStorage
+from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
 
-_OF_THE_CALL = ("op_name", "scope", "location", "serial", "op_grad_info")
+_CALL_FIELDS = ("op_name", "scope", "location", "serial", "op_grad_info")
 _SUMS = ("add", "subtract", "assign_add", "assign_subtract")
 
 
 def findings_in_casts(
-    info: FrontendOpRunInfo, ledger: Ledger, real_inputs: dict[Operand, Tensor]
+    info: FrontendOpRunInfo, state: AuditState, real_inputs: dict[Operand, Tensor]
 ) -> list[Finding]:
-    """What a call's casts take to inf or to 0."""
+    """Find the elements that a call's input casts turn into inf or 0."""
     casts, found = info.casts_by_operand(), []
     for operand in info.operands:
         dtypes = [each.target for each in casts.get(operand.name, ())]
@@ -39,36 +39,36 @@ def findings_in_casts(
             dtypes = [operand.spec.dtype]
         value = real_inputs.get(operand, operand.value)
         for dtype in (each for each in NARROW if each in dtypes):
-            found += _in_cast(info, ledger, operand.name, value, dtype)
-    ledger.findings.update(dict.fromkeys(found))
+            found += _in_cast(info, state, operand.name, value, dtype)
+    state.findings.update(dict.fromkeys(found))
     return found
 
 
 def _in_cast(
-    info: FrontendOpRunInfo, ledger: Ledger, name: str, value: object, dtype: Number
+    info: FrontendOpRunInfo, state: AuditState, name: str, value: object, dtype: Number
 ) -> list[Finding]:
     key = None
-    if isinstance(value, Tensor) and value._master is not None:  # A weight is looked at once.
+    if isinstance(value, Tensor) and value._master is not None:  # A weight is checked only once.
         data, version = value._data, value._master.casts  # Each write makes a new dict.
         key = (value._master, data.ctypes.data, data.shape, data.strides, dtype)
-        known_version, known = ledger.weights.get(key, (None, []))
+        known_version, known = state.weights.get(key, (None, []))
         if known_version is version:
-            call = {name: getattr(info, name) for name in _OF_THE_CALL}
+            call = {name: getattr(info, name) for name in _CALL_FIELDS}
             return [attrs.evolve(each, arg=name, harmful=False, **call) for each in known]
     real = values_of(value) if isinstance(value, Tensor) else np.array(float(value))  # type: ignore[arg-type]
     found = []
     for kind, mask in out_of_range(real, dtype).items():
-        true = ledger.memories.true_values(value) if isinstance(value, Tensor) else real
-        finding = finding_in(info, kind, dtype, mask, actual=real, true=true, arg=name)
+        reference = state.storages.reference_values(value) if isinstance(value, Tensor) else real
+        finding = finding_in(info, kind, dtype, mask, actual=real, reference=reference, arg=name)
         finding.value = float(cast(np.asarray(real[finding.index]), dtype))
         found.append(finding)
     if key is not None:
-        ledger.weights[key] = version, found
+        state.weights[key] = version, found
     return found
 
 
-def inherited_inaccuracy(info: FrontendOpRunInfo, inputs: list[Memory]) -> Inaccuracy | None:
-    """The worst among the inputs: by absolute error in a sum, and else by relative error."""
+def inherited_inaccuracy(info: FrontendOpRunInfo, inputs: list[ShadowStorage]) -> Inaccuracy | None:
+    """Return the inputs' worst inaccuracy: by absolute error for a sum, else by relative error."""
     inaccuracies = [each.inaccuracy for each in inputs if each.inaccuracy is not None]
     if info.op_def.answers_to(*_SUMS):
         return max(inaccuracies, key=lambda each: each.absolute, default=None)
@@ -77,78 +77,84 @@ def inherited_inaccuracy(info: FrontendOpRunInfo, inputs: list[Memory]) -> Inacc
 
 def examine(
     info: FrontendOpRunInfo,
-    ledger: Ledger,
-    result: Result,
-    low: Number | None,
+    state: AuditState,
+    result: ShadowOutput,
+    low_dtype: Number | None,
     in_casts: list[Finding],
     inherited: Inaccuracy | None,
 ) -> None:
     """Start the faults that begin in a result, and note where most of its error comes from."""
-    true = result.true
-    own_error = _start_faults(info, ledger, result, low, in_casts) if low else None
-    _note_inaccuracy(info, ledger, result, own_error, inherited)
+    reference = result.reference
+    own_error = _start_faults(info, state, result, low_dtype, in_casts) if low_dtype else None
+    _note_inaccuracy(info, state, result, own_error, inherited)
 
     sizes = [each.magnitude for each in in_casts if 0 < each.magnitude < math.inf]
-    if not is_exact(true):
-        sizes += magnitudes(true) or ()
+    if not is_exact(reference):
+        sizes += magnitudes(reference) or ()
     if sizes:
-        place = (info.op_name, info.scope, info.location, info.serial)
-        ledger.ranges.append(Range(*place, min(sizes), max(sizes), is_low=low is not None))
+        call_site = (info.op_name, info.scope, info.location, info.serial)
+        state.ranges.append(Range(*call_site, min(sizes), max(sizes), is_low=low_dtype is not None))
 
 
 def _start_faults(
-    info: FrontendOpRunInfo, ledger: Ledger, result: Result, low: Number, in_casts: list[Finding]
+    info: FrontendOpRunInfo,
+    state: AuditState,
+    result: ShadowOutput,
+    low_dtype: Number,
+    in_casts: list[Finding],
 ) -> Array:
-    """Start a fault for each cause of wrong elements. It returns the call's remaining error."""
-    actual, true = result.actual, result.true
+    """Start a fault for each cause of wrong elements, and return the call's remaining error."""
+    actual, reference = result.actual, result.reference
     rounding = finite_difference(actual, result.expected)
-    for cause, mask in wrong_elements(actual, result.expected, low, in_casts):
+    for cause, mask in wrong_elements(actual, result.expected, low_dtype, in_casts):
         if isinstance(cause, Kind):
-            mask = mask & ~_comes_from_inputs(cause, result, low)
+            mask = mask & ~_comes_from_inputs(cause, result, low_dtype)
             if not mask.any():
                 continue
-            cause = [finding_in(info, cause, low, mask, actual=actual, true=true)]
-            ledger.findings[cause[0]] = None
-        result.faulty[Fault(cause)] = np.where(mask, actual, true)
+            cause = [finding_in(info, cause, low_dtype, mask, actual=actual, reference=reference)]
+            state.findings[cause[0]] = None
+        result.faulty[Fault(cause)] = np.where(mask, actual, reference)
         rounding = np.where(mask, 0, rounding)
     return rounding
 
 
-def _comes_from_inputs(kind: Kind, result: Result, dtype: Number) -> Array | np.bool_:
-    """Where a result is out of range only because its inputs were wrong already."""
-    limits, expected, true = FLOATS[dtype], np.abs(result.expected), np.abs(result.true)
+def _comes_from_inputs(kind: Kind, result: ShadowOutput, dtype: Number) -> Array | np.bool_:
+    """Return where a result is out of range only because its inputs were already wrong."""
+    limits, expected, reference = FLOATS[dtype], np.abs(result.expected), np.abs(result.reference)
     if kind is Kind.OVERFLOW:
-        is_truly_large = np.isfinite(true) & (true >= limits.overflows / 2)
-        return (expected >= limits.overflows) & ~is_truly_large
+        is_reference_large = np.isfinite(reference) & (reference >= limits.overflows / 2)
+        return (expected >= limits.overflows) & ~is_reference_large
     if kind is Kind.UNDERFLOW:
-        return ~((true > 0) & (true <= limits.smallest))
+        return ~((reference > 0) & (reference <= limits.smallest))
     return np.False_
 
 
 def _note_inaccuracy(
     info: FrontendOpRunInfo,
-    ledger: Ledger,
-    result: Result,
+    state: AuditState,
+    result: ShadowOutput,
     own_error: Array | None,
     inherited: Inaccuracy | None,
 ) -> None:
-    actual, true, memory = result.actual, result.true, result.memory
-    error = finite_difference(actual, true)
+    actual, reference, storage = result.actual, result.reference, result.storage
+    error = finite_difference(actual, reference)
     absolute = norm(error)
-    size = norm(finite_difference(true, np.zeros((), true.dtype)))
+    size = norm(finite_difference(reference, np.zeros((), reference.dtype)))
     relative = ratio(absolute, size)
     own = 0.0 if own_error is None else norm(own_error)
 
-    if inherited is not None and own <= norm(finite_difference(result.expected, true)):
+    if inherited is not None and own <= norm(finite_difference(result.expected, reference)):
         inaccuracy = attrs.evolve(inherited, absolute=absolute, relative=relative)
-        if relative > ledger.tolerance or (np.isfinite(actual) != np.isfinite(true)).any():
+        if relative > state.tolerance or (np.isfinite(actual) != np.isfinite(reference)).any():
             inaccuracy = inaccuracy.magnified(info)
     else:
-        wrong = np.asarray(actual != true) if own_error is None or not own else own_error != 0
+        wrong = np.asarray(actual != reference) if own_error is None or not own else own_error != 0
         if not wrong.any():
             return
-        finding = finding_in(info, Kind.INACCURATE, ledger.dtype, wrong, actual=actual, true=true)
-        inaccuracy = Inaccuracy(finding, absolute, relative, is_large=relative > ledger.tolerance)
-    is_part = result.index is not None or not memory.is_all(result.tensor)
-    if not is_part or memory.inaccuracy is None or absolute >= memory.inaccuracy.absolute:
-        memory.inaccuracy = inaccuracy
+        finding = finding_in(
+            info, Kind.INACCURATE, state.dtype, wrong, actual=actual, reference=reference
+        )
+        inaccuracy = Inaccuracy(finding, absolute, relative, is_large=relative > state.tolerance)
+    is_part = result.index is not None or not storage.is_covered_by(result.tensor)
+    if not is_part or storage.inaccuracy is None or absolute >= storage.inaccuracy.absolute:
+        storage.inaccuracy = inaccuracy

@@ -1,4 +1,4 @@
-"""Following values where no op is called: reads, copies, pickles, lists of tensors and NumPy."""
+"""Tracks values that escape the ops: reads, copies, pickles, lists of tensors, and NumPy."""
 
 import contextlib
 import hashlib
@@ -16,123 +16,123 @@ from pynative.api.exchange import READ_NO_VALUES
 from pynative.call_site import caller
 from pynative.dispatch import explain, run_op
 from pynative.plan.inputs import index_parts
-from pynative.precision.gradients import Gradients
+from pynative.precision.gradients import GradientTracker
 from pynative.precision.opening import holds_tensors, leaves
-from pynative.precision.shadow_call import Step
-from pynative.precision.state import Ledger
+from pynative.precision.shadow_call import ShadowCall
+from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.tensor import Tensor
 
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 
-class Outside:
-    """An audit's ``Watcher``. Its work is done ``aside``, and only while it ``is_watching``."""
+class EscapeTracker:
+    """An audit's ``Watcher``. It works ``untraced``, and only while ``is_watching()`` is true."""
 
     def __init__(
         self,
-        ledger: Ledger,
-        gradients: Gradients,
-        aside: Callable[[], contextlib.AbstractContextManager[None]],
+        state: AuditState,
+        gradients: GradientTracker,
+        untraced: Callable[[], contextlib.AbstractContextManager[None]],
         is_watching: Callable[[], bool],
     ) -> None:
-        self._ledger, self._aside, self._is_watching = ledger, aside, is_watching
+        self._state, self._untraced, self._is_watching = state, untraced, is_watching
         self._gradients = gradients
-        self._lent: set[bytes] = set()
-        """A digest of each array of 16-bit values that NumPy code has been given."""
+        self._exported: set[bytes] = set()
+        """A digest of each array of 16-bit values that has been exported to NumPy."""
         self._pickled: dict[bytes, Tensor] = {}
         self._restored: set[bytes] = set()
 
     def _follows(self, tensor: Tensor) -> bool:
         return self._is_watching() and tensor.device is CPU
 
-    def read(self, tensor: Tensor, is_lent: bool) -> None:
-        """Values that leave for Python or NumPy may change anything, so they count as a result."""
+    def read(self, tensor: Tensor, is_exported: bool) -> None:
+        """Check values that Python or NumPy reads as a result, since anything may use them."""
         if not self._follows(tensor):
             return
-        with self._aside():
-            self._ledger.take_in_outside_writes(tensor, caller())
-            self._ledger.judge(tensor)
-            if is_lent:
-                self._ledger.memories.of(tensor).lend(is_writable=tensor._master is None)
+        with self._untraced():
+            self._state.sync_external_writes(tensor, caller())
+            self._state.check_output(tensor)
+            if is_exported:
+                self._state.storages.of(tensor).mark_exported(is_writable=tensor._master is None)
                 if tensor.dtype in NARROW:
-                    self._lent.add(_digest(tensor._values()))
+                    self._exported.add(_digest(tensor._values()))
 
     def truncated(self, tensor: Tensor) -> None:
-        """``int(x)`` can turn a small error into a whole one."""
+        """Check ``int(x)``, which can turn a small error into an error of 1."""
         if self._follows(tensor):
-            with self._aside():
-                self._ledger.judge(self._follow("trunc", tensor))
+            with self._untraced():
+                self._state.check_output(self._follow("trunc", tensor))
 
     def computed_by_numpy(self, tensor: Tensor, function_name: str) -> None:
-        """NumPy computes in the tensor's own 16 bits, where we cannot see."""
+        """Add a gap, because NumPy computes in the tensor's 16 bits, where no op is seen."""
         if self._follows(tensor) and tensor.dtype in NARROW and function_name not in READ_NO_VALUES:
             reason = f"NumPy's {function_name} computed on a {tensor.dtype} tensor"
-            self._ledger.add_gap(caller(), reason)
+            self._state.add_gap(caller(), reason)
 
     def copied(self, data: Any, tensor: Tensor) -> None:
-        """``Tensor(data, dtype)`` is followed as the ``asarray`` that it amounts to."""
+        """Track ``Tensor(data, dtype)`` as the equivalent call of ``asarray``."""
         if self._follows(tensor):
-            self.look_for_numpys_results(data, caller())
-            with self._aside():
+            self.check_numpy_results(data, caller())
+            with self._untraced():
                 self._follow_copy(data, tensor)
 
     def pickled(self, tensor: Tensor, data: bytes) -> None:
-        """This is half of a ``copy`` or a ``deepcopy``, or else a read."""
-        memory = self._ledger.memories.find(tensor) if self._follows(tensor) else None
-        if memory is not None and memory.wide is not None:
-            with self._aside():
-                self._judge_unless_restored(data)
+        """Track pickling, which is either the first half of a copy, or a read."""
+        storage = self._state.storages.find(tensor) if self._follows(tensor) else None
+        if storage is not None and storage.reference is not None:
+            with self._untraced():
+                self._check_unless_restored(data)
                 self._pickled[data] = self._follow("asarray", tensor, copy=True)
 
     def unpickled(self, data: bytes, tensor: Tensor) -> None:
-        """A tensor has been made from the bytes of a pickle."""
+        """Track a tensor that was restored from a pickle as a copy of the original."""
         original = self._pickled.get(data) if self._follows(tensor) else None
         if original is not None and original.spec == tensor.spec:
             self._restored.add(data)
-            with self._aside():
+            with self._untraced():
                 self._follow_copy(original, tensor)
 
     def replaced(self, old: Tensor, new: Tensor) -> None:
-        """As in ``weight.data = weight.data - step``, which is judged by the change."""
+        """Track ``weight.data = weight.data - step`` as a write, so that the change is checked."""
         if self._follows(new) and new.dtype in NARROW and old.spec == new.spec:
-            with self._aside():
-                self._ledger.replace(old, new)
+            with self._untraced():
+                self._state.replace(old, new)
 
     def lost(self, reason: str) -> None:
-        """Another framework runs something that we cannot."""
+        """Add a gap, because another framework ran something that cannot be tracked."""
         if self._is_watching():
-            self._ledger.add_gap(caller(), reason)
+            self._state.add_gap(caller(), reason)
 
     def backward_begins(self, seeds: list[Tensor]) -> None:
-        """What is computed from these is a gradient."""
+        """Mark the seeds as gradients, and so everything that is computed from them."""
         if self._is_watching():
             self._gradients.note_gradients(seeds)
 
     def backward_ends(self, layers: list[list[Tensor]]) -> None:
-        """The gradients that it stored are results."""
+        """Check the gradients that the backward pass stored as results."""
         if self._is_watching():
-            with self._aside():
-                self._gradients.judge(layers)
+            with self._untraced():
+                self._gradients.check_gradients(layers)
 
     def finish(self) -> None:
-        """At the end of the run, what was pickled and never restored has been read."""
+        """At the end of the run, treat each tensor that was pickled and never restored as read."""
         for data in list(self._pickled):
-            self._judge_unless_restored(data)
+            self._check_unless_restored(data)
 
-    def _judge_unless_restored(self, data: bytes) -> None:
+    def _check_unless_restored(self, data: bytes) -> None:
         original = self._pickled.pop(data, None)
         if original is not None:
-            self._ledger.unused.pop(self._ledger.memories.find(original), None)
+            self._state.unused.pop(self._state.storages.find(original), None)
             if data not in self._restored:
-                self._ledger.judge(original)
+                self._state.check_output(original)
         self._restored.discard(data)
 
     def before_call(self, info: FrontendOpRunInfo) -> None:
-        """Look at the arguments that are not tensors."""
-        self.look_for_numpys_results((info.args, info.kwargs), info.location)
+        """Check a call's arguments that are not tensors."""
+        self.check_numpy_results((info.args, info.kwargs), info.location)
         if info.op_name == "aten.lift_fresh":  # As in torch.from_numpy.
-            self.look_for_numpys_results(info.operands[0].value._data, info.location)
+            self.check_numpy_results(info.operands[0].value._data, info.location)
         if info.op_def.is_torch:
             return
         given = (*info.args, *info.kwargs.values())
@@ -150,43 +150,41 @@ class Outside:
                 if isinstance(operand, Operand) and holds_tensors(member):
                     self._follow_copy(member, operand.value)
 
-    def look_for_numpys_results(
-        self, values: Any, location: Location, is_result: bool = False
-    ) -> None:
-        """Once NumPy holds 16-bit values of ours, floats from it may be computed from them."""
-        if not self._lent:
+    def check_numpy_results(self, values: Any, location: Location, is_result: bool = False) -> None:
+        """Add a gap for floats that NumPy may have computed from exported 16-bit values."""
+        if not self._exported:
             return
         for value in leaves(values):
             if isinstance(value, np.ndarray | np.generic) and value.dtype.name in _FLOAT_NAMES:
-                is_copy = is_result and _digest(np.asarray(value)) in self._lent
-                is_new = not is_copy and not self._ledger.memories.holds(value)
+                is_copy = is_result and _digest(np.asarray(value)) in self._exported
+                is_new = not is_copy and not self._state.storages.holds(value)
             else:
                 is_new = isinstance(value, float) and (math.isnan(value) or value == math.inf)
             if is_new:
-                reason = "floats came back from NumPy, which had been lent 16-bit values"
-                self._ledger.add_gap(location, reason)
+                reason = "floats came back from NumPy, which had been given 16-bit values"
+                self._state.add_gap(location, reason)
 
     def _follow(self, op: str, *args: Any, **attributes: Any) -> Tensor:
-        """Call an op of our own, and follow it like one of the function's."""
+        """Call an op, and track it as if the audited function had called it."""
         info = explain(op, *args, **attributes)
-        step = Step(info, self._ledger)
+        call = ShadowCall(info, self._state)
         info.outputs = (run_op(op, *args, **attributes),)
-        step.finish()
+        call.finish()
         return info.outputs[0]  # type: ignore[no-any-return]
 
     def _follow_copy(self, data: Any, tensor: Tensor) -> None:
         if holds_tensors(data):
             try:
                 data = self._stacked(data)
-            except DispatchError:  # The rule set refuses to promote them.
-                self._ledger.add_gap(caller(), "a list of tensors of several dtypes was read")
+            except DispatchError:  # The rule set cannot promote their dtypes.
+                self._state.add_gap(caller(), "a list of tensors of several dtypes was read")
                 return
         if isinstance(data, Tensor) or tensor.dtype in NARROW:
             info = explain("asarray", data, dtype=tensor.dtype, copy=True)
             info.outputs = (tensor,)
-            Step(info, self._ledger).finish()
+            ShadowCall(info, self._state).finish()
         else:
-            self._ledger.memories.of(tensor).made(caller())
+            self._state.storages.of(tensor).mark_created(caller())
 
     def _stacked(self, members: Any) -> Tensor:
         return self._follow("stack", [self._stacked(x) if holds_tensors(x) else x for x in members])

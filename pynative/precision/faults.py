@@ -1,4 +1,4 @@
-"""Faults, and the few runs that are kept up for them."""
+"""Faults, and how they are assigned to a limited number of shadow runs."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,58 +7,58 @@ import attrs
 from pynative.precision.findings import Finding, Kind
 from pynative.run_info import FrontendOpRunInfo
 
-MOST_RUNS = 6
-"""Each costs a run of every op that its fault reaches. Further faults share the last."""
-_OLDEST = 2  # The oldest fault may be the culprit, and the newest may soon be absorbed.
+MAX_RUNS = 6
+"""Each run repeats every op that its fault reaches. Extra faults share the last run."""
+_OLDEST_KEPT = 2  # The oldest fault may be the culprit, and the newest may soon be absorbed.
 
 
 @attrs.define(eq=False)
 class Fault:
-    """Wrong elements in one result, followed until they are absorbed. Or several, as one."""
+    """Wrong elements in one result, tracked until they are absorbed, or a group of such faults."""
 
     findings: list[Finding]
     parts: list["Fault"] = attrs.Factory(list)
-    """The faults that share its run, if it stands for several."""
+    """For a group, the faults that share its run."""
 
     @property
     def is_serious(self) -> bool:
-        """Whether it is one fault, and no mere underflow."""
+        """Whether this is a single fault that is worse than an underflow."""
         return any(each.kind is not Kind.UNDERFLOW for each in self.findings)
 
     @property
     def serial(self) -> int:
-        """The serial number of the call where it began."""
+        """The serial number of the call in which the fault began."""
         return self.findings[0].serial if self.findings else -1
 
 
-Run = tuple[Fault, list[Fault]]
-"""The name that a run's results are kept under, and the faults whose values go into it."""
+FaultRun = tuple[Fault, list[Fault]]
+"""The key that a run's shadows are stored under, and the faults that are injected into the run."""
 
 
-def run_of(faults: list[Fault]) -> Run:
-    """One run for these faults."""
+def run_of(faults: list[Fault]) -> FaultRun:
+    """Return one run that these faults share."""
     if len(faults) == 1:
         return faults[0], faults
     merged = Fault([], faults)
     return merged, [*faults, merged]
 
 
-def runs_for(faults: list[Fault]) -> list[Run]:
-    """A run for each fault, while there is room."""
-    if len(faults) <= MOST_RUNS:
+def runs_for(faults: list[Fault]) -> list[FaultRun]:
+    """Give each fault its own run, up to ``MAX_RUNS``."""
+    if len(faults) <= MAX_RUNS:
         return [run_of([each]) for each in faults]
     serious = sorted((each for each in faults if each.is_serious), key=lambda each: each.serial)
     others = sorted((each for each in faults if not each.is_serious), key=lambda each: -each.serial)
-    ranked = [*serious[:_OLDEST], *reversed(serious[_OLDEST:]), *others]
-    alone, together = ranked[: MOST_RUNS - 1], ranked[MOST_RUNS - 1 :]
+    ranked = [*serious[:_OLDEST_KEPT], *reversed(serious[_OLDEST_KEPT:]), *others]
+    alone, together = ranked[: MAX_RUNS - 1], ranked[MAX_RUNS - 1 :]
     return [*(run_of([each]) for each in alone), run_of(together)]
 
 
-def runs_for_write(present: list[Fault], incoming: list[Fault]) -> list[Run]:
-    """The faults in the target's memory keep their runs, since a new run copies all of it."""
+def runs_for_write(present: list[Fault], incoming: list[Fault]) -> list[FaultRun]:
+    """Assign runs for a write. The target's faults keep theirs, since a new run copies it all."""
     groups = [[each] for each in present]
     for fault in incoming:
-        if len(groups) < MOST_RUNS:
+        if len(groups) < MAX_RUNS:
             groups.append([fault])
         else:
             groups[-1].append(fault)
@@ -66,7 +66,7 @@ def runs_for_write(present: list[Fault], incoming: list[Fault]) -> list[Run]:
 
 
 def findings_of(faults: Iterable[Fault], seen: set[Fault]) -> Iterator[Finding]:
-    """The findings of the faults and their parts. It skips those in ``seen``, and adds to it."""
+    """Yield the findings of the faults and their parts. ``seen`` holds the faults to skip."""
     waiting = list(faults)
     while waiting:
         fault = waiting.pop()
@@ -82,15 +82,15 @@ class Inaccuracy:
 
     finding: Finding
     absolute: float
-    """The tensor's whole L2 error."""
+    """The L2 norm of the tensor's error."""
     relative: float
     is_large: bool
-    """Whether the error has passed the tolerance."""
+    """Whether the error exceeds the tolerance."""
     magnified_by: str | None = None
-    """The call at which it did, if that is a later one."""
+    """The call at which the error first exceeded the tolerance, if that is a later call."""
 
     def magnified(self, info: FrontendOpRunInfo) -> "Inaccuracy":
-        """The same, at a call that makes it matter."""
+        """Return this inaccuracy, marked as having grown large in the given call."""
         if self.is_large:
             return self
         return attrs.evolve(self, is_large=True, magnified_by=f"{info.op_name} at {info.location}")

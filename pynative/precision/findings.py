@@ -20,54 +20,54 @@ class Kind(enum.StrEnum):
 
 
 TOLERANCE = {float16: 1e-2, bfloat16: 5e-2, float8_e4m3fn: 0.125, float8_e5m2: 0.25}
-"""A relative error above this is more than ordinary rounding."""
+"""A relative error above the tolerance is more than ordinary rounding."""
 
 
 @attrs.define(eq=False, repr=False, kw_only=True)
 class Finding:
-    """Some elements of one cast or one result that differ from the float32 run's."""
+    """Elements of one cast or one result that differ from the float32 reference run."""
 
     kind: Kind
     op_name: str
     scope: str
     location: Location
     arg: str | None
-    """The input whose cast it is in. None for the op's result."""
+    """The input whose cast went wrong, or None if the finding is in the op's result."""
     dtype: Number
     index: tuple[int, ...]
     """The index of the worst element."""
     count: int
     true_value: Any
-    """That element in the float32 run."""
+    """The worst element's value in the reference run."""
     value: Any
-    """That element in the real run."""
+    """The worst element's value in the real run."""
     serial: int
-    """The serial number of its call."""
+    """The serial number of the call."""
     op_grad_info: OpGradInfo | None = None
-    """In a backward pass, the forward call, whose scope and location this has too."""
+    """In a backward pass, the forward call, which also gives ``scope`` and ``location``."""
     is_torchs: bool = False
     """Whether the op is PyTorch's."""
     harmful: bool = False
-    """Whether it changes the function's result."""
+    """Whether the finding changes the function's result."""
     magnified_by: str | None = None
-    """For digits that were lost, the later call at which the error passed the tolerance."""
+    """For a loss of accuracy, the later call at which the error exceeded the tolerance."""
 
     @property
     def magnitude(self) -> float:
-        """The size of ``true_value``."""
+        """The absolute value of ``true_value``."""
         return float(abs(self.true_value))
 
     @property
     def what(self) -> str:
-        """The cast or the result, in words."""
+        """A description of the cast or the op."""
         what = f"the cast of {self.arg} for {self.op_name}" if self.arg else self.op_name
         forward = self.op_grad_info
         return f"{what}, in the backward pass of {forward.op_name}" if forward else what
 
     @property
-    def figures(self) -> tuple[str, str]:
+    def formatted_values(self) -> tuple[str, str]:
         """``true_value`` and ``value``, with enough digits to tell them apart."""
-        texts = figure(self.true_value), figure(self.value)
+        texts = format_number(self.true_value), format_number(self.value)
         for digits in range(4, 10):
             if texts[0] != texts[1]:
                 break
@@ -77,16 +77,16 @@ class Finding:
     def __repr__(self) -> str:
         scope = f" in {printable(self.scope)}" if self.scope else ""
         others = f" and {self.count - 1:,} more" if self.count > 1 else ""
-        true, actual = self.figures
+        reference, actual = self.formatted_values
         return (
             f"{self.kind} in {self.what} at {self.location}{scope}: element {list(self.index)}"
-            f"{others}, truly {true}, came as {actual}"
+            f"{others}, should be {reference}, became {actual}"
         )
 
 
 @attrs.frozen(repr=False)
 class Gap:
-    """A place where the audit lost sight of a value."""
+    """A place where the audit could not track a value."""
 
     location: Location
     reason: str
@@ -96,7 +96,7 @@ class Gap:
 
 
 class Range(NamedTuple):
-    """The true magnitudes in one call: in its result, and in the findings of its casts."""
+    """The range of reference magnitudes in one call's result and in the findings of its casts."""
 
     op_name: str
     scope: str
@@ -107,8 +107,8 @@ class Range(NamedTuple):
     is_low: bool
 
 
-def figure(number: Any) -> str:
-    """A number with the digits that a reader wants."""
+def format_number(number: Any) -> str:
+    """Format a number with as many digits as a reader needs."""
     if isinstance(number, int):
         return str(number)
     return f"{number:,.0f}" if 1e3 <= abs(number) < 1e9 else f"{number:.3g}"

@@ -1,4 +1,4 @@
-"""Backward passes: judging the gradients that they store, and finding a safe scale for the loss."""
+"""Checks the gradients that backward passes store, and finds a safe scale for the loss."""
 
 import math
 import weakref
@@ -10,47 +10,47 @@ from ops.dtype import FLOATS, float16
 from pynative.precision.faults import Fault, findings_of
 from pynative.precision.findings import Finding, Kind
 from pynative.precision.measures import magnitudes, norm, ratio, same, values_of
-from pynative.precision.shadows import Memory
-from pynative.precision.state import Blame, Ledger, likeliest_cause
+from pynative.precision.shadows import ShadowStorage
+from pynative.precision.state import AuditState, ErrorCause, likeliest_cause
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
-_ROUNDING = 0.1  # The few ReLUs that flip cost a sound network several per cent, at any scale.
-_NOISE = 10  # A gradient that comes this many times too large was 0 but for rounding.
-_SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The root mean square of rounding to a fixed step.
+_ROUNDING_ERROR = 0.1  # A few flipped ReLUs cost a sound network several per cent, at any scale.
+_NOISE_RATIO = 10  # An error this many times the gradient means that the gradient is about 0.
+_SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The RMS error of rounding to a subnormal float16.
 _SAFE_ERROR = 0.002
 
 
 class Scales(NamedTuple):
-    """The powers of two that the loss can safely be multiplied by."""
+    """The range of exponents ``n`` for which the loss can safely be multiplied by ``2**n``."""
 
     least: int
     most: int
 
     @property
     def best(self) -> int:
-        """The middle one, which leaves room for other batches on both sides."""
+        """The middle exponent, which leaves room for other batches on both sides."""
         return min(math.ceil((self.least + self.most) / 2), self.most)
 
     @property
     def needs_scaling(self) -> bool:
-        """Whether the loss as it is lies outside them, and a better one exists."""
+        """Whether the unscaled loss is outside the range, and a better scale exists."""
         return not self.least <= 0 <= self.most and self.best != 0
 
 
-class Gradients:
-    """Follows which tensors are gradients, and so would grow with the loss."""
+class GradientTracker:
+    """Tracks which tensors are gradients, and so would grow with the loss scale."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+    def __init__(self, state: AuditState) -> None:
+        self._state = state
+        self._storages: weakref.WeakSet[ShadowStorage] = weakref.WeakSet()
         self.worst_error: float | None = None
         """The error of the worst layer's gradient, once there has been a backward pass."""
         self._greatest, self._least_typical = 0.0, math.inf
 
     @property
     def scales(self) -> Scales | None:
-        """From the true sizes of the float16 gradients so far, if there were any."""
+        """The safe scales, from the reference values of the float16 gradients so far, if any."""
         if not self._greatest:
             return None
         most = math.ceil(math.log2(FLOATS[float16].overflows / self._greatest)) - 1
@@ -63,82 +63,88 @@ class Gradients:
         return scales is not None and scales.needs_scaling and scales.best > 0
 
     def note_gradients(self, tensors: list[Tensor]) -> None:
-        """Note that these are gradients."""
-        self._memories.update(map(self._ledger.memories.of, tensors))
+        """Mark these tensors as gradients."""
+        self._storages.update(map(self._state.storages.of, tensors))
 
     def follow(self, info: FrontendOpRunInfo) -> None:
-        """After a call. A backward rule also computes factors, which no scale would change."""
-        if info.op_def.answers_to("ones_like"):  # As a backward pass begins.
+        """Mark a call's results as gradients if it reads one. Other factors do not scale."""
+        if info.op_def.answers_to("ones_like"):  # The seed of a backward pass.
             self.note_gradients(list(info.outputs))
         if info.op_grad_info is None:
             return
-        memories = self._ledger.memories
+        storages = self._state.storages
         tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
         read = [each.value for each in tensors if each.input_rule.reads != "shape"]
-        if not any(memories.find(each) in self._memories for each in read):
+        if not any(storages.find(each) in self._storages for each in read):
             return
-        results = [each for each in info.outputs if memories.find(each) not in self._memories]
+        results = [each for each in info.outputs if storages.find(each) not in self._storages]
         results += [each.value for each in tensors if each.input_rule.write]
         self.note_gradients(results)
-        for true in (memories.true_values(each) for each in results if each.dtype is float16):
-            if sizes := magnitudes(true):
+        for reference in (
+            storages.reference_values(each) for each in results if each.dtype is float16
+        ):
+            if sizes := magnitudes(reference):
                 self._greatest = max(self._greatest, sizes[1])
-                if true.squeeze().ndim > 1:  # Not a bias's, which may be 0 but for rounding.
-                    typical = norm(true) / math.sqrt(np.count_nonzero(true))
+                if reference.squeeze().ndim > 1:  # A bias's gradient may be only rounding noise.
+                    typical = norm(reference) / math.sqrt(np.count_nonzero(reference))
                     self._least_typical = min(self._least_typical, typical)
 
-    def judge(self, layers: list[list[Tensor]]) -> None:
-        """Count each layer's gradients as a result. Then every run goes on from the real ones.
+    def check_gradients(self, layers: list[list[Tensor]]) -> None:
+        """Check each layer's gradients as a result, then reset their shadows to the real values.
 
-        So an optimizer is judged on its own arithmetic. Adam divides a gradient by its size, and
-        would make a whole step of the rounding in one that is about 0.
+        The reset means that an optimizer is checked on its own arithmetic. Adam divides a gradient
+        by its magnitude, which would turn the rounding in a near-zero gradient into a whole step.
         """
-        memories, self.worst_error = self._ledger.memories, self.worst_error or 0.0
-        sizes = [math.hypot(*(norm(memories.true_values(x)) for x in layer)) for layer in layers]
+        storages, self.worst_error = self._state.storages, self.worst_error or 0.0
+        sizes = [
+            math.hypot(*(norm(storages.reference_values(x)) for x in layer)) for layer in layers
+        ]
         greatest = max(filter(math.isfinite, sizes), default=0.0)
         underflows: list[Finding] = []
-        blames = []
+        causes = []
         for layer, size in zip(layers, sizes, strict=True):
             for tensor in layer:
-                memory = memories.find(tensor)
-                if memory is None or memory.wide is None:
+                storage = storages.find(tensor)
+                if storage is None or storage.reference is None:
                     continue
-                if blame := self._blame(tensor, memory, size, greatest):
-                    blames.append(blame)
-                    underflows += filter(_is_underflow, findings_of(memory.faulty, set()))
-        if underflows and self._are_too_small:  # Then digits are lost too, for the same reason.
-            others = [x for blame in blames for x in blame.faults if _survives_scaling(x)]
-            blames = [Blame([Fault(underflows), *others])]
-        for blame in blames:
-            self._ledger.condemn(blame)
+                if cause := self._find_cause(tensor, storage, size, greatest):
+                    causes.append(cause)
+                    underflows += filter(_is_underflow, findings_of(storage.faulty, set()))
+        if underflows and self._are_too_small:  # A low loss scale also explains lost digits.
+            others = [x for cause in causes for x in cause.faults if _survives_scaling(x)]
+            causes = [ErrorCause([Fault(underflows), *others])]
+        for cause in causes:
+            self._state.mark_harmful(cause)
         for tensor in (each for layer in layers for each in layer):
-            self._ledger.accept(tensor)
+            self._state.reset_shadows(tensor)
 
-    def _blame(self, tensor: Tensor, memory: Memory, size: float, greatest: float) -> Blame:
-        """Judge a gradient by its L2 error beside ``size``, the norm of its layer's gradients."""
-        tolerance, true = self._ledger.tolerance, values_of(memory.in_run(tensor))
+    def _find_cause(
+        self, tensor: Tensor, storage: ShadowStorage, size: float, greatest: float
+    ) -> ErrorCause:
+        """Check a gradient's L2 error relative to ``size``, the norm of its layer's gradients."""
+        tolerance, reference = self._state.tolerance, values_of(storage.in_run(tensor))
 
         def distance_of(other: Tensor) -> float:
             values = values_of(other)
-            difference = values - true
+            difference = values - reference
             if not np.isfinite(difference).all():
-                difference = np.where(same(values, true), 0, difference)
+                difference = np.where(same(values, reference), 0, difference)
             return norm(difference) if np.isfinite(difference).all() else math.inf
 
-        size = size if math.isfinite(size) else norm(true[np.isfinite(true)])
+        size = size if math.isfinite(size) else norm(reference[np.isfinite(reference)])
         distance = distance_of(tensor)
-        if not distance or _NOISE * size < distance < tolerance * greatest:
-            return Blame()
+        if not distance or _NOISE_RATIO * size < distance < tolerance * greatest:
+            return ErrorCause()
         error = ratio(distance, size)
         self.worst_error = max(self.worst_error or 0.0, error)
         if error <= tolerance:
-            return Blame()
-        distances = {x: distance_of(memory.in_run(tensor, [x])) for x in memory.faulty}
+            return ErrorCause()
+        distances = {x: distance_of(storage.in_run(tensor, [x])) for x in storage.faulty}
         if proven := [fault for fault, each in distances.items() if each > tolerance * size]:
-            return Blame(proven)
-        if error <= _ROUNDING and not self._are_too_small:
-            return Blame()
-        return likeliest_cause(distance, distances, memory.inaccuracy)
+            return ErrorCause(proven)
+        if error <= _ROUNDING_ERROR and not self._are_too_small:
+            return ErrorCause()
+        return likeliest_cause(distance, distances, storage.inaccuracy)
 
 
 def _is_underflow(finding: Finding) -> bool:
@@ -146,6 +152,6 @@ def _is_underflow(finding: Finding) -> bool:
 
 
 def _survives_scaling(fault: Fault) -> bool:
-    """Whether a greater scale would leave it as it is."""
+    """Whether a larger loss scale would leave the fault in place."""
     kinds = (Kind.OVERFLOW, Kind.NAN)
     return any(each.kind in kinds or each.op_grad_info is None for each in fault.findings)

@@ -1,4 +1,4 @@
-"""Findings from one line in sibling scopes, which are shown once."""
+"""Groups the findings from one line in sibling scopes, so that they are shown once."""
 
 from collections.abc import Iterable
 
@@ -17,23 +17,23 @@ class Group:
 
     @property
     def first(self) -> Finding:
-        """The one that stands for them all."""
+        """The finding that represents the group."""
         return self.findings[0]
 
     @property
     def is_several(self) -> bool:
-        """Whether they are in more than one scope."""
+        """Whether the findings are in more than one scope."""
         return any(each.scope != self.first.scope for each in self.findings)
 
     @property
     def pattern(self) -> str:
-        """Their one scope, or the pattern of their scopes."""
+        """The findings' scope, or the pattern of their scopes if there are several."""
         scopes = [each.scope for each in self.findings]
         return pattern_for(scopes) if self.is_several else self.first.scope
 
     @property
     def how_often(self) -> str:
-        """As in ``3 times, in layers.*.norm``."""
+        """A phrase such as ``3 times, in layers.*.norm``."""
         where = f", in {printable(self.pattern)}" if self.is_several else ""
         return f"{len(self.findings):,} times{where}"
 
@@ -42,7 +42,7 @@ class Group:
 
 
 def grouped(findings: Iterable[Finding]) -> list[Group]:
-    """The groups, in the order of their first findings."""
+    """Return the groups, in the order of their first findings."""
     groups: dict[object, Group] = {}
     for each in findings:
         key = (each.location, each.what, each.kind, each.harmful, sibling_key(each.scope))

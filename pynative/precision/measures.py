@@ -1,4 +1,4 @@
-"""How far one array is from another. Call these with NumPy's warnings off."""
+"""Measures of the distance between two arrays. Call these with NumPy's warnings off."""
 
 import math
 
@@ -7,19 +7,19 @@ import numpy as np
 from ops.casting import Array, widen
 from pynative.tensor import Tensor
 
-_MASK = 1e4  # From this size up, a value may be a mask and not a magnitude.
-_HUGE = 100  # How many times the typical size makes an element huge.
-_NEGLIGIBLE = 0.01  # Beside huge elements, the others are taken to be at least this large.
-_SAMPLE = 4096  # About how many elements a median is taken from.
+_MASK_SIZE = 1e4  # A value at least this large may be a mask.
+_OUTLIER_RATIO = 100  # An element this many times the typical magnitude is an outlier.
+_MIN_ORDINARY_SIZE = 0.01  # When there are outliers, the other elements count as at least this.
+_MEDIAN_SAMPLE = 4096  # A median is taken from about this many elements.
 
 
 def values_of(tensor: Tensor) -> Array:
-    """A tensor's values, with narrow floats in float32."""
+    """Return a tensor's values, with narrow floats converted to float32."""
     return widen(tensor._values())
 
 
 def is_exact(x: Array) -> bool:
-    """Whether it holds ints or bools."""
+    """Whether an array holds ints or bools."""
     return x.dtype.kind in "biu"
 
 
@@ -29,7 +29,7 @@ def same(a: Array, b: Array) -> Array:
 
 
 def norm(x: Array) -> float:
-    """The L2 norm, which is finite if every element is."""
+    """Return the L2 norm, which is finite if every element is finite."""
     flat = np.ravel(x, "K")
     square = float(np.vdot(flat, flat).real)
     if not 1e-30 < square < math.inf and flat.any():  # The squares left the dtype's range.
@@ -40,55 +40,55 @@ def norm(x: Array) -> float:
 
 
 def ratio(error: float, size: float) -> float:
-    """An error relative to a size. Beside a size of 0, any error but 0 is infinite."""
+    """Return ``error / size``, where ``0 / 0`` is 0 and any other division by 0 is inf."""
     if not error:
         return 0.0
     return error / size if size else math.inf
 
 
 def finite_difference(x: Array, y: Array) -> Array:
-    """``x - y`` in floats, and 0 where that is not finite."""
+    """Return ``x - y`` in floats, with 0 wherever the difference is not finite."""
     difference = np.asarray(x.astype(np.float64) - y if is_exact(x) else x - y)
     is_finite = np.isfinite(difference)
     return difference if is_finite.all() else np.where(is_finite, difference, 0)
 
 
 def _ordinary(sizes: Array) -> Array | None:
-    """Which of some finite sizes are not huge, if a few are. A mask may be most of them."""
-    if not sizes.size or sizes.max() <= _HUGE:
+    """Select the sizes that are not outliers, or None if all are. Most sizes may be a mask."""
+    if not sizes.size or sizes.max() <= _OUTLIER_RATIO:
         return None
-    unmasked = sizes[sizes < _MASK]
+    unmasked = sizes[sizes < _MASK_SIZE]
     if not unmasked.size:
         return None
-    typical = float(np.median(unmasked[:: 1 + unmasked.size // _SAMPLE]))
-    ordinary: Array = sizes <= _HUGE * max(typical, 1)
+    typical = float(np.median(unmasked[:: 1 + unmasked.size // _MEDIAN_SAMPLE]))
+    ordinary: Array = sizes <= _OUTLIER_RATIO * max(typical, 1)
     return None if ordinary.all() else ordinary
 
 
 def typical_size(x: Array) -> float:
-    """The root mean square of the finite elements, masks aside."""
-    if x.size and x.real.min() > -_MASK and np.isfinite(x).all():
+    """Return the root mean square of the finite elements, ignoring mask values."""
+    if x.size and x.real.min() > -_MASK_SIZE and np.isfinite(x).all():
         return norm(x) / math.sqrt(x.size)
     finite = x[np.isfinite(x)]
-    unmasked = finite[finite.real > -_MASK]
+    unmasked = finite[finite.real > -_MASK_SIZE]
     counted = unmasked if unmasked.size else finite
     return norm(counted) / math.sqrt(counted.size) if counted.size else 0.0
 
 
-def relative_error(x: Array, true: Array) -> float:
-    """The relative L2 error: of all elements, or if it is greater, of those that are not huge.
+def relative_error(x: Array, reference: Array) -> float:
+    """Return the relative L2 error, with or without the outliers, whichever is larger.
 
-    It is inf if only one of them has some inf or NaN. For ints and bools it is the share of
-    elements that differ.
+    The error is inf if only one array has an inf or a NaN in some position. For ints and bools, the
+    error is the share of elements that differ.
     """
-    if x.shape != true.shape:
+    if x.shape != reference.shape:
         return math.inf
-    if is_exact(true):
-        return float(np.mean(x != true)) if true.size else 0.0
-    errors, sizes = np.ravel(x - true), np.abs(true).ravel()
+    if is_exact(reference):
+        return float(np.mean(x != reference)) if reference.size else 0.0
+    errors, sizes = np.ravel(x - reference), np.abs(reference).ravel()
     if not np.isfinite(errors).all():
         finite = np.isfinite(errors)
-        if not same(x, true).ravel()[~finite].all():
+        if not same(x, reference).ravel()[~finite].all():
             return math.inf
         errors, sizes = errors[finite], sizes[finite]
     error, size = norm(errors), norm(sizes)
@@ -97,40 +97,42 @@ def relative_error(x: Array, true: Array) -> float:
     ordinary = _ordinary(sizes)
     if ordinary is None:
         return error / size
-    least = _NEGLIGIBLE * math.sqrt(ordinary.sum())
+    least = _MIN_ORDINARY_SIZE * math.sqrt(ordinary.sum())
     return max(error / size, norm(errors[ordinary]) / max(norm(sizes[ordinary]), least))
 
 
-def far_from(x: Array, true: Array, tolerance: float) -> Array:
-    """The elements that are wrong by more than ``tolerance`` of their own or the typical size."""
-    if is_exact(true):
-        return np.asarray(x != true)
-    errors, sizes = np.abs(x - true), np.abs(true)
-    far = np.asarray(~(errors <= tolerance * sizes) | np.isinf(true))
+def far_from(x: Array, reference: Array, tolerance: float) -> Array:
+    """Return where ``abs(x - reference) > tolerance * (abs(reference) + its typical size)``."""
+    if is_exact(reference):
+        return np.asarray(x != reference)
+    errors, sizes = np.abs(x - reference), np.abs(reference)
+    far = np.asarray(~(errors <= tolerance * sizes) | np.isinf(reference))
     if far.any():
-        is_negligible = np.isfinite(true) & (errors <= tolerance * (sizes + typical_size(true)))
-        far &= ~(is_negligible | same(x, true))
+        is_close = np.isfinite(reference) & (
+            errors <= tolerance * (sizes + typical_size(reference))
+        )
+        far &= ~(is_close | same(x, reference))
     return far
 
 
-def has_faded(x: Array, true: Array) -> bool:
-    """Whether what is left of a fault is no more than the rounding of 16-bit floats.
+def is_negligible(x: Array, reference: Array) -> bool:
+    """Whether what remains of a fault is no larger than the rounding of 16-bit floats.
 
-    A zero in place of a tiny value has not faded yet: a logarithm or a division may follow.
+    A zero in place of a tiny value is not negligible, because a log or a division may follow.
     """
-    if is_exact(true):
+    if is_exact(reference):
         return False
-    differing = ~same(x, true)
-    wrong, right = x[differing], true[differing]
+    differing = ~same(x, reference)
+    wrong, right = x[differing], reference[differing]
     errors = np.abs(wrong - right)
     if not np.isfinite(errors).all() or not wrong.all():
         return False
     large = errors > 2.0**-11 * np.abs(right)
-    return not large.any() or bool(errors[large].max() <= 1e-5 * typical_size(true))
+    return not large.any() or bool(errors[large].max() <= 1e-5 * typical_size(reference))
 
 
 def magnitudes(x: Array) -> tuple[float, float] | None:
-    """The least size above 0 and the greatest finite one, if there are any."""
+    """Return the smallest nonzero magnitude and the largest finite magnitude, if there are any."""
     sizes = np.abs(x).ravel()
     least, most = (float(sizes.min()), float(sizes.max())) if sizes.size else (0.0, 0.0)
     if least > 0 and math.isfinite(most):

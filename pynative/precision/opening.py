@@ -1,4 +1,4 @@
-"""Finding the tensors in what a function returned."""
+"""Finds the tensors in a function's result."""
 
 import collections
 import dataclasses
@@ -29,9 +29,9 @@ _WITHOUT_TENSORS = (
 
 
 def leaves(result: Any) -> Iterator[Any]:
-    """What is inside containers, records and plain objects, in order.
+    """Yield the contents of nested containers, records and plain objects, in order.
 
-    The numbers inside a plain object are left out: they are more often counters than results.
+    Numbers inside a plain object are skipped, because they are more often counters than results.
     """
     seen: dict[int, Any] = {}
     waiting = [(result, False)]
@@ -49,7 +49,7 @@ def leaves(result: Any) -> Iterator[Any]:
 
 
 def holds_tensors(value: Any) -> bool:
-    """Whether it is a list with tensors in it, at any depth."""
+    """Whether a value is a list or a tuple that contains tensors, at any depth."""
     is_list = type(value) in (list, tuple)
     return is_list and any(isinstance(each, Tensor) or holds_tensors(each) for each in value)
 
@@ -58,8 +58,8 @@ def is_opaque(leaf: Any) -> bool:
     """Whether a leaf may hold tensors that ``leaves`` could not reach, as a closure may."""
     if isinstance(leaf, np.ndarray):
         return bool(leaf.dtype.hasobject)
-    is_torchs_own = any(is_torchs(leaf, each) for each in ("dtype", "device", "Generator"))
-    return not (isinstance(leaf, _WITHOUT_TENSORS) or is_array(leaf) or is_torchs_own)
+    is_torch_value = any(is_torchs(leaf, each) for each in ("dtype", "device", "Generator"))
+    return not (isinstance(leaf, _WITHOUT_TENSORS) or is_array(leaf) or is_torch_value)
 
 
 def _members_of_record(value: Any) -> Iterable[Any] | None:
@@ -75,7 +75,7 @@ def _members_of_record(value: Any) -> Iterable[Any] | None:
 
 
 def _members_of_object(value: Any) -> Iterable[Any] | None:
-    """The attributes of an instance of a class that is written in Python alone."""
+    """Return an object's attributes, if its class is written in Python alone."""
     if isinstance(value, _WITHOUT_TENSORS) or is_array(value) or isinstance(value, Iterator):
         return None
     constructor: object = type(value).__new__

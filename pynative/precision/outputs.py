@@ -7,59 +7,59 @@ import numpy as np
 
 from ops.casting import Array
 from pynative.dispatch import run_op
-from pynative.precision.faults import MOST_RUNS, Fault
+from pynative.precision.faults import MAX_RUNS, Fault
 from pynative.precision.measures import same, values_of
-from pynative.precision.shadows import Memory, put
+from pynative.precision.shadows import ShadowStorage, write_values
 from pynative.run_info import Operand
 from pynative.tensor import Tensor
 
 
 @attrs.define(eq=False)
-class Result:
-    """A tensor that a call made, or the part of one that it wrote."""
+class ShadowOutput:
+    """A tensor that a call created, or the part of a tensor that the call wrote."""
 
     tensor: Tensor
-    memory: Memory
+    storage: ShadowStorage
     source: int | Operand
-    """Its position among the outputs, or the operand that was written."""
+    """The position among the call's outputs, or the operand that was written."""
     index: Any = None
-    """For ``x[index] = value``, so that following a write costs the part, not the whole."""
+    """The index in ``x[index] = value``, so that only the written part is processed."""
 
     actual: Array = attrs.field(init=False)
-    """Its values in the real run."""
+    """The values in the real run."""
     expected: Array = attrs.field(init=False)
-    """From the real inputs, with nothing in 16 bits."""
-    true: Array = attrs.field(init=False)
-    """In the wide run."""
+    """The values computed from the real inputs, with nothing in 16 bits."""
+    reference: Array = attrs.field(init=False)
+    """The values in the reference run."""
     faulty: dict[Fault, Array] = attrs.Factory(dict)
-    """In each fault's run."""
+    """The values in each fault's run."""
 
     @property
     def is_written(self) -> bool:
-        """Whether its memory was there before the call."""
+        """Whether the storage existed before the call."""
         return isinstance(self.source, Operand)
 
     def part_of(self, whole: Tensor) -> Array:
-        """Its values, from a tensor that stands for ``tensor`` in some run."""
+        """Return this output's values from ``whole``, which is ``tensor`` in some run."""
         return values_of(whole if self.index is None else whole[self.index])
 
-    def store(self, mirror: Array, values: Array) -> None:
-        """Put its values into one of its memory's mirrors."""
-        target = self.memory.view(mirror, self.tensor)
+    def store(self, shadow: Array, values: Array) -> None:
+        """Write this output's values into one of its storage's shadows."""
+        target = self.storage.view(shadow, self.tensor)
         if self.index is None:
-            put(target, values)
+            write_values(target, values)
         else:
             run_op("setitem", target, self.index, values)
 
     def store_fault(self, fault: Fault, values: Array) -> None:
-        """Put its values in a fault's run. A new mirror is a whole copy, so a write makes few."""
-        memory, mirrors = self.memory, self.memory.faulty
-        if fault not in mirrors and self.is_written and len(mirrors) >= MOST_RUNS:
-            last, mirror = mirrors.popitem()
-            earlier = self.part_of(memory.view(mirror, self.tensor))
-            values = np.where(same(values, self.true), earlier, values)
+        """Store values in a fault's run. A new shadow is a full copy, so a write adds few."""
+        storage, shadows = self.storage, self.storage.faulty
+        if fault not in shadows and self.is_written and len(shadows) >= MAX_RUNS:
+            last, shadow = shadows.popitem()
+            earlier = self.part_of(storage.view(shadow, self.tensor))
+            values = np.where(same(values, self.reference), earlier, values)
             fault = Fault([], [last, fault])
-            mirrors[fault] = mirror
-        elif fault not in mirrors:
-            mirrors[fault] = memory.mirror().copy()
-        self.store(mirrors[fault], values)
+            shadows[fault] = shadow
+        elif fault not in shadows:
+            shadows[fault] = storage.ensure_reference().copy()
+        self.store(shadows[fault], values)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from ops.dtype import FLOATS, Number
 from pynative.debug.markup import document, table, text
-from pynative.precision.findings import Finding, Kind, figure
+from pynative.precision.findings import Finding, Kind, format_number
 from pynative.precision.grouping import Group, grouped
 from pynative.precision.verdict import Verdict
 
 VERSION = 2
 """Version 1 had no gaps, and a row for each finding."""
 
-_HEIGHT, _MARGIN = 360, 14  # Pixels. The width is the page's, so text keeps its size.
-_MOST_BARS, _MOST_MARKS, _MOST_ROWS = 400, 900, 200
-_LOW, _WIDE, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#c77c02"
+_HEIGHT, _MARGIN = 360, 14  # In pixels. The width follows the page, so text keeps its size.
+_MAX_BARS, _MAX_MARKS, _MAX_ROWS = 400, 900, 200
+_LOW, _FULL, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#c77c02"
 _MARKS = {
     True: f'<path d="M0 -8L8 0L0 8L-8 0Z" fill="{_HARMFUL}" stroke="Canvas" stroke-width="1.5"/>',
     False: f'<circle r="3" fill="Canvas" stroke="{_HARMLESS}" stroke-width="1.5"/>',
@@ -23,35 +23,39 @@ _MARKS = {
 
 
 def page_html(report: Verdict) -> str:
-    """One self-contained page."""
-    body = _body(report, _MOST_ROWS)
+    """Return a self-contained page."""
+    body = _body(report, _MAX_ROWS)
     return document("pynative audit", body, format_name="pynative-audit", version=VERSION)
 
 
 def notebook_html(report: Verdict) -> str:
-    """A fragment with no script and no style sheet."""
+    """Return a fragment with no script and no style sheet."""
     return f"<div>{_body(report, 10)}</div>"
 
 
-def _body(report: Verdict, most_rows: int) -> str:
+def _body(report: Verdict, max_rows: int) -> str:
     ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
     style = "font-family:monospace;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
     parts = [f'<pre style="{style}">{text(report)}</pre>']
     if report.gaps:
-        items = [f"<li>{text(each)}</li>" for each in report.gaps[:most_rows]]
+        items = [f"<li>{text(each)}</li>" for each in report.gaps[:max_rows]]
         parts += ["<h2>Gaps</h2>", f"<ul>{''.join(items)}</ul>"]
-        parts += _more(len(report.gaps) - most_rows, "report.gaps")
+        parts += _more(len(report.gaps) - max_rows, "report.gaps")
     if report.ranges:
-        parts += ["<h2>True magnitudes, op by op</h2>", _svg(report, ranked[:_MOST_MARKS]), _LEGEND]
+        parts += [
+            "<h2>Reference magnitudes, op by op</h2>",
+            _svg(report, ranked[:_MAX_MARKS]),
+            _LEGEND,
+        ]
     if groups := grouped(ranked):
-        header = ("verdict", "kind", "where", "line", "true value", "came as", "times", "scope")
-        rows = map(_row, groups[:most_rows])
+        header = ("verdict", "kind", "where", "line", "should be", "became", "times", "scope")
+        rows = map(_row, groups[:max_rows])
         findings = table((*header, "index", "count"), rows, figures=(*header[4:7], "count"))
         parts += [
             "<h2>Findings</h2>",
             f'<div style="overflow-x:auto;white-space:nowrap">{findings}</div>',
         ]
-        parts += _more(len(groups) - most_rows, "report.findings")
+        parts += _more(len(groups) - max_rows, "report.findings")
     return "\n".join(parts)
 
 
@@ -59,7 +63,7 @@ def _row(group: Group) -> tuple[object, ...]:
     first = group.first
     what = ("harmful" if first.harmful else "harmless", first.kind, first.what, first.location)
     where = (f"{len(group.findings):,}", group.pattern, list(first.index), f"{first.count:,}")
-    return (*what, *first.figures, *where)
+    return (*what, *first.formatted_values, *where)
 
 
 def _more(count: int, attribute: str) -> list[str]:
@@ -71,7 +75,7 @@ _LEGEND = "<p>{}</p>".format(
         f'<span style="color:{colour}">{mark}</span>&nbsp;{words.replace(" ", "&nbsp;")}'
         for colour, mark, words in (
             (_LOW, "&#9646;", "runs in 16 bits"),
-            (_WIDE, "&#9646;", "runs wider"),
+            (_FULL, "&#9646;", "runs wider"),
             (_HARMFUL, "&#9670;", "harmful"),
             (_HARMLESS, "&#9675;", "harmless"),
         )
@@ -86,12 +90,12 @@ def _limits(dtype: Number) -> dict[str, float]:
 
 def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
     ranges, limits = report.ranges, _limits(report.dtype)
-    if report.dtype.name == "bfloat16":  # Its limits are far from most values, and near each other.
+    if report.dtype.name == "bfloat16":  # Its two lower limits would overlap in the plot.
         del limits["least normal"]
     greatest = max(limits["greatest"], *(each.most for each in ranges))
     top = min(math.ceil(math.log10(greatest) + 0.5), math.ceil(math.log10(limits["greatest"])) + 6)
     bottom = math.floor(math.log10(limits["least"])) - 3
-    step = math.ceil(len(ranges) / _MOST_BARS)  # In a long run, one bar covers several ops.
+    step = math.ceil(len(ranges) / _MAX_BARS)  # In a long run, one bar covers several ops.
     bars = [ranges[start : start + step] for start in range(0, len(ranges), step)]
 
     def y(size: float) -> float:
@@ -105,17 +109,17 @@ def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
     for power in range(top, bottom - 1, -math.ceil((top - bottom) / 10)):
         parts.append(rule(10.0**power, 'opacity=".12"'))
         parts.append(f'<text x="-6" y="{y(10.0**power)}" dy="4" text-anchor="end">1e{power}</text>')
-    width = min(70 / len(bars), 2)  # Per cent, as is each x.
+    width = min(70 / len(bars), 2)  # A percentage, as is each x.
     spans = []
     for i, bar in enumerate(bars):
         peak, least = max(bar, key=lambda each: each.most), min(each.least for each in bar)
         x, high, low = (i + 0.5) / len(bars) * 100, y(peak.most) - 1, y(least) + 1
         spans.append((x, high, low))
-        sizes = f"{figure(least)} to {figure(peak.most)}"
+        sizes = f"{format_number(least)} to {format_number(peak.most)}"
         title = f"{peak.op_name} at {peak.location} {peak.scope}: {sizes}"
         parts.append(
             f'<rect x="{x - width / 2:.3f}%" width="{width:.3f}%" y="{high:.1f}" '
-            f'height="{low - high:.1f}" fill="{_LOW if peak.is_low else _WIDE}">'
+            f'height="{low - high:.1f}" fill="{_LOW if peak.is_low else _FULL}">'
             f"<title>{text(title)}</title></rect>"
         )
     parts += [rule(size, 'stroke-dasharray="5 4"') for size in limits.values()]
@@ -130,7 +134,7 @@ def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
         )
     for name, size in limits.items():
         parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="-2">{name}</text>')
-        parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="11">{figure(size)}</text>')
+        parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="11">{format_number(size)}</text>')
     results = "result" if len(ranges) == 1 else "results"
     caption = f"{len(ranges):,} {results}, in the order of the run, against {report.dtype}"
     return (

@@ -1,4 +1,4 @@
-"""The result of an audit, and its diagnosis in words."""
+"""The report of an audit, and its diagnosis as text."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from ops.dtype import FLOATS
 from pynative.debug.tables import printable
 from pynative.mode import covering
 from pynative.precision.advice import fix_for
-from pynative.precision.findings import Kind, figure
+from pynative.precision.findings import Kind, format_number
 from pynative.precision.grouping import Group, grouped
 from pynative.precision.plot import notebook_html, page_html
 from pynative.precision.verdict import Verdict
@@ -36,7 +36,7 @@ class Report(Verdict):
         if harmful:
             lines = [*_diagnosis(harmful[0]), f"Fix: {fix_for(self, harmful[0])}"]
         elif self.gaps:
-            lines = ["Inconclusive: the audit lost sight of values, so the result may be wrong."]
+            lines = ["Inconclusive: the audit lost track of values, so the result may be wrong."]
         elif self.findings or self.is_low:
             lines = [f"Clean. No culprit: nothing that {self.dtype} does changes the result."]
         else:
@@ -50,7 +50,9 @@ class Report(Verdict):
         if self.gradient_error and 0.01 < self.gradient_error < math.inf:
             lines.append(f"The worst layer's gradient is {self.gradient_error:.0%} from float32's.")
             if self.loss_scale is None:
-                lines[-1] += " On a small batch, ReLUs and maxima that rounding flips can do that."
+                lines[-1] += (
+                    " On a small batch, rounding can cause that by flipping ReLUs or maxima."
+                )
         return "\n".join([*lines, *map(self._unmatched_note, self.unmatched)])
 
     def _unmatched_note(self, pattern: str) -> str:
@@ -68,20 +70,23 @@ def _listed(lines: list[str], what: str) -> list[str]:
 def _diagnosis(group: Group) -> list[str]:
     culprit = group.first
     dtype, info = culprit.dtype, FLOATS[culprit.dtype]
-    limit = ""
-    if culprit.kind is Kind.OVERFLOW and culprit.magnitude > info.max / 2:
-        limit = f", and {dtype} ends at {figure(info.max)}"
+    problem, link = "are wrong", "but"
+    if culprit.kind is Kind.OVERFLOW:
+        problem = "overflow"
+        if culprit.magnitude > info.max / 2:
+            link = f"but {dtype}'s limit is {format_number(info.max)}, so"
     elif culprit.kind is Kind.UNDERFLOW:
-        limit = f", and {dtype} has nothing below {figure(info.smallest)}"
-    worst = f"The worst of {culprit.count:,} elements," if culprit.count > 1 else "Element"
-    place = f"{list(culprit.index)}{',' if culprit.count > 1 else ''}"
-    true, actual = culprit.figures
+        problem = "underflow"
+        link = f"but {dtype}'s smallest value is {format_number(info.smallest)}, so"
+    count = f"{culprit.count:,} elements {problem}. " if culprit.count > 1 else ""
+    reference, actual = culprit.formatted_values
     lines = [f"Culprit: {culprit.kind} in {culprit.what} at {culprit.location}"]
     if culprit.scope:
         lines.append(f"  in {printable(culprit.scope)}")
-    lines.append(f"  {worst} {place} is truly {true}{limit}. It came as {actual}.")
+    element = f"Element {list(culprit.index)}"
+    lines.append(f"  {count}{element} should be {reference}, {link} it became {actual}.")
     if culprit.magnified_by:
-        lines.append(f"  That first matters in {culprit.magnified_by}.")
+        lines.append(f"  The error first exceeds the tolerance in {culprit.magnified_by}.")
     if len(group.findings) > 1:
-        lines.append(f"  This line does so {group.how_often}.")
+        lines.append(f"  This line has the same problem {group.how_often}.")
     return lines

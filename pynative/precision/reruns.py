@@ -1,4 +1,4 @@
-"""Running a call again on other values, with nothing in 16 bits."""
+"""Reruns a call on shadow values, with nothing in 16 bits."""
 
 import math
 from collections.abc import Callable
@@ -21,28 +21,28 @@ _NEAR_THE_LIMIT = 0.9
 
 
 class RerunError(Exception):
-    """A call that cannot be followed. The message says why, as it reads after the op's name."""
+    """A call cannot be tracked. The message is the reason, worded to follow the op's name."""
 
 
-def bounds_at_the_limit(info: FrontendOpRunInfo, has_faults: bool) -> dict[Operand, float]:
-    """The bounds of a clamp to about float16's range, each with the one that lifts it.
+def unclamped_bounds(info: FrontendOpRunInfo, has_faults: bool) -> dict[Operand, float]:
+    """Map each bound of a clamp near float16's limit to the infinite bound that replaces it.
 
-    A program clamps so to hide an overflow, and would not in float32. It may also do so by a
-    comparison, which is lifted only on the upper side and beside a fault, to spare tests of masks.
+    A program clamps like that to hide an overflow, which float32 would not need. A comparison can
+    clamp too, but is unclamped only for an upper bound and after a fault, so mask tests still work.
     """
     op = info.op_def
     is_comparison = has_faults and op.answers_to(*_COMPARISONS)
     if not op.trusted or not (is_comparison or op.answers_to(*_CLAMPS)):
         return {}
-    limit, lifted = FLOATS[float16].overflows, {}
+    limit, unclamped = FLOATS[float16].overflows, {}
     for each in info.operands[1:] if op.answers_to("clip") else info.operands:
         if each.given.shape == () and each.spec.dtype.category is Kind.FLOAT:
             bound = float(each.value)
             is_upper = is_comparison or op.answers_to("minimum") or each.name.startswith("max")
             is_constant = each.given.weak or not is_comparison
             if is_constant and _NEAR_THE_LIMIT * limit <= (bound if is_upper else -bound) <= limit:
-                lifted[each] = math.copysign(math.inf, bound)
-    return lifted if len(lifted) < len(info.operands) else {}
+                unclamped[each] = math.copysign(math.inf, bound)
+    return unclamped if len(unclamped) < len(info.operands) else {}
 
 
 def reads_numbers(info: FrontendOpRunInfo) -> bool:
@@ -54,25 +54,27 @@ def reads_numbers(info: FrontendOpRunInfo) -> bool:
 
 
 def rerun(
-    info: FrontendOpRunInfo, tensor_for: Callable[[Operand], Tensor], lifted: dict[Operand, float]
+    info: FrontendOpRunInfo,
+    tensor_for: Callable[[Operand], Tensor],
+    unclamped: dict[Operand, float],
 ) -> list[Tensor]:
-    """The call's outputs from other tensors."""
+    """Return the call's outputs when ``tensor_for`` supplies its tensors."""
     op = info.op_def
     values = {
         each: tensor_for(each) if isinstance(each.value, Tensor) else each.value
         for each in info.operands
     }
     if reads_numbers(info):
-        values[info.operands[0]] = info.args[0]  # It was rounded as it was read.
-    for each, bound in lifted.items():
+        values[info.operands[0]] = info.args[0]  # The operand was rounded when it was read.
+    for each, bound in unclamped.items():
         is_tensor = op.is_torch and isinstance(each.value, Tensor)
         values[each] = wrap(np.array(bound, np.float32)) if is_tensor else bound
     attributes = {
-        name: _widened(value) if name == "dtype" or op.is_torch else value
+        name: _widen_attribute(value) if name == "dtype" or op.is_torch else value
         for name, value in info.attrs.items()
     }
     try:
-        if op.is_torch:  # Torch promotes for itself.
+        if op.is_torch:  # Torch does its own promotion.
             arrays = {each: getattr(value, "_data", value) for each, value in values.items()}
             args, kwargs = info.call_with(arrays.__getitem__, attributes)
             return list(map(wrap, op.kernel(*args, **kwargs)))
@@ -86,7 +88,7 @@ def rerun(
     return [each for each in members if isinstance(each, Tensor)]
 
 
-def _widened(attribute: Any) -> Any:
+def _widen_attribute(attribute: Any) -> Any:
     if isinstance(attribute, list):
-        return list(map(_widened, attribute))
+        return list(map(_widen_attribute, attribute))
     return widened(attribute) if isinstance(attribute, Number) else attribute

@@ -1,4 +1,4 @@
-"""Running a function under an audit."""
+"""Runs a function under an audit."""
 
 import inspect
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from ops.errors import DispatchTypeError, shown
 from pynative.call_site import caller
-from pynative.debug.torch_objects import wrapped_if_torchs
+from pynative.debug.torch_objects import wrap_if_torch
 from pynative.precision.auditor import Auditor
 from pynative.precision.report import Report
 
@@ -14,17 +14,17 @@ from pynative.precision.report import Report
 def call_through(
     name: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """``fn``'s result. A generator is run to its end, and gives a list."""
+    """Return ``fn``'s result. A generator is run to its end, and gives a list."""
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise DispatchTypeError(
             f"{name}: fn must be a plain function or a generator, not {shown(fn)}."
         )
-    result = wrapped_if_torchs(fn)(*args, **kwargs)
+    result = wrap_if_torch(fn)(*args, **kwargs)
     return list(result) if inspect.isgenerator(result) else result
 
 
 def audit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
-    """What ``pn.audit`` does."""
+    """Implement ``pn.audit``."""
     auditor = Auditor(caller())
     try:
         with auditor:

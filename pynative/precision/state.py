@@ -1,4 +1,4 @@
-"""All that an audit has learnt so far, and deciding which of its findings are harmful."""
+"""The state of a running audit, and the rules that decide which findings are harmful."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ from pynative.precision.measures import (
     typical_size,
     values_of,
 )
-from pynative.precision.shadows import Memories, Memory, put
+from pynative.precision.shadows import ShadowStorage, ShadowTable, write_values
 from pynative.run_info import Location
 from pynative.tensor import Tensor
 
@@ -28,8 +28,8 @@ _FLOAT32_NOISE = 2.0**-20
 
 
 @attrs.frozen
-class Blame:
-    """Why some values are wrong: faults, or else lost digits. It is false if they are right."""
+class ErrorCause:
+    """Why some values are wrong: faults, or else lost digits. False if the values are right."""
 
     faults: list[Fault] = attrs.Factory(list)
     inaccuracy: Inaccuracy | None = None
@@ -41,203 +41,225 @@ class Blame:
 
 def likeliest_cause(
     error: float, errors: dict[Fault, float], inaccuracy: Inaccuracy | None
-) -> Blame:
-    """Where no fault explains an error alone: the one that does most, or else the rounding."""
+) -> ErrorCause:
+    """When no single fault explains an error, pick the fault that adds most, or else rounding."""
     worst = max(errors, key=errors.__getitem__, default=None)
     if worst is not None and (inaccuracy is None or errors[worst] > error / 2):
-        return Blame([worst])
-    return Blame(inaccuracy=inaccuracy, is_unexplained=inaccuracy is None)
+        return ErrorCause([worst])
+    return ErrorCause(inaccuracy=inaccuracy, is_unexplained=inaccuracy is None)
 
 
 @attrs.frozen
 class _Written:
-    """Memory that outlives the function, as it was before the first write."""
+    """The values, before the first write, of a storage that outlives the function."""
 
     tensor: Tensor
-    """It keeps the memory alive."""
+    """Keeps the storage alive."""
     real: Array
-    wide: Array
+    reference: Array
 
 
-class Ledger:
-    """The findings, gaps and ranges, and the other runs' values."""
+class AuditState:
+    """The findings, gaps and ranges so far, and the shadow values."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        """The line of the run as a whole."""
-        self.memories = Memories()
+        """The line that started the run."""
+        self.storages = ShadowTable()
         self.findings: dict[Finding, None] = {}
         self.gaps: dict[Gap, None] = {}
         self.ranges: list[Range] = []
-        self.lows: dict[Number, None] = {}
+        self.low_dtypes: dict[Number, None] = {}
         """The narrow dtypes that calls have rounded to."""
-        self.lingering: set[Fault] = set()
-        """The faults that left a trace, however small, where they were last seen."""
-        self.unused: dict[Memory | None, Blame] = {}
-        """By its memory, what is wrong with each tensor that no op has used yet."""
+        self.unabsorbed: set[Fault] = set()
+        """The faults that still changed a value, however slightly, when they were last seen."""
+        self.unused: dict[ShadowStorage | None, ErrorCause] = {}
+        """For each wrong tensor that no op has used yet, the cause, by the tensor's storage."""
         self.weights: dict[object, tuple[object, list[Finding]]] = {}
-        """For each cast of a Parameter: which version of it was looked at, and what was found."""
+        """For each cast of a Parameter, the version that was checked and the findings."""
         self.repeats_passed: Counter[object] = Counter()
-        """For a user's op on one line, how many repeats gave the same answer. -1 if one did not."""
-        self._written: dict[Memory, _Written] = {}
+        """For a user's op on one line, how many repeats agreed, or -1 if a repeat differed."""
+        self._written: dict[ShadowStorage, _Written] = {}
         self._reasons: set[str] = set()
-        self._condemned: set[Fault] = set()
+        self._marked_faults: set[Fault] = set()
 
     @property
     def dtype(self) -> Number:
-        """The narrow dtype of the run. Of several, the one with the least range."""
-        return min(self.lows, key=lambda each: FLOATS[each].max, default=float16)
+        """The narrow dtype of the run. If there are several, the one with the smallest range."""
+        return min(self.low_dtypes, key=lambda each: FLOATS[each].max, default=float16)
 
     @property
     def tolerance(self) -> float:
         """The relative error that rounding may cause."""
-        return max(TOLERANCE[each] for each in self.lows or [float16])
+        return max(TOLERANCE[each] for each in self.low_dtypes or [float16])
 
     def add_gap(self, location: Location, reason: str, once: bool = False) -> None:
-        """Note that a value was lost from sight. With ``once``, a reason is noted at one place."""
+        """Note that a value could not be tracked. With ``once``, a repeated reason is ignored."""
         if not (once and reason in self._reasons):
             self._reasons.add(reason)
             self.gaps[Gap(location, reason)] = None
 
-    def take_in_outside_writes(self, tensor: Tensor, location: Location) -> None:
-        """Before a tensor is used, give every run what NumPy has written into it."""
-        memory = self.memories.find(tensor)
-        if memory and memory.take_in_outside_writes(tensor) and tensor.dtype in NARROW:
+    def sync_external_writes(self, tensor: Tensor, location: Location) -> None:
+        """Before a tensor is used, copy what NumPy has written into it to every shadow."""
+        storage = self.storages.find(tensor)
+        if storage and storage.sync_external_writes(tensor) and tensor.dtype in NARROW:
             self.add_gap(location, f"a {tensor.dtype} tensor had been written through NumPy")
 
-    def blame(
-        self, actual: Array, true: Array, faulty: dict[Fault, Array], inaccuracy: Inaccuracy | None
-    ) -> Blame:
-        """Why ``actual`` is wrong, given its values in each fault's run."""
+    def find_cause(
+        self,
+        actual: Array,
+        reference: Array,
+        faulty: dict[Fault, Array],
+        inaccuracy: Inaccuracy | None,
+    ) -> ErrorCause:
+        """Find why ``actual`` is wrong, given its values in each fault's run."""
         tolerance = self.tolerance
-        error = relative_error(actual, true)
-        far = far_from(actual, true, tolerance) if faulty else np.False_
+        error = relative_error(actual, reference)
+        far = far_from(actual, reference, tolerance) if faulty else np.False_
         if error <= tolerance and not far.any():
-            return Blame()
-        errors = {fault: relative_error(values, true) for fault, values in faulty.items()}
+            return ErrorCause()
+        errors = {fault: relative_error(values, reference) for fault, values in faulty.items()}
         proven = [
             fault
             for fault, values in faulty.items()
             if min(error, errors[fault]) > tolerance
-            or (far & far_from(values, true, tolerance)).any()
+            or (far & far_from(values, reference, tolerance)).any()
         ]
         if proven or error <= tolerance:
-            return Blame(proven)
+            return ErrorCause(proven)
         return likeliest_cause(error, errors, inaccuracy)
 
-    def blame_in(self, tensor: Tensor, is_result: bool = False) -> Blame:
-        """Why a tensor is wrong."""
-        memory = self.memories.find(tensor)
-        if memory is None or memory.wide is None:
-            return Blame()
-        true = values_of(memory.in_run(tensor))
-        faulty = {each: values_of(memory.in_run(tensor, [each])) for each in memory.faulty}
+    def find_cause_in(self, tensor: Tensor, is_result: bool = False) -> ErrorCause:
+        """Find why a tensor is wrong."""
+        storage = self.storages.find(tensor)
+        if storage is None or storage.reference is None:
+            return ErrorCause()
+        reference = values_of(storage.in_run(tensor))
+        faulty = {each: values_of(storage.in_run(tensor, [each])) for each in storage.faulty}
         if is_result:
-            self._note_lingering(faulty, true)
-        return self.blame(values_of(tensor), true, faulty, memory.inaccuracy)
+            self._note_unabsorbed(faulty, reference)
+        return self.find_cause(values_of(tensor), reference, faulty, storage.inaccuracy)
 
-    def is_wrong(self, memory: Memory) -> bool:
-        """Whether a whole block of memory is wrong."""
-        owner = memory.owner()  # It must stay alive while it is read.
-        if owner is None or memory.wide is None or has_moved(owner):
+    def is_wrong(self, storage: ShadowStorage) -> bool:
+        """Whether a storage, taken as a whole, is wrong."""
+        owner = storage.owner()  # This reference keeps the memory alive while it is read.
+        if owner is None or storage.reference is None or has_moved(owner):
             return False
-        return bool(self.blame(memory.real(), memory.wide, memory.faulty, memory.inaccuracy))
+        return bool(
+            self.find_cause(
+                storage.read_real(), storage.reference, storage.faulty, storage.inaccuracy
+            )
+        )
 
-    def judge(self, tensor: Tensor) -> None:
-        """Count a tensor as a result."""
-        self.condemn(self.blame_in(tensor, is_result=True))
+    def check_output(self, tensor: Tensor) -> None:
+        """Treat a tensor as a result: if it is wrong, the cause is harmful."""
+        self.mark_harmful(self.find_cause_in(tensor, is_result=True))
 
-    def condemn(self, blame: Blame) -> None:
-        """Mark findings as harmful."""
-        if blame.is_unexplained:
+    def mark_harmful(self, cause: ErrorCause) -> None:
+        """Mark the findings behind a cause as harmful."""
+        if cause.is_unexplained:
             reason = "a value differs from float32's, and no op was seen to cause it"
             self.add_gap(self.location, reason)
-        self.lingering.update(blame.faults)
-        proven = [finding for fault in blame.faults for finding in fault.findings]
-        # Faults that shared a run are presumed harmful, but never ahead of one that is proven so.
+        self.unabsorbed.update(cause.faults)
+        proven = [finding for fault in cause.faults for finding in fault.findings]
+        # Faults that shared a run are presumed harmful, unless they precede a proven fault.
         first = min((each.serial for each in proven), default=-1)
-        shared = list(findings_of((each for each in blame.faults if each.parts), self._condemned))
+        shared = list(
+            findings_of((each for each in cause.faults if each.parts), self._marked_faults)
+        )
         presumed = [x for x in shared if x.serial > first and x.kind is not Kind.UNDERFLOW]
-        lost = []
-        if blame.inaccuracy is not None:
-            lost = [blame.inaccuracy.finding]
-            lost[0].magnified_by = lost[0].magnified_by or blame.inaccuracy.magnified_by
-        for finding in [*proven, *presumed, *lost] or shared:
+        inaccurate = []
+        if cause.inaccuracy is not None:
+            finding = cause.inaccuracy.finding
+            finding.magnified_by = finding.magnified_by or cause.inaccuracy.magnified_by
+            inaccurate.append(finding)
+        for finding in [*proven, *presumed, *inaccurate] or shared:
             finding.harmful = True
             self.findings[finding] = None
 
-    def accept(self, tensor: Tensor) -> None:
-        """Have every run go on from a tensor's real values, which have been judged."""
-        memory = self.memories.find(tensor)
-        if memory is None or memory.wide is None:
+    def reset_shadows(self, tensor: Tensor) -> None:
+        """Make every run continue from a tensor's real values, which have been checked."""
+        storage = self.storages.find(tensor)
+        if storage is None or storage.reference is None:
             return
-        self.unused.pop(memory, None)
-        self._written.pop(memory, None)
-        if memory.is_all(tensor):
-            memory.wide, memory.faulty, memory.seen, memory.inaccuracy = None, {}, None, None
+        self.unused.pop(storage, None)
+        self._written.pop(storage, None)
+        if storage.is_covered_by(tensor):
+            storage.reference, storage.faulty, storage.last_seen, storage.inaccuracy = (
+                None,
+                {},
+                None,
+                None,
+            )
             return
-        for mirror in (memory.wide, *memory.faulty.values()):
-            put(memory.view(mirror, tensor), values_of(tensor))
+        for shadow in (storage.reference, *storage.faulty.values()):
+            write_values(storage.view(shadow, tensor), values_of(tensor))
 
     def before_write(self, tensor: Tensor) -> None:
-        """Mirror a write's target. A Parameter, or memory from outside, is then a result."""
-        memory = self.memories.of(tensor)
-        wide = memory.mirror()
-        outlives = memory.made_at is None or tensor._master is not None
-        if outlives and memory not in self._written:
-            self._written[memory] = _Written(tensor, memory.real(), wide.copy())
+        """Shadow a write's target. A Parameter or a pre-existing tensor then counts as a result."""
+        storage = self.storages.of(tensor)
+        reference = storage.ensure_reference()
+        outlives = storage.created_at is None or tensor._master is not None
+        if outlives and storage not in self._written:
+            self._written[storage] = _Written(tensor, storage.read_real(), reference.copy())
 
     def replace(self, old: Tensor, new: Tensor) -> None:
-        """Count a tensor as written, from the values of another that lies as it does."""
-        was, now = self.memories.of(old), self.memories.of(new)
-        if was.is_all(old) and now.is_all(new) and old._data.strides == new._data.strides:
-            before = self._written.pop(was, None) or _Written(old, was.real(), was.mirror().copy())
+        """Treat ``new`` as ``old`` after a write, if the two have the same layout."""
+        was, now = self.storages.of(old), self.storages.of(new)
+        if (
+            was.is_covered_by(old)
+            and now.is_covered_by(new)
+            and old._data.strides == new._data.strides
+        ):
+            before = self._written.pop(was, None) or _Written(
+                old, was.read_real(), was.ensure_reference().copy()
+            )
             self._written[now] = attrs.evolve(before, tensor=new)
 
-    def judge_writes(self) -> Iterable[Memory]:
-        """Count each written memory that outlives the function as a result, and give them all."""
-        for memory, before in self._written.items():
+    def check_writes(self) -> Iterable[ShadowStorage]:
+        """Check each written storage that outlives the function, and return those storages."""
+        for storage, before in self._written.items():
             if has_moved(before.tensor._data):
                 self.add_gap(self.location, "a tensor that was written has since been resized")
             else:
-                self.condemn(self._blame_for_write(memory, before))
+                self.mark_harmful(self._find_cause_in_write(storage, before))
         return self._written
 
-    def _blame_for_write(self, memory: Memory, before: _Written) -> Blame:
-        """First by the new values, and then by the change that the writes should have made."""
-        real, wide = memory.real(), memory.mirror()
-        changed = ~(same(real, before.real) & same(wide, before.wide))
-        if memory.seen is not None:
-            changed &= same(real, memory.seen)  # The rest was written with no op.
-        if not is_exact(wide):  # As in a result, what is nothing beside the rest does not count.
-            least = _FLOAT32_NOISE * typical_size(wide)
-            changed &= ~(np.maximum(np.abs(real), np.abs(wide)) < least)
-        actual, true = real[changed], wide[changed]
-        faulty = {fault: mirror[changed] for fault, mirror in memory.faulty.items()}
-        self._note_lingering(faulty, true)
-        blame = self.blame(actual, true, faulty, memory.inaccuracy)
-        if blame or true.dtype.kind not in "fc":
-            return blame
+    def _find_cause_in_write(self, storage: ShadowStorage, before: _Written) -> ErrorCause:
+        """Check the new values first, and then the change that the writes should have made."""
+        real, shadow = storage.read_real(), storage.ensure_reference()
+        changed = ~(same(real, before.real) & same(shadow, before.reference))
+        if storage.last_seen is not None:
+            changed &= same(real, storage.last_seen)  # The rest was written outside any op.
+        if not is_exact(shadow):  # As in a result, relatively tiny elements do not count.
+            least = _FLOAT32_NOISE * typical_size(shadow)
+            changed &= ~(np.maximum(np.abs(real), np.abs(shadow)) < least)
+        actual, reference = real[changed], shadow[changed]
+        faulty = {fault: each[changed] for fault, each in storage.faulty.items()}
+        self._note_unabsorbed(faulty, reference)
+        cause = self.find_cause(actual, reference, faulty, storage.inaccuracy)
+        if cause or reference.dtype.kind not in "fc":
+            return cause
 
-        was, truly_was = before.real[changed], before.wide[changed]
-        is_finite = np.isfinite(true - truly_was)
-        true_change = np.where(is_finite, true - truly_was, 0)
-        if norm(true_change) <= _FLOAT32_NOISE * norm(true[is_finite]):
-            return blame
-        changes = {fault: np.where(is_finite, x - truly_was, 0) for fault, x in faulty.items()}
-        change = np.where(is_finite, actual - was, 0)
-        return self.blame(change, true_change, changes, memory.inaccuracy)
+        old_actual, old_reference = before.real[changed], before.reference[changed]
+        is_finite = np.isfinite(reference - old_reference)
+        reference_change = np.where(is_finite, reference - old_reference, 0)
+        if norm(reference_change) <= _FLOAT32_NOISE * norm(reference[is_finite]):
+            return cause
+        changes = {fault: np.where(is_finite, x - old_reference, 0) for fault, x in faulty.items()}
+        change = np.where(is_finite, actual - old_actual, 0)
+        return self.find_cause(change, reference_change, changes, storage.inaccuracy)
 
-    def _note_lingering(self, faulty: dict[Fault, Array], true: Array) -> None:
-        self.lingering.update(fault for fault, x in faulty.items() if not same(x, true).all())
+    def _note_unabsorbed(self, faulty: dict[Fault, Array], reference: Array) -> None:
+        self.unabsorbed.update(fault for fault, x in faulty.items() if not same(x, reference).all())
 
     def unabsorbed_overflows(self) -> list[Finding]:
-        """The overflows without which the result would not be exactly the same."""
-        return [each for each in findings_of(self.lingering, set()) if each.kind is Kind.OVERFLOW]
+        """Return the overflows that change the result, however slightly."""
+        return [each for each in findings_of(self.unabsorbed, set()) if each.kind is Kind.OVERFLOW]
 
     def release(self) -> None:
-        """Free the other runs' values."""
-        self.memories.clear()
+        """Free the shadow values."""
+        self.storages.clear()
         self.weights.clear()
         self.unused.clear()
         self._written.clear()

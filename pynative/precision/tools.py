@@ -11,11 +11,11 @@ if TYPE_CHECKING:
 
 
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
-    """Call ``fn`` once, under the autocast in force, and find what 16-bit floats do to its result.
+    """Call ``fn`` once, under the current autocast, and find what 16-bit floats do to its result.
 
-    ``report.ok`` says that every value was followed and nothing harmful happened. Otherwise there
-    is a ``report.culprit``, or there are ``report.gaps``. What ``fn`` writes ends as after one
-    plain call. ``fn`` may be a ``torch.nn.Module``, or come from ``pn.torch.wrap``.
+    ``report.ok`` means that every value was tracked and nothing harmful happened. Otherwise see
+    ``report.culprit`` or ``report.gaps``. Tensors that ``fn`` writes end up as after one plain
+    call. ``fn`` may be a ``torch.nn.Module``, or come from ``pn.torch.wrap``.
     """
     from pynative.precision import running
 
@@ -31,10 +31,10 @@ def tune_autocast(
     level: Literal["auto", "all"] = "auto",
     **kwargs: Any,
 ) -> autocast:
-    """An autocast that keeps little in float32, and ``fn``'s result within ``rtol`` of float32's.
+    """Find an autocast that keeps little in float32, with results within ``rtol`` of float32's.
 
-    It keeps scopes, and ops where no scope will do, leaves no overflow that is not absorbed, and
-    prints as code to paste. ``fn`` is called several times, and what its ops write is undone.
+    The policy keeps scopes, or ops where no scope is enough. It leaves no unabsorbed overflow, and
+    prints as code to paste. ``fn`` is called several times, and its ops' writes are rolled back.
     """
     from pynative.precision.tuning import tune
 

@@ -1,4 +1,4 @@
-"""The tuner's trials: a function under one choice of what to keep in float32, against float32."""
+"""The tuner's trials. Each runs the function under one policy, and compares it with float32."""
 
 import math
 import sys
@@ -20,29 +20,29 @@ from pynative.precision import threads
 from pynative.precision.auditor import Auditor, check_on_cpu, has_16_bit_weights
 from pynative.precision.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.precision.opening import leaves
-from pynative.precision.state import Ledger
+from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor, wrap
 
-Place = tuple[str, str]
+ScopedOp = tuple[str, str]
 """A scope and an op's name."""
 
 
-class Keep(NamedTuple):
-    """One thing that can be kept in float32."""
+class Candidate(NamedTuple):
+    """A group of scopes, or an op, that the tuner may keep in float32."""
 
     what: Literal["scope", "op"]
     names: tuple[str, ...]
     """``keep_float32`` patterns, or an op's name."""
 
 
-class _Watch(Scope[None]):
-    """Undoes a trial's writes, and tells ``seen`` of each finished call."""
+class _Rollback(Scope[None]):
+    """Rolls back a trial's writes, and passes each finished call to ``on_call``."""
 
-    def __init__(self, seen: Callable[[FrontendOpRunInfo], None]) -> None:
-        self._seen = seen
+    def __init__(self, on_call: Callable[[FrontendOpRunInfo], None]) -> None:
+        self._on_call = on_call
         self._saved: dict[int, tuple[Tensor, Array]] = {}
         self._in_torch: dict[object, Callable[[], object]] = {}
 
@@ -54,7 +54,7 @@ class _Watch(Scope[None]):
         check_on_cpu("tune_autocast", info)
         if info.stage == "execute":
             with np.errstate(all="ignore"):
-                self._seen(info)
+                self._on_call(info)
             return
         for tensor in (each.value for each in info.operands if each.input_rule.write):
             if id(tensor) not in self._saved and tensor._data.flags.writeable:
@@ -64,7 +64,9 @@ class _Watch(Scope[None]):
         UNDO.reset(self._token)
         for restore in self._in_torch.values():
             restore()
-        for tensor, data in reversed(self._saved.values()):  # Views overlap, so the oldest last.
+        for tensor, data in reversed(
+            self._saved.values()
+        ):  # Views overlap, so restore the oldest last.
             if not has_moved(tensor._data):
                 tensor._data[...] = data
             if tensor._master is not None:
@@ -72,36 +74,36 @@ class _Watch(Scope[None]):
 
 
 class Trials:
-    """Runs of one function. The first is in float32, and is what the others are held to."""
+    """The runs of one function. The first run is in float32, and is the reference for the rest."""
 
     def __init__(self, run: Callable[[], Any], dtype: Number, level: Any, rtol: float) -> None:
         self.run, self.dtype, self.level, self.rtol = run, dtype, level, rtol
-        self.errors: dict[frozenset[Keep], float] = {}
-        self.peaks: dict[Place, float] = {}
-        """The greatest size that the float32 run has going in or out, in the order of the run."""
-        self.low: dict[Place, None] = {}
-        """The places that have run in 16 bits."""
-        self.tolerated: set[Place] = set()
-        """The places whose overflow nothing can cure."""
-        self._overflows: dict[frozenset[Keep], set[Place]] = {}
+        self.errors: dict[frozenset[Candidate], float] = {}
+        self.peaks: dict[ScopedOp, float] = {}
+        """Each op's largest input or output magnitude in float32, in the order of the run."""
+        self.low_ops: dict[ScopedOp, None] = {}
+        """The ops that have run in 16 bits."""
+        self.tolerated: set[ScopedOp] = set()
+        """The ops whose overflow no policy can prevent."""
+        self._overflows: dict[frozenset[Candidate], set[ScopedOp]] = {}
         self._weights_peaks: dict[object, float] = {}
         self._may_overflow = False
-        self.strays = Ledger(caller())
-        """Its gaps are the ops in other threads, which no cure reaches."""
-        threads.start_watching(self.strays)
+        self.other_threads = AuditState(caller())
+        """Lists the ops that ran in other threads, where the autocast policy does not apply."""
+        threads.start_watching(self.other_threads)
         try:
             self.reference = self.in_float32(self._note_peak)
         finally:
-            threads.stop_watching(self.strays)
+            threads.stop_watching(self.other_threads)
 
     def in_float32(
-        self, seen: Callable[[FrontendOpRunInfo], None] = lambda info: None
+        self, on_call: Callable[[FrontendOpRunInfo], None] = lambda info: None
     ) -> list[Array]:
-        """The results with every op in float32."""
-        return self._outcome(autocast(float32, level="all"), seen)
+        """Return the results with every op in float32."""
+        return self._outcome(autocast(float32, level="all"), on_call)
 
-    def scope_for(self, kept: list[Keep]) -> autocast:
-        """The autocast that keeps these."""
+    def policy_for(self, kept: list[Candidate]) -> autocast:
+        """Return the autocast that keeps these candidates in float32."""
         return autocast(
             self.dtype,
             level=self.level,
@@ -110,45 +112,47 @@ class Trials:
         )
 
     def error_of(self, outcome: list[Array]) -> float:
-        """The relative error of a trial's worst result."""
+        """Return the relative error of a trial's worst result."""
         if len(outcome) != len(self.reference):
             return math.inf
         with np.errstate(all="ignore"):
             return max(map(relative_error, outcome, self.reference))
 
-    def passes(self, kept: list[Keep]) -> bool:
-        """Whether the results are near enough, and no overflow is left that is not absorbed."""
+    def passes(self, kept: list[Candidate]) -> bool:
+        """Whether the results are within ``rtol``, and every avoidable overflow is absorbed."""
         overflows = self.overflows_left(kept)
         return overflows is not None and overflows <= self.tolerated
 
-    def overflows_left(self, kept: list[Keep]) -> set[Place] | None:
-        """Where an overflow is not absorbed. None if the results are not near enough anyway."""
+    def overflows_left(self, kept: list[Candidate]) -> set[ScopedOp] | None:
+        """Return the ops with an unabsorbed overflow, or None if the error exceeds ``rtol``."""
         key = frozenset(kept)
         if key not in self.errors:
             self._may_overflow = False
             try:
-                error = self.error_of(self._outcome(self.scope_for(kept), self._note_low))
+                error = self.error_of(self._outcome(self.policy_for(kept), self._note_low))
                 if error <= self.rtol:
                     self._overflows[key] = self._audit(kept) if self._may_overflow else set()
-            except Exception as failure:  # A NaN may trip the function in any way.
+            except Exception as failure:  # A NaN may make the function raise anything.
                 reraise_if_from_signal(failure)
                 error = math.inf
             self.errors[key] = error
             progress(f"trial {len(self.errors)} keeps {len(kept)}: error {error:.2g}")
         return self._overflows.get(key)
 
-    def _audit(self, kept: list[Keep]) -> set[Place]:
+    def _audit(self, kept: list[Candidate]) -> set[ScopedOp]:
         auditor = Auditor(caller())
-        with self.scope_for(kept), _Watch(lambda info: None):
+        with self.policy_for(kept), _Rollback(lambda info: None):
             with auditor:
                 result = self.run()
             auditor.conclude(result)
-        return {(each.scope, each.op_name) for each in auditor.ledger.unabsorbed_overflows()}
+        return {(each.scope, each.op_name) for each in auditor.state.unabsorbed_overflows()}
 
-    def _outcome(self, scope: autocast, seen: Callable[[FrontendOpRunInfo], None]) -> list[Array]:
+    def _outcome(
+        self, scope: autocast, on_call: Callable[[FrontendOpRunInfo], None]
+    ) -> list[Array]:
         arrays: list[Array] = []
         counts: list[Array] = []
-        with scope, _Watch(seen):
+        with scope, _Rollback(on_call):
             for leaf in map(as_ours, leaves(self.run())):
                 if is_array(leaf) or isinstance(leaf, int | float | complex):
                     array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)
@@ -160,24 +164,24 @@ class Trials:
         if policy is not None and policy.dtype in HALVES:
             raise DispatchValueError(
                 f"tune_autocast: fn opens its own autocast, around {info.op_name} at "
-                f"{info.location}, and that overrides every cure.\n"
-                "Tune the code inside it, and put the cure in its place."
+                f"{info.location}, and that overrides every policy.\n"
+                "Tune the code inside that autocast, and replace it with the tuned policy."
             )
         if info.op_def.is_torch:
-            _check_torch_is_wide(info)
-        place = _place_of(info)
-        self.peaks.setdefault(place, 0.0)
+            _check_torch_is_float32(info)
+        scoped_op = _scoped_op_of(info)
+        self.peaks.setdefault(scoped_op, 0.0)
         if info.op_def.autocast == "never":
             return
         for each in (*[operand.value for operand in info.operands], *info.outputs):
             if isinstance(each, Tensor) and each._master is None:
-                self.peaks[place] = max(self.peaks[place], _peak(each))
+                self.peaks[scoped_op] = max(self.peaks[scoped_op], _peak(each))
 
     def _note_low(self, info: FrontendOpRunInfo) -> None:
-        """A quick look, which may take a mask for an overflow. An audit then decides."""
+        """Check quickly for overflows. A mask may look like one, so an audit confirms them."""
         is_low = any(each.spec.dtype in HALVES for each in info.operands)
         if is_low and info.op_def.autocast != "never":
-            self.low[_place_of(info)] = None
+            self.low_ops[_scoped_op_of(info)] = None
         if self._may_overflow:
             return
         written = [each.value for each in info.operands if each.input_rule.write]
@@ -196,24 +200,24 @@ class Trials:
             return abs(value)  # type: ignore[no-any-return]
         if value._master is None:
             return _peak(value)
-        if value._master not in self._weights_peaks:  # A weight is looked at once.
+        if value._master not in self._weights_peaks:  # A weight is checked only once.
             data = value._master.data
             whole = data.view(value._data.dtype, np.ndarray)  # Torch's storages are bytes.
             self._weights_peaks[value._master] = _peak(wrap(whole))
         return self._weights_peaks[value._master]
 
 
-def _place_of(info: FrontendOpRunInfo) -> Place:
-    """A call's scope, and the op's name by which an autocast rule would reach it."""
+def _scoped_op_of(info: FrontendOpRunInfo) -> ScopedOp:
+    """Return a call's scope, and the op name that an autocast rule for the call would use."""
     forward = info.op_grad_info
     return info.scope, forward.op_name if forward else info.op_def.part_of or info.op_name
 
 
-def _check_torch_is_wide(info: FrontendOpRunInfo) -> None:
+def _check_torch_is_float32(info: FrontendOpRunInfo) -> None:
     if has_16_bit_weights(info):
         raise DispatchValueError(
-            f"tune_autocast: the weights in {info.scope or 'the model'} have 16 bits, and a cure "
-            "is for float32 weights under torch.autocast.\nCall model.float() first."
+            f"tune_autocast: the weights in {info.scope or 'the model'} have 16 bits, and a "
+            "policy is for float32 weights under torch.autocast.\nCall model.float() first."
         )
     if info.op_def.autocast == "low" and any(each.spec.dtype in HALVES for each in info.operands):
         raise DispatchValueError(
@@ -229,7 +233,7 @@ def _peak(tensor: Tensor) -> float:
 
 
 def progress(line: str) -> None:
-    """On a terminal, show a line in place of the last."""
+    """On a terminal, replace the previous progress line with this line."""
     if sys.stderr is not None and sys.stderr.isatty():
         prefix = "tune_autocast: " if line else ""
         print(f"\r\x1b[K{prefix}{line}", end="", file=sys.stderr, flush=True)

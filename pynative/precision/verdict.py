@@ -15,9 +15,9 @@ class Verdict:
     """The fields of a ``Report``, which adds the text and the web page."""
 
     findings: tuple[Finding, ...]
-    """In the order that they happened."""
+    """The findings, in the order of the run."""
     gaps: tuple[Gap, ...]
-    """The places where the audit lost sight of a value."""
+    """The places where the audit could not track a value."""
     result: Any
     """What the function returned."""
     dtype: Number
@@ -42,12 +42,12 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
-        """Whether every value was followed, and nothing harmful happened."""
+        """Whether every value was tracked, and nothing harmful happened."""
         return self.culprit is None and not self.gaps
 
     @property
     def loss_scale(self) -> float | None:
-        """Where scaling the loss is the cure, a safe power of two to multiply it by."""
+        """If scaling the loss is the fix, a safe power of two to multiply the loss by."""
         harmful = [each for each in self.findings if each.harmful]
         if self.scales is None or not any(each.op_grad_info for each in harmful):
             return None

@@ -1,10 +1,10 @@
-"""PyTorch models as they are: explained, audited and cured. It needs the ``torch`` extra.
+"""Explains, audits and fixes unmodified PyTorch models. This needs the ``torch`` extra.
 
-Inside a wrapped function torch still runs its own kernels on its own tensors, and we see each op
-from two sides of autograd:
+Inside a wrapped function, torch still runs its own kernels on its own tensors. The bridge sees each
+op on both sides of autograd:
 
-- above it, ``autocasting.py`` makes the casts that CUDA's autocast would make;
-- below it, ``calls.py`` takes each op through the five stages, for whoever observes.
+- above autograd, ``autocasting.py`` makes the casts that CUDA's autocast would make;
+- below autograd, ``calls.py`` takes each op through the five stages, for any observers.
 
 Read ``bridge.py`` first.
 """

@@ -1,7 +1,7 @@
-"""Kernels on a dispatch key above autograd, which only the threads that include it ever reach.
+"""Kernels on a dispatch key above autograd, which run only in threads that include the key.
 
-That is how torch's own autocast works, so composite ops are cast just as they are on a GPU. The
-kernels are registered while some wrapped call needs them, and no longer.
+Torch's own autocast works the same way, so composite ops are cast just as they are on a GPU. The
+kernels are registered only while some wrapped call needs them.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pynative.torch import lists, private
 from pynative.torch.definitions import Schema, schema_for
 
 KEY = private.Key.AutocastIPU
-"""It comes before the CPU's autocast, and torch itself has no kernel on it."""
+"""This key comes before the CPU's autocast, and torch itself has no kernel on it."""
 
 
 def _schema_named(name: str) -> Schema:
@@ -31,21 +31,21 @@ def _with_kernel_for(key: str) -> frozenset[Schema]:
 
 
 @functools.cache
-def on_cudas_lists() -> frozenset[Schema]:
-    """The overloads that CUDA's autocast handles."""
+def cuda_autocast_ops() -> frozenset[Schema]:
+    """Return the overloads that CUDA's autocast handles."""
     recurrent = [f"{each}.{overload}" for each in lists.RECURRENT for overload in ("input", "data")]
     return _with_kernel_for("AutocastCUDA") | set(map(_schema_named, recurrent))
 
 
 @functools.cache
-def on_cpus_lists() -> frozenset[Schema]:
-    """The overloads that the CPU's autocast handles, which must be kept from it."""
+def cpu_autocast_ops() -> frozenset[Schema]:
+    """Return the overloads that the CPU's autocast handles. The bridge must intercept them."""
     return _with_kernel_for("AutocastCPU")
 
 
 @functools.cache
 def _castable() -> list[Schema]:
-    """The ops that neither write nor view their inputs."""
+    """Return the ops that neither write nor view their inputs."""
     names = [each for each in private.all_op_names() if each.startswith("aten::")]
     return [
         each
@@ -61,18 +61,18 @@ def _arithmetic() -> frozenset[Schema]:
         each
         for each in _castable()
         if tags & set(each.func.tags) and not each.is_composite
-        if each.stem not in lists.MOVES and each.stem not in lists.COMPARISONS
+        if each.stem not in lists.DATA_MOVEMENT and each.stem not in lists.COMPARISONS
     )
 
 
 def name_in_rules(schema: Schema, policy: Policy) -> str:
-    """The op's name, or another for it that the policy's rules use."""
+    """Return the op's name, or its alias if the policy's rules use the alias."""
     names = (schema.name, schema.stem, *lists.OUR_NAMES.get(schema.stem, ()))
     return next((each for each in names if each in policy.rules), schema.name)
 
 
 def _needed_for(policy: Policy) -> frozenset[Schema]:
-    needed = on_cudas_lists() | on_cpus_lists()
+    needed = cuda_autocast_ops() | cpu_autocast_ops()
     if policy.level == "all" or policy.keep_float32:
         needed |= _arithmetic()
     if policy.rules:
@@ -80,21 +80,21 @@ def _needed_for(policy: Policy) -> frozenset[Schema]:
     return needed
 
 
-_torchs_init = torch.autocast.__init__
+_original_init = torch.autocast.__init__
 
 
-@functools.wraps(_torchs_init)
+@functools.wraps(_original_init)
 def _init_as_with_a_gpu(
     self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
 ) -> None:
-    """With no GPU, ``torch.autocast("cuda")`` turns itself off, and would turn ours off too."""
+    """Keep ``torch.autocast("cuda")`` on without a GPU, or it would turn ``pn.autocast`` off."""
     is_ours = device_type == "cuda" and enabled and private.is_included(KEY)
-    _torchs_init(self, device_type, dtype, enabled and not is_ours, cache_enabled)
+    _original_init(self, device_type, dtype, enabled and not is_ours, cache_enabled)
     if is_ours:
         private.enable(self)
 
 
-class Kernels:
+class AutocastKernels:
     """Sends the ops that a policy may cast to ``kernel(schema, *args, **kwargs)``."""
 
     def __init__(self, kernel: Callable[..., Any]) -> None:
@@ -105,7 +105,7 @@ class Kernels:
         self._registered: set[Schema] = set()
 
     @contextlib.contextmanager
-    def reached(self) -> Iterator[None]:
+    def enabled(self) -> Iterator[None]:
         """Include the key in this thread."""
         with self._lock:
             self._users += 1
@@ -119,17 +119,17 @@ class Kernels:
             private.set_excluded(KEY, False)
             yield
         finally:
-            private.set_excluded(KEY, True)  # As every autocast key is by default.
+            private.set_excluded(KEY, True)  # Autocast keys are excluded by default.
             private.set_included(KEY, False)
             with self._lock:
                 self._users -= 1
                 while self._libraries and not self._users:
                     self._registered.clear()
-                    torch.autocast.__init__ = _torchs_init
+                    torch.autocast.__init__ = _original_init
                     private.unregister(self._libraries.pop())
 
     def register(self, policy: Policy) -> None:
-        """Add the kernels that a policy needs, inside ``reached``."""
+        """Register the kernels that a policy needs. Call this inside ``enabled``."""
         with self._lock:
             for each in _needed_for(policy) - self._registered:
                 self._libraries[0].impl(each.func, functools.partial(self._kernel, each), KEY.name)

@@ -11,25 +11,25 @@ from ops.errors import DispatchValueError
 from pynative.mode import Policy, covering
 from pynative.pipeline.mixed_precision import decide
 from pynative.torch import lists, private
-from pynative.torch.autocast_key import KEY, name_in_rules, on_cudas_lists
+from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.definitions import Schema
-from pynative.torch.sites import Place
+from pynative.torch.sites import OpSite
 from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
 
 _OUR_KEY = private.KeySet(KEY)
-_OUR_KEY_AND_CPUS = _OUR_KEY.add(private.Key.AutocastCPU)
+_OUR_KEY_AND_CPU_KEY = _OUR_KEY.add(private.Key.AutocastCPU)
 _AUTOCAST_KEYS = (KEY, private.Key.AutocastCPU, private.Key.AutocastCUDA)
 _DEVICES = ("cpu", "cuda")
-_CASTABLE = (torch.float32, *TORCH_HALVES)  # float64 stays as it is.
-_LARGE = 2**16  # Elements.
+_CASTABLE = (torch.float32, *TORCH_HALVES)  # float64 is never cast.
+_LARGE = 2**16  # A number of elements.
 
 MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
-"""Called with a tensor, a torch dtype, the argument's name and the reason."""
+"""A function of a tensor, a torch dtype, the argument's name and the reason for the cast."""
 
 
 @contextlib.contextmanager
-def torchs_flags_for(policy: Policy | None) -> Iterator[None]:
-    """Have torch say that autocast is on, so that a model can ask, and can turn it off."""
+def torch_flags_for(policy: Policy | None) -> Iterator[None]:
+    """Set torch's autocast flags, so that a model can query autocast and turn it off."""
     dtype = policy.dtype if policy is not None and policy.dtype in HALVES else None
     before = {x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES}
     try:
@@ -45,18 +45,18 @@ def torchs_flags_for(policy: Policy | None) -> Iterator[None]:
 
 
 def call_with_casts(
-    schema: Schema, args: Any, kwargs: dict[str, Any], place: Place, make_cast: MakeCast
+    schema: Schema, args: Any, kwargs: dict[str, Any], site: OpSite, make_cast: MakeCast
 ) -> Any:
-    """Call an op that has reached our key."""
-    func, policy = schema.func, place.policy
+    """Call an op that has reached the bridge's dispatch key, casting its inputs as needed."""
+    func, policy = schema.func, site.policy
     floats = [each for each in tensors_in([*args, *kwargs.values()]) if each.is_floating_point()]
     if policy is None or not all(each.is_cpu for each in floats):
-        return call_without_us(schema, args, kwargs)
+        return call_without_casts(schema, args, kwargs)
     dtype, reason = None, ""
-    if _is_on(policy, place) and not _names_dtype(schema, args, kwargs):
-        dtype, reason = _dtype_for(schema, policy, place.scope, floats)
-    if dtype is None and schema.is_composite and schema not in on_cudas_lists():
-        return private.decompose(func, args, kwargs)  # Its pieces come here in turn.
+    if _is_on(policy, site) and not _names_dtype(schema, args, kwargs):
+        dtype, reason = _dtype_for(schema, policy, site.scope, floats)
+    if dtype is None and schema.is_composite and schema not in cuda_autocast_ops():
+        return private.decompose(func, args, kwargs)  # Each inner op comes here in turn.
 
     def cast(value: Any, name: str) -> Any:
         if isinstance(value, list | tuple):
@@ -66,7 +66,7 @@ def call_with_casts(
             return make_cast(value, target, name, reason)
         return value
 
-    with private.excluding(_OUR_KEY_AND_CPUS):
+    with private.excluding(_OUR_KEY_AND_CPU_KEY):
         if dtype is not None:
             target = TORCH_DTYPES[dtype]
             args = [cast(x, each.name) for x, each in zip(args, schema.arguments, strict=False)]
@@ -74,19 +74,19 @@ def call_with_casts(
         return func(*args, **kwargs)
 
 
-def call_without_us(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call an op as if it had not reached our key."""
+def call_without_casts(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an op as if it had not reached the bridge's dispatch key."""
     with private.excluding(_OUR_KEY):
         return schema.func(*args, **kwargs)
 
 
-def _is_on(policy: Policy, place: Place) -> bool:
-    """Not in a backward pass or an optimizer, nor where the model has turned autocast off."""
-    if place.op_grad_info is not None or place.optimizer is not None:
+def _is_on(policy: Policy, site: OpSite) -> bool:
+    """False in a backward pass, in an optimizer, and where the model turned autocast off."""
+    if site.op_grad_info is not None or site.optimizer is not None:
         return False
     if policy.dtype is float32:
         return True
-    if private.running_node() is not None:  # A checkpoint restores the CPU's flag alone.
+    if private.running_node() is not None:  # A checkpoint restores only the CPU's flag.
         return bool(torch.is_autocast_enabled("cpu"))
     return all(map(torch.is_autocast_enabled, _DEVICES))
 
@@ -99,19 +99,19 @@ def _names_dtype(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
 def _dtype_for(
     schema: Schema, policy: Policy, scope: str, floats: list[torch.Tensor]
 ) -> tuple[Number | None, str]:
-    """The dtype to cast the op's inputs to, if any, and why."""
-    is_listed = schema in on_cudas_lists()
+    """Return the dtype to cast the op's inputs to, if any, and the reason."""
+    is_listed = schema in cuda_autocast_ops()
     rule = lists.AUTOCAST_RULES.get(schema.stem, "follow") if is_listed else "follow"
     kept_by = covering(policy.keep_float32, scope) if scope else None
     dtype, reason = decide(name_in_rules(schema, policy), rule, None, policy, kept_by)
     is_low = dtype in HALVES or (policy.dtype is float32 and rule == "low")
     for device in filter(torch.is_autocast_enabled, _DEVICES):
         chosen = OUR_DTYPES[torch.get_autocast_dtype(device)]
-        if is_low and chosen is not policy.dtype:  # By the model's own torch.autocast.
+        if is_low and chosen is not policy.dtype:  # The model's own torch.autocast chose it.
             dtype = chosen
     if schema.stem == lists.BANNED and dtype is None:
         raise DispatchValueError(
-            f"{schema.name}: CUDA's autocast refuses this op, whose gradient leaves float16's "
+            f"{schema.name}: CUDA's autocast rejects this op, whose gradient leaves float16's "
             "range.\nUse binary_cross_entropy_with_logits, or BCEWithLogitsLoss."
         )
     dtypes = {each.dtype for each in floats}
@@ -121,7 +121,7 @@ def _dtype_for(
 
 
 def run_under_autocast(kernel: Callable[[], Any]) -> Any:
-    """Torch turns autocast off while a dispatch mode runs, but this kernel's ops are to be cast."""
+    """Run a kernel with autocast back on, since torch turns it off inside a dispatch mode."""
     with private.with_callers_keys():
         keys = [each for each in _AUTOCAST_KEYS if not private.is_excluded(each)]
     try:
@@ -134,9 +134,9 @@ def run_under_autocast(kernel: Callable[[], Any]) -> Any:
 
 
 def run_product(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Torch's kernel, but a large 16-bit product is made in float32 and rounded once.
+    """Run torch's kernel, but compute a large 16-bit product in float32 and round it once.
 
-    That is how a GPU makes it. Most CPUs take up to 40 times as long in 16 bits.
+    A GPU computes products the same way. Most CPUs take up to 40 times as long in 16 bits.
     """
     tensors = list(tensors_in(args))
     dtype = tensors[0].dtype

@@ -1,4 +1,4 @@
-"""``wrap``, and what it opens: the two places at which torch hands us its ops."""
+"""``wrap``, and the bridge that receives torch's ops above and below autograd."""
 
 import contextlib
 import functools
@@ -14,21 +14,21 @@ from pynative.mode import Layer, Mode, Policy, current_mode
 from pynative.scopes.base import Scope
 from pynative.tensor import Tensor
 from pynative.torch import autocasting, lists, private, rollback
-from pynative.torch.autocast_key import Kernels, on_cpus_lists
-from pynative.torch.calls import Call
-from pynative.torch.casts import Casts
+from pynative.torch.autocast_key import AutocastKernels, cpu_autocast_ops
+from pynative.torch.calls import TorchCall
+from pynative.torch.casts import CastTracker
 from pynative.torch.definitions import Schema, schema_for
-from pynative.torch.escapes import Watching, notice_other_threads
-from pynative.torch.sites import Place, Places, note_forward_call
+from pynative.torch.escapes import EscapeReporter, notice_other_threads
+from pynative.torch.sites import OpSite, SiteResolver, note_forward_call
 from pynative.torch.storages import tensors_in, why_not_followed
 
 
 def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
-    """A function that calls ``fn``, or else ``model``, with torch's ops passing our stages.
+    """Return a function that calls ``fn`` (or else ``model``) with torch's ops in the pipeline.
 
-    It takes and returns what the original does. Inside it ``autocast``, ``record``, ``observe``,
-    ``break_on`` and ``audit`` apply to torch's ops, whose scopes are paths in ``model``. With no
-    model, they are paths from the outermost module that was called.
+    The function takes and returns what the original does. Inside it, ``autocast``, ``record``,
+    ``observe``, ``break_on`` and ``audit`` apply to torch's ops. An op's scope is its module's path
+    in ``model`` or, with no model, in the outermost module that was called.
     """
     if not isinstance(model, torch.nn.Module | None):
         raise DispatchTypeError(
@@ -53,7 +53,7 @@ def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) ->
 
 
 def _bridged_generator(model: Any, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """A generator whose every step is bridged, and whose caller's code between them is not."""
+    """Bridge each step of a generator, but not the caller's code between the steps."""
     resume: Callable[[Any], Any] = steps.send
     argument: Any = None
     while True:
@@ -77,18 +77,18 @@ _this_thread = _ThisThread()
 
 @contextlib.contextmanager
 def bridged(model: torch.nn.Module | None) -> Iterator[None]:
-    """Take this thread's torch ops. Wrapped calls inside one another share one bridge."""
+    """Intercept this thread's torch ops. Nested wrapped calls share one bridge."""
     with contextlib.ExitStack() as stack:
         bridge, mode = _this_thread.bridge, current_mode()
         if bridge is None:
             bridge = Bridge(stack)
         if model is not None:
-            bridge.places.add_model(model)
+            bridge.sites.add_model(model)
         rollback.save_generator()
         if mode.watchers and not bridge.is_watching:
             stack.callback(setattr, bridge, "is_watching", False)
             bridge.is_watching = True
-            stack.enter_context(bridge.watching)
+            stack.enter_context(bridge.escapes)
             stack.enter_context(notice_other_threads(mode))
         if mode.bridge is not bridge:
             if mode.policy is not None:
@@ -108,22 +108,22 @@ class _Bridging(Scope[None]):
 
 
 class Bridge(private.TorchDispatchMode):
-    """One thread's outermost wrapped call. All that it does to torch ends with ``stack``."""
+    """One thread's outermost wrapped call. Closing ``stack`` undoes all its changes to torch."""
 
     supports_higher_order_operators = True
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         super().__init__()
-        self.places = Places()
-        self.watching = Watching(self.places.name_of)
+        self.sites = SiteResolver()
+        self.escapes = EscapeReporter(self.sites.name_of)
         self.is_watching = False
-        self._casts = Casts(self.places.name_of, self._show_cast)
+        self._casts = CastTracker(self.sites.name_of, self._show_cast)
         self._stack = stack
         self._has_key = False
-        self._enclosing_op: tuple[Schema, Place] | None = None
-        """The op on autocast's lists whose pieces are running."""
+        self._enclosing_op: tuple[Schema, OpSite] | None = None
+        """The op on autocast's lists whose inner ops are running."""
         self._next_node = private.next_node_number()
-        """Autograd's count of nodes when we last looked. It moves if an op has made one."""
+        """Autograd's node count at the last check. The count changes when an op creates a node."""
         stack.callback(self._close, private.count_dispatch_modes())
         _this_thread.bridge = self
         private.push_dispatch_mode(self)
@@ -136,38 +136,38 @@ class Bridge(private.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Torch would import its compiler, which takes seconds.
+        return False  # Otherwise torch would import its compiler, which takes seconds.
 
     def enter_autocast(self, policy: Policy | None) -> Callable[[], None]:
-        """Put an ``autocast`` in force for torch. What is returned ends that."""
+        """Apply an ``autocast`` to torch's ops, and return a function that ends it."""
         stack = contextlib.ExitStack()
-        if _this_thread.bridge is not self:  # A thread has inherited the scopes, but not torch's.
+        if _this_thread.bridge is not self:  # This thread inherited the scopes but not the bridge.
             return stack.close
         if policy is not None:
-            if not self._has_key:  # It stays, for a checkpoint that repeats a forward pass later.
-                self._stack.enter_context(_KERNELS.reached())
+            if not self._has_key:  # The key stays on, as a checkpoint may rerun a forward pass.
+                self._stack.enter_context(_KERNELS.enabled())
                 self._has_key = True
             _KERNELS.register(policy)
         stack.callback(self._casts.release)
-        stack.enter_context(autocasting.torchs_flags_for(policy))
+        stack.enter_context(autocasting.torch_flags_for(policy))
         return stack.close
 
     def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an op that autocast may cast."""
         mode, outer = current_mode(), self._enclosing_op
-        place = self.places.here(mode)
+        site = self.sites.here(mode)
 
         def make_cast(tensor: torch.Tensor, dtype: Any, name: str, reason: str) -> Any:
             cast = self._casts.make(tensor, dtype, reason, is_observed=bool(mode.observers))
-            self._note_node(place, schema.name, name)
+            self._note_node(site, schema.name, name)
             return cast
 
         try:
-            self._enclosing_op = schema, place
+            self._enclosing_op = schema, site
             with private.without_function_modes():
-                result = autocasting.call_with_casts(schema, args, kwargs, place, make_cast)
+                result = autocasting.call_with_casts(schema, args, kwargs, site, make_cast)
                 if mode.observers:
-                    self._casts.before_leaving(tensors_in(result))
+                    self._casts.before_return(tensors_in(result))
             return result
         finally:
             self._enclosing_op = outer
@@ -181,16 +181,16 @@ class Bridge(private.TorchDispatchMode):
         mode = current_mode()
         with private.without_function_modes():
             if not isinstance(func, private.OpOverload):
-                self._lose_sight(mode, f"{func} runs ops of its own", [*args, *kwargs.values()])
+                self._report_gap(mode, f"{func} runs ops of its own", [*args, *kwargs.values()])
                 return func(*args, **kwargs)
             schema = schema_for(func)
             if schema.is_composite and not any(map(why_not_followed, tensors_in(args))):
-                return self._in_pieces(schema, args, kwargs)
+                return self._decompose(schema, args, kwargs)
             return self._call(schema, args, kwargs, mode)
 
-    def _in_pieces(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Only in inference mode does a composite op come whole. Autocast must see its pieces."""
-        is_cast = self._enclosing_op is not None or schema in on_cpus_lists()
+    def _decompose(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Decompose a composite op for autocast. Such ops arrive whole only in inference mode."""
+        is_cast = self._enclosing_op is not None or schema in cpu_autocast_ops()
         try:
             private.push_dispatch_mode(self)
             with contextlib.nullcontext() if is_cast else private.with_callers_keys():
@@ -201,24 +201,24 @@ class Bridge(private.TorchDispatchMode):
     def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any], mode: Mode) -> Any:
         kernel = self._kernel_for(schema, args, kwargs)
         values = schema.bind(args, kwargs)
-        if schema.stem.startswith("resize"):  # It may move the values, and we would lose them.
+        if schema.stem.startswith("resize"):  # A resize may move the values, which ends tracking.
             self._casts.before_write(args[:1])
-            self.watching.read(mode, args[0])
+            self.escapes.read(mode, args[0])
         elif written := schema.written_in(values):
             self._casts.before_write(tensors_in([values[i] for i in written]))
 
         has_new_node = private.next_node_number() != self._next_node
         if not has_new_node and not mode.observers:
             return kernel()
-        place = self._enclosing_op[1] if self._enclosing_op else self.places.here(mode)
+        site = self._enclosing_op[1] if self._enclosing_op else self.sites.here(mode)
         part_of = self._enclosing_op[0].name if self._enclosing_op else None
         if has_new_node:
-            self._note_forward(schema, values, place, part_of)
+            self._note_forward(schema, values, site, part_of)
         if not mode.observers:
             return kernel()
-        self._note_training_state(place)
-        call = Call(schema, values, kernel, self.places.name_of)
-        return self._observed(call, mode, place, part_of)
+        self._note_training_state(site)
+        call = TorchCall(schema, values, kernel, self.sites.name_of)
+        return self._observed(call, mode, site, part_of)
 
     def _kernel_for(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
         if self._has_key and schema.stem in lists.PRODUCTS:
@@ -228,69 +228,69 @@ class Bridge(private.TorchDispatchMode):
             return functools.partial(autocasting.run_under_autocast, kernel)
         return kernel
 
-    def _observed(self, call: Call, mode: Mode, place: Place, part_of: str | None) -> Any:
+    def _observed(self, call: TorchCall, mode: Mode, site: OpSite, part_of: str | None) -> Any:
         schema, values = call.schema, call.values
         if not self._can_follow(schema, values, mode):
             return call.kernel()
-        if schema.is_view and self._casts.stands_in(values[0]):
+        if schema.is_view and self._casts.is_hidden_cast(values[0]):
             return call.kernel()
-        result = call.run(mode, place, part_of)
+        result = call.run(mode, site, part_of)
         if not self._can_follow(schema, [result], mode):
-            self.watching.read(mode, values)
+            self.escapes.read(mode, values)
         return result
 
-    def _note_training_state(self, place: Place) -> None:
+    def _note_training_state(self, site: OpSite) -> None:
         node = private.running_node()
-        if hasattr(node, "variable"):  # It stores a leaf's gradient.
-            self.watching.leaves[id(node.variable)] = node.variable
+        if hasattr(node, "variable"):  # This node stores a leaf's gradient.
+            self.escapes.leaves[id(node.variable)] = node.variable
             rollback.save_gradient(node.variable)
-        if place.optimizer is not None:
-            rollback.save_optimizer(place.optimizer)
+        if site.optimizer is not None:
+            rollback.save_optimizer(site.optimizer)
 
     def _note_forward(
-        self, schema: Schema, values: list[Any], place: Place, part_of: str | None
+        self, schema: Schema, values: list[Any], site: OpSite, part_of: str | None
     ) -> None:
-        """With gradients off, a new node is that of a custom ``autograd.Function``."""
+        """Note a node's forward call. With gradients off, it is a custom ``Function``'s node."""
         names = [
             argument.name
             for argument, value in zip(schema.arguments, values, strict=True)
             if any(each.requires_grad for each in tensors_in(value))
         ]
         if names or not torch.is_grad_enabled():
-            self._note_node(place, part_of or schema.name, names[0] if len(names) == 1 else None)
+            self._note_node(site, part_of or schema.name, names[0] if len(names) == 1 else None)
 
-    def _note_node(self, place: Place, op_name: str, arg: str | None) -> None:
+    def _note_node(self, site: OpSite, op_name: str, arg: str | None) -> None:
         if private.next_node_number() != self._next_node:
             self._next_node = private.next_node_number()
-            note_forward_call(place, op_name, arg)
+            note_forward_call(site, op_name, arg)
 
     def _can_follow(self, schema: Schema, values: list[Any], mode: Mode) -> bool:
-        """If not, the op runs as torch would run it, and an audit has a gap."""
+        """Whether the tensors can be tracked. If not, torch runs the op and an audit has a gap."""
         tensors = list(tensors_in(values))
         unfollowed = [(each, why) for each in tensors if (why := why_not_followed(each))]
         if why := next((why for each, why in unfollowed if not each.is_meta), None):
-            self._lose_sight(mode, f"{schema.name} works on {why}", tensors)
+            self._report_gap(mode, f"{schema.name} works on {why}", tensors)
         return not unfollowed
 
-    def _lose_sight(self, mode: Mode, reason: str, inputs: list[Any]) -> None:
+    def _report_gap(self, mode: Mode, reason: str, inputs: list[Any]) -> None:
         for watcher in mode.watchers:
             watcher.lost(reason)
-        self.watching.read(mode, inputs)
+        self.escapes.read(mode, inputs)
 
     def _show_cast(self, source: Tensor, cast: torch.Tensor) -> None:
         mode, schema = current_mode(), schema_for(torch.ops.aten._to_copy.default)
         if mode.observers:
             values = schema.bind([source], {"dtype": cast.dtype})
-            call = Call(schema, values, lambda: cast, self.places.name_of)
-            call.run(mode, self.places.here(mode), None)
+            call = TorchCall(schema, values, lambda: cast, self.sites.name_of)
+            call.run(mode, self.sites.here(mode), None)
 
 
 @private.never_compiled
 def _above_autograd(schema: Schema, /, *args: Any, **kwargs: Any) -> Any:
     bridge = _this_thread.bridge
     if bridge is None:  # One of torch's own threads has inherited the key.
-        return autocasting.call_without_us(schema, args, kwargs)
+        return autocasting.call_without_casts(schema, args, kwargs)
     return bridge.above_autograd(schema, args, kwargs)
 
 
-_KERNELS = Kernels(_above_autograd)
+_KERNELS = AutocastKernels(_above_autograd)

@@ -1,7 +1,7 @@
-"""One of torch's ops as a call through the five stages, for those who observe it.
+"""Takes one of torch's ops through the five stages, for its observers.
 
-Torch has made the casts and will check the arguments, so here the stages write its decisions down.
-They never refuse a call, and what the caller gets is torch's own result.
+Torch has made the casts and will check the arguments, so the stages only record its decisions. They
+never reject a call, and the caller gets torch's own result.
 """
 
 import contextlib
@@ -24,33 +24,33 @@ from pynative.pipeline.signature_cast import signature_cast as our_signature_cas
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 from pynative.torch.definitions import Schema, op_for, outputs_in
-from pynative.torch.sites import Place
+from pynative.torch.sites import OpSite
 from pynative.torch.storages import (
     OUR_DTYPES,
-    block_of,
     source_view,
+    storage_info_of,
     tensor_over,
     tensors_in,
     why_not_followed,
 )
 
-_TORCHS_RULES = Mode(rules=RULE_SETS["torch"])
+_TORCH_RULES = Mode(rules=RULE_SETS["torch"])
 
 NameOf = Callable[[torch.Tensor], str | None]
 
 
 def operand_for(tensor: torch.Tensor, name_of: NameOf) -> Tensor:
-    """Our Tensor for one of torch's. A Parameter's storage gets its master here."""
+    """Return a pynative Tensor for a torch tensor, and register a Parameter's storage."""
     if isinstance(tensor, torch.nn.Parameter):
-        block = block_of(tensor)
-        block.master = block.master or Master(block.root, None)
-        block.master.name = name_of(tensor) or block.master.name
+        info = storage_info_of(tensor)
+        info.master = info.master or Master(info.root, None)
+        info.master.name = name_of(tensor) or info.master.name
     return tensor_over(tensor)
 
 
 @attrs.define(eq=False)
-class Call:
-    """A call whose tensors can all be followed. ``kernel`` makes it for real."""
+class TorchCall:
+    """A call whose tensors can all be tracked. ``kernel`` runs the real op."""
 
     schema: Schema
     values: list[Any]
@@ -58,9 +58,9 @@ class Call:
     name_of: NameOf
     result: Any = None
     _casts: dict[int, tuple[Number, str]] = attrs.Factory(dict)
-    """By the ``id`` of our Tensor, what autocast has made of it, and why."""
+    """The dtype that autocast gave each input, and the reason, by the ``id`` of the Tensor."""
 
-    def run(self, mode: Mode, place: Place, part_of: str | None) -> Any:
+    def run(self, mode: Mode, site: OpSite, part_of: str | None) -> Any:
         """Take the call through the stages."""
         op = op_for(self.schema, self.values, part_of)
         given = [
@@ -68,22 +68,22 @@ class Call:
             for arg, value in zip(op.args, self.values, strict=True)
         ]
         args, kwargs = op.arrange(given)
-        info = pipeline.begin(op, tuple(args), kwargs, mode, place.location)
-        info.scope, info.rules, info.op_grad_info = place.scope, "torch", place.op_grad_info
+        info = pipeline.begin(op, tuple(args), kwargs, mode, site.location)
+        info.scope, info.rules, info.op_grad_info = site.scope, "torch", site.op_grad_info
         stages = (implicit_cast, self.mixed_precision, signature_cast, predict, self.execute)
         pipeline.run(info, mode, stages)
         if not op.view:
             for theirs, ours in zip(self._outputs(info), info.outputs, strict=True):
-                block_of(theirs).origin = ours._origin
+                storage_info_of(theirs).origin = ours._origin
         return self.result
 
     def _input(self, value: Any) -> Any:
-        """Where autocast has put its copy of a tensor, the run-info has the tensor and a cast."""
+        """Convert an input. Autocast's copy of a tensor appears as the original plus a cast."""
         if isinstance(value, list | tuple):
             return tuple(map(self._input, value))
         if not isinstance(value, torch.Tensor):
             return value
-        cast_of = block_of(value).cast_of
+        cast_of = storage_info_of(value).cast_of
         if cast_of is None:
             return operand_for(value, self.name_of)
         source = source_view(value, cast_of.source)
@@ -91,7 +91,7 @@ class Call:
         return source
 
     def mixed_precision(self, info: FrontendOpRunInfo, mode: Mode) -> None:
-        """Write down the casts that were made above autograd."""
+        """Record the casts that were made above autograd."""
         for operand in info.operands:
             if cast := self._casts.get(id(operand.value)):
                 info.cast(operand, "mixed_precision", *cast)
@@ -117,9 +117,9 @@ class Call:
 
 
 def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
-    """Write down the promotion that torch's kernel will make, if it accepts the dtypes."""
+    """Record the promotion that torch's kernel will make, if the kernel accepts the dtypes."""
     with contextlib.suppress(DispatchError):
-        our_signature_cast(info, _TORCHS_RULES)
+        our_signature_cast(info, _TORCH_RULES)
 
 
 def _attribute(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Autocast's copies of tensors.
 
-Autograd needs each cast to be an op of its own, but in a run-info it is a decision about an input.
-So a cast is made unseen, and its storage remembers its source, which the ops that use it show.
+Autograd needs each cast to be an op, but a run-info shows a cast as a decision about an input. So
+the cast is hidden from observers, and the ops that use the copy show its source instead.
 """
 
 import contextlib
@@ -16,85 +16,87 @@ from pynative.torch.calls import NameOf, operand_for
 from pynative.torch.storages import (
     OUR_DTYPES,
     TORCH_DTYPES,
-    Block,
     CastOf,
-    block_of,
-    known_block,
+    StorageInfo,
+    find_storage_info,
+    storage_info_of,
     why_not_followed,
 )
 
 
-class Casts:
-    """The casts of one wrapped call. ``show(source, cast)`` reports one as a call of its own."""
+class CastTracker:
+    """The casts of one wrapped call. ``show(source, cast)`` reports a cast as a separate call."""
 
     def __init__(self, name_of: NameOf, show: Callable[[Tensor, torch.Tensor], None]) -> None:
         self._name_of, self._show = name_of, show
         self.is_casting = False
-        self._kept: dict[int, dict[object, tuple[Any, ...]]] = {}
-        """Parameters' casts, by storage and by use. Each holds the objects whose ids are keys."""
-        self._copies: weakref.WeakKeyDictionary[Block, weakref.WeakSet[Block]]
+        self._cached: dict[int, dict[object, tuple[Any, ...]]] = {}
+        """Parameters' casts, by storage and use. An entry keeps alive the objects in its keys."""
+        self._copies: weakref.WeakKeyDictionary[StorageInfo, weakref.WeakSet[StorageInfo]]
         self._copies = weakref.WeakKeyDictionary()
 
     def make(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
-        """A tensor in another dtype. A Parameter's is made once, as in torch's autocast."""
+        """Cast a tensor. A Parameter is cast only once, as in torch's autocast."""
         if why_not_followed(tensor):
             return tensor.to(dtype)
         if not isinstance(tensor, torch.nn.Parameter) or not torch.is_autocast_cache_enabled():
             return self._new(tensor, dtype, reason, is_observed)
         storage = tensor.untyped_storage()
-        kept = self._kept.setdefault(id(storage), {})
+        cached = self._cached.setdefault(id(storage), {})
         has_grad = tensor.requires_grad and torch.is_grad_enabled()
         key = (id(tensor), dtype, reason, is_observed, has_grad, torch.is_inference_mode_enabled())
-        if key not in kept:
-            kept[key] = self._new(tensor, dtype, reason, is_observed), tensor, storage
-        return kept[key][0]
+        if key not in cached:
+            cached[key] = self._new(tensor, dtype, reason, is_observed), tensor, storage
+        return cached[key][0]
 
     def _new(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
         if is_observed and not _is_dense(tensor):
-            tensor = tensor.clone()  # Now it lies in memory as its cast will.
-        with self._unseen():
+            tensor = tensor.clone()  # The clone has the same memory layout as its cast.
+        with self._hidden():
             cast = tensor.to(dtype)
         if is_observed:
             source = operand_for(tensor, self._name_of)
             if source._master is not None and source._master.name:
                 reason = f"Parameter {source._master.name!r}, {reason}"
-            block_of(cast).cast_of = CastOf(source, OUR_DTYPES[dtype], reason)
-            self._copies.setdefault(block_of(tensor), weakref.WeakSet()).add(block_of(cast))
+            storage_info_of(cast).cast_of = CastOf(source, OUR_DTYPES[dtype], reason)
+            self._copies.setdefault(storage_info_of(tensor), weakref.WeakSet()).add(
+                storage_info_of(cast)
+            )
         return cast
 
-    def stands_in(self, tensor: torch.Tensor) -> bool:
+    def is_hidden_cast(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor is a cast, or a view of one, that run-infos show as its source."""
-        block = known_block(tensor)
-        return block is not None and block.cast_of is not None
+        info = find_storage_info(tensor)
+        return info is not None and info.cast_of is not None
 
     def before_write(self, targets: Iterable[torch.Tensor]) -> None:
-        """Once a tensor or its cast is written, neither stands for the other."""
+        """Unlink a cast from its source when either is about to be written."""
         for target in targets:
             if why_not_followed(target):
                 continue
-            self._kept.pop(id(target.untyped_storage()), None)
-            if block := known_block(target):
-                for each in [block, *self._copies.pop(block, ())]:
+            self._cached.pop(id(target.untyped_storage()), None)
+            if info := find_storage_info(target):
+                for each in [info, *self._copies.pop(info, ())]:
                     self._detach_from_source(each)
 
-    def before_leaving(self, tensors: Iterable[torch.Tensor]) -> None:
-        """An op may return its input, and a cast that the user's code holds is a tensor itself."""
+    def before_return(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Unlink the casts that an op returns, since the user's code now holds them as tensors."""
         for tensor in tensors:
-            if not why_not_followed(tensor) and (block := known_block(tensor)):
-                self._detach_from_source(block)
+            if not why_not_followed(tensor) and (info := find_storage_info(tensor)):
+                self._detach_from_source(info)
 
-    def _detach_from_source(self, block: Block) -> None:
-        cast_of, block.cast_of, storage = block.cast_of, None, block.storage()
+    def _detach_from_source(self, info: StorageInfo) -> None:
+        cast_of, info.cast_of, storage = info.cast_of, None, info.storage()
         if cast_of is not None and storage is not None:
             data = cast_of.source._data
             strides = [each // data.itemsize for each in data.strides]
-            with self._unseen():
+            with self._hidden():
                 cast = torch.empty(0, dtype=TORCH_DTYPES[cast_of.dtype], device="cpu")
                 cast.set_(storage, 0, data.shape, strides)
             self._show(cast_of.source, cast)
 
     @contextlib.contextmanager
-    def _unseen(self) -> Iterator[None]:
+    def _hidden(self) -> Iterator[None]:
         try:
             self.is_casting = True
             yield
@@ -102,12 +104,12 @@ class Casts:
             self.is_casting = False
 
     def release(self) -> None:
-        """Drop the Parameters' casts."""
-        self._kept.clear()
+        """Drop the cached casts of Parameters."""
+        self._cached.clear()
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill one stretch of memory, in any order of the axes."""
+    """Whether a tensor's elements fill one stretch of memory, in any order of the axes."""
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size != 1 and stride != expected:

@@ -22,13 +22,13 @@ _NOT_PROMOTED = ("condition", "mask")
 
 @attrs.frozen(eq=False)
 class Schema:
-    """What is read, once, from one overload of one op."""
+    """The facts that are read once from one overload of one op."""
 
     func: Any
     name: str
-    """As in ``aten.add_``."""
+    """A name such as ``aten.add_``."""
     stem: str
-    """As in ``add``: the key of our lists. Empty for an op that is not ATen's."""
+    """The key in ``lists.py``, such as ``add``. Empty for an op that is not ATen's."""
     arguments: tuple[Any, ...]
     positions: dict[str, int]
     written: tuple[int, ...]
@@ -36,12 +36,12 @@ class Schema:
     is_composite: bool
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """One value for each argument. Torch leaves out those that have their defaults."""
+        """Return one value for each argument. Torch omits the arguments that are at defaults."""
         rest = self.arguments[len(args) :]
         return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
 
     def written_in(self, values: list[Any]) -> tuple[int, ...]:
-        """The positions of the arguments whose values one call writes."""
+        """Return the positions of the arguments whose values this call writes."""
         undeclared = lists.UNDECLARED_WRITES.get(self.stem, ())
         if undeclared and values[self.positions["training"]]:
             return (*self.written, *(self.positions[each] for each in undeclared))
@@ -50,14 +50,14 @@ class Schema:
 
 @functools.cache
 def schema_for(func: Any) -> Schema:
-    """The schema of an ``OpOverload``."""
+    """Return the schema of an ``OpOverload``."""
     schema = private.schema_of(func)
     namespace, _, bare = schema.name.partition("::")
     stem = (bare if bare.endswith("__") else bare.removesuffix("_")) if namespace == "aten" else ""
     aliases = [each.alias_info for each in schema.arguments]
     written = tuple(i for i, each in enumerate(aliases) if each is not None and each.is_write)
     is_view = bool(aliases) and aliases[0] is not None and not written
-    changes_shape = torch.Tag.inplace_view in func.tags or stem == "set"  # It writes no values.
+    changes_shape = torch.Tag.inplace_view in func.tags or stem == "set"  # These write no values.
     return Schema(
         func=func,
         name=f"{namespace}.{bare}",
@@ -71,11 +71,11 @@ def schema_for(func: Any) -> Schema:
 
 
 def op_for(schema: Schema, values: list[Any], part_of: str | None) -> AnyOp:
-    """The definition for one call, which may be a piece of an op on autocast's lists."""
+    """Return the definition for one call, which may be part of an op on autocast's lists."""
     is_random = torch.Tag.nondeterministic_seeded in schema.func.tags
     if "dropout_p" in schema.positions:
         is_random = is_random and values[schema.positions["dropout_p"]] > 0
-    # An empty `out=` is resized by the kernel, so it is an output and no input.
+    # The kernel resizes an empty `out=`, so it is an output and not an input.
     fresh = tuple(
         i
         for i in schema.written
@@ -98,7 +98,9 @@ def _definition(
         _arg(schema, i, None if i in fresh else _input_rule(schema, i, i in written))
         for i in range(len(schema.arguments))
     ]
-    rule: AutocastRule | None = "never" if stem in lists.MOVES else lists.AUTOCAST_RULES.get(stem)
+    rule: AutocastRule | None = (
+        "never" if stem in lists.DATA_MOVEMENT else lists.AUTOCAST_RULES.get(stem)
+    )
     plain = stem.lstrip("_").removeprefix("native_")
     aliases = [plain, f"aten.{plain}", *lists.OUR_NAMES.get(stem, ())] if stem else []
     if part_of is not None and not schema.is_view:
@@ -117,13 +119,13 @@ def _definition(
         doc=str(private.schema_of(schema.func)),
         is_torch=True,
         part_of=part_of,
-        # We know nothing of a custom op's kernel, and cannot rerun one that computes as it draws.
-        trusted=stem not in ("", *lists.FUSED) and (not is_random or stem in lists.DRAWS),
+        # A custom op's kernel is unknown, and an op that both samples and computes cannot be rerun.
+        trusted=stem not in ("", *lists.FUSED) and (not is_random or stem in lists.RANDOM_SAMPLERS),
     )
 
 
 def _input_rule(schema: Schema, position: int, is_written: bool) -> Input | None:
-    """None for an attribute. A number is an input unless it is an option, such as ``alpha``."""
+    """Return None for an attribute. A number is an input unless it is an option like ``alpha``."""
     argument, stem = schema.arguments[position], schema.stem
     kind, name = str(argument.type), argument.name
     is_operand = not argument.has_default_value() or name in _BOUNDS
@@ -134,7 +136,7 @@ def _input_rule(schema: Schema, position: int, is_written: bool) -> Input | None
     is_pointwise = torch.Tag.pointwise in schema.func.tags and stem != "masked_fill"
     is_promoted = (is_pointwise or stem in ("cat", "stack")) and not argument.is_out
     is_template = stem.endswith("_like") or stem.startswith("new_") or stem == "is_same_size"
-    is_overwritten = is_written and stem in lists.DRAWS
+    is_overwritten = is_written and stem in lists.RANDOM_SAMPLERS
     return Input(
         group=MAIN_GROUP if is_promoted and name not in _NOT_PROMOTED else None,
         write=is_written,
@@ -158,7 +160,7 @@ def _arg(schema: Schema, position: int, rule: Input | None) -> Arg:
 
 
 def outputs_in(result: Any, written: list[Any]) -> list[torch.Tensor]:
-    """The tensors that a call made. An op that writes its argument also returns it."""
+    """Return the tensors that a call created, leaving out the written arguments it returns."""
     targets = set(map(id, tensors_in(written)))
     return [each for each in tensors_in(result) if id(each) not in targets]
 
@@ -166,7 +168,7 @@ def outputs_in(result: Any, written: list[Any]) -> list[torch.Tensor]:
 def _run_on_arrays(
     schema: Schema, written: tuple[int, ...], fresh: tuple[int, ...], /, *args: Any, **kwargs: Any
 ) -> list[Any]:
-    """The kernel as an audit calls it, on the values of its other runs."""
+    """Run the kernel on NumPy arrays, as an audit does for its shadow runs."""
     values = list(map(_for_torch, [*args, *kwargs.values()]))
     for i in fresh:
         values[i] = _new_out(values[i])
@@ -189,5 +191,5 @@ def _for_torch(value: Any) -> Any:
 
 
 def _new_out(dtype: Any) -> Any:
-    """An empty ``out=`` stands in a run-info as its dtype."""
+    """Create an empty ``out=`` tensor from the dtype that represents it in a run-info."""
     return list(map(_new_out, dtype)) if isinstance(dtype, list) else torch.empty(0, dtype=dtype)

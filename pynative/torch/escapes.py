@@ -1,4 +1,4 @@
-"""What an audit must know that reaches no ATen op: reads from Python, and backward passes."""
+"""Tells an audit about events that reach no ATen op: reads from Python, and backward passes."""
 
 import threading
 from collections.abc import Callable
@@ -15,14 +15,14 @@ from pynative.torch.storages import TORCH_HALVES, tensors_in, why_not_followed
 
 _T = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__reduce_ex__, _T.__deepcopy__}
-_LOANS = {_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr, _T.apply_, _T.map_}
+_EXPORTS = {_T.numpy, _T.__array__, _T.__dlpack__, _T.data_ptr, _T.apply_, _T.map_}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
 _BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 
 
-class Watching(TorchFunctionMode):
-    """Tells the watchers. It also keeps torch's transformer layers off their fused path."""
+class EscapeReporter(TorchFunctionMode):
+    """Notifies the watchers. As a side effect, transformer layers avoid their fused path."""
 
     def __init__(self, name_of: NameOf) -> None:
         super().__init__()
@@ -41,14 +41,14 @@ class Watching(TorchFunctionMode):
             return self._backward(mode, func, types, args, kwargs)
         if func in _FROM_DATA:
             return self._from_data(mode, func, args, kwargs)
-        if func in _READS or func in _LOANS:
-            self.read(mode, args[0], is_lent=func in _LOANS)
+        if func in _READS or func in _EXPORTS:
+            self.read(mode, args[0], is_exported=func in _EXPORTS)
         elif (
             func is _T.__setitem__
             and args[0].dtype in TORCH_HALVES
             and type(args[2]) in (int, float)
         ):
-            options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch does this too, unseen.
+            options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch makes this tensor too.
             args = (*args[:2], self._from_data(mode, torch.tensor, args[2:], options))
         elif func == _T.data.__set__ and len(pair := self._our_tensors(args)) == 2:
             for watcher in mode.watchers:
@@ -59,14 +59,14 @@ class Watching(TorchFunctionMode):
                     watcher.truncated(tensor)
         return func(*args, **kwargs)
 
-    def read(self, mode: Mode, tensors: Any, is_lent: bool = False) -> None:
-        """Say that the values of some tensors leave our sight."""
+    def read(self, mode: Mode, tensors: Any, is_exported: bool = False) -> None:
+        """Report that the values of some tensors are read outside any op."""
         for watcher in mode.watchers:
             for tensor in self._our_tensors(tensors):
-                watcher.read(tensor, is_lent)
+                watcher.read(tensor, is_exported)
 
     def _from_data(self, mode: Mode, func: Any, args: Any, kwargs: Any) -> Any:
-        """Torch reads the tensors in a list, and rounds Python's numbers, before any op."""
+        """Track a tensor built from data. Torch reads lists and rounds numbers before any op."""
         given = args[1:] if func is _T.new_tensor else args
         data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
         result = func(*args, **kwargs)
@@ -85,7 +85,7 @@ class Watching(TorchFunctionMode):
             watcher.backward_begins(self._our_tensors([kwargs.get(each) for each in _SEEDS]))
         with self:  # A hook or a custom backward may read values too.
             result = private.redispatch_function(func, types, args, kwargs)
-        if private.running_node() is not None:  # It is part of another backward pass.
+        if private.running_node() is not None:  # This pass is nested in another backward pass.
             return result
         pairs = [(leaf, leaf.grad) for leaf in self.leaves.values()]
         if func is torch.autograd.grad and isinstance(result, tuple):
@@ -96,7 +96,7 @@ class Watching(TorchFunctionMode):
         return result
 
     def _by_layer(self, pairs: list[tuple[Any, Any]]) -> list[list[Tensor]]:
-        """A bias's gradient goes with its weight's, since for some biases it is truly 0."""
+        """Group each bias's gradient with its weight's, since a bias's gradient may be 0."""
         layers: dict[object, list[Tensor]] = {}
         for leaf, gradient in pairs:
             path, _, name = (self._name_of(leaf) or "").rpartition(".")
@@ -111,7 +111,7 @@ class Watching(TorchFunctionMode):
 
 
 def notice_other_threads(mode: Mode) -> Any:
-    """Report 16-bit modules in other threads by a global hook, and give its removable handle."""
+    """Add a global hook that reports 16-bit modules in other threads, and return its handle."""
     ours = threading.current_thread()
 
     def hook(module: torch.nn.Module, args: Any, result: Any) -> None:

@@ -1,4 +1,4 @@
-"""Keeping modules in float32. ``snippet`` prints the code below, so it needs torch alone."""
+"""Keeps modules in float32. ``snippet`` prints the code below, so it may depend only on torch."""
 
 import contextlib
 import dataclasses
@@ -13,33 +13,33 @@ def run_in_float32(forward: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a module's forward with autocast off, and its 16-bit inputs in float32."""
     copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def widen(x: Any) -> Any:
+    def to_float32(x: Any) -> Any:
         if isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16):
-            with torch.inference_mode(False):  # So that the copy counts its writes.
+            with torch.inference_mode(False):  # Inference tensors do not count their writes.
                 return copies.setdefault(id(x), (x, x.float()))[1]
-        if isinstance(x, list | dict):  # In place, as the module may add to it.
+        if isinstance(x, list | dict):  # Convert in place, since the module may add to it.
             for key, member in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                if (wide := widen(member)) is not member:
-                    x[key] = wide
+                if (converted := to_float32(member)) is not member:
+                    x[key] = converted
         elif dataclasses.is_dataclass(x) and not isinstance(x, type):
             for field in dataclasses.fields(x):
-                object.__setattr__(x, field.name, widen(getattr(x, field.name, None)))
+                object.__setattr__(x, field.name, to_float32(getattr(x, field.name, None)))
         elif isinstance(x, tuple) and (type(x) is tuple or hasattr(x, "_make")):
-            return getattr(x, "_make", tuple)(map(widen, x))
+            return getattr(x, "_make", tuple)(map(to_float32, x))
         return x
 
     with contextlib.ExitStack() as stack:
         for device in ("cpu", "cuda", "mps", "xpu"):
             stack.enter_context(torch.autocast(device, enabled=False))
-        result = forward(*widen(args), **widen(kwargs))
+        result = forward(*to_float32(args), **to_float32(kwargs))
     for original, copy in copies.values():
-        if copy._version:  # The module wrote it, as it may write a cache.
+        if copy._version:  # The module wrote to the copy, for example to update a cache.
             original.copy_(copy)
     return result
 
 
 def modules_matching(model: torch.nn.Module, patterns: list[str]) -> list[torch.nn.Module]:
-    """The modules whose path matches a pattern, and those inside them."""
+    """Return the modules whose path matches a pattern, and their submodules."""
     found: dict[torch.nn.Module, None] = {}
     for pattern in patterns:
         matches = [
@@ -54,11 +54,11 @@ def modules_matching(model: torch.nn.Module, patterns: list[str]) -> list[torch.
 
 
 def stay_unfused(module: torch.nn.Module, args: Any) -> None:
-    """A transformer layer's fused path calls no submodule, and is not taken if one has a hook."""
+    """Do nothing. Any hook disables a transformer layer's fused path, which skips submodules."""
 
 
 def keep_in_float32(modules: list[torch.nn.Module]) -> list[Any]:
-    """Have these modules run in float32 under torch.autocast. It returns their hooks' handles."""
+    """Make these modules run in float32 under torch.autocast, and return their hooks' handles."""
     for module in modules:
         kept = functools.partial(run_in_float32, module.forward)
         module.forward = functools.update_wrapper(kept, module.forward, updated=())

@@ -1,4 +1,4 @@
-"""What we know of ATen's ops by name, where their schemas and tags do not say it."""
+"""Facts about ATen's ops, by name, that their schemas and tags do not give."""
 
 from ops.args import AutocastRule
 
@@ -27,10 +27,10 @@ _WIDEST = (
 )
 
 RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
-"""On a GPU these go to cuDNN, whose own autocast runs them low."""
+"""On a GPU these ops go to cuDNN, whose own autocast runs them in 16 bits."""
 
 BANNED = "binary_cross_entropy"
-"""CUDA's autocast refuses it."""
+"""CUDA's autocast raises an error for this op."""
 
 AUTOCAST_RULES: dict[str, AutocastRule] = {
     **dict.fromkeys([*_LOW.split(), *RECURRENT], "low"),
@@ -43,27 +43,27 @@ PRODUCTS = frozenset(
     | {"convolution", "convolution_backward"}
 )
 
-MOVES = frozenset({"clone", "embedding", "gather", "index", "index_select"})
-"""These only move data, and round nothing."""
+DATA_MOVEMENT = frozenset({"clone", "embedding", "gather", "index", "index_select"})
+"""These ops only move data, and round nothing."""
 
 UNDECLARED_VIEWS = frozenset({"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 
 UNDECLARED_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
-"""These are written when the op's ``training`` is true."""
+"""These arguments are written when the op's ``training`` is true."""
 
 UNINITIALIZED = frozenset(
     {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 )
 
-DRAWS = frozenset(
+RANDOM_SAMPLERS = frozenset(
     {"bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"}
     | {"poisson", "rand", "randint", "randn", "random", "randperm", "uniform"}
     | {"rand_like", "randint_like", "randn_like"}
 )
-"""They only draw random numbers. Other random ops also compute on their inputs."""
+"""These ops only draw random numbers. Other random ops also compute on their inputs."""
 
 FUSED = frozenset({"_transformer_encoder_layer_fwd"})
-"""Autocast reaches the ops inside their kernels, as it does in a custom op's."""
+"""Autocast applies to the ops inside these kernels, as it does inside a custom op's kernel."""
 
 COMPARISONS = frozenset({"eq", "ge", "gt", "le", "lt", "ne"})
 
@@ -86,4 +86,4 @@ OUR_NAMES = {
     "sub": ("subtract",),
     "_scaled_dot_product_flash_attention_for_cpu": ("scaled_dot_product_attention",),
 }
-"""Our names for ATen's ops, so that ``break_on("matmul")`` stops in a torch model too."""
+"""pynative's names for ATen's ops, so that ``break_on("matmul")`` stops in a torch model too."""

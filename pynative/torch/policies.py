@@ -1,4 +1,4 @@
-"""Carrying the tuner's cure back into plain PyTorch."""
+"""Applies a tuned autocast policy to a plain PyTorch model."""
 
 import inspect
 from typing import Self
@@ -13,7 +13,7 @@ from pynative.torch.storages import TORCH_HALVES
 
 
 class Handle:
-    """What ``apply`` returns. As a context manager it removes the cure at the end."""
+    """What ``apply`` returns. As a context manager, a handle removes the policy on exit."""
 
     def __init__(self, modules: list[torch.nn.Module]) -> None:
         before = [vars(each).get("forward") for each in modules]
@@ -21,7 +21,7 @@ class Handle:
         self._changes = [(x, old, x.forward) for x, old in zip(modules, before, strict=True)]
 
     def remove(self) -> None:
-        """Leave the model as it was."""
+        """Restore the model to its state before ``apply``."""
         if any(vars(module).get("forward") is not ours for module, _, ours in self._changes):
             raise DispatchValueError(
                 "remove: a module's forward has been replaced since apply. Undo that first."
@@ -41,9 +41,9 @@ class Handle:
 
 
 def apply(model: torch.nn.Module, cure: autocast) -> Handle:
-    """Change a model in place, so that under ``torch.autocast`` it keeps what ``cure`` keeps.
+    """Change a model in place, so that ``torch.autocast`` keeps in float32 what ``cure`` keeps.
 
-    Its weights and its state dict stay as they are.
+    ``cure`` is a ``pn.autocast``. The model's weights and state dict do not change.
     """
     if not isinstance(model, torch.nn.Module):
         raise DispatchTypeError(f"apply: model must be a torch.nn.Module, not {shown(model)}.")
@@ -66,7 +66,7 @@ def apply(model: torch.nn.Module, cure: autocast) -> Handle:
 
 
 def snippet(cure: autocast) -> str:
-    """Code that does what ``apply`` does to a module named ``model``, and needs only torch."""
+    """Return code that does what ``apply`` does to a module named ``model``, using only torch."""
     patterns = _patterns_of("snippet", cure)
     advice = f"# Run the model under torch.autocast('cuda', dtype=torch.{cure.dtype})."
     if not patterns:
@@ -86,7 +86,7 @@ def _patterns_of(tool: str, cure: autocast) -> list[str]:
         )
     if cure.dtype not in HALVES:
         raise DispatchValueError(
-            f"{tool}: {cure} has no 16-bit dtype, so there is nothing to cure."
+            f"{tool}: {cure} has no 16-bit dtype, so there is nothing to apply."
         )
     if cure.level == "all":
         raise DispatchValueError(
@@ -94,7 +94,7 @@ def _patterns_of(tool: str, cure: autocast) -> list[str]:
         )
     if cure.rules:
         raise DispatchValueError(
-            f"{tool}: this cure has rules for {listed(cure.rules, 'and')}, and torch.autocast's "
+            f"{tool}: this policy has rules for {listed(cure.rules, 'and')}, and torch.autocast's "
             "lists cannot be changed. The tuner gives rules for ops outside any submodule.\n"
             "Move the line that pn.audit names into a submodule and tune again, or put it inside "
             "torch.autocast(device, enabled=False), with .float() on its inputs."

@@ -68,7 +68,7 @@ for _name in ("_schema", "_op_dk"):
 
 
 def never_compiled(function: F) -> F:
-    """Keep ``torch.compile`` out of a function and all that it calls, without importing it."""
+    """Keep ``torch.compile`` out of a function and its callees, without importing the compiler."""
     _set_strategy(function.__code__, _SKIP_ALL)
     return function
 
@@ -79,17 +79,17 @@ def enable(autocast: Any) -> None:
 
 
 def schema_of(func: Any) -> Any:
-    """An op's ``FunctionSchema``."""
+    """Return an op's ``FunctionSchema``."""
     return func._schema
 
 
 def number_of(node: Any) -> int:
-    """An autograd node's number."""
+    """Return an autograd node's sequence number."""
     return int(node._sequence_nr())
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether it stands for zeros and has no memory, as in forward-mode gradients."""
+    """Whether a tensor represents zeros and has no memory, as in forward-mode gradients."""
     return bool(tensor._is_zerotensor())
 
 
@@ -102,5 +102,5 @@ def is_composite(func: Any) -> bool:
 
 
 def decompose(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a composite op's body. ``func.decompose`` may choose one that is meant for tracing."""
+    """Call a composite op's body. ``func.decompose`` may choose a body meant for tracing."""
     return func._op_dk(Key.CompositeImplicitAutograd, *args, **kwargs)

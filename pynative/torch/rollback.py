@@ -1,4 +1,4 @@
-"""What a tuner's trial changes in torch besides the values of tensors, and how to put it back."""
+"""Saves what a tuner's trial changes in torch, other than tensors' values, for the rollback."""
 
 import functools
 from typing import Any

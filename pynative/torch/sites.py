@@ -1,6 +1,6 @@
-"""Where an op is: its module and its line, and in a backward pass those of its forward call.
+"""Finds an op's module and line, or in a backward pass those of its forward call.
 
-All of it is read off the Python stack, so no hook is put on a model or on torch.
+Everything is read from the Python stack, so no hook is put on a model or on torch.
 """
 
 import sys
@@ -21,20 +21,20 @@ _NODES_KEPT = 2**16
 _NODES_BACK = 8  # A write through a view makes further nodes after its op has run.
 
 
-class Place(NamedTuple):
-    """Where one op is."""
+class OpSite(NamedTuple):
+    """Where one op was called from."""
 
     scope: str
     location: Location
     policy: Policy | None
-    """The autocast in force. A forward pass that a checkpoint repeats has its first one's."""
+    """The current autocast. A forward pass that a checkpoint repeats keeps its first policy."""
     op_grad_info: OpGradInfo | None = None
     optimizer: Any = None
     """The optimizer, if the op is part of its update."""
 
 
 class _ForwardCalls(threading.local):
-    """Forward calls, by the number of the autograd node each made. Numbers are per thread."""
+    """Forward calls, by the number of the autograd node that each created in this thread."""
 
     def __init__(self) -> None:
         self.by_node: OrderedDict[int, tuple[OpGradInfo, Policy | None]] = OrderedDict()
@@ -43,16 +43,16 @@ class _ForwardCalls(threading.local):
 _forward_calls = _ForwardCalls()
 
 
-def note_forward_call(place: Place, op_name: str, arg: str | None) -> None:
-    """Say that the newest autograd node is this call's."""
+def note_forward_call(site: OpSite, op_name: str, arg: str | None) -> None:
+    """Note that this call created the newest autograd node."""
     calls = _forward_calls.by_node
-    info = OpGradInfo(op_name, arg, place.scope, place.location)
-    calls[private.next_node_number() - 1] = info, place.policy
+    info = OpGradInfo(op_name, arg, site.scope, site.location)
+    calls[private.next_node_number() - 1] = info, site.policy
     if len(calls) > _NODES_KEPT:
         calls.popitem(last=False)
 
 
-class Places:
+class SiteResolver:
     """Names the modules and the parameters of one wrapped call."""
 
     def __init__(self) -> None:
@@ -63,45 +63,45 @@ class Places:
         self._last_forward: tuple[OpGradInfo, Policy | None] | None = None
 
     def add_model(self, model: torch.nn.Module) -> None:
-        """Paths start from this module, unless an earlier one holds it."""
+        """Start paths from this module, unless an earlier model contains it."""
         self._unread.append(model)
         self._has_model = True
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
-        """A parameter's path."""
+        """Return a parameter's path."""
         self._read_models()
         owner, name = self._parameters.get(id(parameter), (None, None))
         return name if owner is not None and owner() is not None else None
 
-    def here(self, mode: Mode) -> Place:
-        """The place of the op that is being dispatched."""
+    def here(self, mode: Mode) -> OpSite:
+        """Return the site of the op that is being dispatched."""
         location, modules, optimizer, is_from_autograd = _walk_stack()
         node = private.running_node()
         forward = self._forward_call(node, location, mode) if node is not None else None
-        # Python code that makes a graph inside a backward pass is a checkpoint's forward pass.
+        # Python code that builds a graph inside a backward pass is a checkpoint's forward pass.
         if forward is not None and (is_from_autograd or not torch.is_grad_enabled()):
-            return Place(forward[0].scope, forward[0].location, mode.policy, forward[0])
+            return OpSite(forward[0].scope, forward[0].location, mode.policy, forward[0])
         if optimizer is not None and not torch.is_grad_enabled():
             scope = f"torch.optim.{type(optimizer).__name__}"
-            return Place(scope, location, mode.policy, optimizer=optimizer)
+            return OpSite(scope, location, mode.policy, optimizer=optimizer)
         scope = ".".join(filter(None, (mode.scope, self._path_of(modules))))
         if forward is not None:
             first_call, policy = forward
-            return Place(scope if modules else first_call.scope, location, policy or mode.policy)
-        return Place(scope, location, mode.policy)
+            return OpSite(scope if modules else first_call.scope, location, policy or mode.policy)
+        return OpSite(scope, location, mode.policy)
 
     def _forward_call(
         self, node: Any, location: Location, mode: Mode
     ) -> tuple[OpGradInfo, Policy | None]:
         calls, number = _forward_calls.by_node, private.number_of(node)
-        if hasattr(node, "variable") and self._last_forward:  # It stores the gradient just made.
+        if hasattr(node, "variable") and self._last_forward:  # This node stores a leaf's gradient.
             return self._last_forward
         found = next(filter(None, (calls.get(number - i) for i in range(_NODES_BACK))), None)
         self._last_forward = found or (OpGradInfo(node.name(), None, mode.scope, location), None)
         return self._last_forward
 
     def _path_of(self, modules: list[torch.nn.Module]) -> str:
-        """The path of the innermost module that has one. ``modules`` starts from the innermost."""
+        """Return the path of the innermost named module. ``modules`` lists the innermost first."""
         self._read_models()
         if modules and modules[-1] not in self._paths:
             outermost = modules[-1]
@@ -117,30 +117,30 @@ class Places:
             if self._has_model and module in self._paths:
                 continue
             self._paths[module] = path
-            # The weak reference is to the module, as torch cannot swap a tensor that has one.
+            # Refer to the module, since torch cannot swap a tensor that has a weak reference.
             for name, parameter in module.named_parameters(prefix=path, recurse=False):
                 self._parameters.setdefault(id(parameter), (weakref.ref(module), name))
 
 
 def _walk_stack() -> tuple[Location, list[torch.nn.Module], Any, bool]:
-    """The user's line, the open modules, an optimizer inside them, and whether autograd called.
+    """Return the user's line, the running modules, any optimizer, and whether autograd called.
 
-    The modules end at the innermost backward pass.
+    The list of modules stops at the innermost backward pass.
     """
     frame: FrameType | None = sys._getframe(1)
-    users_frame = optimizer = None
+    user_frame = optimizer = None
     modules: list[torch.nn.Module] = []
     is_from_autograd = is_past_engine = False
-    while frame is not None and not (is_past_engine and users_frame):
+    while frame is not None and not (is_past_engine and user_frame):
         code = frame.f_code
         if code is private.BACKWARD_CALL and not is_past_engine:
-            is_past_engine, is_from_autograd = True, not modules and users_frame is None
+            is_past_engine, is_from_autograd = True, not modules and user_frame is None
         elif code is private.MODULE_CALL and not is_past_engine:
             modules.append(frame.f_locals["self"])
         elif code is private.OPTIMIZER_CALL and not modules and not is_past_engine:
             optimizer = optimizer or frame.f_locals.get("self")
-        elif users_frame is None and not is_library(frame):
-            users_frame = frame
+        elif user_frame is None and not is_library(frame):
+            user_frame = frame
         last, frame = frame, frame.f_back
-    where = users_frame or last
+    where = user_frame or last
     return Location(where.f_code.co_filename, where.f_lineno), modules, optimizer, is_from_autograd

@@ -1,4 +1,4 @@
-"""Our Tensors over torch's memory. A storage has one root array, and a tensor is a view of it."""
+"""pynative Tensors over torch's memory. Each storage has one root array, which tensors view."""
 
 import gc
 import weakref
@@ -27,7 +27,7 @@ TORCH_HALVES = (torch.float16, torch.bfloat16)
 
 
 class CastOf(NamedTuple):
-    """What a storage is autocast's copy of, and why it was made."""
+    """The tensor that autocast copied into a storage, and the reason for the cast."""
 
     source: Tensor
     dtype: Number
@@ -35,34 +35,34 @@ class CastOf(NamedTuple):
 
 
 @attrs.define(eq=False)
-class Block:
-    """What is known of one storage. It goes when the storage does."""
+class StorageInfo:
+    """What the bridge knows about one storage. The entry is dropped when the storage is freed."""
 
     root: Borrowed
     address: int
     storage: weakref.ref[Any]
     master: Master | None = None
-    """Set if it is a Parameter's."""
+    """Set if the storage is a Parameter's."""
     origin: int | None = None
-    """The serial of the recorded call that made it."""
+    """The serial number of the recorded call that created the storage."""
     cast_of: CastOf | None = None
 
 
-class _Loan:
-    """Lends memory to NumPy. With a ``storage``, it keeps that memory alive."""
+class _ExportedMemory:
+    """Exposes memory to NumPy, and keeps the memory alive if it is given a ``storage``."""
 
     def __init__(self, address: int, size: int, storage: Any = None, base: Any = None) -> None:
-        data = (address or id(self), False)  # NumPy refuses a null pointer, even for no bytes.
+        data = (address or id(self), False)  # NumPy rejects a null pointer, even for 0 bytes.
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "u1", "data": data}
         self.storage, self.base = storage, base
 
 
-_blocks: dict[int, Block] = {}
-"""By the ``id`` of the storage."""
+_storage_infos: dict[int, StorageInfo] = {}
+"""The known storages, by ``id``."""
 
 
 def why_not_followed(tensor: torch.Tensor) -> str | None:
-    """What kind of tensor it is, if NumPy cannot see it as a strided array."""
+    """Describe a tensor that NumPy cannot view as a strided array. Return None for any other."""
     if not tensor.is_cpu:
         return f"a tensor on {tensor.device}"
     if tensor.is_nested:
@@ -80,7 +80,7 @@ def why_not_followed(tensor: torch.Tensor) -> str | None:
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors in an argument or a result of an op."""
+    """Yield the tensors in an argument or a result of an op."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
@@ -88,45 +88,45 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(each)
 
 
-def known_block(tensor: torch.Tensor) -> Block | None:
-    """The block of a tensor's storage, if there is one yet."""
+def find_storage_info(tensor: torch.Tensor) -> StorageInfo | None:
+    """Return the entry for a tensor's storage, if there is one yet."""
     storage = tensor.untyped_storage()
-    block = _blocks.get(id(storage))
-    return None if block is None or block.root.has_moved() else block
+    info = _storage_infos.get(id(storage))
+    return None if info is None or info.root.has_moved() else info
 
 
-def block_of(tensor: torch.Tensor) -> Block:
-    """The block of a tensor's storage. One that has been resized gets a new block."""
-    if block := known_block(tensor):
-        return block
+def storage_info_of(tensor: torch.Tensor) -> StorageInfo:
+    """Return the entry for a tensor's storage. A new or resized storage gets a new entry."""
+    if info := find_storage_info(tensor):
+        return info
     storage = tensor.untyped_storage()
     key, address, size = id(storage), storage.data_ptr(), storage.nbytes()
-    reference = weakref.ref(storage, lambda _: _blocks.pop(key, None))
+    reference = weakref.ref(storage, lambda _: _storage_infos.pop(key, None))
 
     def has_moved() -> bool:
         now = reference()
         return now is None or now.data_ptr() != address or now.nbytes() != size
 
-    root = np.asarray(_Loan(address, size)).view(Borrowed)
+    root = np.asarray(_ExportedMemory(address, size)).view(Borrowed)
     root.has_moved = has_moved
-    block = _blocks[key] = Block(root, address, reference)
-    return block
+    info = _storage_infos[key] = StorageInfo(root, address, reference)
+    return info
 
 
 def tensor_over(tensor: torch.Tensor) -> Tensor:
-    """Our Tensor over the same memory. Making it is no read of the values."""
-    block = block_of(tensor)
-    buffer = np.asarray(_Loan(block.address, block.root.size, block.storage(), block.root))
+    """Return a pynative Tensor over the same memory. This does not count as reading values."""
+    info = storage_info_of(tensor)
+    buffer = np.asarray(_ExportedMemory(info.address, info.root.size, info.storage(), info.root))
     start = tensor.storage_offset() * tensor.element_size()
     ours = _strided_like(tensor, buffer, start, OUR_DTYPES[tensor.dtype])
-    ours._master, ours._origin = block.master, block.origin
+    ours._master, ours._origin = info.master, info.origin
     return ours
 
 
 def source_view(cast: torch.Tensor, source: Tensor) -> Tensor:
-    """The part of ``source`` that a view of its cast stands for. The two lie alike in memory."""
+    """Return the part of ``source`` that matches a view of its cast. Both have the same layout."""
     data = source._data
-    buffer = np.asarray(_Loan(data.ctypes.data, data.nbytes, base=data))
+    buffer = np.asarray(_ExportedMemory(data.ctypes.data, data.nbytes, base=data))
     view = _strided_like(cast, buffer, cast.storage_offset() * data.itemsize, source.dtype)
     view._master, view._origin = source._master, source._origin
     return view
@@ -141,21 +141,21 @@ def _strided_like(tensor: torch.Tensor, buffer: Array, start: int, dtype: Number
 
 
 def as_torch(array: Array) -> torch.Tensor:
-    """A torch tensor over an array's memory."""
+    """Return a torch tensor over an array's memory."""
     if from_numpy(array.dtype) is bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
 def held_by_python(roots: list[Array]) -> set[int]:
-    """The ``id`` of each root that Python code can reach, and not autograd's graph alone."""
+    """Return the ``id`` of each root that Python code holds, and not only autograd's graph."""
     wanted = set(map(id, roots))
 
     def root_of(each: Any) -> int | None:
         if not issubclass(type(each), torch.Tensor) or why_not_followed(each):
             return None
-        block = known_block(each)
-        return None if block is None else id(block.root)
+        info = find_storage_info(each)
+        return None if info is None else id(info.root)
 
     tensors = tuple(each for each in gc.get_objects() if root_of(each) in wanted)
     holders = [each for each in gc.get_referrers(*tensors) if each is not tensors]

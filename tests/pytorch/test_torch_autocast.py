@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import pynative as pn
 from pynative.torch import lists
-from pynative.torch.autocast_key import on_cudas_lists
+from pynative.torch.autocast_key import cuda_autocast_ops
 
 CALLS = {
     "linear": lambda a, b: F.linear(a, b),
@@ -67,7 +67,7 @@ def test_dtypes_are_cudas(name, dtypes):
 
 
 def test_every_op_on_cudas_lists_has_a_rule():
-    assert {each.stem for each in on_cudas_lists()} <= {*lists.AUTOCAST_RULES, lists.BANNED}
+    assert {each.stem for each in cuda_autocast_ops()} <= {*lists.AUTOCAST_RULES, lists.BANNED}
 
 
 def mlp():
