@@ -89,9 +89,7 @@ def wrong_elements(
         masks = [(Kind.OVERFLOW, too_large), (Kind.UNDERFLOW, too_small)]
         if in_casts:
             masks.append((in_casts, rest))
-        elif not is_exact(
-            expected
-        ):  # Rounding flips a few comparisons, so only their share counts.
+        elif not is_exact(expected):  # For ints and bools, only the share that differs counts.
             is_nan = np.isnan(actual)
             masks += [(Kind.NAN, rest & is_nan), (Kind.INACCURATE, rest & ~is_nan)]
     return [(cause, np.asarray(mask)) for cause, mask in masks if mask.any()]

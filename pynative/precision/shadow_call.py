@@ -72,9 +72,8 @@ class ShadowCall:
         if not results or self.op.random:
             what = "is random" if results else "returns no tensor"
             is_gap = self.low_dtype and not self.op.trusted  # Built-ins only read or sample.
-            self._report_gap(
-                results, f"{what}, and computes in {self.low_dtype}" if is_gap else None
-            )
+            reason = f"{what}, and computes in {self.low_dtype}" if is_gap else None
+            self._report_gap(results, reason)
         else:
             try:
                 self._follow(results)
@@ -161,9 +160,7 @@ class ShadowCall:
 
         inherited = detect.inherited_inaccuracy(self.info, inputs)
         if _shapes(references) != _shapes(actuals):
-            reshaping = [
-                name for name, found in in_runs.items() if _shapes(found) != _shapes(references)
-            ]
+            reshaping = [name for name in in_runs if _shapes(in_runs[name]) != _shapes(references)]
             if reshaping:
                 self.state.mark_harmful(ErrorCause(reshaping))
             elif inherited is not None:
@@ -178,9 +175,7 @@ class ShadowCall:
             result.reference = references[i]
             result.expected = expected[i] if expected[i].shape == actuals[i].shape else actuals[i]
             for name, found in in_runs.items():
-                result.faulty[name] = (
-                    found[i] if found[i].shape == references[i].shape else actuals[i]
-                )
+                result.faulty[name] = found[i] if found[i].shape == actuals[i].shape else actuals[i]
             self._drop_absorbed(result)
             detect.examine(self.info, self.state, result, self.low_dtype, in_casts, inherited)
         self._store(results)

@@ -145,11 +145,8 @@ class AuditState:
         owner = storage.owner()  # This reference keeps the memory alive while it is read.
         if owner is None or storage.reference is None or has_moved(owner):
             return False
-        return bool(
-            self.find_cause(
-                storage.read_real(), storage.reference, storage.faulty, storage.inaccuracy
-            )
-        )
+        real = storage.read_real()
+        return bool(self.find_cause(real, storage.reference, storage.faulty, storage.inaccuracy))
 
     def check_output(self, tensor: Tensor) -> None:
         """Treat a tensor as a result: if it is wrong, the cause is harmful."""
@@ -164,9 +161,8 @@ class AuditState:
         proven = [finding for fault in cause.faults for finding in fault.findings]
         # Faults that shared a run are presumed harmful, unless they precede a proven fault.
         first = min((each.serial for each in proven), default=-1)
-        shared = list(
-            findings_of((each for each in cause.faults if each.parts), self._marked_faults)
-        )
+        groups = [each for each in cause.faults if each.parts]
+        shared = list(findings_of(groups, self._marked_faults))
         presumed = [x for x in shared if x.serial > first and x.kind is not Kind.UNDERFLOW]
         inaccurate = []
         if cause.inaccuracy is not None:
@@ -185,12 +181,8 @@ class AuditState:
         self.unused.pop(storage, None)
         self._written.pop(storage, None)
         if storage.is_covered_by(tensor):
-            storage.reference, storage.faulty, storage.last_seen, storage.inaccuracy = (
-                None,
-                {},
-                None,
-                None,
-            )
+            storage.reference = storage.last_seen = storage.inaccuracy = None
+            storage.faulty = {}
             return
         for shadow in (storage.reference, *storage.faulty.values()):
             write_values(storage.view(shadow, tensor), values_of(tensor))
@@ -206,14 +198,10 @@ class AuditState:
     def replace(self, old: Tensor, new: Tensor) -> None:
         """Treat ``new`` as ``old`` after a write, if the two have the same layout."""
         was, now = self.storages.of(old), self.storages.of(new)
-        if (
-            was.is_covered_by(old)
-            and now.is_covered_by(new)
-            and old._data.strides == new._data.strides
-        ):
-            before = self._written.pop(was, None) or _Written(
-                old, was.read_real(), was.ensure_reference().copy()
-            )
+        are_whole = was.is_covered_by(old) and now.is_covered_by(new)
+        if are_whole and old._data.strides == new._data.strides:
+            before = self._written.pop(was, None)
+            before = before or _Written(old, was.read_real(), was.ensure_reference().copy())
             self._written[now] = attrs.evolve(before, tensor=new)
 
     def check_writes(self) -> Iterable[ShadowStorage]:

@@ -64,9 +64,7 @@ class _Rollback(Scope[None]):
         UNDO.reset(self._token)
         for restore in self._in_torch.values():
             restore()
-        for tensor, data in reversed(
-            self._saved.values()
-        ):  # Views overlap, so restore the oldest last.
+        for tensor, data in reversed(self._saved.values()):  # Views overlap, so undo in reverse.
             if not has_moved(tensor._data):
                 tensor._data[...] = data
             if tensor._master is not None:
