@@ -21,11 +21,11 @@ sys.modules.update(
 vars(debug_tools).update(audit=audit, tune_autocast=tune_autocast)
 
 
-def _alias_lazily(old_name: str, new_name: str, *members: str) -> None:
+def _alias_lazily(old_name: str, new_name: str, members: str) -> None:
     """Keep an old module name for some members. The new module is imported on first use."""
 
     def load(member: str) -> object:
-        if member not in members:
+        if member not in members.split():
             raise AttributeError(f"module {old_name!r} has no attribute {member!r}")
         return getattr(importlib.import_module(new_name), member)
 
@@ -34,17 +34,12 @@ def _alias_lazily(old_name: str, new_name: str, *members: str) -> None:
 
 
 _alias_lazily(
-    "pynative.debug.audit.findings",
-    "pynative.precision.findings",
-    "Finding",
-    "Gap",
-    "Kind",
-    "Range",
+    "pynative.debug.audit.findings", "pynative.precision.findings", "Finding Gap Kind Range"
 )
 _alias_lazily("pynative.debug.audit.gradients", "pynative.precision.gradients", "Scales")
 _alias_lazily("pynative.debug.audit.report", "pynative.precision.report", "Report")
-_alias_lazily("pynative.torch.cures", "pynative.torch.policies", "apply", "snippet")
+_alias_lazily("pynative.torch.cures", "pynative.torch.policies", "apply snippet")
 # A model that was saved whole after `pn.torch.apply` names these functions.
 _alias_lazily(
-    "pynative.torch.keeping", "pynative.torch.float32_modules", "run_in_float32", "stay_unfused"
+    "pynative.torch.keeping", "pynative.torch.float32_modules", "run_in_float32 stay_unfused"
 )

@@ -72,7 +72,7 @@ def _check_reference(trials: Trials) -> None:
     noise = trials.error_of(trials.in_float32())
     if noise > trials.rtol / 100:
         raise DispatchValueError(
-            f"tune_autocast: no policy can help, since fn's result differs between calls, by "
+            f"tune_autocast: no policy can help, since fn's result differs from call to call, by "
             f"{noise:.2g} in float32. Seed the random numbers inside fn."
         )
 

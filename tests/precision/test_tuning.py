@@ -55,7 +55,7 @@ def test_an_overflow_stays_only_if_it_is_absorbed():
 def test_an_overflow_that_no_autocast_can_cure_is_said(capsys):
     cure, _ = tuned(lambda: 1 + 1 / f32([1e5]).astype(pn.float16))
     assert repr(cure) == "pn.autocast(pn.float16)"
-    assert "no autocast can cure the overflow in astype" in capsys.readouterr().err
+    assert "no autocast can prevent the overflow in astype" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("mask", [[0, 0, -1e9], [0] + [-1e9] * 9, [0, 0, 1e9], [0, 0, 0, 5e3]])
@@ -99,7 +99,7 @@ def test_little_headroom_is_said(capsys):
     pn.tune_autocast(model, f32([100]))
     assert capsys.readouterr().err == ""
     pn.tune_autocast(model, f32([200]))
-    assert "headroom is left in out, where sizes reach 40,000" in capsys.readouterr().err
+    assert "values in out reach 40,000, over half" in capsys.readouterr().err
 
 
 def test_several_inputs_are_a_list_of_results():
@@ -161,9 +161,9 @@ def test_with_no_scopes_the_tuner_falls_back_on_ops_and_undoes_writes():
 
 def test_the_tuner_says_when_nothing_will_do(capsys, monkeypatch):
     noise = pn.random.default_rng(0)
-    with refused(ValueError, "nothing will do"):
+    with refused(ValueError, "no policy can help"):
         pn.tune_autocast(lambda x: x @ noise.normal(size=1), f32([1]))
-    with refused(ValueError, "nothing will do"):
+    with refused(ValueError, "no policy can help"):
         pn.tune_autocast(lambda x: x.astype(pn.float16), f32([1e5]))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     pn.tune_autocast(pn.matmul, f32([300]), f32([300]))

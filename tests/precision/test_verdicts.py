@@ -218,7 +218,7 @@ def test_an_update_that_rounds_away_is_a_culprit(update, is_made_inside):
     culprit = pn.audit(lambda: update(pn.Parameter(w) if is_made_inside else w)).culprit
     assert (culprit.kind, culprit.value) == ("loss of accuracy", 1)
     assert culprit.true_value == pytest.approx(0.999)
-    assert "truly 0.999, came as 1" in str(culprit)
+    assert "should be 0.999, became 1" in str(culprit)
     assert pn.audit(w.__isub__, 0.25).ok
 
 
@@ -306,7 +306,7 @@ def test_the_op_that_lost_the_digits_is_blamed():
     report = audited(lambda: pn.cos((positions @ frequencies) * 1 + 0), dtype=pn.bfloat16)
     assert (report.culprit.kind, report.culprit.op_name) == ("loss of accuracy", "matmul")
     assert report.culprit.true_value != report.culprit.value
-    assert "matters in cos at" in str(report)
+    assert "the tolerance in cos at" in str(report)
 
 
 def test_a_pattern_that_matched_nothing_is_named():
