@@ -38,7 +38,7 @@ _alias_lazily(
 )
 _alias_lazily("pynative.debug.audit.gradients", "pynative.precision.gradients", "Scales")
 _alias_lazily("pynative.debug.audit.report", "pynative.precision.report", "Report")
-_alias_lazily("pynative.torch.cures", "pynative.torch.policies", "apply snippet")
+_alias_lazily("pynative.torch.cures", "pynative.torch.policies", "Handle apply snippet")
 # A model that was saved whole after `pn.torch.apply` names these functions.
 _alias_lazily(
     "pynative.torch.keeping", "pynative.torch.float32_modules", "run_in_float32 stay_unfused"

@@ -80,6 +80,16 @@ def test_apply_is_audited_pickled_and_removed(model):
     assert not any("forward" in vars(each) for each in model.modules())
 
 
+def test_a_model_that_was_pickled_with_the_former_module_names_loads(model):
+    handle = pn.torch.apply(model, pn.autocast(keep_float32=["*.down"]))
+    stored = pickle.dumps((model, handle), protocol=2)  # This protocol writes names as plain lines.
+    for now, before in [(b"float32_modules", b"keeping"), (b"policies", b"cures")]:
+        assert now in stored
+        stored = stored.replace(b"pynative.torch." + now, b"pynative.torch." + before)
+    restored, _ = pickle.loads(stored)
+    assert error_under_autocast(restored, X) < 0.01
+
+
 def test_the_audits_advice_can_be_pasted(model):
     with torch.autocast("cpu", torch.float16):
         advice = str(pn.audit(model, X))
