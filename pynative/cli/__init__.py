@@ -1,4 +1,4 @@
-"""The ``pynative`` command: one file a subcommand, and the one place where errors are printed."""
+"""The ``pynative`` command. Each subcommand has a file, and errors are printed here."""
 
 import argparse
 import os
@@ -11,12 +11,12 @@ from ops.errors import DispatchError
 from pynative.cli import audit, convert, definitions, explain, record, table
 from pynative.cli.usage import REFUSED, Parser, complain, unknown
 
-# What a shell reports for a program that SIGINT or SIGPIPE has ended.
+# The exit codes that a shell reports for a program that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class Command(NamedTuple):
-    """A subcommand. ``run`` adds its arguments to the parser, reads them and gives an exit code."""
+    """A subcommand. ``run`` adds its arguments to the parser, runs, and returns an exit code."""
 
     run: Callable[[Parser, list[str]], int]
     summary: str
@@ -80,7 +80,7 @@ def _top_parser() -> Parser:
 
 
 def _flush() -> None:
-    """Meet a closed pipe or a full disk now. At exit, Python would print its own complaint."""
+    """Raise for a closed pipe or a full disk now. At exit, Python would print its own error."""
     if sys.stdout is None or getattr(sys.stdout, "closed", False):
         return
     try:

@@ -14,10 +14,10 @@ from pynative.scopes import autocast
 
 
 def run(parser: Parser, words: list[str]) -> int:
-    """Run the script, report however it ends, and return its exit code."""
+    """Run the script, print a report even if the script fails, and return its exit code."""
     parser.add_argument("-o", "--output", metavar="FILE", help="also save a .html page")
     parser.add_argument("--autocast", metavar="DTYPE", help="run the whole script under autocast")
-    parser.add_argument("--level", choices=["auto", "all"], help="of --autocast (auto)")
+    parser.add_argument("--level", choices=["auto", "all"], help="--autocast's level (auto)")
     parser.add_argument("--check", action="store_true", help="exit with 1 unless the report is ok")
     parser.epilog = (
         "A script has no result, so a finding is harmful if it changes a value that the script "

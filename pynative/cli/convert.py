@@ -1,6 +1,6 @@
 """``pynative convert``: move a file's elements from one memory format to another.
 
-No value is ever computed, so every bit survives, and bfloat16 and float8 travel as unsigned ints.
+No value is computed, so every bit is preserved. bfloat16 and float8 are moved as unsigned ints.
 """
 
 import argparse
@@ -27,15 +27,15 @@ from pynative.cli.usage import Parser, UsageError, output_path
 from pynative.writing import write_whole
 
 _IN_PLACE = (Format.DEFAULT, Format.ND, Format.NCHW, Format.NCDHW)
-_HEADER = 32  # Bytes of a .npy file, which reach past its dtype.
+_HEADER = 32  # This many bytes at the start of a .npy file include its dtype.
 
 
 def run(parser: Parser, words: list[str]) -> int:
     """Write the converted file, whole or not at all."""
     parser.add_argument("input", metavar="INPUT", help="a .npy file, or raw little-endian data")
     parser.add_argument("output", metavar="OUTPUT", help="raw, unless its name ends in .npy")
-    parser.add_argument("--from", dest="source", metavar="FORMAT", help="how INPUT lies")
-    parser.add_argument("--to", dest="target", metavar="FORMAT", help="how OUTPUT is to lie")
+    parser.add_argument("--from", dest="source", metavar="FORMAT", help="the format of INPUT")
+    parser.add_argument("--to", dest="target", metavar="FORMAT", help="the format of OUTPUT")
     parser.add_argument("--dtype", help="the type of the elements, which a .npy file knows")
     parser.add_argument("--shape", help="the logical shape, as in 2,3,224,224")
     parser.add_argument("--c0", metavar="N", type=int, help="the width of a tile")
@@ -75,18 +75,18 @@ def run(parser: Parser, words: list[str]) -> int:
 
 
 def _layouts(options: argparse.Namespace) -> list[Layout]:
-    """The input's and the output's. ``--c0`` and ``--groups`` go to each side that takes them."""
+    """Return the input and output layouts. ``--c0`` and ``--groups`` go to each that takes them."""
     layouts = [
         Layout(Format.DEFAULT) if text is None else parse_layout(text)
         for text in (options.source, options.target)
     ]
-    takers = {
+    sides_by_setting = {
         "c0": [i for i, x in enumerate(layouts) if x.tile_width(1) and x.c0 is None],
         "groups": [
             i for i, x in enumerate(layouts) if x.format is Format.FRACTAL_Z and x.groups == 1
         ],
     }
-    for setting, sides in takers.items():
+    for setting, sides in sides_by_setting.items():
         if (value := getattr(options, setting)) is None:
             continue
         if not sides:
@@ -113,7 +113,7 @@ def _stored(dtype: Number) -> np.dtype[Any]:
 
 
 def _untyped(size: int) -> np.dtype[Any]:
-    """What .npy has for a dtype that NumPy lacks."""
+    """Return the void dtype that a .npy file uses for a dtype that NumPy lacks."""
     return np.dtype(f"V{size}")
 
 
@@ -123,7 +123,7 @@ def _read_npy(name: str, data: bytes, dtype: Number | None) -> tuple[Array, Numb
     # np.save writes float8_e5m2 as a 1-byte float, which NumPy then cannot read.
     stream = io.BytesIO(data[:_HEADER].replace(b"'<f1'", b"'|V1'") + data[_HEADER:])
     try:
-        with warnings.catch_warnings(action="ignore"):  # About headers that Python 2 wrote.
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns about Python 2's headers.
             array = np.lib.format.read_array(stream, allow_pickle=False)
     except Exception as error:  # A damaged header raises whatever Python's parser does.
         if "allow_pickle" in str(error) and "Object" in str(error):
@@ -172,7 +172,7 @@ def _byte_count(spec: TensorSpec) -> int:
 
 
 def _what_would_fit(size: int, spec: TensorSpec) -> str:
-    """The options that would explain a dump's size, each changed alone."""
+    """Suggest each single change of an option that would explain a dump's size."""
     given = {"dtype": spec.dtype, "format": spec.format, "c0": spec.layout and spec.layout.c0}
     changes: dict[str, dict[str, Any]] = {
         **{f"--dtype {x}": {"dtype": x} for x in ("int8", "float16", "float32", "float64")},

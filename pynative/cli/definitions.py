@@ -1,4 +1,4 @@
-"""``pynative ops``: what the registry holds."""
+"""``pynative ops``: list the registered ops, or show one definition."""
 
 from ops.args import ANY_FORMAT, Input
 from ops.dtype import Number
@@ -13,7 +13,7 @@ from pynative.debug.tables import table
 
 
 def run(parser: Parser, words: list[str]) -> int:
-    """Print a row for every op, or all of one definition."""
+    """Print a row for every op, or one op's full definition."""
     parser.add_argument("name", metavar="NAME", nargs="?", help="an op's name or alias")
     name = read_and_import(parser, words).name
     print(_listing() if name is None else _definition(op_named(name)))

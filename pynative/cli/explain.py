@@ -43,7 +43,7 @@ def run(parser: Parser, words: list[str]) -> int:
         info = explain(op, *args, **kwargs)
     if options.json:
         print(json.dumps(_document(info, low.name if low else None), indent=2))
-    else:  # No line of the user's made this call.
+    else:  # The call has no source line, so leave its location out.
         print(info.render(ge=options.ge).replace(f" at {info.location}", "", 1))
     return 0
 
@@ -59,15 +59,15 @@ def _arguments(op: AnyOp, text: str) -> tuple[list[Any], dict[str, Any]]:
             raise UsageError(f"{op.name} has no parameter {name}.{hint}")
     rest = next((arg for arg in op.args if arg.variadic), None)
     return (
-        [_settled(each, op.args[i] if i < op.positional else rest) for i, each in enumerate(args)],
-        {name: _settled(each, op.by_name[name]) for name, each in kwargs.items()},
+        [_resolved(each, op.args[i] if i < op.positional else rest) for i, each in enumerate(args)],
+        {name: _resolved(each, op.by_name[name]) for name, each in kwargs.items()},
     )
 
 
-def _settled(value: Any, arg: Arg | None) -> Any:
-    """A parsed value, with each bare word read as its parameter would have it."""
+def _resolved(value: Any, arg: Arg | None) -> Any:
+    """Resolve each bare word in a parsed value to the type that its parameter takes."""
     if isinstance(value, list | tuple):
-        return type(value)(_settled(each, arg) for each in value)
+        return type(value)(_resolved(each, arg) for each in value)
     if not isinstance(value, Word):
         return value
     word = value.text.lower()
@@ -78,7 +78,7 @@ def _settled(value: Any, arg: Arg | None) -> Any:
     for reading in readings:
         with contextlib.suppress(DispatchError):
             return arg.check(arg.name, reading) if arg else reading
-    return readings[0]  # The pipeline will say what is wrong with it.
+    return readings[0]  # The pipeline will report the bad value.
 
 
 def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
@@ -107,7 +107,7 @@ def _spec(spec: TensorSpec) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON has no type for becomes text: a dtype, a complex number, inf and NaN."""
+    """Convert values that JSON cannot hold to text: dtypes, complex numbers, inf and NaN."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     is_finite = isinstance(value, float) and math.isfinite(value)

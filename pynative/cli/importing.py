@@ -24,33 +24,33 @@ def read_and_import(parser: Parser, words: list[str]) -> argparse.Namespace:
     )
     options = parser.read(words)
     for each in options.modules:
-        with contextlib.redirect_stdout(sys.stderr):  # What it prints would spoil the JSON.
+        with contextlib.redirect_stdout(sys.stderr):  # Its output would corrupt the JSON.
             _import(each)
     return options
 
 
 def _import(given: str) -> None:
-    """A name is looked for in the current folder first, as by ``python -m``."""
+    """Import a file or a module. Like ``python -m``, search the current folder first."""
     path = Path(given).resolve(strict=True) if given.endswith(".py") else None
     name = path.stem if path else given
     sys.path.insert(0, str(path.parent if path else Path.cwd()))
     try:
         module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {given}: {error!r}{_users_line(error)}.") from None
+        raise UsageError(f"cannot import {given}: {error!r}{_user_line(error)}.") from None
     meant = path or _local_file(name)
     if meant and Path(getattr(module, "__file__", None) or "").resolve() != meant:
         raise UsageError(f"cannot import {given}: another module is named {name}. Rename it.")
 
 
 def _local_file(name: str) -> Path | None:
-    """The file of the package or module of this name in the current folder, if there is one."""
+    """Return the file of this package or module in the current folder, if there is one."""
     *packages, module = name.split(".")
     spec = PathFinder.find_spec(module, [str(Path.cwd().joinpath(*packages))])
     return Path(spec.origin).resolve() if spec and spec.origin else None
 
 
-def _users_line(error: BaseException) -> str:
+def _user_line(error: BaseException) -> str:
     lines = [
         f", at {frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)

@@ -1,4 +1,4 @@
-"""Dtypes, ops and rule sets, by any name that a person would type."""
+"""Looks up dtypes, ops and rule sets by any name that a person would type."""
 
 from ops.dtype import ALL_DTYPES, Number, as_dtype, float16, float32, float64, int64
 from ops.errors import shown, suggest
@@ -20,16 +20,16 @@ _GENERICS = ("number", "int", "uint", "float", "complex")
 
 
 def dtype_named(word: str) -> Number:
-    """The dtype for a name such as ``float16``, ``F16``, ``fp16`` or ``half``."""
+    """Return the dtype for a name such as ``float16``, ``F16``, ``fp16`` or ``half``."""
     name = word.strip().lower()
     if name in DTYPE_NAMES or name in _GENERICS:
-        return DTYPE_NAMES.get(name) or as_dtype(name)  # It lists the widths of a generic.
+        return DTYPE_NAMES.get(name) or as_dtype(name)  # A generic's error lists its widths.
     hint = suggest(name, DTYPE_NAMES) or " Try float32, int64 or bool."
     raise UsageError(f"{shown(word)} is not a dtype.{hint}")
 
 
 def op_named(word: str) -> AnyOp:
-    """The op for a name or an alias, in any letter case."""
+    """Return the op for a name or an alias, in any letter case."""
     try:
         return get_op_def(word.strip())
     except UnknownOpError as error:
@@ -43,5 +43,5 @@ def op_named(word: str) -> AnyOp:
 
 
 def rules_named(word: str) -> RuleSet:
-    """The rule set for a name, in any letter case."""
+    """Return the rule set for a name, in any letter case."""
     return get_rule_set(word.strip().lower())

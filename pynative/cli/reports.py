@@ -1,4 +1,4 @@
-"""Printing and saving a report after a script has run, whatever the script did to the process."""
+"""Prints and saves a report after a script has run, whatever the script did to the process."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from pynative.cli.usage import Parser, UsageError, complain, output_path
 
 
 def report_path(output: str | None, *suffixes: str) -> Path | None:
-    """Where to save, checked before the script runs. Absolute, as it may change the folder."""
+    """Check the output path early, and make it absolute, since the script may change folder."""
     if output is None:
         return None
     if Path(output).suffix.lower() not in suffixes:
@@ -21,7 +21,7 @@ def report_path(output: str | None, *suffixes: str) -> Path | None:
 
 
 def saved(save: Callable[[Path], None], path: Path, parser: Parser) -> bool:
-    """Save, or say why that failed."""
+    """Save a report, or print why saving failed. Return whether it was saved."""
     try:
         save(path)
     except OSError as error:
@@ -31,10 +31,10 @@ def saved(save: Callable[[Path], None], path: Path, parser: Parser) -> bool:
 
 
 def show(report: str, stream: TextIO | None) -> None:
-    """Print to what was the standard output before the script ran."""
+    """Print to the stream that was the standard output before the script ran."""
     if stream is None or not _is_open(stream):
         stream = sys.stderr
-    with contextlib.suppress(AttributeError, ValueError):  # What the script wrote comes first.
+    with contextlib.suppress(AttributeError, ValueError):  # The script's output comes first.
         sys.stdout.flush()
     encoding = stream.encoding or "utf-8"
     text = report.encode(encoding, "backslashreplace").decode(encoding)

@@ -36,7 +36,7 @@ _MAX_DEPTH = 64
 
 @attrs.frozen
 class Word:
-    """A bare word. The parameter that gets it decides whether it is a dtype, a constant or text."""
+    """A bare word. Its parameter decides whether the word is a dtype, a constant or text."""
 
     text: str
 
@@ -48,7 +48,7 @@ class _Token(NamedTuple):
 
 
 def parse_call(text: str) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the named arguments of a call."""
+    """Parse the positional and the named arguments of a call."""
     reader = _Reader(text)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -67,7 +67,7 @@ def parse_call(text: str) -> tuple[list[Any], dict[str, Any]]:
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
-    """A shape whose sizes are all known: ``2,3``, ``[2, 3]``, ``(2, 3)``, ``2x3`` or ``2 3``."""
+    """Parse a fully known shape: ``2,3``, ``[2, 3]``, ``(2, 3)``, ``2x3`` or ``2 3``."""
     inner = text.strip()
     if inner[:1] + inner[-1:] in ("[]", "()"):
         inner = inner[1:-1].strip()
@@ -78,7 +78,7 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def parse_layout(text: str) -> Layout:
-    """A format with its settings, as in ``NHWC`` or ``FRACTAL_Z(groups=2)``."""
+    """Parse a format with its settings, such as ``NHWC`` or ``FRACTAL_Z(groups=2)``."""
     reader = _Reader(text)
     layout = reader.layout()
     if reader.peek().kind:
@@ -87,7 +87,7 @@ def parse_layout(text: str) -> Layout:
 
 
 class _Reader:
-    """Recursive descent, with a method for each rule of the grammar."""
+    """A recursive-descent parser, with a method for each rule of the grammar."""
 
     def __init__(self, text: str) -> None:
         self.text = text

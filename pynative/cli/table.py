@@ -15,12 +15,12 @@ _NUMBERS = [weak_spec(kind) for kind in Kind]
 
 
 def run(parser: Parser, words: list[str]) -> int:
-    """Print one table, or the differences of two."""
+    """Print one table, or the differences between two tables."""
     parser.add_argument(
         "rules", metavar="RULES", nargs="?", default="default", help=", ".join(RULE_SETS)
     )
     parser.add_argument(
-        "--diff", metavar="OTHER", help="list the pairs that OTHER treats otherwise"
+        "--diff", metavar="OTHER", help="list the pairs that OTHER treats differently"
     )
     options = parser.read(words)
     rules = rules_named(options.rules)
@@ -41,7 +41,7 @@ def _grid(rules: RuleSet) -> str:
     for a in _TENSORS:
         results = [_promoted(rules, a, b) for b in (*_TENSORS, *_NUMBERS)]
         rows.append([a.dtype, *(each.dump_text.lower() if each else "-" for each in results)])
-    notes = ["The last four columns are Python numbers. A dash is a refusal."]
+    notes = ["The last four columns are Python numbers. A dash is an error."]
     if rules.zero_dim_yields:
         notes.append("A 0-d tensor gives way to an n-d tensor of its own kind or a higher one.")
     return "\n".join([table(header, rows), "", *notes])
@@ -58,7 +58,7 @@ def _differences(first: RuleSet, second: RuleSet) -> str:
     ]
     for a, b in itertools.product(_TENSORS, repeat=2):
         zero_dim = b.with_shape(())
-        if outcomes(a, zero_dim) != outcomes(a, b):  # Otherwise the n-d pair speaks for it.
+        if outcomes(a, zero_dim) != outcomes(a, b):  # Otherwise the n-d pair covers it.
             pairs.append((a, zero_dim))
     rows = [
         (_label(a), _label(b), *(each or "refused" for each in results))

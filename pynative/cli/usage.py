@@ -1,4 +1,4 @@
-"""Reading options, and refusing a command line in one line."""
+"""Parses options, and reports a bad command line as a one-line error."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from ops.errors import DispatchValueError, listed, shown, suggest
 from pynative.debug.tables import printable
 
 REFUSED = 2
-"""The exit code for bad input, which is argparse's too."""
+"""The exit code for bad input, the same as argparse's."""
 
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 
@@ -22,7 +22,7 @@ class UsageError(DispatchValueError):
 
 
 class Parser(argparse.ArgumentParser):
-    """It raises where argparse would print its usage, and suggests for a mistyped option."""
+    """A parser that raises instead of printing its usage, and suggests a fix for a typo."""
 
     def __init__(self, **settings: Any) -> None:
         self._options: list[str] = []
@@ -30,12 +30,12 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
-        """As in argparse."""
+        """Add an argument as argparse does, and remember its names for suggestions."""
         self._options += [name for name in names if name.startswith("-")]
         return super().add_argument(*names, **settings)
 
     def error(self, message: str) -> NoReturn:
-        """Refuse the command line."""
+        """Raise a ``UsageError`` for the command line."""
         stray = re.match(r"unrecognized arguments: (--[^\s=]+)", message)
         hint = suggest(stray[1], self._options) if stray else ""
         if stray:
@@ -51,14 +51,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def unknown(word: str, what: str, known: Iterable[str]) -> UsageError:
-    """The error for a word that is none of ``known``."""
+    """Return the error for a word that is not in ``known``."""
     names = list(known)
     hint = suggest(word, names) or f" There are {listed(names, 'and')}."
     return UsageError(f"{shown(word)} is not {what}.{hint}")
 
 
 def output_path(name: str) -> Path:
-    """The absolute path of a file to write, checked before any work is done."""
+    """Check a file to write before any work is done, and return its absolute path."""
     path = Path(os.path.realpath(name))
     # Outputs are renamed into place, which would replace a device or a pipe.
     if name.endswith(("/", os.sep)) or (Path(name).exists() and not path.is_file()):

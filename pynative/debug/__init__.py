@@ -1,1 +1,1 @@
-"""Tools for seeing inside. They are built on observers, and the core never imports them."""
+"""Debugging tools. They are built on observers, and the core never imports them."""

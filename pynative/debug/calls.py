@@ -1,4 +1,4 @@
-"""A finished call as a recording keeps it: a run-info with no data, and with its timing."""
+"""A finished call as a recording stores it: a run-info with timing, and without data."""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -23,15 +23,15 @@ _SMALL = (
 
 @attrs.define(eq=False, repr=False, weakref_slot=False)
 class RecordedCall(FrontendOpRunInfo):
-    """Specs stand where the tensors were. An operand's ``value`` is its maker's serial."""
+    """Specs replace the tensors. An operand's ``value`` is the serial of the call that made it."""
 
     duration: int = 0
-    """In nanoseconds, from ``started``, the pipeline's own time included."""
+    """Nanoseconds since ``started``, including the pipeline's own time."""
     thread: int = 0
 
 
-class Calls(Protocol):
-    """What reports read of a recording."""
+class RecordingLike(Protocol):
+    """The part of a recording that reports read."""
 
     @property
     def dropped_note(self) -> str: ...
@@ -41,27 +41,27 @@ class Calls(Protocol):
 
 
 def recorded(info: FrontendOpRunInfo) -> RecordedCall:
-    """Copy a finished run-info, and mark its new tensors as coming from it."""
+    """Copy a finished run-info, and mark its new tensors as created by this call."""
     duration = perf_counter_ns() - info.started
     copies = []
     for each in info.operands:
         value, origin = each.value, None
         if isinstance(value, Tensor):
-            origin = value._origin = getattr(value, "_origin", None)  # Unset, it is slow to ask.
-            if origin == info.serial:  # A second recording finds a converted input marked already.
+            origin = value._origin = getattr(value, "_origin", None)  # Unset slots read slowly.
+            if origin == info.serial:  # Another recording has already marked this input.
                 origin = None
         copies.append(Operand(each.name, each.input_rule, origin, each.given, each.spec))
     bound = operands = tuple(copies)
     if info.bound is not info.operands:
         bound = map_operands(info.bound, dict(zip(info.operands, copies, strict=True)).__getitem__)
     for tensor in info.outputs:
-        is_given_back = info.op_def.view and tensor is info.operands[0].value
-        if not (is_given_back and _was_decided(info, tensor)):
+        is_returned = info.op_def.view and tensor is info.operands[0].value
+        if not (is_returned and _was_decided(info, tensor)):
             tensor._origin = info.serial
     return RecordedCall(
         op_def=info.op_def,
-        args=tuple(map(_light, info.args)),
-        kwargs=_light_values(info.kwargs),
+        args=tuple(map(_without_data, info.args)),
+        kwargs=_values_without_data(info.kwargs),
         scope=info.scope,
         rules=info.rules,
         location=info.location,
@@ -70,7 +70,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         stage=info.stage,
         operands=operands,
         bound=bound,
-        attrs=_light_values(info.attrs),
+        attrs=_values_without_data(info.attrs),
         casts=info.casts,
         result_dtype=info.result_dtype,
         device=info.device,
@@ -83,27 +83,27 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
     )
 
 
-def _was_decided(info: FrontendOpRunInfo, given_back: Tensor) -> bool:
-    """Whether an input that is also the output got its dtype from anything but this call."""
-    return info.op_def.writes or given_back._origin is not None
+def _was_decided(info: FrontendOpRunInfo, returned: Tensor) -> bool:
+    """Whether an input that the call returns as its output got its dtype before this call."""
+    return info.op_def.writes or returned._origin is not None
 
 
-def _light_values(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _light(value) for name, value in values.items()} if values else values
+def _values_without_data(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _without_data(value) for name, value in values.items()} if values else values
 
 
-def _light(value: Any, room: int = 64) -> Any:
-    """A spec for a tensor or an array, and a few words for anything else that may hold data."""
+def _without_data(value: Any, max_items: int = 64) -> Any:
+    """Replace a tensor or an array by its spec, and other large values by a short description."""
     if isinstance(value, Tensor):
         return value._spec
     if isinstance(value, _SMALL):
         return value
     if isinstance(value, NESTING):
-        if len(value) > room:
+        if len(value) > max_items:
             return f"<{type(value).__name__} of {len(value)}>"
-        return tuple([_light(each, room // (len(value) + 1)) for each in value])
+        return tuple([_without_data(each, max_items // (len(value) + 1)) for each in value])
     if isinstance(value, slice):
-        return slice(*map(_light, (value.start, value.stop, value.step)))
+        return slice(*map(_without_data, (value.start, value.stop, value.step)))
     if isinstance(value, np.ndarray) and value.dtype in NATIVE:
         return wrap(value).spec
     return f"<{type(value).__name__}>"

@@ -24,11 +24,11 @@ class CastRow:
     target: Number | Format | Device
     count: int
     bytes: int
-    """The size of all that it made. A Parameter counts each time, though its cast is kept."""
+    """The total size of the results. A Parameter counts each time, though its cast is cached."""
 
     @property
     def note(self) -> str:
-        """What to beware of, if anything."""
+        """A warning about the cast, or an empty string."""
         source, target = self.source, self.target
         if not isinstance(source, Number) or not isinstance(target, Number):
             return ""
@@ -41,7 +41,7 @@ class CastRow:
 
 
 class CastSummary(tuple[CastRow, ...]):
-    """Rows, costliest first. It prints as a table."""
+    """The rows, costliest first. A summary prints as a table."""
 
     __slots__ = ()
 
@@ -55,7 +55,7 @@ class CastSummary(tuple[CastRow, ...]):
 
 
 def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
-    """Count the casts of calls, and the bytes that they made."""
+    """Count the calls' casts, and the bytes that the casts produced."""
     counts: Counter[
         tuple[Location, str, str, Number | Format | Device, Number | Format | Device]
     ] = Counter()

@@ -1,4 +1,4 @@
-"""``compare_rules``: run a function under several rule sets, and find where the dtypes part."""
+"""``compare_rules``: runs a function under several rule sets, and finds where dtypes differ."""
 
 import copy
 import itertools
@@ -28,7 +28,7 @@ class Difference:
     op_name: str
     inputs: str
     outcomes: Mapping[str, str]
-    """By rule set: the dtypes of the outputs, or why it refuses."""
+    """For each rule set, the dtypes of the outputs, or the error."""
 
     def __repr__(self) -> str:
         width = max(map(len, self.outcomes))
@@ -39,7 +39,7 @@ class Difference:
 
 
 class Comparison(tuple[Difference, ...]):
-    """The differences, in the order that they ran. It is empty if the rule sets agree."""
+    """The differences, in the order of the run. Empty if the rule sets agree."""
 
     __slots__ = ()
 
@@ -54,13 +54,13 @@ class _Event:
     info: FrontendOpRunInfo
     outcome: str
     sources: tuple[object, ...]
-    """The places of the calls that made its inputs."""
+    """The keys of the calls that created its inputs."""
 
 
 def compare(
     fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], rules: Sequence[str]
 ) -> Comparison:
-    """What ``pn.compare_rules`` does."""
+    """Implement ``pn.compare_rules``."""
     with errors_of("compare_rules"):
         _check_function("fn", fn)
         names = [get_rule_set(name).name for name in dict.fromkeys(_check_names("rules", rules))]
@@ -81,19 +81,19 @@ def compare(
 
 def _differences(runs: Mapping[str, Mapping[object, _Event]]) -> list[Difference]:
     found: dict[object, Difference] = {}
-    parted = set()
-    for place in dict.fromkeys(itertools.chain(*runs.values())):
-        events = {name: run[place] for name, run in runs.items() if place in run}
-        refused = [each.info for each in events.values() if each.info.refusal]
-        if len({each.outcome for each in events.values()}) == 1 and not refused:
+    diverged = set()
+    for call_key in dict.fromkeys(itertools.chain(*runs.values())):
+        events = {name: run[call_key] for name, run in runs.items() if call_key in run}
+        failed = [each.info for each in events.values() if each.info.refusal]
+        if len({each.outcome for each in events.values()}) == 1 and not failed:
             continue
-        parted.add(place)
+        diverged.add(call_key)
         asked = {each.info.attrs["dtype"] for each in events.values() if names_dtype(each.info)}
         follows = len(asked) > 1 or any(
-            parted.intersection(each.sources) for each in events.values()
+            diverged.intersection(each.sources) for each in events.values()
         )
-        if refused or not follows:
-            info = refused[0] if refused else next(iter(events.values())).info
+        if failed or not follows:
+            info = failed[0] if failed else next(iter(events.values())).info
             inputs = ", ".join(str(each.given) for each in info.operands)
             outcomes = {
                 name: events[name].outcome if name in events else "not reached" for name in runs
@@ -106,14 +106,14 @@ def _differences(runs: Mapping[str, Mapping[object, _Event]]) -> list[Difference
 def _run(
     name: str, fn: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[dict[object, _Event], Exception | None]:
-    """Each call by its place: its line, its op and its turn there. That lines up branching runs."""
+    """Run ``fn``, and key each call by line, op and repeat count, which aligns branching runs."""
     memo: dict[int, Any] = {}
     args = tuple(_copied(each, memo) for each in args)
     kwargs = {key: _copied(each, memo) for key, each in kwargs.items()}
     unfinished: dict[int, FrontendOpRunInfo] = {}
     failure = None
 
-    def watch(info: FrontendOpRunInfo) -> None:  # It also sees the refusals that fn catches.
+    def watch(info: FrontendOpRunInfo) -> None:  # This also sees the errors that fn catches.
         unfinished[info.serial] = info
         if info.stage == "execute":
             del unfinished[info.serial]
@@ -128,22 +128,23 @@ def _run(
                 failure = error
 
     events: dict[object, _Event] = {}
-    places: dict[int, object] = {}
-    turns: Counter[object] = Counter()
-    refused = [each for each in unfinished.values() if each.refusal]
-    for info in sorted([*calls, *refused], key=lambda each: each.serial):
-        turns[line := (info.location, info.op_name)] += 1
-        place = places[info.serial] = (line, turns[line])
+    call_keys: dict[int, object] = {}
+    repeats: Counter[object] = Counter()
+    failed = [each for each in unfinished.values() if each.refusal]
+    for info in sorted([*calls, *failed], key=lambda each: each.serial):
+        repeats[line := (info.location, info.op_name)] += 1
+        call_key = call_keys[info.serial] = (line, repeats[line])
         if info.refusal:
-            events[place] = _Event(info, f"refuses: {info.refusal.splitlines()[0]}", ())
+            events[call_key] = _Event(info, f"refuses: {info.refusal.splitlines()[0]}", ())
         else:
             outcome = ", ".join(spec.dtype.name for spec in info.outputs)
-            events[place] = _Event(info, outcome, tuple(places.get(x.value) for x in info.operands))
+            sources = tuple(call_keys.get(each.value) for each in info.operands)
+            events[call_key] = _Event(info, outcome, sources)
     return events, failure
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
     try:
         return copy.deepcopy(value, memo)
-    except TypeError:  # An open file, a lock, a module.
+    except TypeError:  # Such as an open file, a lock or a module.
         return value

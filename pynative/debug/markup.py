@@ -5,24 +5,24 @@ import json
 from collections.abc import Container, Iterable, Sequence
 from importlib import resources
 
-# The browser itself then refuses any request that the page might make.
+# With this policy, the browser blocks any request that the page might make.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 
 
 def encodable(value: str) -> str:
-    """Text that UTF-8 can hold. A lone surrogate, as in an undecodable path, is spelled out."""
+    """Return text that UTF-8 can encode. Lone surrogates, as in undecodable paths, are escaped."""
     return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
 
 
 def text(value: object) -> str:
-    """Any value as HTML text."""
+    """Return any value as HTML text."""
     return html.escape(encodable(str(value)))
 
 
 def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, figures: Container[str] = ()
 ) -> str:
-    """A table of text. The columns named in ``figures`` are aligned to the right."""
+    """Return a table of text. The columns named in ``figures`` are aligned to the right."""
     styles = [f' style="text-align:{"right" if name in figures else "left"}"' for name in header]
 
     def line(tag: str, cells: Sequence[object]) -> str:
@@ -34,12 +34,12 @@ def table(
 
 
 def asset(name: str) -> str:
-    """The text of a file in ``assets/``."""
+    """Return the text of a file in ``assets/``."""
     return (resources.files("pynative.debug") / "assets" / name).read_text(encoding="utf-8")
 
 
 def data_block(data: object) -> str:
-    """JSON for a page's script to read from the element ``#data``."""
+    """Return the element ``#data``, which holds JSON for a page's script to read."""
     # With no "<" left, no string can close the element or open a comment in it.
     encoded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return f'<script type="application/json" id="data">{encoded}</script>'
@@ -54,7 +54,7 @@ def document(
     styles: Sequence[str] = (),
     scripts: Sequence[str] = (),
 ) -> str:
-    """A whole page around the HTML ``body``, with ``base.css`` and the named assets inlined."""
+    """Return a page around the HTML ``body``, with ``base.css`` and the named assets inlined."""
     css = "".join(map(asset, ("base.css", *styles)))
     js = "".join(f"<script>\n{asset(name)}</script>\n" for name in scripts)
     return f"""<!DOCTYPE html>

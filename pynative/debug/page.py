@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pynative.debug.calls import Calls, RecordedCall
+from pynative.debug.calls import RecordedCall, RecordingLike
 from pynative.debug.markup import asset, data_block, document, encodable, table, text
 from pynative.debug.trace import inputs_text, outputs_text, timeline
 
@@ -14,12 +14,12 @@ _COLUMNS = ("#", "op", "scope", "line", "inputs", "outputs", "casts")
 _CAST_COLUMNS = ("line", "op", "argument", "from", "to", "count", "bytes", "note")
 
 # A notebook stores each output in its file, so a fragment's size must not grow with the run.
-_NOTEBOOK_ROWS = 10  # Of casts, and of calls at each end.
-_NOTEBOOK_CELL = 120  # Characters.
+_NOTEBOOK_ROWS = 10  # The number of casts, and of calls at each end.
+_NOTEBOOK_CELL = 120  # The most characters in a cell.
 
 
-def page_html(calls: Calls) -> str:
-    """One self-contained page: the cast summary, a timeline by scope and a table to filter."""
+def page_html(calls: RecordingLike) -> str:
+    """Return a self-contained page: the cast summary, a timeline by scope and a call table."""
     casts = _cast_rows(calls)
     summary = _cast_table(casts) if casts else '<p class="quiet">No implicit casts.</p>'
     body = [
@@ -39,8 +39,8 @@ def page_html(calls: Calls) -> str:
     )
 
 
-def notebook_html(calls: Calls) -> str:
-    """The first and last calls and the costliest casts, with no script and no style sheet."""
+def notebook_html(calls: RecordingLike) -> str:
+    """Return the first and last calls and the costliest casts, with no script or style sheet."""
     most, count = _NOTEBOOK_ROWS, len(calls)
     shown = range(count) if count <= 2 * most else {*range(most), *range(count - most, count)}
     rows = [_clipped((i, *_cells(call))) for i, call in enumerate(calls) if i in shown]
@@ -59,16 +59,16 @@ def notebook_html(calls: Calls) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _headline(calls: Calls) -> str:
+def _headline(calls: RecordingLike) -> str:
     counts = {"call": len(calls), "implicit cast": sum(len(call.casts) for call in calls)}
     return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
 
 
-def _dropped(calls: Calls) -> str:
+def _dropped(calls: RecordingLike) -> str:
     return f'<p class="notice">{text(calls.dropped_note)}</p>' if calls.dropped_note else ""
 
 
-def _cast_rows(calls: Calls) -> list[Sequence[object]]:
+def _cast_rows(calls: RecordingLike) -> list[Sequence[object]]:
     return [
         (c.location, c.op_name, c.arg, c.source, c.target, f"{c.count:,}", f"{c.bytes:,}", c.note)
         for c in calls.casts()
@@ -96,11 +96,11 @@ def _clipped(row: Sequence[object]) -> list[str]:
     return [cell if len(cell) <= most else cell[: most - 1] + "…" for cell in map(str, row)]
 
 
-def _data(calls: Calls) -> dict[str, Any]:
-    """What the page's scripts read.
+def _data(calls: RecordingLike) -> dict[str, Any]:
+    """Return the data that the page's scripts read.
 
-    A loop makes the same call many times over, so each distinct call is stored once, as a kind.
-    That keeps the file small, and the filter has only the kinds to search.
+    A loop makes the same call many times, so each distinct call is stored once, as a *kind*. That
+    keeps the file small, and the filter only has to search the kinds.
     """
     kinds: dict[tuple[str, ...], int] = {}
     rows = []

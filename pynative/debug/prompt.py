@@ -1,4 +1,4 @@
-"""Opening a debugger's prompt beside a run-info, in a terminal, an IDE or a notebook."""
+"""Opens a debugger's prompt beside a run-info, in a terminal, an IDE or a notebook."""
 
 import inspect
 import os
@@ -18,7 +18,7 @@ def stop(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
 
 
 def _opener() -> Callable[[], object]:
-    """``breakpoint``, unless that would open a plain pdb or nothing at all."""
+    """Return ``breakpoint``, or a substitute if it would open a plain pdb or nothing at all."""
     hook = sys.breakpointhook
     # A Jupyter kernel imports debugpy, whose hook does nothing while no IDE is attached.
     is_debugpys = getattr(hook, "__name__", "") == "debugpy_breakpointhook"
@@ -28,7 +28,7 @@ def _opener() -> Callable[[], object]:
         hook is not sys.__breakpointhook__
         or os.environ.get("PYTHONBREAKPOINT")
         or not inspect.isbuiltin(breakpoint)
-        or pdb.set_trace.__module__ not in ("pdb", "IPython.core.debugger")  # As by pytest.
+        or pdb.set_trace.__module__ not in ("pdb", "IPython.core.debugger")  # pytest replaces it.
     )
     if not is_replaced:
         return _new_pdb().set_trace
@@ -36,11 +36,11 @@ def _opener() -> Callable[[], object]:
 
 
 def _new_pdb() -> pdb.Pdb:
-    class Pdb(pdb.Pdb):  # Defined late, as a kernel puts IPython's class under that name.
+    class Pdb(pdb.Pdb):  # Defined late, because Jupyter replaces pdb.Pdb with IPython's.
         def get_stack(
             self, frame: FrameType | None, traceback: TracebackType | None
         ) -> tuple[list[tuple[FrameType, int]], int]:
-            """Leave out the frames between ``stop`` and the user's, so that one ``up`` is there."""
+            """Hide the frames between ``stop`` and the user's code, so one ``up`` reaches it."""
             stack, current = super().get_stack(frame, traceback)
             if frame is None or frame.f_code is not stop.__code__:
                 return stack, current

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Aligned columns. Those of ints are set to the right, with thousands separators."""
+    """Return aligned columns. Ints are aligned to the right, with thousands separators."""
     cells = [
         [f"{x:,}" if type(x) is int else printable(str(x)) for x in row] for row in (header, *rows)
     ]
@@ -16,5 +16,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def printable(text: str) -> str:
-    """Users' text on one line, with control characters escaped."""
+    """Return a user's text on one line, with control characters escaped."""
     return text if text.isprintable() else repr(text)[1:-1]

@@ -1,7 +1,4 @@
-"""The public tools for seeing inside. Each loads its code when it is first used.
-
-That keeps ``import pynative`` quick for the programs that never debug.
-"""
+"""The public debugging tools. Each loads its code on first use, to keep the import fast."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,7 +16,7 @@ RECORDING_LIMIT = 200_000
 def record(limit: int | None = RECORDING_LIMIT) -> "Recorder":
     """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
 
-    Past ``limit`` calls it only counts them, and says so. None is no limit.
+    Calls beyond ``limit`` are only counted, and the recording says so. None means no limit.
     """
     from pynative.debug.recording import Recorder
 
@@ -37,10 +34,10 @@ def compare_rules(
     rules: Sequence[str] = ("torch", "mindspore"),
     **kwargs: Any,
 ) -> "Comparison":
-    """Run ``fn`` under each rule set, and list the lines where dtypes first part or one refuses.
+    """Run ``fn`` under each rule set, and list the lines where dtypes first differ or a call fails.
 
-    A line that differs only because its inputs already do is left out. Each run gets a deep copy
-    of the arguments, so the caller's tensors are not written.
+    A line that differs only because its inputs already differ is left out. Each run gets a deep
+    copy of the arguments, so the caller's tensors are not written.
     """
     from pynative.debug.compare import compare
 
@@ -53,15 +50,15 @@ def check_op(
     reference: Callable[..., Any] | None = None,
     low_precision: bool = False,
 ) -> None:
-    """Test an op on samples, and raise ``AssertionError`` with every mismatch.
+    """Test an op on samples, and raise an ``AssertionError`` that lists every mismatch.
 
-    A sample is a tuple of arguments; a dict at its end holds keyword arguments. Each is tried as
-    given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The result
-    must be as predicted and the same on a replay, and no input may be written undeclared.
-    Gradient rules must agree with finite differences.
+    A sample is a tuple of arguments, and a dict at its end holds keyword arguments. Each sample is
+    tried as given, in every dtype that the op accepts, and with strided, 0-d and empty inputs. The
+    result must match the prediction and a replay, and the op may write only the inputs that it
+    declares. Gradient rules must agree with finite differences.
 
     ``reference`` is a function on NumPy arrays that gives the right values. With ``low_precision``,
-    the results in float16 and bfloat16 must be close to the op's own in float32.
+    the op's results in float16 and bfloat16 must be close to its results in float32.
     """
     from pynative.debug.check import Comparisons, check
 

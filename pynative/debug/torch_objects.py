@@ -1,4 +1,4 @@
-"""What the tools do with torch's modules and tensors. The bridge is imported when one turns up."""
+"""How the tools handle torch's modules and tensors. The bridge is imported only when needed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from pynative.mode import current_mode
 
 
 def wrap_if_torch(fn: Any) -> Callable[..., Any]:
-    """A module, a method of one, or any function inside a wrapped one, is wrapped."""
+    """Wrap a torch module, a module's method, or any function called inside a wrapped call."""
     owner = getattr(fn, "__self__", fn)
     model = owner if is_torchs(owner, "nn.Module") else None
     if model is None and (current_mode().bridge is None or not callable(fn)):
@@ -20,7 +20,7 @@ def wrap_if_torch(fn: Any) -> Callable[..., Any]:
 
 
 def as_ours(value: Any) -> Any:
-    """Our Tensor over a torch tensor's memory, where there can be one. Anything else as it is."""
+    """Return a pynative Tensor over a torch tensor's memory if possible, or else the value."""
     if not is_torchs(value, "Tensor"):
         return value
     from pynative.torch.storages import tensor_over, why_not_followed
@@ -29,7 +29,7 @@ def as_ours(value: Any) -> Any:
 
 
 def is_untracked_half(value: Any) -> bool:
-    """Whether it is a torch tensor in 16 bits that no wrapped call has had."""
+    """Whether a value is a 16-bit torch tensor that no wrapped call has seen."""
     if not is_torchs(value, "Tensor") or not value.is_floating_point() or value.itemsize != 2:
         return False
     from pynative.torch.storages import find_storage_info, why_not_followed
@@ -38,7 +38,7 @@ def is_untracked_half(value: Any) -> bool:
 
 
 def held_by_python(roots: list[Array]) -> set[int]:
-    """The ``id`` of each of torch's storages that more than autograd's graph holds."""
+    """Return the ``id`` of each torch storage that is held by more than autograd's graph."""
     if not roots:
         return set()
     from pynative.torch import storages

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from pynative.debug.calls import Calls, RecordedCall
+from pynative.debug.calls import RecordedCall, RecordingLike
 from pynative.debug.markup import encodable
 
 FORMAT = "pynative-trace"
@@ -23,13 +23,13 @@ class Span:
     start: int
     end: int
     depth: int
-    """How many spans enclose it."""
+    """The number of spans that enclose this span."""
     call: int | None = None
     """The call's index in the recording. None for a scope."""
 
 
-def timeline(calls: Calls) -> dict[str, list[Span]]:
-    """Each thread's spans by its label, outer before inner, timed from the first call."""
+def timeline(calls: RecordingLike) -> dict[str, list[Span]]:
+    """Return each thread's spans by label, outer before inner, timed from the first call."""
     origin = min((call.started for call in calls), default=0)
     threads = defaultdict(list)
     # A call that a kernel makes is recorded before the call around it, which finishes later.
@@ -39,7 +39,7 @@ def timeline(calls: Calls) -> dict[str, list[Span]]:
 
 
 def _nest(calls: Iterable[tuple[int, RecordedCall]], origin: int) -> list[Span]:
-    """Spans that nest and never cross, which is what a trace viewer requires of a thread."""
+    """Return one thread's spans, which nest and never cross, as trace viewers require."""
     spans: list[Span] = []
     stack: list[Span] = []
     for index, call in calls:
@@ -63,24 +63,24 @@ def _nest(calls: Iterable[tuple[int, RecordedCall]], origin: int) -> list[Span]:
 
 
 def inputs_text(call: RecordedCall) -> str:
-    """The specs of a call's operands, as they were given."""
+    """Return the specs of a call's operands, as they were given."""
     return ", ".join([str(operand.given) for operand in call.operands])
 
 
 def outputs_text(call: RecordedCall) -> str:
-    """The specs of a call's outputs."""
+    """Return the specs of a call's outputs."""
     return ", ".join(map(str, call.out_specs or ()))
 
 
-def trace_json(calls: Calls) -> str:
-    """The recording as a Chrome trace: a complete event for each call and each scope."""
+def trace_json(calls: RecordingLike) -> str:
+    """Return the recording as a Chrome trace, with a complete event for each call and scope."""
     encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
     about = encode({"format": FORMAT, "version": VERSION, "dropped": calls.dropped_note})
     events = ",\n".join(map(encode, _events(calls)))
     return f'{{"traceEvents":[\n{events}\n],"displayTimeUnit":"ns","otherData":{about}}}\n'
 
 
-def _events(calls: Calls) -> Iterator[dict[str, Any]]:
+def _events(calls: RecordingLike) -> Iterator[dict[str, Any]]:
     yield {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "pynative"}}
     by_index = list(calls)
     # Threads are numbered afresh: the system's ids do not fit the 32 bits that viewers allow.
@@ -98,7 +98,7 @@ def _events(calls: Calls) -> Iterator[dict[str, Any]]:
 
 
 def _microseconds(nanoseconds: int) -> float:
-    """In 1,024ths, so that a viewer's ``ts + dur`` is exact, and never passes the scope's end."""
+    """Round to 1/1024 µs, so that a viewer's ``ts + dur`` is exact and stays inside the scope."""
     return round(nanoseconds * 1.024) / 1024
 
 

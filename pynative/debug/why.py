@@ -1,4 +1,4 @@
-"""Following a tensor back through a recording, to the call that decided its dtype."""
+"""Traces a tensor back through a recording, to the call that decided its dtype."""
 
 from collections.abc import Mapping
 
@@ -12,15 +12,15 @@ _SHOWN_STEPS = 4
 
 
 @attrs.frozen(repr=False)
-class Step:
-    """What one call did to give a dtype."""
+class DtypeStep:
+    """How one call arrived at a dtype."""
 
     call: RecordedCall
     rule: str
     operand: Operand | None = None
-    """The input that forced it."""
+    """The input that forced the dtype."""
     carriers: tuple[Operand, ...] = ()
-    """The inputs that came with the dtype."""
+    """The inputs that already had the dtype."""
     decides: bool = True
     """False if the call only passed an input's dtype on."""
 
@@ -31,29 +31,29 @@ class Step:
 
 @attrs.frozen(repr=False)
 class Why:
-    """The answer of ``calls.why``. It prints as a few lines."""
+    """The result of ``calls.why``, which prints as a few lines."""
 
     dtype: Number
-    step: Step
-    """The first call that chose the dtype, else the first that passed it on."""
-    earlier: Step | None
-    """Where the argument that forced it came from, if that was recorded."""
-    later: tuple[Step, ...]
-    """The calls after it that promoted more arguments to this dtype."""
+    step: DtypeStep
+    """The first call that chose the dtype, or else the first call that passed the dtype on."""
+    earlier: DtypeStep | None
+    """The source of the argument that forced the dtype, if that was recorded."""
+    later: tuple[DtypeStep, ...]
+    """The later calls that promoted more arguments to this dtype."""
 
     @property
     def call(self) -> RecordedCall:
-        """The run-info of the call that decided."""
+        """The run-info of the call that decided the dtype."""
         return self.step.call
 
     @property
     def location(self) -> Location:
-        """The line that made that call."""
+        """The line of the call that decided the dtype."""
         return self.call.location
 
     @property
     def rule(self) -> str:
-        """What decided, in words."""
+        """The rule that decided the dtype, in words."""
         return self.step.rule
 
     @property
@@ -79,7 +79,7 @@ class Why:
 
 
 def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, RecordedCall]) -> Why:
-    """Why an output of ``last`` has ``dtype``: the earliest choice on any path that carries it."""
+    """Find why an output of ``last`` has ``dtype``: the earliest choice on any path to it."""
     steps, waiting = {last.serial: _step(dtype, last)}, [last]
     while waiting:
         for operand in steps[waiting.pop().serial].carriers:
@@ -88,7 +88,7 @@ def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, Record
                 steps[maker.serial] = _step(dtype, maker)
                 waiting.append(maker)
     ordered = [steps[serial] for serial in sorted(steps)]
-    # Data that merely has the dtype decides where it first meets other data.
+    # A tensor that already had the dtype decides at the first call that promotes others to it.
     first, *later = [step for step in ordered if step.decides] or ordered[:1]
     source = first
     while source.carriers and source.carriers[0].value in steps:
@@ -97,8 +97,8 @@ def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, Record
     return Why(dtype, first, None if source is first else source, promotions)
 
 
-def _step(dtype: Number, call: RecordedCall) -> Step:
-    """What one call did towards an output of ``dtype``."""
+def _step(dtype: Number, call: RecordedCall) -> DtypeStep:
+    """Describe how one call arrived at an output of ``dtype``."""
     operands = call.operands
     main = [
         each for each in operands if each.input_rule.group or each.input_rule.reads == "data"
@@ -109,12 +109,12 @@ def _step(dtype: Number, call: RecordedCall) -> Step:
         if each.given.dtype is dtype is each.spec.dtype and not each.given.weak
     )
     if not carriers and call.attrs.get("dtype") is dtype and names_dtype(call):
-        return Step(call, f"it was asked for dtype={dtype}")
+        return DtypeStep(call, f"it was asked for dtype={dtype}")
     casts = [each for each in call.casts if each.target is dtype]
     for cast in casts:
         if cast.stage == "mixed_precision":
             rule = f"autocast cast {cast.arg} from {cast.source}: {cast.reason}"
-            return Step(call, rule, next(each for each in operands if each.name == cast.arg))
+            return DtypeStep(call, rule, next(each for each in operands if each.name == cast.arg))
     if casts:
         moved = " and ".join(f"{each.arg} from {each.source}" for each in casts[:3])
         weak = [
@@ -123,14 +123,15 @@ def _step(dtype: Number, call: RecordedCall) -> Step:
         if forcing := next(iter((*carriers, *weak)), None):
             what = f"a {forcing.given}" if forcing.given.weak else dtype
             rule = f"{forcing.name} is {what}, so the {call.rules} rules promoted {moved}"
-            return Step(call, rule, forcing, carriers)
+            return DtypeStep(call, rule, forcing, carriers)
         rule = f"the {call.rules} rules promoted {moved}: {casts[0].reason}"
-        return Step(call, rule, next(each for each in operands if each.name == casts[-1].arg))
+        return DtypeStep(call, rule, next(each for each in operands if each.name == casts[-1].arg))
     if carriers:
-        return Step(call, f"{carriers[0].name} is already {dtype}", carriers[0], carriers, False)
+        rule = f"{carriers[0].name} is already {dtype}"
+        return DtypeStep(call, rule, carriers[0], carriers, decides=False)
     if first := next((each for each in main if not each.given.weak), None):
-        return Step(call, f"{call.op_name} gives {dtype} for {first.spec.dtype}", first)
-    return Step(call, f"{dtype} is the default of the {call.rules} rules here")
+        return DtypeStep(call, f"{call.op_name} gives {dtype} for {first.spec.dtype}", first)
+    return DtypeStep(call, f"{dtype} is the default of the {call.rules} rules here")
 
 
 def names_dtype(call: FrontendOpRunInfo) -> bool:

@@ -1,4 +1,4 @@
-"""``check_op``: test a definition against its own kernel."""
+"""``check_op``: tests an op's definition against its own kernel."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -36,14 +36,14 @@ Change = Callable[[Operand, Array], Array]
 
 
 class Comparisons(NamedTuple):
-    """What the op's values are held to, as the options of ``pn.check_op`` say."""
+    """What the op's values are compared with, from the options of ``pn.check_op``."""
 
     reference: Callable[..., Any] | None
     low_precision: bool
 
 
 def check(op: Any, samples: tuple[tuple[Any, ...], ...], comparisons: Comparisons) -> None:
-    """What ``pn.check_op`` does."""
+    """Implement ``pn.check_op``."""
     op_def = get_op_def(op)
     with errors_of("check_op"):
         check_for(Callable | None)("reference", comparisons.reference)
@@ -103,7 +103,7 @@ def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
 
 
 def _strided(array: Array) -> Array:
-    """The same values, backwards and with gaps in memory."""
+    """Return the same values, stored backwards and with gaps in memory."""
     room: Any = np.zeros([2 * size for size in array.shape], array.dtype)
     view: Array = room[(*[slice(None, None, -2)] * array.ndim, ...)]
     view[...] = array
@@ -127,26 +127,26 @@ class _Trial(NamedTuple):
             yield str(error)
             return
         except DispatchError:
-            return  # The definition says no, which it may.
+            return  # A definition is free to reject a variant.
         except Exception as error:
             yield f"infer raised {error!r}"
             return
         call = function_of(op)
         first, replay = self._run(call), self._run(call)
         if isinstance(first, Exception):
-            # A built-in may refuse a value, such as an index, that no spec tells of.
+            # A built-in may reject a value, such as an index, that specs do not describe.
             by_value = isinstance(first, DispatchError) and first.__cause__ is None
             if self.must_run or not by_value or isinstance(first, DefinitionError):
                 yield f"explain accepts it, but the call raised {first!r}"
         else:
-            yield from self._misuse(*first)
-            yield from self._vague_inference(predicted)
+            yield from self._undeclared_effects(*first)
+            yield from self._inference_with_unknowns(predicted)
             yield from self._wrong_values(predicted)
         if _fingerprint(first) != _fingerprint(replay):
             yield "a replay differs from the first call"
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
-        """A fresh copy of the call, and each tensor in it with its operand and its first bytes."""
+        """Copy the arguments, and list each new tensor with its operand and its initial bytes."""
         made = []
 
         def fresh(each: Operand) -> Any:
@@ -169,7 +169,7 @@ class _Trial(NamedTuple):
 
     def _wrong_values(self, call: FrontendOpRunInfo) -> Iterator[str]:
         reference, low_precision = self.comparisons
-        # A reference is written for the sample's kind of numbers, and for real floats.
+        # A reference is expected to handle only the sample's dtypes, and real floats.
         is_comparable = all(
             each.given.dtype is sample.given.dtype or each.given.dtype.category is Kind.FLOAT
             for each, sample in zip(call.operands, self.given.operands, strict=True)
@@ -179,7 +179,7 @@ class _Trial(NamedTuple):
         if low_precision:
             yield from against_float32(call)
 
-    def _misuse(self, result: Any, made: list[Any]) -> Iterator[str]:
+    def _undeclared_effects(self, result: Any, made: list[Any]) -> Iterator[str]:
         op = self.given.op_def
         for operand, tensor, before in made:
             if not operand.input_rule.write and tensor.numpy().tobytes() != before:
@@ -188,8 +188,8 @@ class _Trial(NamedTuple):
             if shares and not op.view:
                 yield f"its result shares memory with {operand.name}, without view=True"
 
-    def _vague_inference(self, exact: FrontendOpRunInfo) -> Iterator[str]:
-        """A built-in's inference must agree with itself when sizes, or ranks, are unknown."""
+    def _inference_with_unknowns(self, exact: FrontendOpRunInfo) -> Iterator[str]:
+        """Check that a built-in infers consistent specs when sizes or ranks are unknown."""
         op, mode = exact.op_def, current_mode().unobserved()
         for known_rank in (True, False) if op.trusted and op.infer else ():
             info = pipeline.begin(op, exact.args, exact.kwargs, mode)
@@ -207,13 +207,13 @@ class _Trial(NamedTuple):
                 yield f"with unknown {what}, infer gives {info.out_specs}, not {exact.out_specs}"
 
 
-def _agree(vague: TensorSpec, exact: TensorSpec) -> bool:
-    if vague.shape is None or exact.shape is None:
-        return vague.dtype is exact.dtype
-    sizes = zip(vague.shape, exact.shape, strict=False)
-    same_rank = vague.ndim == exact.ndim
+def _agree(loose: TensorSpec, exact: TensorSpec) -> bool:
+    if loose.shape is None or exact.shape is None:
+        return loose.dtype is exact.dtype
+    sizes = zip(loose.shape, exact.shape, strict=False)
+    same_rank = loose.ndim == exact.ndim
     return (
-        vague.dtype is exact.dtype and same_rank and all(None in (a, b) or a == b for a, b in sizes)
+        loose.dtype is exact.dtype and same_rank and all(None in (a, b) or a == b for a, b in sizes)
     )
 
 
@@ -222,7 +222,7 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 def _fingerprint(outcome: tuple[Any, list[Any]] | Exception) -> object:
-    """The bits of a call's results and of its inputs afterwards, or its error."""
+    """Return the bits of a call's results and of its inputs afterwards, or the call's error."""
     if isinstance(outcome, Exception):
         return type(outcome), str(outcome)
     tensors = _tensors(outcome[0]) + [tensor for _, tensor, _ in outcome[1]]

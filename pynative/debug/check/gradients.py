@@ -1,4 +1,4 @@
-"""Holding an op's gradient rules to finite differences."""
+"""Compares an op's gradient rules with finite differences."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,12 +15,12 @@ from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.scopes import autocast
 from pynative.tensor import Tensor
 
-_STEPS = {True: 1e-6, False: 1e-2}  # By whether the op runs in float64, as a share of each input.
+_STEPS = {True: 1e-6, False: 1e-2}  # Relative steps, keyed by whether the op runs in float64.
 _TOLERANCES = {True: 1e-4, False: 2e-2}
 
 
 def gradient_problems(given: FrontendOpRunInfo) -> Iterator[str]:
-    """For each floating input that has a rule, along a random direction."""
+    """Check the rule of each floating input that has one, along a random direction."""
     for operand in given.operands:
         has_rule = given.op_def.grad_rules.get(operand.name.partition("[")[0])
         if has_rule and _is_floating(operand.value):
@@ -45,20 +45,20 @@ class _Probe:
         self._rng = np.random.default_rng(0)
         self._is_double = True
         try:
-            args, kwargs = self._arguments(self._widened(operand.value))
+            args, kwargs = self._arguments(self._promoted(operand.value))
             explain(given.op_def, *args, **kwargs)
         except DispatchError:
             self._is_double = False
 
-    def _widened(self, tensor: Tensor) -> Tensor:
-        wide = complex128 if tensor.dtype.category is Kind.COMPLEX else float64
-        return tensor.astype(wide if self._is_double else tensor.dtype)
+    def _promoted(self, tensor: Tensor) -> Tensor:
+        double = complex128 if tensor.dtype.category is Kind.COMPLEX else float64
+        return tensor.astype(double if self._is_double else tensor.dtype)
 
     def _arguments(self, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def value_for(each: Operand) -> Any:
             if each is self._operand:
-                return x.copy()  # The op may write it.
-            return self._widened(each.value) if _is_floating(each.value) else each.value
+                return x.copy()  # The op may write to its input.
+            return self._promoted(each.value) if _is_floating(each.value) else each.value
 
         return arguments(self._given, value_for)
 
@@ -79,8 +79,8 @@ class _Probe:
         )
 
     def problem(self) -> str | None:
-        """At a kink, any slope between those of the two sides will do."""
-        x = self._widened(self._operand.value)
+        """Describe a wrong slope, if any. At a kink, any slope between the two sides passes."""
+        x = self._promoted(self._operand.value)
         outputs, pullback = vjp(self._outputs, x)
         weights, values = list(map(self._noise_like, outputs)), x.numpy()
         direction = self._noise_like(x) * np.where(values == 0, 1, np.abs(values))

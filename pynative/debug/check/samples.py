@@ -1,4 +1,4 @@
-"""Making a sample's call again, with other values."""
+"""Repeats a sample's call with other values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 def arguments(
     call: FrontendOpRunInfo, value_for: Callable[[Operand], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The call's arguments as they were given, with ``value_for(operand)`` for each operand."""
+    """Return the call's arguments as given, with ``value_for(operand)`` for each operand."""
     given = call.op_def.signature.bind(*call.args, **call.kwargs)
     for arg, value in zip(call.op_def.inputs, map_operands(call.bound, value_for), strict=True):
         if arg.name in given.arguments:
@@ -18,7 +18,7 @@ def arguments(
 
 
 def members(result: Any) -> list[Any]:
-    """The one value, or the several, that a call gave."""
+    """Return a call's result as a list of zero or more values."""
     if isinstance(result, list | tuple):
         return list(result)
     return [] if result is None else [result]

@@ -1,4 +1,4 @@
-"""Holding an op's values to a reference, and its 16-bit values to those in float32."""
+"""Compares an op's values with a reference, and its 16-bit values with its float32 values."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ _TOLERANCES = {bfloat16: 5e-2, float16: 1e-2, float32: 1e-4, float64: 1e-8}
 def against_reference(
     call: FrontendOpRunInfo, reference: Callable[..., Any], must_run: bool
 ) -> Iterator[str]:
-    """The reference gets what the kernel would, with floats in double precision."""
+    """Compare with ``reference``, which gets the kernel's inputs with floats in float64."""
 
     def in_double(each: Operand) -> Any:
         wide = {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(each.spec.dtype.category)
@@ -43,14 +43,14 @@ def against_reference(
         with np.errstate(all="ignore"), autocast(None):
             expected = _results(call, reference, in_double)
     except Exception as error:
-        if must_run:  # It need not take the 0-d and empty inputs that the user did not give.
+        if must_run:  # The reference may fail on variants, such as 0-d and empty inputs.
             yield f"the reference raised {error!r}"
         return
     yield from _differences(call, expected, "the reference")
 
 
 def against_float32(call: FrontendOpRunInfo) -> Iterator[str]:
-    """The op itself is the reference, on the same values in float32."""
+    """Compare with the op itself, run on the same values in float32."""
 
     def in_float32(each: Operand) -> Any:
         dtype = each.spec.dtype
@@ -79,14 +79,14 @@ def _values_after_casts(call: FrontendOpRunInfo, operand: Operand, dtype: Number
         return value
     held = float32 if held in HALVES and call.op_def.widen else held
     rounded = float(cast(np.asarray(value), held))
-    # A number that the dtype cannot hold stays as it is, so that its loss is found.
+    # A number that the dtype cannot hold stays unrounded, so that the check finds the loss.
     return rounded if math.isclose(rounded, value, rel_tol=_TOLERANCES[held]) else value
 
 
 def _results(
     call: FrontendOpRunInfo, function: Callable[..., Any], value_for: Callable[[Operand], Any]
 ) -> list[Array]:
-    """What a function returns for these inputs. If that is nothing, those that the op writes."""
+    """Return a function's results for these inputs or, if there are none, the written inputs."""
     values = {each: value_for(each) for each in call.operands}
     args, kwargs = arguments(call, values.__getitem__)
     written = [value for each, value in values.items() if each.input_rule.write]
@@ -117,7 +117,7 @@ def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) ->
 
 
 def _wrong(ours: Array, theirs: Array, operands: Sequence[Operand]) -> Array:
-    """Floats may be off by a share of their own size plus a typical size. The rest is exact."""
+    """Return the wrong elements. Floats may be off by ``tolerance * (abs(exact) + typical)``."""
     dtype = from_numpy(ours.dtype)
     if dtype.category < Kind.FLOAT or theirs.dtype.kind in "OSU":
         return np.asarray(ours != theirs)
@@ -126,7 +126,7 @@ def _wrong(ours: Array, theirs: Array, operands: Sequence[Operand]) -> Array:
     got, exact = cast(ours, complex128), cast(theirs, complex128)
     rounded = cast(cast(theirs, dtype), complex128)  # A result past the dtype's limit is inf.
     typical = _median_size(exact)
-    # The inputs cap it, or a result that is mostly a mask's large fill would hide any error.
+    # Cap it by the inputs, or a result that is mostly a mask's large fill would hide any error.
     inputs = [each.value.numpy() for each in operands if isinstance(each.value, Tensor)]
     typical = min(typical, max(map(_median_size, inputs), default=0) or typical)
     with np.errstate(all="ignore"):
