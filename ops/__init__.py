@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from ops import hints as _hints
 from ops import library as library  # Importing it registers the built-ins.
+from ops import migrations as migrations
+from ops import public as _public
 from ops.args import Arg, In, Input
 from ops.casting import Array
 from ops.dtype import Bool, Complex, Float, Int, Number, TypeId, UInt
@@ -45,6 +47,7 @@ __all__ = [
     "same_size",
     "shape_of_rank",
 ]
+_public.set_public_module(__name__, map(globals().get, __all__))
 
 
 def __getattr__(name: str) -> object:

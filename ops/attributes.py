@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops.device import Device as Device  # Stored pickles name it here.
+from ops import device
 from ops.dtype import Number, as_dtype
 from ops.errors import (
     DispatchError,
@@ -89,7 +89,7 @@ _BY_TYPE: dict[object, Check] = {
     complex: Check("a number", _number(complex, float, int), frozenset({complex})),
     Number: Check("a dtype", as_dtype),
     np.dtype: Check("a dtype", lambda value: as_dtype(value).dtype),
-    Device: Check("a device", Device, frozenset({Device})),
+    device.Device: Check("a device", device.Device, frozenset({device.Device})),
     Format: Check("a format", as_format, frozenset({Format})),
 }
 

@@ -1,6 +1,6 @@
 """The names of the devices that a tensor can be on."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from ops.errors import DispatchValueError, listed, shown
 
@@ -9,8 +9,6 @@ class Device(str):
     """Where a tensor's data lives. There is one object for each device, and it equals its name."""
 
     __slots__ = ()
-    CPU: ClassVar["Device"]
-    META: ClassVar["Device"]
 
     def __new__(cls, name: object) -> "Device":
         if isinstance(name, str) and name in _DEVICES:
@@ -21,10 +19,6 @@ class Device(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return Device, (str(self),)
 
-    # Like `Format`, it has the two attributes of an enum's member.
-    name = property(str.upper)
-    value = property(str)
-
 
 _DEVICES: dict[str, Device] = {}
 
@@ -34,6 +28,6 @@ def add_device(name: str) -> Device:
     return _DEVICES.setdefault(name, str.__new__(Device, name))
 
 
-CPU = Device.CPU = add_device("cpu")
-META = Device.META = add_device("meta")
+CPU = add_device("cpu")
+META = add_device("meta")
 DASK = add_device("dask")

@@ -57,6 +57,14 @@ class MissingExtraError(DispatchTypeError, ImportError):
     """Data that needs an optional package."""
 
 
+class ExchangeError(DispatchValueError, BufferError):
+    """Data that cannot cross DLPack. The standard asks for a BufferError."""
+
+
+class NotDLPackError(DispatchTypeError, AttributeError):
+    """An object that does not speak DLPack. The standard asks for an AttributeError."""
+
+
 class DefinitionError(DispatchTypeError, DispatchValueError):
     """An op whose definition contradicts itself, its kernel or the registry."""
 

@@ -35,10 +35,11 @@ from ops.dtype import (
 from ops.dtype import bool_ as bool
 from ops.errors import DefinitionError, DispatchError
 from ops.formats import Format
+from ops.public import set_public_module as _set_public_module
 from ops.registry import predict_out_type
 from ops.spec import TensorSpec
-from pynative import _former_modules as _former_modules
 from pynative import fft, linalg, random
+from pynative import migrations as migrations
 from pynative.api import exchange as _exchange
 from pynative.api import functions as _functions
 from pynative.api import habits as _habits
@@ -159,6 +160,7 @@ else:
         return _importlib.import_module("pynative.torch")
 
 
+_set_public_module(__name__, map(globals().get, __all__))
 _operators.install()
 _methods.install()
 _exchange.install()

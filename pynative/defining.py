@@ -6,12 +6,9 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 from ops import registry
 from ops.casting import Array
 from ops.errors import DefinitionError, listed
-from ops.library.decompositions import QR, SVD, Eig
-from ops.library.linalg import Slogdet
-from ops.library.sets import UniqueAll, UniqueCounts, UniqueInverse
-from ops.library.sorting import TopK
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules
+from ops.return_types import QR, SVD, Eig, Slogdet, TopK, UniqueAll, UniqueCounts, UniqueInverse
 from pynative.replay import following_function
 from pynative.tensor import Tensor
 

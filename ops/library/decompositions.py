@@ -1,7 +1,7 @@
 """The decompositions of the ``linalg`` extension."""
 
 from collections.abc import Sequence
-from typing import Generic, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -19,33 +19,11 @@ from ops.library.linalg import (
     matrix_dims,
     singular_values,
 )
-from ops.out_type import Field
 from ops.registry import builtin
+from ops.return_types import QR, SVD, Eig
 from ops.spec import Size, TensorSpec
 
 _NO_EIGENVALUES = "the eigenvalues of x did not converge: it may hold NaN or inf."
-
-
-class Eig(NamedTuple, Generic[Field]):
-    """The result of ``eig`` and ``eigh``. The eigenvectors are columns."""
-
-    eigenvalues: Field
-    eigenvectors: Field
-
-
-class QR(NamedTuple, Generic[Field]):
-    """The result of ``qr``."""
-
-    Q: Field
-    R: Field
-
-
-class SVD(NamedTuple, Generic[Field]):
-    """The result of ``svd``."""
-
-    U: Field
-    S: Field
-    Vh: Field
 
 
 def _min_size(m: Size, n: Size) -> Size:

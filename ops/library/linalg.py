@@ -1,7 +1,7 @@
 """The ``linalg`` extension, but for its decompositions and norms. Ops take stacks of matrices."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Generic, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from ops.library._grad import Namespace, Spec, Tensor, adjoint, conj, grad_of_co
 from ops.library._rules import MOVING
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
-from ops.out_type import Field
 from ops.registry import Rules, builtin
+from ops.return_types import Slogdet
 from ops.spec import Shape, Size, TensorSpec, spec_of
 from ops.whole_axes import last_two_axes
 
@@ -188,13 +188,6 @@ def _grad_det(xp: Namespace, g: Tensor, x: Tensor, out: Tensor) -> Tensor:
 def det(x: In, /) -> Array:
     """The determinant."""
     return np.linalg.det(x)
-
-
-class Slogdet(NamedTuple, Generic[Field]):
-    """The result of ``slogdet``."""
-
-    sign: Field
-    logabsdet: Field
 
 
 def _infer_slogdet(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:

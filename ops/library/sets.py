@@ -1,6 +1,6 @@
 """Distinct elements and membership. Each NaN is distinct, and -0.0 equals 0.0."""
 
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -8,33 +8,9 @@ from ops.args import In
 from ops.casting import Array, widen
 from ops.dtype import bool_, int64
 from ops.library._grad import Namespace, Tensor, add_at
-from ops.out_type import Field
 from ops.registry import Rules, builtin
+from ops.return_types import UniqueAll, UniqueCounts, UniqueInverse
 from ops.spec import TensorSpec, spec_of
-
-
-class UniqueAll(NamedTuple, Generic[Field]):
-    """The result of ``unique_all``."""
-
-    values: Field
-    indices: Field
-    inverse_indices: Field
-    counts: Field
-
-
-class UniqueCounts(NamedTuple, Generic[Field]):
-    """The result of ``unique_counts``."""
-
-    values: Field
-    counts: Field
-
-
-class UniqueInverse(NamedTuple, Generic[Field]):
-    """The result of ``unique_inverse``."""
-
-    values: Field
-    inverse_indices: Field
-
 
 UNIQUE: Rules = {"widen": True, "autocast": "never"}
 _INT64_VECTOR = spec_of((None,), int64)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -14,19 +13,12 @@ from ops.infer import checked_axis, infer_along_axis, with_size
 from ops.library._grad import Namespace, Tensor
 from ops.library._rules import UNSIGNED
 from ops.library.indexing import grad_take_along_axis, take_along_any_rank
-from ops.out_type import Field
 from ops.registry import builtin
+from ops.return_types import TopK
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
 
 _SHORT = 32  # A row of up to this length is sorted whole as quickly as it is partitioned.
-
-
-class TopK(NamedTuple, Generic[Field]):
-    """The result of ``top_k``."""
-
-    values: Field
-    indices: Field
 
 
 def _on_rows(function: Callable[[Array], Array], x: Array, axis: int) -> Array:

@@ -9,8 +9,8 @@ from ops.device import CPU
 from ops.dtype import FROM_ML_DTYPES, Number
 from ops.errors import (
     DispatchError,
-    DispatchTypeError,
-    DispatchValueError,
+    ExchangeError,
+    NotDLPackError,
     reraise_if_from_signal,
     shown,
 )
@@ -33,14 +33,6 @@ _RENAMED = {
     "arctan2": "atan2",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
-
-
-class ExchangeError(DispatchValueError, BufferError):
-    """Data that cannot cross DLPack. The standard asks for a BufferError."""
-
-
-class NotDLPackError(DispatchTypeError, AttributeError):
-    """An object that does not speak DLPack. The standard asks for an AttributeError."""
 
 
 def _as_arrays(value: Any, function_name: str) -> Any:

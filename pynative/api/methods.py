@@ -87,7 +87,7 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
 def install() -> None:
     """Bind every method that ``Tensor`` declares."""
     own = (reshape, transpose, squeeze, flatten, copy, to_device, __array_namespace__)
-    members: dict[str, object] = {
+    members: dict[str, Any] = {
         **{method.__name__: method for method in own},
         **{name: getattr(functions, name) for name in _AS_THEY_ARE},
         **{name: _reduction(getattr(functions, name)) for name in _REDUCTIONS},
@@ -97,4 +97,6 @@ def install() -> None:
         "imag": property(functions.imag),
     }
     for name, member in members.items():
+        if getattr(member, "__module__", None) == __name__:  # So that pickle finds the method.
+            member.__module__, member.__qualname__ = "pynative", f"Tensor.{name}"
         setattr(Tensor, name, member)

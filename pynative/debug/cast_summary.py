@@ -10,9 +10,11 @@ from ops.dtype import Number, float64, holds_every, real_part
 from ops.formats import Format
 from ops.spec import element_count
 from pynative.debug.tables import table
+from pynative.return_types import return_type
 from pynative.run_info import FrontendOpRunInfo, Location
 
 
+@return_type
 @attrs.frozen
 class CastRow:
     """One cast of one argument on one line, however often it ran."""
@@ -40,6 +42,7 @@ class CastRow:
         return ", ".join(note for note, applies in notes.items() if applies)
 
 
+@return_type
 class CastSummary(tuple[CastRow, ...]):
     """The rows, costliest first. A summary prints as a table."""
 

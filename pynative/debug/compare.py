@@ -14,12 +14,14 @@ from ops.promotion import get_rule_set
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import printable
 from pynative.debug.why import names_dtype
+from pynative.return_types import return_type
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import observe, promotion
 
 _check_function, _check_names = check_for(Callable), check_for(tuple[str, ...])
 
 
+@return_type
 @attrs.frozen(repr=False)
 class Difference:
     """A line where the same input dtypes have different outcomes."""
@@ -38,6 +40,7 @@ class Difference:
         return "\n".join([f"{self.location}  {self.op_name}({self.inputs})", *rows])
 
 
+@return_type
 class Comparison(tuple[Difference, ...]):
     """The differences, in the order of the run. Empty if the rule sets agree."""
 

@@ -7,9 +7,11 @@ import attrs
 
 from ops.dtype import Number, bfloat16, float8_e4m3fn, float8_e5m2, float16
 from pynative.debug.tables import printable
+from pynative.return_types import return_type
 from pynative.run_info import Location, OpGradInfo
 
 
+@return_type
 class Kind(enum.StrEnum):
     """What went wrong."""
 
@@ -23,6 +25,7 @@ TOLERANCE = {float16: 1e-2, bfloat16: 5e-2, float8_e4m3fn: 0.125, float8_e5m2: 0
 """A relative error above the tolerance is more than ordinary rounding."""
 
 
+@return_type
 @attrs.define(eq=False, repr=False, kw_only=True)
 class Finding:
     """Elements of one cast or one result that differ from the float32 reference run."""
@@ -84,6 +87,7 @@ class Finding:
         )
 
 
+@return_type
 @attrs.frozen(repr=False)
 class Gap:
     """A place where the audit could not track a value."""
@@ -95,6 +99,7 @@ class Gap:
         return f"{self.location}: {printable(self.reason)}"
 
 
+@return_type
 class Range(NamedTuple):
     """The range of reference magnitudes in one call's result and in the findings of its casts."""
 

@@ -12,6 +12,7 @@ from pynative.precision.findings import Finding, Kind
 from pynative.precision.measures import magnitudes, norm, ratio, same, values_of
 from pynative.precision.shadows import ShadowStorage
 from pynative.precision.state import AuditState, ErrorCause, likeliest_cause
+from pynative.return_types import return_type
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 
@@ -21,6 +22,7 @@ _SUBNORMAL_ERROR = 2.0**-24 / math.sqrt(12)  # The RMS error of rounding to a su
 _SAFE_ERROR = 0.002
 
 
+@return_type
 class Scales(NamedTuple):
     """The range of exponents ``n`` for which the loss can safely be multiplied by ``2**n``."""
 

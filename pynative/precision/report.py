@@ -14,11 +14,13 @@ from pynative.precision.findings import Kind, format_number
 from pynative.precision.grouping import Group, grouped
 from pynative.precision.plot import notebook_html, page_html
 from pynative.precision.verdict import Verdict
+from pynative.return_types import return_type
 from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 3
 
 
+@return_type
 @attrs.frozen(repr=False, eq=False, kw_only=True)
 class Report(Verdict):
     """What ``pn.audit`` found. A report prints as a diagnosis."""

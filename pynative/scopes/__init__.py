@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ops.args import AutocastRule
 from ops.attributes import check_for
-from ops.device import Device
+from ops.device import CPU, Device
 from ops.dtype import HALVES, Number, as_dtype, bfloat16, float16, float32
 from ops.errors import (
     DispatchError,
@@ -142,7 +142,7 @@ class device(Scope[None]):
         return Layer(self, self._apply)
 
     def _apply(self, mode: Mode) -> None:
-        mode.device = None if self._device is Device.CPU else self._device
+        mode.device = None if self._device is CPU else self._device
 
 
 class scope(Scope[None]):

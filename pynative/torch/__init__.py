@@ -17,7 +17,9 @@ if find_spec("torch") is None:
         name="torch",
     )
 
+from ops.public import set_public_module as _set_public_module
 from pynative.torch.bridge import wrap
 from pynative.torch.policies import apply, snippet
 
 __all__ = ["apply", "snippet", "wrap"]
+_set_public_module(__name__, [apply, snippet, wrap])

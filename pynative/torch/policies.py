@@ -7,11 +7,13 @@ import torch
 
 from ops.dtype import HALVES
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
+from pynative.return_types import return_type
 from pynative.scopes import autocast
 from pynative.torch import float32_modules
 from pynative.torch.storages import TORCH_HALVES
 
 
+@return_type
 class Handle:
     """What ``apply`` returns. As a context manager, a handle removes the policy on exit."""
 

@@ -2,12 +2,14 @@
 
 import base64
 import copy
+import io
 import json
 import pickle
 from pathlib import Path
 
 import pytest
 from stored_objects import stored_objects
+from subprocesses import run_python
 
 import pynative as pn
 
@@ -81,6 +83,49 @@ def test_a_pickle_of_a_release_opens(name, stored):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_pickle_of_today_opens(name):
     assert contents(pickle.loads(pickle.dumps(EXPECTED[name]))) == contents(EXPECTED[name])
+
+
+# What new pickles may name. Everything that they name here must stay importable from here for good.
+STABLE_MODULES = {"ops", "ops.errors", "ops.ge", "ops.return_types", "pynative"}
+STABLE_MODULES |= {f"pynative.{name}" for name in ("fft", "linalg", "random", "return_types")}
+STABLE_NAMES = {
+    ("ops.dtype", "as_generic"),
+    ("ops.registry", "UnknownOpError"),
+    ("ops.spec", "weak_spec"),
+    ("pynative.tensor", "_restore"),
+    *(("pynative.tensor", f"Tensor.{x}") for x in ("device_array", "item", "numpy", "tolist")),
+}
+
+
+def names_in(stored):
+    """The module and the name of each of our classes and functions that a pickle refers to."""
+    names = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.partition(".")[0] in ("ops", "pynative"):
+                names.add((module, name))
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(stored)).load()
+    return names
+
+
+def test_todays_pickles_name_only_stable_modules():
+    names = names_in(pickle.dumps(EXPECTED))
+    assert {each for each in names if each[0] not in STABLE_MODULES} <= STABLE_NAMES
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["others: functions", "others: location", "others: device", "reports: Report"],
+)
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing(name, tmp_path):
+    for stored in (each.values[1] for each in STORED if each.values[0] == name):
+        code = f"import pickle; pickle.loads({stored!r})"
+        result = run_python("-c", code, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize(

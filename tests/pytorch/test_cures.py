@@ -83,9 +83,12 @@ def test_apply_is_audited_pickled_and_removed(model):
 def test_a_model_that_was_pickled_with_the_former_module_names_loads(model):
     handle = pn.torch.apply(model, pn.autocast(keep_float32=["*.down"]))
     stored = pickle.dumps((model, handle), protocol=2)  # This protocol writes names as plain lines.
-    for now, before in [(b"float32_modules", b"keeping"), (b"policies", b"cures")]:
+    for now, before in [
+        (b"torch.float32_modules", b"torch.keeping"),
+        (b"return_types\nHandle", b"torch.cures\nHandle"),
+    ]:
         assert now in stored
-        stored = stored.replace(b"pynative.torch." + now, b"pynative.torch." + before)
+        stored = stored.replace(now, before)
     restored, _ = pickle.loads(stored)
     assert error_under_autocast(restored, X) < 0.01
 

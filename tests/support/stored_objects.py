@@ -160,8 +160,7 @@ def public_names():
     op_names = set(ops.list_ops())
     modules = (pn, pn.random, ops, ops.ge)
     found = {f"{x.__name__}.{name}": getattr(x, name) for x in modules for name in x.__all__}
-    methods = ["numpy", "tolist", "transpose", "squeeze", "flatten", "copy", "to_device"]
-    found |= {f"Tensor.{name}": getattr(pn.Tensor, name) for name in methods}
+    found |= {f"Tensor.{name}": x for name, x in vars(pn.Tensor).items() if name[0] != "_"}
     return {
         name: value
         for name, value in found.items()
