@@ -4,7 +4,7 @@ import contextvars
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,15 +26,27 @@ from ops.errors import DispatchOverflowError, DispatchTypeError, shown
 
 Array = NDArray[Any]
 
-QUIET_CONTEXT = contextvars.Context()
-QUIET_CONTEXT.run(np.seterr, all="ignore")
+T = TypeVar("T")
 
-quiet = QUIET_CONTEXT.copy
-"""``quiet().run(f, ...)`` calls ``f`` with NumPy's floating-point warnings off.
+FP_ERRORS_IGNORED = contextvars.Context()
+FP_ERRORS_IGNORED.run(np.seterr, all="ignore")
+
+ignore_fp_errors = FP_ERRORS_IGNORED.copy
+"""``ignore_fp_errors().run(f, ...)`` calls ``f`` with NumPy's floating-point warnings off.
 
 NumPy keeps that state in a context variable, so a preset context does what ``np.errstate`` does
 at a tenth of the cost. It is copied because a context can be entered by one thread at a time.
 """
+
+
+def without_fp_warnings(function: Callable[..., T], *args: Any) -> T:
+    """Like ``ignore_fp_errors().run``, but the function sees the caller's other context variables.
+
+    Unlike ``np.errstate``, it leaves the warnings on wherever an interrupt arrives.
+    """
+    context = contextvars.copy_context()
+    context.run(np.seterr, all="ignore")
+    return context.run(function, *args)
 
 
 def cast(array: Array, dtype: Number) -> Array:
@@ -47,23 +59,23 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
     """``cast`` for one pair of dtypes, with its choices already made."""
     numpy_dtype = target.dtype
     if source.category >= Kind.FLOAT and target.category is Kind.INT:
-        return lambda array: quiet().run(_saturate, array.real, target)
+        return lambda array: ignore_fp_errors().run(_saturate, array.real, target)
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
-        return lambda array: quiet().run(array.real.astype, numpy_dtype)
+        return lambda array: ignore_fp_errors().run(array.real.astype, numpy_dtype)
     if source in HALVES and target is float32:
-        return halves.widen if is_silent_cast(source, target) else _quietly(halves.widen)
+        return halves.widen if is_silent_cast(source, target) else _ignoring_fp_errors(halves.widen)
     if source is float32 and target in HALVES:
-        return lambda array: quiet().run(halves.narrow, array, numpy_dtype)
+        return lambda array: ignore_fp_errors().run(halves.narrow, array, numpy_dtype)
     if source in NARROW and target in NARROW and source is not target:
         to_float32, to_target = converter(source, float32), converter(float32, target)
         return lambda array: to_target(to_float32(array))
     if is_silent_cast(source, target):
         return lambda array: array.astype(numpy_dtype)
-    return lambda array: quiet().run(array.astype, numpy_dtype)
+    return lambda array: ignore_fp_errors().run(array.astype, numpy_dtype)
 
 
-def _quietly(convert: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda array: quiet().run(convert, array)
+def _ignoring_fp_errors(convert: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda array: ignore_fp_errors().run(convert, array)
 
 
 @functools.cache

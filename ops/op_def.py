@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar, Generic, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
 
 import attrs
 
@@ -25,6 +25,7 @@ from ops.errors import DefinitionError, DispatchError, listed, shown
 from ops.grad_rule import Grad, GradRule, read_rules
 from ops.infer_call import InferCall
 from ops.out_type import OutType, declared_out_type
+from ops.tags import Tags
 
 P = ParamSpec("P")
 R_co = TypeVar("R_co", covariant=True)
@@ -34,7 +35,6 @@ Widen = bool | Literal["scalars"]
 
 _Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
-_NO_FIELDS = ("trusted", "variant", "is_product", "is_same_widened", "is_torch", "part_of")
 _CHECKS = {
     "name": check_for(str),
     "_args": check_for(tuple[Arg, ...] | None),
@@ -47,7 +47,6 @@ _CHECKS = {
     "view": check_for(bool),
     "elementwise": check_for(bool),
     "whole_axes": check_for(Callable | None),
-    "moves": check_for(bool),
     "narrows": check_for(bool),
     "random": check_for(bool),
     "grad": check_for(Mapping | None),
@@ -93,8 +92,6 @@ class OpDef(Generic[P, R_co]):
     whole_axes: Callable[..., Any] | None = attrs.field(default=None, kw_only=True)
     """The axes that the kernel must see whole: those of every input, or a dict by the inputs'
     names. It is called as ``infer`` is. Along other axes, a call may be made block by block."""
-    moves: bool = attrs.field(default=False, kw_only=True)
-    """Accepted, and has no effect."""
     narrows: bool = attrs.field(default=False, kw_only=True)
     """The written input takes a wider float, rounded, as every write does inside autocast."""
     default_dtype: Callable[..., Number] | None = attrs.field(default=None, kw_only=True)
@@ -108,42 +105,26 @@ class OpDef(Generic[P, R_co]):
     grad: Grad | None = attrs.field(default=None, kw_only=True)
     """For each input by name, the function from the result's gradient to the input's."""
 
-    trusted: ClassVar[bool] = False
-    """True only for what ``of_library`` makes. Such a kernel runs with no warnings and no guards
-    on its inputs, and its definition is checked by the tests, not at every import."""
-
-    variant: ClassVar[Callable[..., Any] | None] = None
-    """For a built-in, ``variant(*input_specs, **attributes)`` may give a quicker kernel for those
-    specs and attributes. That takes no keyword-only arguments, and gives the bits of ``kernel``."""
-
-    is_product: ClassVar[bool] = False
-    """For a built-in, that its rules are matrix products too, and run in its forward dtype."""
-
-    is_same_widened: ClassVar[bool] = False
-    """For a built-in that does not widen, that it would give the same values if it did."""
-
-    is_torch: ClassVar[bool] = False
-    """True for what ``pn.torch`` makes of a schema. Its kernel takes its inputs with no casts."""
-
-    part_of: ClassVar[str | None] = None
-    """For one of torch's, the op on autocast's lists that it is a piece of, if any."""
+    tags: Tags = attrs.field(init=False)
+    """Only ``with_tags`` sets any, so ``attrs.evolve`` does not pass them on to another kernel."""
 
     @classmethod
-    def of_library(cls, name: str, args: Sequence[Arg] | None, kernel: Any, **rules: Any) -> Self:
-        """A trusted built-in. Trust is no field, so ``attrs.evolve`` does not pass it on."""
+    def with_tags(
+        cls, name: str, args: Sequence[Arg] | None, kernel: Any, *, tags: Tags, **rules: Any
+    ) -> Self:
+        """A definition that is part of the library."""
         op = object.__new__(cls)
-        object.__setattr__(op, "trusted", True)  # So that its definition is not checked.
-        facts = {each: rules.pop(each) for each in _NO_FIELDS if each in rules}
+        object.__setattr__(op, "tags", tags)  # Before __init__, which skips its checks by them.
         cls.__init__(op, name, args, kernel, builtin=True, **rules)
-        vars(op).update(facts)
         return op
 
     def __attrs_post_init__(self) -> None:
         put = functools.partial(object.__setattr__, self)
+        put("tags", getattr(self, "tags", None) or Tags())
         try:
             put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
             put("dtypes", as_generics(self.dtypes))
-            if not self.trusted:
+            if not self.tags.prevalidated:
                 for name, check in _CHECKS.items():
                     put(name, check(name.lstrip("_"), getattr(self, name)))
                 self._check()
@@ -155,8 +136,9 @@ class OpDef(Generic[P, R_co]):
         return f"<OpDef {self.name}{self.signature}>"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        lacking_in_old_pickles = {"random": False, "grad": None, "whole_axes": None}
-        vars(self).update(lacking_in_old_pickles | state)
+        """A field that the release which pickled the definition did not have gets its default."""
+        defaults = {each.name: each.default for each in attrs.fields(OpDef)}
+        vars(self).update(defaults | {"tags": Tags()} | state)
 
     def answers_to(self, *names: str) -> bool:
         """Whether one of these is its name or an alias."""
@@ -231,8 +213,8 @@ class OpDef(Generic[P, R_co]):
         return tuple(() if arg.variadic else arg.default for arg in self.args)
 
     @cached_property
-    def planned(self) -> tuple[str, ...]:
-        """The attributes that the stages decide by. The others may change without a new plan."""
+    def static_attributes(self) -> tuple[str, ...]:
+        """The attributes that the stages read. The others may change without a new plan."""
         deciding = set(_READ_BY_STAGES)
         if self.takes_device:
             deciding.add("device")
@@ -240,7 +222,7 @@ class OpDef(Generic[P, R_co]):
             deciding |= self.infer_call.attributes
         if self.whole_axes_call:
             deciding |= self.whole_axes_call.attributes
-        if self.default_dtype and not self.trusted:
+        if self.default_dtype and not self.tags.prevalidated:
             parameters = inspect.signature(self.default_dtype).parameters
             takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             after_rules = list(parameters)[1:]
@@ -248,9 +230,9 @@ class OpDef(Generic[P, R_co]):
         return tuple(arg.name for arg in self.attributes if arg.name in deciding)
 
     @cached_property
-    def planned_positions(self) -> tuple[int, ...]:
-        """For each of ``planned``, its position in ``args``."""
-        return tuple(i for i, arg in enumerate(self.args) if arg.name in self.planned)
+    def static_positions(self) -> tuple[int, ...]:
+        """For each of ``static_attributes``, its position in ``args``."""
+        return tuple(i for i, arg in enumerate(self.args) if arg.name in self.static_attributes)
 
     @cached_property
     def takes_device(self) -> bool:

@@ -21,6 +21,7 @@ from ops.errors import (
 from ops.grad_rule import Grad
 from ops.op_def import AnyOp, OpDef, Promote, Widen
 from ops.out_type import OutType, out_type_for_output_num
+from ops.tags import builtin_tags
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,7 +44,6 @@ class Rules(TypedDict, total=False):
     view: bool
     elementwise: bool
     whole_axes: Callable[..., Any]
-    moves: bool
     narrows: bool
     random: bool
     grad: Grad
@@ -81,19 +81,18 @@ def builtin(
     /,
     *,
     variant: Callable[..., Any] | None = None,
-    is_product: bool = False,
-    is_same_widened: bool = False,
+    product: bool = False,
+    same_when_widened: bool = False,
     **own: Unpack[Rules],
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
     """The library's ``@op``: it registers under the bare name and gives the OpDef."""
 
     def define(kernel: Callable[P, R]) -> OpDef[P, R]:
         doc = (kernel.__doc__ or "").replace("\n    ", "\n")
-        returns = kernel.__annotations__["return"]
         options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
-        options |= {"returns": returns, "variant": variant, "is_product": is_product}
-        options["is_same_widened"] = is_same_widened
-        return register(OpDef.of_library(args=None, kernel=kernel, **options))
+        options["returns"] = kernel.__annotations__["return"]
+        tags = builtin_tags(variant=variant, product=product, same_when_widened=same_when_widened)
+        return register(OpDef.with_tags(args=None, kernel=kernel, tags=tags, **options))
 
     return define
 

@@ -46,18 +46,18 @@ from pynative.api import habits as _habits
 from pynative.api import inspection as _inspection
 from pynative.api import methods as _methods
 from pynative.api import operators as _operators
+from pynative.api.backends import register_backend, register_kernel
 from pynative.api.exchange import from_dlpack
 from pynative.api.functions import *  # noqa: F403
 from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
 from pynative.api.weights import load, save
-from pynative.backend import Backend
+from pynative.backend.executable import current_run_info
 from pynative.debug.breakpoints import break_on, nonfinite
 from pynative.debug.tools import check_op, compare_rules, record
 from pynative.defining import op
-from pynative.devices import register_backend, register_kernel
+from pynative.devices import Backend
 from pynative.dispatch import explain, run_op
 from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
-from pynative.plan import current_run_info
 from pynative.precision.tools import audit, tune_autocast
 from pynative.random import dropout
 from pynative.replay import accelerated

@@ -9,7 +9,7 @@ from ops.errors import DefinitionError, listed
 from ops.op_def import AnyOp, OpDef
 from ops.registry import Rules
 from ops.return_types import QR, SVD, Eig, Slogdet, TopK, UniqueAll, UniqueCounts, UniqueInverse
-from pynative.replay import following_function
+from pynative.replay import function_by_name
 from pynative.tensor import Tensor
 
 P = ParamSpec("P")
@@ -35,7 +35,7 @@ def function(op_def: AnyOp) -> Callable[..., Any]:
     """The function that calls a registered op. There is one for each name."""
     key = (op_def.builtin, op_def.name)
     if key not in _functions:
-        made = following_function(op_def)
+        made = function_by_name(op_def)
         if op_def.builtin:
             made.__module__ = f"pynative.{op_def.name}".rpartition(".")[0]
         _functions.setdefault(key, made)

@@ -1,52 +1,53 @@
-"""Adding a device, and kernels for it."""
+"""The table of backends by device, and what each backend provides."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import importlib
+from typing import Any, Protocol
 
-from ops.device import CPU, DASK, META, Device, add_device
-from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
-from ops.registry import get_op_def
-from pynative.backend import BACKENDS, KERNELS, Backend
-from pynative.backend.cells import InCells
-from pynative.replay import forget_plans
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+from ops.casting import Array
+from ops.device import DASK, Device
+from ops.errors import MissingExtraError
+from ops.spec import TensorSpec
+from pynative.plan import Plan
 
 
-def register_backend(name: str, backend: Backend) -> None:
-    """Make a device of this name. An earlier backend of yours under that name is replaced."""
-    with errors_of("register_backend"):
-        if not isinstance(name, str) or not name:
-            raise DispatchTypeError(f"name must be a string that is not empty, not {shown(name)}.")
-        if name in (CPU, META, DASK):
-            raise DispatchValueError(f"{name!r} is a device of ours. Choose another name.")
-        if isinstance(backend, type):
-            raise DispatchTypeError(f"backend is a class. Pass an instance: {backend.__name__}().")
-        for method in ("describe", "from_numpy", "to_numpy"):
-            if not callable(getattr(backend, method, None)):
-                raise DispatchTypeError(f"backend must have the method {method}.")
-    BACKENDS[add_device(name)] = InCells(backend)
-    forget_plans()
+class Backend(Protocol):
+    """What the dispatcher needs of a device. With these alone, every op runs, through NumPy."""
+
+    def describe(self, array: Any) -> TensorSpec | None:
+        """The shape and dtype of one of this backend's arrays. None for any other object."""
+
+    def from_numpy(self, array: Array) -> Any:
+        """An array of this backend with a copy of these values."""
+
+    def to_numpy(self, array: Any) -> Array:
+        """The values of one of this backend's arrays."""
 
 
-def register_kernel(op: Any, device: str) -> Callable[[Kernel], Kernel]:
-    """A decorator for the kernel of an op, given as a function or by name, on a device.
+class InternalBackend(Backend, Protocol):
+    """A backend as the table holds it. Its arrays are what a tensor holds as its data."""
 
-    The kernel gets what the op's own would, with the device's arrays in place of NumPy's.
-    It may decline a call by returning ``NotImplemented``.
-    """
-    with errors_of("register_kernel"):
-        key = get_op_def(op).name, Device(device)
-        if device in (CPU, META):
-            raise DispatchValueError(
-                f"{device} takes no kernels. For one of your own on the CPU, define an op."
-            )
+    def compile(self, plan: Plan, similar: Any = None) -> Any:
+        """An ``Executable`` for a plan. It may reuse parts of one whose plan has the same casts."""
 
-    def register(kernel: Kernel) -> Kernel:
-        if not callable(kernel):
-            raise DispatchTypeError(f"register_kernel: {shown(kernel)} is not a function.")
-        KERNELS[key] = kernel
-        forget_plans()
-        return kernel
+    def import_array(self, array: Any) -> Any:
+        """A tensor's data, over an array that the caller holds."""
 
-    return register
+    def export_array(self, data: Any) -> Any:
+        """The array in a tensor's data, for the caller to hold."""
+
+
+class _Backends(dict[Device, InternalBackend]):
+    def __missing__(self, device: Device) -> InternalBackend:
+        if device is not DASK:
+            raise KeyError(device)
+        try:
+            importlib.import_module("dask.array")
+        except ImportError:
+            raise MissingExtraError(
+                "the device 'dask' needs Dask. Install pynative with its dask extra."
+            ) from None
+        return self.setdefault(DASK, importlib.import_module("pynative.backend.dask").backend())
+
+
+BACKENDS = _Backends()
+"""``pynative.backend`` adds the CPU and meta. Dask's backend is imported on first use."""

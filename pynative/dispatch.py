@@ -8,9 +8,9 @@ from ops.dtype import Kind
 from ops.errors import DispatchError
 from ops.registry import get_op_def
 from pynative import pipeline
+from pynative.context import current_context
 from pynative.defining import function
-from pynative.mode import current_mode
-from pynative.plan.loading import overflow_rule
+from pynative.plan import overflow_rule
 from pynative.run_info import FrontendOpRunInfo
 
 
@@ -19,17 +19,17 @@ def run_op(op: Any, /, *args: Any, **attrs: Any) -> Any:
     op_def = get_op_def(op)
     if registry.in_force(op_def) is op_def:
         return function(op_def)(*args, **attrs)
-    mode = current_mode()
-    info = pipeline.begin(op_def, args, attrs, mode)
-    pipeline.run(info, mode)
+    context = current_context()
+    info = pipeline.begin(op_def, args, attrs, context)
+    pipeline.run(info, context)
     return info.result
 
 
 def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
     """The run-info of a call, through every stage but ``execute``. Specs may stand for tensors."""
-    mode = current_mode().unobserved()
-    info = pipeline.begin(get_op_def(op), args, attrs, mode)
-    pipeline.run(info, mode, pipeline.WITHOUT_DATA)
+    context = current_context()
+    info = pipeline.begin(get_op_def(op), args, attrs, context)
+    pipeline.run_without_data(info, context.settings)
     for each in info.operands:
         is_int = each.given.weak and each.given.dtype.category is Kind.INT
         has_value = each.value is not each.given

@@ -1,15 +1,9 @@
 """What the rest of the dispatcher needs to know of torch, without importing it."""
 
-import contextvars
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from ops.registry import UnknownOpError, get_op_def
-
-UNDO: contextvars.ContextVar[dict[object, Callable[[], object]] | None]
-UNDO = contextvars.ContextVar("pynative.undo", default=None)
-"""In a trial of the tuner, the bridge puts here what undoes each of its changes to torch."""
 
 
 def is_torchs(value: Any, class_name: str) -> bool:

@@ -6,12 +6,14 @@ a definition needs no new row here.
 
 import importlib
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
-from pynative import plan, return_types, run_info
-from pynative.api import exchange, inspection, methods
+from pynative import backend, devices, return_types, run_info
+from pynative.api import backends, exchange, inspection, methods
+from pynative.backend import executable
 from pynative.debug import tools as debug_tools
 from pynative.precision.tools import audit, tune_autocast
+from pynative.settings import AutocastPolicy
 
 
 def _imported_on_use(module_name: str, *names: str) -> ModuleType:
@@ -30,7 +32,7 @@ def _imported_on_use(module_name: str, *names: str) -> ModuleType:
 # For each module that no longer exists, an object that has the module's old names as attributes.
 # That object can be a module, or a SimpleNamespace if a name has changed too.
 _FORMER_MODULES: dict[str, object] = {
-    "pynative.backend.calling": plan,
+    "pynative.backend.calling": executable,
     "pynative.debug.audit": return_types,  # Python imports a package before the modules in it.
     "pynative.debug.audit.findings": return_types,
     "pynative.debug.audit.gradients": return_types,
@@ -39,6 +41,8 @@ _FORMER_MODULES: dict[str, object] = {
     "pynative.inspection": inspection,
     "pynative.location": run_info,
     "pynative.methods": methods,
+    "pynative.mode": SimpleNamespace(Policy=AutocastPolicy),
+    "pynative.plan.running": executable,
     "pynative.torch.cures": _imported_on_use(
         "pynative.torch.policies", "Handle", "apply", "snippet"
     ),
@@ -51,3 +55,7 @@ sys.modules.update(_FORMER_MODULES)  # type: ignore[arg-type]
 
 # These names have moved out of a module that still exists.
 vars(debug_tools).update(audit=audit, tune_autocast=tune_autocast)
+vars(backend).update(Backend=devices.Backend)
+vars(devices).update(
+    register_backend=backends.register_backend, register_kernel=backends.register_kernel
+)

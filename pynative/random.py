@@ -20,9 +20,9 @@ from ops.errors import (
 )
 from ops.infer import checked_shape
 from pynative.api.functions import asarray, empty, where
-from pynative.mode import current_mode
+from pynative.context import current_settings
 from pynative.scopes import device
-from pynative.tensor import Tensor
+from pynative.tensor import ReadKind, Tensor
 
 __all__ = ["Generator", "default_rng"]
 
@@ -106,9 +106,9 @@ class Generator:
         self, name: str, values: Callable[..., Any], shape: tuple[int, ...], dtype: Number
     ) -> Tensor:
         """``values(source, shape)`` on the default device. On meta, nothing is drawn."""
-        if current_mode().device is META:
+        if current_settings().device is META:
             return empty(shape, dtype=dtype)
-        if current_mode().device is DASK:
+        if current_settings().device is DASK:
             from pynative.backend.dask.creating import drawn
 
             if (chunked := drawn(name, values, self._source, shape, dtype)) is not None:
@@ -178,12 +178,12 @@ def _values_within(low: float, high: float, dtype: Number) -> tuple[float, float
 
 def _check_real(name: str, value: Any) -> float:
     if isinstance(value, Tensor):
-        value._check_is_constant(f"{name} is a number, and")
+        value = value._values(ReadKind.CONVERSION, f"{name} is a number, and")
     return float(_check_float(name, value))
 
 
 def _dtype(dtype: Any, kind: Kind) -> Number:
-    found = current_mode().rules.default_dtype(kind) if dtype is None else as_dtype(dtype)
+    found = current_settings().rules.default_dtype(kind) if dtype is None else as_dtype(dtype)
     if found.category is not kind:
         raise DispatchTypeError(f"dtype must be of the kind {kind.name.lower()}, not {found}.")
     return found

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from ops.public import set_public_module
 from pynative.api.inspection import FloatInfo, IntInfo, NamespaceInfo
-from pynative.mode import Policy
 from pynative.run_info import Cast, Location, OpGradInfo
+from pynative.settings import AutocastPolicy
 
 Class = TypeVar("Class", bound=type)
 
-set_public_module(__name__, [Cast, FloatInfo, IntInfo, Location, NamespaceInfo, OpGradInfo, Policy])
+set_public_module(__name__, [AutocastPolicy, Cast, Location, OpGradInfo])
+set_public_module(__name__, [FloatInfo, IntInfo, NamespaceInfo])
 
 # The tools are imported on first use, to keep `import pynative` quick.
 _MODULES_OF_TOOLS_CLASSES = {

@@ -1,5 +1,6 @@
 """``Tensor`` and ``Parameter``: data with a spec. Other modules give them their ops."""
 
+import enum
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, cast
@@ -20,11 +21,14 @@ from ops.errors import (
     shown,
 )
 from ops.formats import Format
+from ops.op_def import AnyOp, OpDef
 from ops.spec import TensorSpec, spec_of
-from pynative.backend import BACKENDS, pickling
-from pynative.backend.kept_casts import Master
-from pynative.backend.reading import read
-from pynative.mode import current_mode, run_unobserved
+from ops.tags import Tags
+from pynative import pickling
+from pynative.context import current_settings, intercept, is_intercepted, untraced
+from pynative.devices import BACKENDS
+from pynative.host_arrays import to_array
+from pynative.storage import Storage, storage_of
 
 new_object = object.__new__
 
@@ -33,8 +37,30 @@ _Unary = Callable[["Tensor"], "Tensor"]
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
 
+class ReadKind(enum.Enum):
+    """How a tensor's values leave the dispatcher, in a call of ``READ``."""
+
+    PYTHON = enum.auto()
+    """As Python numbers or as text."""
+    INTEGER = enum.auto()
+    """As ``int(x)``, which drops the fraction."""
+    EXPORT = enum.auto()
+    """As an ndarray that may share their memory, which the caller asked for by name."""
+    CONVERSION = enum.auto()
+    """As such an ndarray, which another library asked for through a protocol."""
+    NUMPY_FUNCTION = enum.auto()
+    """As such an ndarray, on which a NumPy function computes at once."""
+    PICKLE = enum.auto()
+    """As the bytes of a pickle, which ``copy.copy`` and ``copy.deepcopy`` make too."""
+
+    @property
+    def is_export(self) -> bool:
+        """Whether the reader may keep an array over the tensor's memory."""
+        return self in (ReadKind.EXPORT, ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION)
+
+
 class Hints:
-    """What people try on a tensor from habit. Each raises AttributeError, with our spelling."""
+    """Holds other frameworks' method names. Each raises AttributeError with our spelling."""
 
     __slots__ = ()
 
@@ -45,30 +71,25 @@ class Tensor(Hints):
     ``Tensor(data)`` copies its data. ``pn.asarray(data)`` shares it where it can.
     """
 
-    __slots__ = ("__weakref__", "_data", "_master", "_origin", "_spec")
+    __slots__ = ("__weakref__", "_data", "_spec", "_storage")
 
-    _data: Any  # On the CPU an ndarray, on meta a MetaArray, and elsewhere a Cell.
+    _data: Any  # On the CPU an ndarray, on meta a MetaArray, and elsewhere a BufferRef.
     _spec: TensorSpec
-    _master: Master | None  # Set if the data is a Parameter's.
-    _origin: int | None  # The serial of the call that made it. Only a recording sets it.
+    _storage: Storage | None  # Set only for a Parameter and its views, whose writes are counted.
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
+        def fill() -> Tensor:
+            copy = _copy(data, dtype)
+            self._data, self._spec, self._storage = copy._data, copy._spec, None
+            return self
+
         try:
             dtype = None if dtype is None else as_dtype(dtype)
-            watchers, tapes = current_mode().watchers, current_mode().tapes or ()
-            is_followed = (watchers or tapes) and isinstance(data, Tensor)  # It is then no read.
-            copy = run_unobserved(_copy_of, data, dtype) if is_followed else _copy_of(data, dtype)
+            intercept(COPY, (data, dtype), fill)
         except (DispatchError, MemoryError) as error:
             reraise_if_from_signal(error)
             refusal = cast(DispatchError, as_refusal(error))
             raise reworded(refusal, before=f"{type(self).__name__}: ") from None
-        self._data, self._spec, self._master = copy._data, copy._spec, None
-        if isinstance(data, Tensor) and data.dtype is self.dtype:
-            self._origin = getattr(data, "_origin", None)
-        for watcher in watchers:
-            watcher.copied(data, copy)
-        for tape in tapes:
-            tape.copied(data, self)
 
     if TYPE_CHECKING:  # The same properties as below, with their types.
 
@@ -101,7 +122,7 @@ class Tensor(Hints):
 
         A format that moves the elements gives a copy.
         """
-        return self._values(is_lent=True)
+        return self._values(ReadKind.EXPORT)
 
     def device_array(self) -> Any:
         """The buffer as it lies in memory, padding included, as an array of its device.
@@ -109,52 +130,46 @@ class Tensor(Hints):
         On the CPU that is an ndarray, and a Parameter's is read-only.
         """
         if self._spec.device is CPU:
-            return self._on_host(is_lent=True)
-        return self._data if self._spec.device is META else self._data.array
+            return self._buffer(ReadKind.EXPORT)
+        return BACKENDS[self._spec.device].export_array(self._data)
 
-    def _values(self, is_lent: bool = False) -> Array:
-        layout, buffer = self._spec.layout, self._on_host(is_lent)
+    def _values(self, kind: ReadKind = ReadKind.PYTHON, reader: str = "") -> Array:
+        """The elements as an ndarray in the plain format."""
+        layout, buffer = self._spec.layout, self._buffer(kind, reader)
         return buffer if layout is None else layout.unpack(buffer, self.shape, buffer.itemsize)
 
-    def _on_host(self, is_lent: bool = False) -> Array:
-        mode = current_mode()
-        for watcher in mode.watchers:
-            watcher.read(self, is_lent)
-        view = BACKENDS[self._spec.device].to_numpy(self._data).view()
-        is_followed = is_lent and mode.tapes and any(tape.follows(self) for tape in mode.tapes)
-        if is_followed:
-            view = view.copy()  # A constant, which no write reaches and through which none comes.
-        if is_followed or self._master is not None:
-            view.setflags(write=False)
-        return view
+    def _buffer(self, kind: ReadKind, reader: str = "") -> Any:
+        """Call ``READ``. Error messages use ``reader`` to say who wants the values."""
+        buffer = intercept(READ, (self, kind, reader), lambda: _read(self, kind, reader))
+        if kind.is_export and buffer.flags.writeable and self._spec.device is CPU:
+            storage_of(buffer).is_exported = True
+        return buffer
 
     def item(self) -> Any:
         """The only element, as a Python number."""
+        return self._item(ReadKind.PYTHON)
+
+    def _item(self, kind: ReadKind) -> Any:
         spec = self._spec
         if spec.size != 1:
             raise DispatchValueError(
                 f"item: only a tensor of one element is a number, and this one is {self._spec}."
             )
-        if spec.device is CPU and spec.layout is None and not current_mode().watchers:
+        if spec.device is CPU and spec.layout is None and not is_intercepted():
             return self._data.item()  # With no view made, which is most of the cost.
-        return self._values().item()
+        return self._values(kind).item()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
         return self._values().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        self._check_is_constant("reading it as an array")
-        values = self.numpy()
+        values = self._values(ReadKind.CONVERSION, "reading it as an array")
         if copy is False and self.device is not CPU:
             raise DispatchValueError(f"copy is False, but this tensor is on {self.device}.")
         if copy is False and self.size and not np.may_share_memory(values, self._data):
             raise DispatchValueError(f"copy is False, but {self.format} needs a copy to be read.")
         return np.array(values, dtype, copy=copy)
-
-    def _check_is_constant(self, what: str) -> None:
-        for tape in current_mode().tapes or ():
-            tape.check_is_constant(self, what)
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -164,10 +179,7 @@ class Tensor(Hints):
         return bool(self.item())
 
     def __int__(self) -> int:
-        for watcher in current_mode().watchers:
-            if self.dtype.category is Kind.FLOAT and self.size == 1:
-                watcher.truncated(self)
-        return int(self.item())
+        return int(self._item(ReadKind.INTEGER))
 
     def __float__(self) -> float:
         return float(self.item())
@@ -217,13 +229,9 @@ class Tensor(Hints):
         return details
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        self._check_is_constant("a pickle, a copy.copy or a deepcopy")
         name = self.name if isinstance(self, Parameter) else None
-        buffer = None if self.device is META else run_unobserved(self._on_host)
-        state = pickling.pack(buffer, self._spec, name)
-        for watcher in current_mode().watchers:
-            watcher.pickled(self, state["data"])
-        return _restore, (type(self), state), self.__getstate__()
+        buffer = self._buffer(ReadKind.PICKLE, "a pickle, a copy.copy or a deepcopy")
+        return _restore, (type(self), pickling.pack(buffer, self._spec, name)), self.__getstate__()
 
     def __getstate__(self) -> Any:
         """What a subclass adds, in its ``__dict__`` or its slots."""
@@ -329,65 +337,87 @@ class Parameter(Tensor):
     """A weight. It keeps its dtype and owns its memory, so ``autocast`` casts it only once."""
 
     __slots__ = ()
-    _master: Master
+    _storage: Storage
     __hash__ = object.__hash__
 
     def __init__(self, data: Any, dtype: Any = None, name: str | None = None) -> None:
         if not isinstance(name, str | None):
             raise DispatchTypeError(f"Parameter: name must be a string, not {shown(name)}.")
         super().__init__(data, dtype)
-        self._master = Master(self._data, name)
+        self._storage = _named_storage(self._data, name)
 
     @property
     def name(self) -> str | None:
         """What run-infos call it."""
-        return self._master.name
+        return self._storage.name
 
     @name.setter
     def name(self, name: str | None) -> None:
-        self._master.name = name
+        self._storage.name = name
 
     def _details(self) -> list[str]:
         return super()._details() + ([] if self.name is None else [f"name={self.name!r}"])
 
 
-def wrap(data: Any, spec: TensorSpec | None = None, master: Master | None = None) -> Tensor:
+def wrap(data: Any, spec: TensorSpec | None = None, storage: Storage | None = None) -> Tensor:
     """A Tensor around an array, with no copy and no check. Only an ndarray needs no ``spec``."""
     tensor = new_object(Tensor)
     tensor._data = data
     tensor._spec = spec_of(data.shape, from_numpy(data.dtype)) if spec is None else spec
-    tensor._master = master
+    tensor._storage = storage
     return tensor
 
 
-def _copy_of(data: Any, dtype: Number | None) -> Tensor:
-    """A tensor keeps its device and its format. Other data goes to the default device."""
-    is_tensor, mode = isinstance(data, Tensor), current_mode()
+def _named_storage(data: Any, name: str | None) -> Storage:
+    storage = storage_of(data)
+    storage.name = name
+    return storage
+
+
+def _read(x: Tensor, kind: ReadKind, reader: str) -> Any:
+    """A tensor's buffer as an ndarray. The pickle of a meta tensor has no buffer."""
+    if kind is ReadKind.PICKLE and x._spec.device is META:
+        return None
+    view = BACKENDS[x._spec.device].to_numpy(x._data).view()
+    if x._storage is not None:
+        view.setflags(write=False)
+    return view
+
+
+def _copy(data: Any, dtype: Number | None) -> Tensor:
+    """A tensor that owns a copy of the data. A tensor's copy keeps its device and its format."""
+    is_tensor, settings = isinstance(data, Tensor), current_settings()
     if is_tensor and data.device is not CPU:  # Only its backend can copy it.
-        return run_unobserved(data.astype, dtype or data.dtype)  # type: ignore[no-any-return]
-    array = read("data", data, dtype, mode.rules)
+        return untraced(data.astype, dtype or data.dtype)  # type: ignore[no-any-return]
+    array = untraced(data._values) if is_tensor else to_array("data", data, dtype, settings.rules)
     source = from_numpy(array.dtype)
     dtype = dtype or source
     casting.check_keeps_imaginary("data", source, dtype)
     if dtype is not source:
         array = casting.cast(array, dtype)
-    if dtype is source or not array.flags.c_contiguous:
+    if dtype is source or array.base is not None or not array.flags.c_contiguous:
         array = array.copy()
     if is_tensor and data._spec.layout:
-        return wrap(data._spec.layout.pack(array), data._spec.with_dtype(dtype))
+        return wrap(data._spec.layout.pack(array).copy(), data._spec.with_dtype(dtype))
     spec = spec_of(array.shape, dtype)
-    if is_tensor or mode.device is None:
+    if is_tensor or settings.device is None:
         return wrap(array, spec)
-    return wrap(BACKENDS[mode.device].from_numpy(array), spec.with_device(mode.device))
+    return wrap(BACKENDS[settings.device].from_numpy(array), spec.with_device(settings.device))
+
+
+_INTERNAL = Tags(prevalidated=True, internal=True)
+
+READ: AnyOp = OpDef.with_tags("read", None, _read, tags=_INTERNAL)
+"""The op that interceptors see when values leave a tensor. Its values are those of ``_read``."""
+
+COPY: AnyOp = OpDef.with_tags("copy", None, _copy, tags=_INTERNAL)
+"""The op that interceptors see when a tensor takes the values of some data, or of a pickle's bytes.
+If the data is a tensor, the result may share its memory."""
 
 
 def _restore(cls: type[Tensor], state: dict[str, Any]) -> Tensor:
     """Pickles name this function, so its name and its module are part of the stored format."""
     tensor = object.__new__(cls)
     tensor._data, tensor._spec, name = pickling.unpack(state)
-    tensor._master = Master(tensor._data, name) if issubclass(cls, Parameter) else None
-    for watcher in current_mode().watchers:
-        watcher.unpickled(state["data"], tensor)
-    for tape in current_mode().tapes or ():
-        tape.copied(None, tensor)
-    return tensor
+    tensor._storage = _named_storage(tensor._data, name) if issubclass(cls, Parameter) else None
+    return intercept(COPY, (state["data"], None), lambda: tensor)

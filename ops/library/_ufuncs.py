@@ -7,6 +7,7 @@ from ops.args import Arg, In, read_args
 from ops.casting import Array
 from ops.op_def import OpDef
 from ops.registry import Rules, register
+from ops.tags import builtin_tags
 
 
 def _unary_signature(x: In, /) -> None: ...
@@ -20,7 +21,7 @@ def unary(
     name: str, ufunc: Callable[..., Any], doc: str, shared: Rules, /, **own: Unpack[Rules]
 ) -> OpDef[[Any], Array]:
     """Register the built-in ``name(x, /)``."""
-    return _define(name, _UNARY_ARGS, ufunc, doc, {**shared, **own})
+    return _define(name, _UNARY_ARGS, ufunc, doc, {**shared, **own}, False)
 
 
 def binary(
@@ -29,15 +30,15 @@ def binary(
     doc: str,
     shared: Rules,
     /,
-    is_same_widened: bool = False,
+    same_when_widened: bool = False,
     **own: Unpack[Rules],
 ) -> OpDef[[Any, Any], Array]:
     """Register the built-in ``name(x1, x2, /)``."""
-    rules = {**shared, **own, "is_same_widened": is_same_widened}
-    return _define(name, _BINARY_ARGS, ufunc, doc, rules)
+    return _define(name, _BINARY_ARGS, ufunc, doc, {**shared, **own}, same_when_widened)
 
 
 def _define(
-    name: str, args: tuple[Arg, ...], ufunc: Callable[..., Any], doc: str, rules: Any
+    name: str, args: tuple[Arg, ...], ufunc: Callable[..., Any], doc: str, rules: Any, same: bool
 ) -> Any:
-    return register(OpDef.of_library(name, args, ufunc, returns=Array, doc=doc, **rules))
+    tags = builtin_tags(same_when_widened=same)
+    return register(OpDef.with_tags(name, args, ufunc, tags=tags, returns=Array, doc=doc, **rules))

@@ -151,7 +151,7 @@ maximum = binary(
     "The greater of x1 and x2. NaN wins.",
     EXACT,
     dtypes=ORDERED,
-    is_same_widened=True,
+    same_when_widened=True,
     aliases=["Maximum"],
     grad={
         "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x1, x2),
@@ -164,7 +164,7 @@ minimum = binary(
     "The lesser of x1 and x2. NaN wins.",
     EXACT,
     dtypes=ORDERED,
-    is_same_widened=True,
+    same_when_widened=True,
     aliases=["Minimum"],
     grad={
         "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x2, x1),
@@ -191,7 +191,7 @@ def _grad_clip_max(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor
 @builtin(
     EXACT,
     dtypes=ORDERED,
-    is_same_widened=True,
+    same_when_widened=True,
     aliases=["ClipByValue"],
     grad={"x": _grad_clip, "min": _grad_clip_min, "max": _grad_clip_max},
 )
@@ -208,7 +208,7 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
 @builtin(
     EXACT,
     infer=_infer_square,
-    is_same_widened=True,
+    same_when_widened=True,
     aliases=["Square"],
     grad=slope_from_x(lambda xp, x: 2 * x),
 )

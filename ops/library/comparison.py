@@ -20,7 +20,7 @@ def _comparison(
     name: str, ufunc: np.ufunc, sign: str, alias: str, dtypes: Any = ORDERED
 ) -> OpDef[[Any, Any], Array]:
     rules: Rules = {**EXACT, "promote": "compare", "dtypes": dtypes, "aliases": [alias]}
-    return binary(name, ufunc, f"x1 {sign} x2.", rules, is_same_widened=True)
+    return binary(name, ufunc, f"x1 {sign} x2.", rules, same_when_widened=True)
 
 
 equal = _comparison("equal", np.equal, "==", "Equal", dtypes=())
@@ -53,7 +53,7 @@ def _infer_isclose(x1: TensorSpec, x2: TensorSpec, rtol: float, atol: float) -> 
     return infer_predicate(x1, x2)
 
 
-@builtin(PREDICATE, infer=_infer_isclose, is_same_widened=True, aliases=["IsClose"])
+@builtin(PREDICATE, infer=_infer_isclose, same_when_widened=True, aliases=["IsClose"])
 def isclose(
     x1: In, x2: In, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:

@@ -191,7 +191,7 @@ _CONV_GRAD: Grad = {"x": _grad_conv, "weight": _grad_conv_weight, "bias": _grad_
     infer=_infer_conv_of_rank(1),
     whole_axes=lambda: {"x": (-2, -1)},
     aliases=["Conv1D"],
-    is_product=True,
+    product=True,
     grad=_CONV_GRAD,
 )
 def conv1d(
@@ -213,7 +213,7 @@ def conv1d(
     infer=_infer_conv_of_rank(2),
     whole_axes=lambda: {"x": (-3, -2, -1)},
     aliases=["Conv2D"],
-    is_product=True,
+    product=True,
     grad=_CONV_GRAD,
 )
 def conv2d(
@@ -309,7 +309,7 @@ def _grad_conv_transpose2d_weight(
     infer=_infer_conv_transpose2d,
     whole_axes=lambda: {"x": (-3, -2, -1)},
     aliases=["Conv2DTranspose"],
-    is_product=True,
+    product=True,
     grad={"x": _grad_conv_transpose2d, "weight": _grad_conv_transpose2d_weight, "bias": _grad_bias},
 )
 def conv_transpose2d(

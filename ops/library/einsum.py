@@ -187,7 +187,7 @@ def _onto_labels(
     CONTRACTION,
     infer=_infer_einsum,
     aliases=["Einsum"],
-    is_product=True,
+    product=True,
     grad={"operands": _grad_einsum},
 )
 def einsum(equation: str, *operands: In) -> Array:

@@ -78,7 +78,7 @@ def _grad_matmul_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec) -> Tens
     infer=infer_matmul,
     variant=_variant_matmul,
     aliases=["MatMul", "BatchMatMul", "linalg.matmul"],
-    is_product=True,
+    product=True,
     grad={"x1": _grad_matmul_x1, "x2": _grad_matmul_x2},
 )
 def matmul(x1: In, x2: In, /) -> Array:
@@ -108,7 +108,7 @@ def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) ->
     CONTRACTION,
     infer=_infer_linear,
     aliases=["Dense"],
-    is_product=True,
+    product=True,
     grad={
         "x": lambda xp, g, weight: g @ conj(xp, weight),
         "weight": _grad_linear_weight,
@@ -176,7 +176,7 @@ def _grad_tensordot_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, axes
     CONTRACTION,
     infer=_infer_tensordot,
     aliases=["linalg.tensordot"],
-    is_product=True,
+    product=True,
     grad={"x1": _grad_tensordot_x1, "x2": _grad_tensordot_x2},
 )
 def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:

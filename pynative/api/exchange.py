@@ -15,11 +15,11 @@ from ops.errors import (
     shown,
 )
 from pynative.api import functions
-from pynative.backend.reading import NESTING
-from pynative.mode import current_mode
-from pynative.tensor import Tensor
+from pynative.host_arrays import NESTING
+from pynative.tensor import ReadKind, Tensor
+from pynative.tree import tree_leaves, tree_map
 
-READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
+_READ_NO_VALUES = ("shape", "ndim", "size", "result_type", "may_share_memory", "shares_memory")
 
 _CPU = (1, 0)  # DLPack's kDLCPU, device 0.
 _RENAMED = {
@@ -35,26 +35,15 @@ _RENAMED = {
 }
 
 
-def _as_arrays(value: Any, function_name: str) -> Any:
+def _as_arrays(arguments: Any, function_name: str) -> Any:
     """The arguments of a NumPy function, with each tensor as its values."""
-    if type(value) in (list, tuple):
-        return type(value)(_as_arrays(each, function_name) for each in value)
-    if type(value) is dict:
-        return {name: _as_arrays(each, function_name) for name, each in value.items()}
-    if not isinstance(value, Tensor):
-        return value
-    if function_name not in READ_NO_VALUES:
-        value._check_is_constant(f"NumPy's {function_name}")
-    for watcher in current_mode().watchers:
-        watcher.computed_by_numpy(value, function_name)
-    return value.numpy()
+    kind = ReadKind.EXPORT if function_name in _READ_NO_VALUES else ReadKind.NUMPY_FUNCTION
 
+    def as_array(value: Any) -> Any:
+        is_tensor = isinstance(value, Tensor)
+        return value._values(kind, f"NumPy's {function_name}") if is_tensor else value
 
-def _holds(value: Any, tensor: Tensor) -> bool:
-    """Whether ``_as_arrays`` would find a tensor."""
-    if type(value) in (list, tuple):
-        return any(_holds(each, tensor) for each in value)
-    return value is tensor
+    return tree_map(as_array, arguments, dicts=type(arguments) is dict)
 
 
 def __array_ufunc__(
@@ -99,7 +88,7 @@ def __array_function__(
     # Asked again, with arrays in place of our tensors, NumPy lets another library answer. But it
     # also finds tensors in containers that are not converted here, and would then ask us forever.
     has_others = not all(issubclass(each, Tensor | np.ndarray) for each in types)
-    asks_again = has_others and _holds([*args, *kwargs.values()], self)
+    asks_again = has_others and any(x is self for x in tree_leaves([args, [*kwargs.values()]]))
     implementation = function if asks_again else getattr(function, "_implementation", function)
     name = function.__name__
     copies: dict[int, tuple[Tensor, Any, bytes]] = {}
@@ -137,8 +126,7 @@ def __dlpack__(
         raise ExchangeError(_way_round(self.dtype))
     if stream is not None or dl_device not in (None, _CPU):
         raise ExchangeError("a tensor is on the CPU: stream must be None, and dl_device the CPU.")
-    self._check_is_constant("DLPack")
-    values = self.numpy()
+    values = self._values(ReadKind.CONVERSION, "DLPack")
     obstacles = {
         "it is read-only": not values.flags.writeable,
         "it has a negative stride": min(values.strides, default=0) < 0,

@@ -34,9 +34,9 @@ from ops.errors import (
     suggest,
 )
 from ops.spec import MAX_RANK, Shape, TensorSpec, spec_of
-from pynative.backend import BACKENDS
-from pynative.backend.reading import is_array, number_spec, read
-from pynative.mode import current_mode
+from pynative.context import current_settings
+from pynative.devices import BACKENDS
+from pynative.host_arrays import is_array, number_spec, to_array
 from pynative.tensor import Tensor, wrap
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
@@ -55,13 +55,13 @@ _check_device = check_for(Device | None)
 
 def _spec_of(value: Any) -> TensorSpec:
     """The spec of a tensor, an array or a number. A dtype counts as a tensor of unknown rank."""
-    rules = current_mode().rules
+    rules = current_settings().rules
     if isinstance(value, Tensor | TensorSpec):
         return value if isinstance(value, TensorSpec) else value.spec
     if number := number_spec(value, numpy_is_weak=rules.numpy_scalars_are_weak):
         return number
     if is_array(value):
-        return wrap(read("an argument", value, None, rules)).spec
+        return wrap(to_array("an argument", value, None, rules)).spec
     return spec_of(None, as_dtype(value))
 
 
@@ -70,7 +70,7 @@ def result_type(*arrays_and_dtypes: Any) -> Number:
     with errors_of("result_type"):
         if not arrays_and_dtypes:
             raise DispatchTypeError("it needs at least one tensor, dtype or number.")
-        return current_mode().rules.promote(list(map(_spec_of, arrays_and_dtypes)))
+        return current_settings().rules.promote(list(map(_spec_of, arrays_and_dtypes)))
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
@@ -158,7 +158,7 @@ class NamespaceInfo:
 
     def default_device(self) -> Device:
         """The one that ``pn.device`` has set, or the CPU."""
-        return current_mode().device or CPU
+        return current_settings().device or CPU
 
     def devices(self) -> tuple[Device, ...]:
         """Those that compute values, which leaves out meta unless it is the default."""
@@ -167,7 +167,7 @@ class NamespaceInfo:
     def default_dtypes(self, *, device: Any = None) -> dict[str, Number]:
         """What Python numbers become, by the rule set in force."""
         _check_device("device", device)
-        rules = current_mode().rules
+        rules = current_settings().rules
         return {
             "real floating": rules.default_dtype(Kind.FLOAT),
             "complex floating": rules.default_dtype(Kind.COMPLEX),

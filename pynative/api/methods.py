@@ -81,6 +81,11 @@ def __array_namespace__(self: Tensor, /, *, api_version: str | None = None) -> M
         raise DispatchValueError(
             f"api_version must be {listed(API_VERSIONS)}, not {shown(api_version)}."
         )
+    return namespace()
+
+
+def namespace() -> ModuleType:
+    """The module ``pynative``, which imports this one and so cannot be imported here."""
     return sys.modules["pynative"]
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ops.registry import get_op_def
 from pynative.api import functions
-from pynative.backend.reading import NESTING, is_array
-from pynative.replay import following_function
+from pynative.host_arrays import NESTING, is_array
+from pynative.replay import function_by_name
 from pynative.tensor import Tensor
 
 _DATA = (Tensor, int, float, complex, *NESTING)
@@ -66,7 +66,7 @@ def _leaves_to(method: str) -> Callable[..., bool]:
 
 
 def _bind(method: str, op: str, mirror: str | None = None) -> Callable[..., Any]:
-    function = following_function(get_op_def(op), _leaves_to(mirror) if mirror else None)
+    function = function_by_name(get_op_def(op), _leaves_to(mirror) if mirror else None)
     setattr(Tensor, f"__{method}__", function)
     return function
 

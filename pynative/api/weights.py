@@ -11,8 +11,8 @@ from ops.device import CPU, META, Device
 from ops.dtype import ALL_DTYPES, Number, complex128
 from ops.errors import DispatchTypeError, DispatchValueError, MissingExtraError, errors_of, shown
 from pynative.api.functions import asarray, empty
-from pynative.mode import current_mode
-from pynative.tensor import Tensor
+from pynative.context import current_settings
+from pynative.tensor import Tensor, wrap
 
 _OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".npy", ".npz", ".pkl")
 _IRREGULAR_CODES = {"F8E4M3FN": "F8_E4M3", "F8E5M2": "F8_E5M2"}
@@ -23,7 +23,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, T
     """The tensors of a safetensors file, by name. On the meta device, only its header is read."""
     with errors_of("load"):
         safetensors, file = _library(), _checked_path(path)
-        target = Device(device) if device is not None else current_mode().device or CPU
+        target = Device(device) if device is not None else current_settings().device or CPU
         with open(file, "rb") as stream:  # For the system's own error, which names the file.
             try:
                 if target is META:
@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> dict[str, T
             entry = entries.pop(name)
             array = np.frombuffer(entry["data"], _dtype(file, name, entry["dtype"]).dtype)
             array = array if np.little_endian else array.byteswap()
-            tensors[name] = asarray(array.reshape(entry["shape"]), device=target)
+            tensors[name] = asarray(wrap(array.reshape(entry["shape"])), device=target)
         return tensors
 
 

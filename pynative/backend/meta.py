@@ -1,7 +1,6 @@
 """The ``meta`` device's backend: arrays with a shape and a dtype, and no data."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import attrs
 
@@ -9,9 +8,11 @@ from ops import dtype
 from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.spec import Shape, TensorSpec, spec_of
-
-if TYPE_CHECKING:
-    from pynative.plan import Plan
+from pynative.backend.executable import Executable, Kernel
+from pynative.backend.inputs import uncast_unwrappers
+from pynative.backend.outputs import wrap_device_outputs
+from pynative.plan import Plan
+from pynative.storage import Storage
 
 
 @attrs.frozen(eq=False)
@@ -20,6 +21,7 @@ class MetaArray:
 
     shape: Shape | None
     dtype: dtype.Number
+    storage: Storage = attrs.field(factory=Storage, repr=False)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         to_numpy(self)
@@ -36,14 +38,27 @@ def from_numpy(array: Array) -> MetaArray:
 
 
 def to_numpy(array: MetaArray) -> NoReturn:
-    """Refuse."""
+    """Raise an error, since there are no values."""
     raise DispatchValueError(
         "a tensor on the meta device has no values to read.\nMake it on the CPU to compute them."
     )
 
 
-def kernel(plan: "Plan") -> Callable[..., Any]:
-    """A function that gives the predicted outputs, and computes nothing."""
+def import_array(array: MetaArray) -> MetaArray:
+    """Another array of the same shape and dtype, since there is no memory to share."""
+    return MetaArray(array.shape, array.dtype)
+
+
+export_array = import_array
+
+
+def compile(plan: Plan, similar: Executable | None = None) -> Executable:
+    """An executable that gives the predicted outputs, and computes nothing."""
+    unwrap_inputs = similar.unwrap_inputs if similar else uncast_unwrappers(plan)
+    return Executable(plan, unwrap_inputs, _kernel(plan), wrap_device_outputs, plan.op.keyword_only)
+
+
+def _kernel(plan: Plan) -> Kernel:
     op, specs = plan.op, plan.out_specs
     if plan.out_type is None:
         if not op.writes:

@@ -32,7 +32,7 @@ def run(parser: Parser, words: list[str]) -> int:
         parser.error("--level needs --autocast")
     stdout, auditor = sys.stdout, Auditor(Location(script.path, 1))
     before = threading.enumerate()
-    with scope, auditor:
+    with scope, auditor.watching_threads, auditor:
         code = script.run()
     for thread in threading.enumerate():
         if not thread.daemon and thread not in before:

@@ -5,7 +5,8 @@ import sys
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import REFUSED, Parser
-from pynative.debug.tools import RECORDING_LIMIT, record
+from pynative.debug.recording import Recorder
+from pynative.debug.tools import RECORDING_LIMIT
 
 
 def run(parser: Parser, words: list[str]) -> int:
@@ -23,7 +24,9 @@ def run(parser: Parser, words: list[str]) -> int:
     options, script = read_script(parser, words)
     path = report_path(options.output, ".html", ".json")
     stdout = sys.stdout  # The script may redirect it.
-    with record(limit=options.limit) as calls:
+    if options.limit < 0:
+        parser.error(f"--limit must be 0 or more, not {options.limit}")
+    with Recorder(options.limit, all_threads=True) as calls, script.threads_included():
         code = script.run()
 
     if path is not None and saved(calls.save, path, parser):

@@ -8,10 +8,12 @@ import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import attrs
 
@@ -39,6 +41,24 @@ class Script:
             sys.exit(code)
         return code
 
+    @contextlib.contextmanager
+    def threads_included(self) -> Iterator[None]:
+        """Follow torch's ops in the threads that the script starts, and wait for those threads."""
+        start, before = threading.Thread.start, threading.enumerate()
+
+        def start_with_bridge(thread: Any) -> None:
+            thread.run = functools.partial(_run_inside, self.bridge, thread.run)
+            start(thread)
+
+        try:
+            threading.Thread.start = start_with_bridge  # type: ignore[method-assign, assignment]
+            yield
+            if any(not each.daemon and each not in before for each in threading.enumerate()):
+                # This is Python's own wait at exit. A join would hang on a pool's idle workers.
+                threading._shutdown()  # type: ignore[attr-defined]
+        finally:
+            threading.Thread.start = start  # type: ignore[method-assign]
+
     def _exit_code(self) -> int:
         sys.argv = list(self.argv)
         try:
@@ -56,6 +76,11 @@ class Script:
             sys.excepthook(type(error), error.with_traceback(scripts_frames), scripts_frames)
             return 130 if isinstance(error, KeyboardInterrupt) else 1
         return 0
+
+
+def _run_inside(scope: contextlib.AbstractContextManager[None], run: Callable[[], None]) -> None:
+    with scope:
+        run()
 
 
 def _run_file(path: Path, source: bytes) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.backend.reading import NATIVE, NESTING
+from pynative.debug.origins import origin_of, set_origin
+from pynative.host_arrays import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 from pynative.tensor import Tensor, wrap
 
@@ -43,21 +44,21 @@ class RecordingLike(Protocol):
 def recorded(info: FrontendOpRunInfo) -> RecordedCall:
     """Copy a finished run-info, and mark its new tensors as created by this call."""
     duration = perf_counter_ns() - info.started
-    copies = []
+    copies, is_external = [], info.op_def.tags.external
     for each in info.operands:
         value, origin = each.value, None
         if isinstance(value, Tensor):
-            origin = value._origin = getattr(value, "_origin", None)  # Unset slots read slowly.
+            origin = origin_of(value, is_external)
             if origin == info.serial:  # Another recording has already marked this input.
                 origin = None
         copies.append(Operand(each.name, each.input_rule, origin, each.given, each.spec))
     bound = operands = tuple(copies)
     if info.bound is not info.operands:
         bound = map_operands(info.bound, dict(zip(info.operands, copies, strict=True)).__getitem__)
-    for tensor in info.outputs:
+    for tensor in () if is_external and info.op_def.view else info.outputs:
         is_returned = info.op_def.view and tensor is info.operands[0].value
         if not (is_returned and _was_decided(info, tensor)):
-            tensor._origin = info.serial
+            set_origin(tensor, info.serial, is_external)
     return RecordedCall(
         op_def=info.op_def,
         args=tuple(map(_without_data, info.args)),
@@ -85,7 +86,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
 
 def _was_decided(info: FrontendOpRunInfo, returned: Tensor) -> bool:
     """Whether an input that the call returns as its output got its dtype before this call."""
-    return info.op_def.writes or returned._origin is not None
+    return info.op_def.writes or origin_of(returned) is not None
 
 
 def _values_without_data(values: dict[str, Any]) -> dict[str, Any]:

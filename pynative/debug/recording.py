@@ -7,17 +7,18 @@ from typing import Any, overload
 
 from ops.attributes import check_for
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
+from ops.op_def import AnyOp
+from pynative.context import Call, Frame, Interceptor, Proceed
 from pynative.debug.calls import RecordedCall, recorded
 from pynative.debug.cast_summary import CastSummary, summarise_casts
+from pynative.debug.origins import origin_of, set_origin
 from pynative.debug.tables import table
 from pynative.debug.torch_objects import as_ours
 from pynative.debug.why import Why, trace_back
 from pynative.foreign import name_of_op
-from pynative.mode import Layer, covering
-from pynative.run_info import FrontendOpRunInfo
-from pynative.scopes import observing
 from pynative.scopes.base import Scope
-from pynative.tensor import Tensor
+from pynative.settings import covering
+from pynative.tensor import COPY, READ, Tensor
 from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 40  # A longer recording prints as a summary.
@@ -31,7 +32,6 @@ class Recording(Sequence[RecordedCall]):
         self._calls = list(calls)
         self._limit = limit
         self._dropped: Counter[str] = Counter()
-        self._is_open = True
         self._whole = self  # What it was filtered from.
 
     @overload
@@ -46,6 +46,10 @@ class Recording(Sequence[RecordedCall]):
 
     def __iter__(self) -> Iterator[RecordedCall]:
         return iter(self._calls)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._limit is not None and len(self._calls) >= self._limit
 
     @property
     def dropped(self) -> int:
@@ -78,11 +82,11 @@ class Recording(Sequence[RecordedCall]):
 
     def why(self, tensor: Any) -> Why:
         """The call that decided a tensor's dtype: its rule, its argument and its line."""
-        tensor = as_ours(tensor)
+        given, tensor = tensor, as_ours(tensor)
         if not isinstance(tensor, Tensor):
             raise DispatchTypeError(f"why: tensor must be a Tensor, not {shown(tensor)}.")
-        by_serial = {call.serial: call for call in self._whole}
-        last = by_serial.get(getattr(tensor, "_origin", -1))
+        by_serial: dict[Any, RecordedCall] = {call.serial: call for call in self._whole}
+        last = by_serial.get(origin_of(tensor, is_external=tensor is not given))
         if last is None:
             problem = f"why: no call in this recording made this {tensor.spec}."
             raise DispatchValueError(f"{problem} {self.dropped_note}".strip())
@@ -135,17 +139,6 @@ class Recording(Sequence[RecordedCall]):
         part._whole = self._whole
         return part
 
-    def _take(self, info: FrontendOpRunInfo) -> None:
-        if not self._is_open:
-            return
-        if self._limit is None or len(self._calls) < self._limit:
-            self._calls.append(recorded(info))
-        else:
-            self._dropped[info.op_name] += 1
-
-    def _close(self) -> None:
-        self._is_open = False
-
 
 def _calls(count: int) -> str:
     return "1 call" if count == 1 else f"{count:,} calls"
@@ -172,12 +165,50 @@ def _few(texts: list[str]) -> str:
     return ", ".join(texts if len(texts) <= 3 else [*texts[:2], f"{len(texts) - 2} more"])
 
 
+class _RecordingInterceptor(Interceptor):
+    """Adds each call that finishes to a recording."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording: Recording | None = recording
+
+    def intercepts(self, op: AnyOp) -> bool:
+        return op is not READ
+
+    def call(self, call: Call, proceed: Proceed) -> Any:
+        recording = self._recording
+        if recording is None:  # An asyncio task has outlived the scope.
+            return proceed(call)
+        if call.op is COPY:
+            return _with_origin_of(call.values[0], proceed(call))
+        info = None if recording._is_full else call.info  # Its clock starts before the kernel.
+        result = proceed(call)
+        if info is None or recording._is_full:
+            recording._dropped[call.op.name] += 1
+        else:
+            recording._calls.append(recorded(info))
+        return result
+
+    def close(self) -> None:
+        self._recording = None
+
+
+def _with_origin_of(source: Any, copy: Tensor) -> Tensor:
+    """A copy in the same dtype owes that dtype to the call that made its source."""
+    is_plain_copy = isinstance(source, Tensor) and source.dtype is copy.dtype
+    if is_plain_copy and (origin := origin_of(source)) is not None:
+        set_origin(copy, origin)
+    return copy
+
+
 class Recorder(Scope[Recording]):
     """The scope behind ``pn.record``. Each entry gives a new recording."""
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit
+    def __init__(self, limit: int | None, all_threads: bool = False) -> None:
+        self._limit, self._all_threads = limit, all_threads
 
-    def _open(self) -> Layer:
-        calls = Recording(limit=self._limit)
-        return Layer(self, observing(calls._take, "execute"), calls._close, calls)
+    def _open(self, frame: Frame) -> Recording:
+        recording = Recording(limit=self._limit)
+        frame.interceptor = interceptor = _RecordingInterceptor(recording)
+        frame.is_process_wide = self._all_threads
+        frame.cleanups.append(interceptor.close)
+        return recording

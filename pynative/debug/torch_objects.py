@@ -1,22 +1,27 @@
 """How the tools handle torch's modules and tensors. The bridge is imported only when needed."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ops.casting import Array
 from pynative.foreign import is_torchs
-from pynative.mode import current_mode
 
 
 def wrap_if_torch(fn: Any) -> Callable[..., Any]:
     """Wrap a torch module, a module's method, or any function called inside a wrapped call."""
     owner = getattr(fn, "__self__", fn)
     model = owner if is_torchs(owner, "nn.Module") else None
-    if model is None and (current_mode().bridge is None or not callable(fn)):
+    if model is None and not (callable(fn) and _is_in_wrapped_call()):
         return fn  # type: ignore[no-any-return]
     from pynative.torch import wrap
 
     return wrap(model, fn)
+
+
+def _is_in_wrapped_call() -> bool:
+    bridge = sys.modules.get("pynative.torch.bridge")
+    return bridge is not None and bool(bridge.is_in_wrapped_call())
 
 
 def as_ours(value: Any) -> Any:
@@ -32,9 +37,9 @@ def is_untracked_half(value: Any) -> bool:
     """Whether a value is a 16-bit torch tensor that no wrapped call has seen."""
     if not is_torchs(value, "Tensor") or not value.is_floating_point() or value.itemsize != 2:
         return False
-    from pynative.torch.storages import find_storage_info, why_not_followed
+    from pynative.torch.storages import find_torch_storage, why_not_followed
 
-    return bool(why_not_followed(value)) or find_storage_info(value) is None
+    return bool(why_not_followed(value)) or find_torch_storage(value) is None
 
 
 def held_by_python(roots: list[Array]) -> set[int]:

@@ -1,8 +1,8 @@
-"""Gradients, in reverse mode. A Tensor has no ``grad``: these are functions of functions.
+"""Gradients, in reverse mode. A Tensor has no ``grad``: as in JAX, these transform functions.
 
-While a function runs, each plan tells the ``tape`` of its call, and the tape saves what the op's
-rules name. ``backward`` then calls those rules in reverse order. They call ops, so a backward pass
-is dispatched, recorded, audited and differentiated like any other code.
+While a function runs, the tape intercepts each call and links its result into a graph, with the
+values that the op's gradient rules need. The backward pass then calls those rules in reverse order.
+Rules call ops, so a backward pass is recorded, audited and differentiated like any other code.
 
 Read ``transforms.py`` first, then ``tape.py`` and ``backward.py``.
 """

@@ -1,97 +1,139 @@
-"""Writes, and the views that see them.
+"""Gradients through shared memory: writes, and views that are older than a write or a weight.
 
-A block of memory that is written gets a node of its own, as one flat vector. A write makes a new
-such node, from the last one and the written tensor's. A view that is older than the write is read
-again from it. Both steps need only the positions of a tensor's elements in the block.
+A stretch of memory gets a node of its own, as one flat vector. A write makes a new such node, from
+the last one and the node of the written tensor. Any tensor in that memory can then be read from the
+flat vector. Both steps need only the positions of the tensor's elements.
 """
 
-import sys
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from ops.casting import Array
-from ops.dtype import Number
+from ops.device import CPU
 from ops.errors import DispatchValueError
 from ops.spec import TensorSpec, spec_of
-from pynative.grad.nodes import Edge, Node, gradient_spec, here
-from pynative.grad.steps import Step
+from pynative.api import functions
+from pynative.dispatch import run_op
+from pynative.grad.graph import CallSite, Edge, Node, gradient_spec
+from pynative.grad.vjp_plan import VjpEdge
+from pynative.storage import View, view_of
 from pynative.tensor import Tensor
 
-_pn: Any = sys.modules["pynative"]
+
+class Placed(NamedTuple):
+    """A tensor's spec, and the position of its elements in their storage."""
+
+    spec: TensorSpec
+    view: View
+    itemsize: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The offsets of the first byte, and of the byte after the last."""
+        offset, shape, strides = self.view
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        start = offset + sum(each for each in reaches if each < 0)
+        return start, offset + sum(each for each in reaches if each > 0) + self.itemsize
+
+
+def placed(data: Any, spec: TensorSpec) -> Placed | None:
+    """Where a tensor lies. None for a tensor off the CPU that on the CPU would be a copy."""
+    array = data if spec.device is CPU else data.stand_in(spec)
+    return None if array is None else Placed(spec, view_of(array), array.itemsize)
 
 
 class _Region(NamedTuple):
-    """Where a tensor's elements lie in a block, counted in elements."""
+    """Where a tensor's elements lie in a flat vector, counted in elements."""
 
+    offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    offset: int
-    block_size: int
+    flat_size: int
     problem: str | None
     """What the tensor is, if its elements have no such positions."""
+
+    @property
+    def axes_if_dense(self) -> tuple[int, ...] | None:
+        """The order of axes in which the elements are consecutive, if there is such an order."""
+        axes = sorted(range(len(self.shape)), key=self.strides.__getitem__, reverse=True)
+        expected = 1
+        for axis in reversed(axes):
+            if self.shape[axis] != 1 and self.strides[axis] != expected:
+                return None
+            expected *= self.shape[axis]
+        return tuple(axes) if expected and not self.problem else None
 
     def positions(self) -> Tensor:
         if self.problem:
             raise DispatchValueError(
-                f"a write cannot be differentiated through a view of {self.problem}. "
-                "Make a new tensor in place of the write."
+                f"a gradient cannot flow through memory that is shared with {self.problem}. Make "
+                "a new tensor in place of a write, and take a weight's view inside the function."
             )
         steps = map(np.multiply, np.indices(self.shape, sparse=True), self.strides)
-        return _pn.asarray(np.asarray(sum(steps, self.offset), np.int64))  # type: ignore[no-any-return]
+        return functions.asarray(np.asarray(sum(steps, self.offset), np.int64))
 
 
-def _into_block(g: Tensor, region: _Region) -> Any:
-    return _pn.run_op("add_at", g, region.positions(), (region.block_size,))
+def _into_flat(g: Tensor, region: _Region) -> Any:
+    if (axes := region.axes_if_dense) is None:
+        return run_op("add_at", g, region.positions(), (region.flat_size,))
+    flat = functions.reshape(functions.permute_dims(g, axes), (-1,))
+    after = region.flat_size - region.offset - g.size
+    return functions.pad(flat, (region.offset, after)) if region.offset or after else flat
 
 
-def _out_of_block(g: Tensor, region: _Region) -> Tensor:
-    return g[region.positions()]
+def _out_of_flat(g: Tensor, region: _Region) -> Tensor:
+    if (axes := region.axes_if_dense) is None:
+        return g[region.positions()]
+    part = g[region.offset : region.offset + math.prod(region.shape)]
+    in_memory_order = functions.reshape(part, tuple(region.shape[axis] for axis in axes))
+    return functions.permute_dims(in_memory_order, tuple(map(axes.index, range(len(axes)))))
 
 
-def _rest_of_block(g: Tensor, region: _Region) -> Tensor:
+def _rest_of_flat(g: Tensor, region: _Region) -> Tensor:
     rest = g.copy()
     rest[region.positions()] = 0
     return rest
 
 
-_READ = Step("a view", "x", _into_block)
-_WRITTEN = Step("a write", "value", _out_of_block)
-_KEPT = Step("a write", "x", _rest_of_block)
+_READ = VjpEdge("a view", "x", _into_flat)
+_WRITTEN = VjpEdge("a write", "value", _out_of_flat)
+_KEPT = VjpEdge("a write", "x", _rest_of_flat)
 
 
-class Block:
-    """One block of memory, as of its last write. It keeps that memory alive."""
+class FlatMemory:
+    """The bytes of a storage from ``start`` to ``stop``, as a vector in the dtype of ``like``."""
 
-    def __init__(self, owner: Array, dtype: Number, itemsize: int) -> None:
-        self._owner, self._dtype = owner, dtype
-        self._start, stop = byte_bounds(owner)
-        self._size = (stop - self._start) // itemsize
+    def __init__(self, start: int, stop: int, like: Placed) -> None:
+        self._start, self._size = start, (stop - start) // like.itemsize
+        dtype = gradient_spec(like.spec).dtype
+        self._spec = spec_of((self._size,), dtype).with_device(like.spec.device)
         self._node: Node | None = None
-        self.writes = 0
-        """The tape's count of writes, at the last one here."""
+        self.last_write = 0
+        """The tape's count of writes, at the last write into this memory."""
 
-    def write(self, node: Node, array: Array) -> Node:
-        """The block's new node, once the part under ``array`` has the value of ``node``."""
-        saved = (self._region_of(array, node.spec),)
+    def write(self, node: Node, target: Placed) -> None:
+        """Give the part under ``target`` the value of ``node``."""
+        saved = [self._region_of(target)]
         edges: list[Edge] = [(_WRITTEN, node, saved)]
+        is_unrelated = node.is_unrelated
         if self._node is not None:
             edges.append((_KEPT, self._node, saved))
-        self._node = Node(spec_of((self._size,), self._dtype), edges, node.place)
-        return self._node
+            is_unrelated = is_unrelated and self._node.is_unrelated
+        self._node = Node(self._spec, edges, node.site, is_unrelated)
 
-    def read(self, tensor: Tensor) -> Node:
-        """A new node for a tensor in this block."""
-        saved = (self._region_of(tensor._data, tensor.spec),)
-        return Node(tensor.spec, [(_READ, self._node, saved)], here())
+    def read(self, tensor: Placed, site: CallSite) -> Node:
+        """A new node for the current value of a tensor in this memory."""
+        assert self._node is not None
+        edge = (_READ, self._node, [self._region_of(tensor)])
+        return Node(tensor.spec, [edge], site, self._node.is_unrelated)
 
-    def _region_of(self, array: Array, spec: TensorSpec) -> _Region:
-        size, problem = array.itemsize, None
-        if gradient_spec(spec).dtype is not self._dtype:
+    def _region_of(self, tensor: Placed) -> _Region:
+        spec, (offset, shape, strides), itemsize = tensor
+        problem = None
+        if gradient_spec(spec).dtype is not self._spec.dtype:
             problem = "a real or an imaginary part"
         elif not spec.same_layout(spec_of(spec.shape, spec.dtype)):
             problem = f"a tensor in {spec.format}"
-        strides = tuple(each // size for each in array.strides)
-        offset = (array.ctypes.data - self._start) // size
-        return _Region(array.shape, strides, offset, self._size, problem)
+        strides = tuple(each // itemsize for each in strides)
+        return _Region((offset - self._start) // itemsize, shape, strides, self._size, problem)

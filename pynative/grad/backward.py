@@ -1,143 +1,144 @@
 """A backward pass: each rule in reverse order, with broadcasting and casts undone around it."""
 
-import sys
-from collections.abc import Collection
+from collections.abc import Container
+from heapq import heappop, heappush
 from typing import Any
+
+import attrs
 
 from ops.device import Device
 from ops.dtype import HALVES, Kind, Number, float32
 from ops.errors import DefinitionError, DispatchError, DispatchTypeError, reworded, shown
-from ops.promotion import RULE_SETS
 from ops.spec import TensorSpec, shape_text
-from pynative.backend.kept_casts import Keeper
-from pynative.grad.nodes import Node
-from pynative.grad.steps import Step, widen
-from pynative.grad.trees import map_tree
-from pynative.mode import MODE, Layer, Mode, Policy
+from pynative.api import functions
+from pynative.cast_cache import CastCache
+from pynative.context import Context, Frame, current_context, run_in
+from pynative.grad.graph import MultiOutputNode, Node, OutputNode
+from pynative.grad.vjp_plan import VjpEdge
 from pynative.run_info import OpGradInfo
+from pynative.settings import AutocastPolicy, Settings
 from pynative.tensor import Tensor
 
-_pn: Any = sys.modules["pynative"]
-_POLICIES = {each: Policy(each, "auto", {}, (), key=f"{each} auto ()") for each in HALVES}
+_POLICIES = {each: AutocastPolicy(each) for each in HALVES}
 _SHAPES_KEPT = 16
-_DEFAULT_RULES = RULE_SETS["default"]
+
+
+@attrs.define
+class _Cursor:
+    """The edge that the backward pass has reached, from which a run-info gets its forward call."""
+
+    edge: VjpEdge | None = None
+    node: Node | None = None
+
+    def forward_call(self) -> OpGradInfo | None:
+        edge, node = self.edge, self.node
+        if edge is None or node is None:
+            return None
+        return OpGradInfo(edge.op_name, edge.arg, node.site[0], node.location)
 
 
 class Backward:
-    """One pass over a tape's nodes. It leaves the mode changed, for its caller to put back."""
+    """One pass over a graph. Call ``run`` with ``context`` as the current context."""
 
-    def __init__(self, mode: Mode, keeper: Keeper | None) -> None:
-        self._mode, self._keeper = mode, keeper
-        self._usual = self._mode_for(None, None, None)
-        self._modes: dict[object, Mode] = {(None, None): self._usual}
-        self._gradients: dict[Node, Tensor] = {}
+    def __init__(self, cast_cache: CastCache | None) -> None:
+        self._outer, self._cast_cache, self._cursor = current_context(), cast_cache, _Cursor()
+        self._contexts: dict[object, Context] = {}
+        self.context = self._context_for(None, None)
+        self._gradients: dict[Node, Any] = {}
+        self._waiting: list[tuple[int, Node]] = []
+        """A heap of the nodes that have a gradient, which gives the latest node first."""
 
-    def _mode_for(
-        self, low: Number | None, device: Device | None, forward: OpGradInfo | None
-    ) -> Mode:
-        """Autocast is off, but for a product that ran in 16 bits."""
-        keeper = self._keeper  # If `apply` held `self`, a cycle would keep the gradients alive.
-
-        def apply(mode: Mode) -> None:
-            mode.rules, mode.device, mode.bridge = _DEFAULT_RULES, device, None
-            mode.policy = None if low is None else _POLICIES[low]
-            mode.keeper, mode.op_grad_info = mode.keeper or keeper, forward
-
-        return self._mode.under(Layer(None, apply))
+    def _context_for(self, low: Number | None, device: Device | None) -> Context:
+        """The default rules, with autocast off unless the rule is a 16-bit product's."""
+        if (low, device) not in self._contexts:
+            policy = None if low is None else _POLICIES[low]
+            settings = Settings(autocast=policy, scope=self._outer.settings.scope, device=device)
+            frame = Frame(None, update=lambda _: settings, cast_cache=self._cast_cache)
+            context = self._contexts[low, device] = self._outer.pushed(frame)
+            context.forward_call = self._cursor.forward_call
+        return self._contexts[low, device]
 
     def run(
-        self,
-        nodes: list[Node],
-        seeds: list[tuple[Node, Tensor]],
-        wanted: Collection[Node],
-        is_last_pass: bool,
+        self, seeds: list[tuple[Node, Tensor]], wanted: Container[Node], is_last_pass: bool
     ) -> dict[Node, Tensor]:
         """The gradient of each wanted node that has one."""
-        gradients, is_observed = self._gradients, bool(self._mode.observers)
         found: dict[Node, Tensor] = {}
-        MODE.set(self._usual)
         for node, seed in seeds:
             self._add(node, seed)
-        for node in reversed(nodes):
-            g: Any = gradients.pop(node, None)
-            if g is None:
-                if node.parts is None or (g := self._gradients_of_parts(node.parts)) is None:
-                    continue
+        while self._waiting:
+            _, node = heappop(self._waiting)
+            g = self._gradients.pop(node)
+            if type(node) is MultiOutputNode:
+                g = _with_zeros(g, node.output_specs)
             elif g._spec is not node.spec:  # It may be a sum in float32.
                 g = g.astype(node.spec.dtype, copy=False)
             if node in wanted:
                 found[node] = g
-            edges = node.edges
-            if not edges:  # It may be one of several outputs, whose call is still to come.
-                gradients[node] = g
-            for step, parent, saved in edges:
-                if is_observed or not step.is_plain:
-                    self._take_step(step, node, parent, g, saved)
-                    continue
-                try:  # `_take_step` inlined, for the many steps that need no cast.
-                    result = step.rule(g, *saved)  # type: ignore[misc]
-                except Exception as error:
-                    raise _with_note(error, step, node) from error.__cause__
-                if result._spec is not parent.spec:
-                    fit = _unbroadcast if result._spec.dtype is parent.spec.dtype else _fitted
-                    result = fit(step, node, result, parent.spec)
-                so_far = gradients.get(parent)
-                gradients[parent] = result if so_far is None else so_far + result
-            if is_last_pass:  # What it saved is freed now.
-                edges.clear()
+            if type(node) is OutputNode:
+                self._add_output(node, g)
+            else:
+                self._propagate(node, g)
+            if is_last_pass:  # The saved tensors are freed now.
+                node.edges = []
         return found
 
-    def _take_step(self, step: Step, node: Node, parent: Any, g: Any, saved: Any) -> None:
-        self._set_mode(step, node, step.low, step.device)
-        result = _call_rule(step, node, g, saved)
-        self._set_mode(step, node, None, None)
-        if step.is_sequence:
-            self._add_each(step, node, parent, result)
-        else:
-            self._add(parent, _fitted(step, node, result, parent.spec))
+    def _propagate(self, node: Node, g: Any) -> None:
+        """Call the rule of each edge, and add its result to the gradient of that edge's input."""
+        for edge, parent, saved in node.edges:
+            self._cursor.edge = edge
+            self._cursor.node = node
+            if edge.rule is None:
+                raise _no_rule(edge, node)
+            try:
+                if edge.low is None and edge.device is None:
+                    result = edge.rule(g, *saved)
+                else:
+                    result = run_in(self._context_for(edge.low, edge.device), edge.rule, g, *saved)
+            except Exception as error:
+                raise _with_note(error, edge, node) from error.__cause__
+            if edge.is_sequence:
+                self._add_each(edge, node, parent, result)
+            elif edge.is_builtin and result._spec is parent.spec and edge.rounded_to is None:
+                self._add(parent, result)
+            else:
+                self._add(parent, _fitted(edge, node, result, parent.spec))
 
-    def _set_mode(self, step: Step, node: Node, low: Number | None, device: Device | None) -> None:
-        if self._mode.observers:
-            forward = OpGradInfo(step.op_name, step.arg, node.place[0], node.location)
-            MODE.set(self._mode_for(low, device, forward))
-        else:
-            mode = self._modes.get((low, device)) or self._mode_for(low, device, None)
-            self._modes[low, device] = mode
-            MODE.set(mode)
-
-    def _gradients_of_parts(
-        self, parts: list[Node | TensorSpec]
-    ) -> tuple[Tensor | None, ...] | None:
-        """The gradients of a call's outputs: zeros for an unused one, and None for a non-float."""
-        nodes = [each for each in parts if isinstance(each, Node)]
-        if not any(each in self._gradients for each in nodes):
-            return None
-        for each in nodes:
-            if each not in self._gradients:
-                self._gradients[each] = zeros_for(each.spec)
-        return tuple(self._gradients.pop(x) if isinstance(x, Node) else None for x in parts)
-
-    def _add_each(self, step: Step, node: Node, parents: list[Node | None], results: Any) -> None:
+    def _add_each(self, edge: VjpEdge, node: Node, parents: list[Any], results: Any) -> None:
         if not isinstance(results, list | tuple) or len(results) != len(parents):
             wanted = f"{len(parents)} gradients, one for each member"
-            raise _bad_rule(step, node, f"must give {wanted}, not {shown(results)}")
+            raise _bad_rule(edge, node, f"must give {wanted}, not {shown(results)}")
         for parent, result in zip(parents, results, strict=True):
             if parent is not None:
-                self._add(parent, _fitted(step, node, result, parent.spec))
+                self._add(parent, _fitted(edge, node, result, parent.spec))
 
     def _add(self, node: Node, gradient: Tensor) -> None:
         so_far = self._gradients.get(node)
         if so_far is None:
             self._gradients[node] = gradient
+            heappush(self._waiting, (node.order, node))
         elif so_far._spec.dtype in HALVES:
             self._gradients[node] = so_far.astype(float32) + gradient
         else:
             self._gradients[node] = so_far + gradient
 
+    def _add_output(self, node: OutputNode, gradient: Tensor) -> None:
+        """The gradient of a call with several outputs is a dict by the index of the output."""
+        if node.call not in self._gradients:
+            self._gradients[node.call] = {}
+            heappush(self._waiting, (node.call.order, node.call))
+        self._gradients[node.call][node.index] = gradient
 
-def zeros_for(spec: TensorSpec) -> Tensor:
+
+def _with_zeros(given: dict[int, Tensor], specs: list[TensorSpec | None]) -> tuple[Any, ...]:
+    """The gradients of a call's outputs: zeros for an unused output, and None for a non-float."""
+    return tuple(
+        given[i] if i in given else spec and zeros_for(spec) for i, spec in enumerate(specs)
+    )
+
+
+def zeros_for(spec: Any) -> Tensor:
     """The gradient of a tensor that the result does not depend on."""
-    return _pn.zeros(spec.shape, dtype=spec.dtype, device=spec.device)  # type: ignore[no-any-return]
+    return functions.zeros(spec.shape, dtype=spec.dtype, device=spec.device)
 
 
 def laid_out_as(tensor: Tensor, spec: TensorSpec) -> Tensor:
@@ -146,87 +147,72 @@ def laid_out_as(tensor: Tensor, spec: TensorSpec) -> Tensor:
         return tensor
     usual = TensorSpec(spec.shape, spec.dtype, spec.format, None, spec.groups, device=spec.device)
     c0 = None if usual == spec else spec.c0
-    return _pn.to_format(tensor.to_device(spec.device), spec.format, c0, spec.groups)  # type: ignore[no-any-return]
+    return functions.to_format(tensor.to_device(spec.device), spec.format, c0, spec.groups)
 
 
-def _call_rule(step: Step, node: Node, g: Any, saved: Any) -> Any:
-    if step.rule is None:
-        raise DispatchTypeError(
-            f"{step.op_name}: it has no gradient rule for {step.arg}, which the call at "
-            f"{node.location} needs.\nGive the op one with grad=, or pass {step.arg} through "
-            "pn.stop_gradient."
-        )
-    try:
-        if step.prepares:
-            saved = list(saved)
-            for index, prepare in step.prepares:
-                saved[index] = prepare(saved[index])
-        g = widen(g) if step.widens else g
-        return step.rule(g if step.is_trusted else map_tree(_read_only, g), *saved)
-    except Exception as error:
-        raise _with_note(error, step, node) from error.__cause__
+def _no_rule(edge: VjpEdge, node: Node) -> DispatchError:
+    return DispatchTypeError(
+        f"{edge.op_name}: it has no gradient rule for {edge.arg}, which the call at "
+        f"{node.location} needs.\nGive the op one with grad=, or pass {edge.arg} through "
+        "pn.stop_gradient."
+    )
 
 
-def _read_only(g: Tensor) -> Any:
-    """A view that a user's rule cannot write, since other rules may get the same tensor."""
-    return _pn.broadcast_to(g, g.shape)
-
-
-def _with_note(error: Exception, step: Step, node: Node) -> Exception:
-    note = f"In the gradient of {step.op_name} for {step.arg}, called at {node.location}."
+def _with_note(error: Exception, edge: VjpEdge, node: Node) -> Exception:
+    note = f"In the gradient of {edge.op_name} for {edge.arg}, called at {node.location}."
     if isinstance(error, DispatchError):
         return reworded(error, after=f"\n{note}")
     error.add_note(note)
     return error
 
 
-def _bad_rule(step: Step, node: Node, problem: str) -> DefinitionError:
+def _bad_rule(edge: VjpEdge, node: Node, problem: str) -> DefinitionError:
     return DefinitionError(
-        f"{step.op_name}: for the call at {node.location}, the rule for {step.arg} {problem}."
+        f"{edge.op_name}: for the call at {node.location}, the rule for {edge.arg} {problem}."
     )
 
 
-def _fitted(step: Step, node: Node, gradient: Any, spec: TensorSpec) -> Tensor:
-    """A rule's result in the shape and the dtype of its input, as the caller gave that."""
+def _fitted(edge: VjpEdge, node: Node, gradient: Any, spec: TensorSpec) -> Tensor:
+    """A rule's result in the shape and the dtype of its input, as the caller gave it."""
     if not isinstance(gradient, Tensor):
-        raise _bad_rule(step, node, f"must give a Tensor, not {shown(gradient)}")
+        raise _bad_rule(edge, node, f"must give a Tensor, not {shown(gradient)}")
     if gradient.dtype.category is Kind.COMPLEX and spec.dtype.category is not Kind.COMPLEX:
         gradient = gradient.real
     if gradient.shape != spec.shape:
-        gradient = _unbroadcast(step, node, gradient, spec)
-    if step.rounded_to is not None and gradient.dtype is not step.rounded_to:
-        gradient = gradient.astype(step.rounded_to)
+        gradient = _unbroadcast(edge, node, gradient, spec)
+    if edge.rounded_to is not None and gradient.dtype is not edge.rounded_to:
+        gradient = gradient.astype(edge.rounded_to)
     # A user's rule may give a tensor that the user holds, so that is copied.
-    is_ready = step.is_trusted and gradient.dtype is spec.dtype
+    is_ready = edge.is_builtin and gradient.dtype is spec.dtype
     return gradient if is_ready else gradient.astype(spec.dtype)  # type: ignore[no-any-return]
 
 
-def _unbroadcast(step: Step, node: Node, gradient: Tensor, spec: Any) -> Tensor:
+def _unbroadcast(edge: VjpEdge, node: Node, gradient: Tensor, spec: Any) -> Tensor:
     """Sum over the axes along which the input was repeated."""
     key = gradient._spec.shape, spec.shape
-    axes = step.summed_axes.get(key)
+    axes = edge.summed_axes.get(key)
     if axes is None:
-        if len(step.summed_axes) > _SHAPES_KEPT:  # One plan serves slices of every length.
-            step.summed_axes.clear()
-        axes = step.summed_axes[key] = _repeated_axes(step, node, gradient, spec)
-    if axes and (step.rounded_to or gradient._spec.dtype not in HALVES):
-        gradient = _pn.sum(gradient, axis=axes)
+        if len(edge.summed_axes) > _SHAPES_KEPT:  # One plan serves slices of every length.
+            edge.summed_axes.clear()
+        axes = edge.summed_axes[key] = _repeated_axes(edge, node, gradient, spec)
+    if axes and (edge.rounded_to or gradient._spec.dtype not in HALVES):
+        gradient = functions.sum(gradient, axis=axes)
     elif axes:  # The input was never in 16 bits, so its sum need not fit them.
-        gradient = _pn.sum(gradient, axis=axes, dtype=spec.dtype)
-    return gradient if gradient.shape == spec.shape else _pn.reshape(gradient, spec.shape)
+        gradient = functions.sum(gradient, axis=axes, dtype=spec.dtype)
+    return gradient if gradient.shape == spec.shape else functions.reshape(gradient, spec.shape)
 
 
-def _repeated_axes(step: Step, node: Node, gradient: Tensor, spec: Any) -> tuple[int, ...]:
+def _repeated_axes(edge: VjpEdge, node: Node, gradient: Tensor, spec: Any) -> tuple[int, ...]:
     have, rank = gradient.shape, max(gradient.ndim, spec.ndim)
     sizes, wanted = _to_rank(have, rank), _to_rank(spec.shape, rank)
     axes = [i for i in range(rank) if sizes[i] != wanted[i]]
     fits = all(wanted[i] == 1 for i in axes)
-    if not step.is_trusted:  # Any other axis is a mistake, which a sum would hide.
+    if not edge.is_builtin:  # Any other axis is a mistake, which a sum would hide.
         outputs: Any = _to_rank(node.spec.shape or (), rank)[-rank:]
         fits = fits and len(have) >= spec.ndim and all(sizes[i] == outputs[i] for i in axes)
     if not fits:
-        problem = f"gives the shape {shape_text(have)}, but {step.arg} has {shape_text(spec.shape)}"
-        raise _bad_rule(step, node, problem)
+        problem = f"gives the shape {shape_text(have)}, but {edge.arg} has {shape_text(spec.shape)}"
+        raise _bad_rule(edge, node, problem)
     return tuple(i - rank for i in axes)
 
 

@@ -1,51 +1,108 @@
-"""The tensors that nodes have saved for their rules."""
+"""The tensors that are saved for gradient rules, which must keep the values of the forward call.
 
-from collections.abc import Callable, Iterator
+The tape sees a write by an op, and copies the saved tensors just before it. It cannot see a write
+by NumPy or another library, so it copies memory that such code can reach as soon as it is saved.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from pynative.grad.nodes import Edge, Node
-from pynative.tensor import Tensor
+import numpy as np
+
+from ops.casting import Array
+from ops.device import CPU
+from pynative.context import intercept, is_intercepted
+from pynative.grad.graph import Edge, Node, reachable_from
+from pynative.storage import Storage, is_shared, storage_of, view_of
+from pynative.tensor import COPY, Tensor, wrap
+from pynative.tree import tree_leaves, tree_map
+
+_SMALL = 2**14  # Bytes. Copying less than this is faster than looking for an earlier copy.
 
 
-def with_result(edges: list[Edge], old: object, new: object) -> list[Edge]:
-    """The edges, with ``new`` saved wherever ``old`` was."""
-    return [
-        (step, parent, tuple(new if each is old else each for each in saved))
-        for step, parent, saved in edges
-    ]
+def as_copy_of(tensor: Tensor, data: Any, storage: Storage | None = None) -> Tensor:
+    """A new Tensor over data with a tensor's values, which interceptors see as its copy."""
+    copy = wrap(data, tensor._spec, storage)
+    return intercept(COPY, (tensor, None), lambda: copy) if is_intercepted() else copy
 
 
-def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """The tensors that a node's rules will get."""
-    for _, _, saved in node.edges:
-        yield from tensors_in(saved)
+def saved_tensors(edges: list[Edge]) -> Iterable[Tensor]:
+    """The tensors that the rules of some edges will get."""
+    return tree_leaves([saved for _, _, saved in edges], Tensor)
 
 
-def copy_saved(nodes: list[Node], is_at_risk: Callable[[Tensor], bool]) -> None:
-    """Replace each saved tensor that ``is_at_risk`` of a write with a copy."""
+def copy_saved(edges: Iterable[Edge], is_at_risk: Callable[[Tensor], bool]) -> None:
+    """Replace each saved tensor that is at risk of a write with a copy."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor, tensor.copy() if is_at_risk(tensor) else tensor
-        return copies[id(tensor)][1]
+    def copy(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not is_at_risk(value):
+            return value
+        if id(value) not in copies:
+            copies[id(value)] = value, value.copy()
+        return copies[id(value)][1]
 
-    for node in nodes:
-        node.edges = [(step, parent, _replaced(saved, copy)) for step, parent, saved in node.edges]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in a saved value or a result."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for each in value:
-            yield from tensors_in(each)
+    for _, _, saved in edges:
+        saved[:] = tree_map(copy, saved)
 
 
-def _replaced(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return replace(value)
-    if not isinstance(value, tuple | list) or next(tensors_in(value), None) is None:
-        return value
-    return getattr(value, "_make", tuple)(_replaced(each, replace) for each in value)
+class SavedTensors:
+    """What the live nodes of one tape have saved. It keeps no node and no memory alive."""
+
+    def __init__(self, live_nodes: Callable[[], list[Node]]) -> None:
+        self._live_nodes = live_nodes
+        self._index: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Node]] | None = None
+        """The nodes that saved part of each storage. It is None until the first write."""
+        self._snapshots: weakref.WeakValueDictionary[object, Array] | None = None
+        self._lock = threading.RLock()
+
+    def save_input(self, value: Any) -> Any:
+        """An input as it is, with a copy of any tensor that outside code can write."""
+        if not isinstance(value, Tensor):
+            return tree_map(self.save_input, value) if type(value) is tuple else value
+        data = value._data
+        if value._storage is not None or not is_shared(data):
+            return value
+        if value._spec.device is not CPU:
+            return value.copy()
+        return as_copy_of(value, data.copy("K") if data.nbytes <= _SMALL else self._large(data))
+
+    def save_output(self, value: Any) -> Any:
+        """An alias of a result. A node that held its own tensor would never be freed."""
+        if isinstance(value, Tensor):
+            if value._storage is None and is_shared(value._data):
+                return self.save_input(value)
+            return as_copy_of(value, value._data, value._storage)
+        outputs = tuple(value) if isinstance(value, list) else value  # A list may be changed.
+        return tree_map(self.save_output, outputs) if isinstance(outputs, tuple) else outputs
+
+    def _large(self, data: Array) -> Array:
+        """A copy that all uses share while the values stay the same. A broadcast stays compact."""
+        distinct = data[tuple(slice(None if stride else 1) for stride in data.strides)]
+        if self._snapshots is None:
+            self._snapshots = weakref.WeakValueDictionary()
+        key = storage_of(data), view_of(distinct), data.dtype
+        copy = self._snapshots.get(key)
+        if copy is None or copy.tobytes() != distinct.tobytes():
+            copy = self._snapshots[key] = distinct.copy("K")
+        return copy if copy.shape == data.shape else np.broadcast_to(copy, data.shape)
+
+    def add(self, node: Node) -> None:
+        """Enter a new node in the index, if there is one yet."""
+        if self._index is not None:
+            with self._lock:
+                for each in saved_tensors(node.edges):
+                    self._index.setdefault(storage_of(each._data), weakref.WeakSet()).add(node)
+
+    def copy_before_write(self, storage: Storage, running: list[Edge]) -> None:
+        """Copy what the nodes, and the edges of the running call, have saved of a storage."""
+        with self._lock:
+            if self._index is None:
+                self._index = weakref.WeakKeyDictionary()
+                for node in reachable_from(self._live_nodes()):
+                    self.add(node)
+            nodes = sorted(self._index.pop(storage, ()), key=lambda node: -node.order)
+            edges = [edge for node in nodes for edge in node.edges] + running
+            copy_saved(edges, lambda each: storage_of(each._data) is storage)

@@ -9,9 +9,9 @@ from ops.casting import widened
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.api import functions
 from pynative.grad.backward import laid_out_as
-from pynative.grad.trees import leaves_of, map_tree
 from pynative.scopes import autocast
 from pynative.tensor import Tensor
+from pynative.tree import leaves_by_path, tree_map
 
 FLOOR = 2.0**-14
 """The least normal float16. A smaller scale would lose even the loss's own gradient."""
@@ -25,7 +25,7 @@ _autocast_off = autocast(None)
 def all_finite(tensors: Any) -> Tensor:
     """Whether no tensor in some nested lists, tuples and dicts holds an inf or a NaN."""
     finite = functions.asarray(True)
-    for each in leaves_of(tensors).values():
+    for each in leaves_by_path(tensors).values():
         finite = finite & functions.all(functions.isfinite(each))
     return finite
 
@@ -77,7 +77,7 @@ class LossScaler:
             return function(leaf)
 
         with _autocast_off:
-            return map_tree(checked, tree)
+            return tree_map(checked, tree, dicts=True)
 
     def adjust(self, is_finite: bool | Tensor) -> None:
         """Call it after each step, with ``all_finite`` of the gradients."""
@@ -87,7 +87,7 @@ class LossScaler:
             if self._scale <= FLOOR:
                 raise DispatchValueError(
                     "adjust: the gradients are not finite even at the least scale, 2**-14, so "
-                    "scaling is not the cure.\npn.audit of one step finds the op that is at fault."
+                    "scaling is not the fix.\npn.audit of one step finds the op that is at fault."
                 )
             self._scale, self._finite_steps = max(self._scale * self._backoff, FLOOR), 0
             return

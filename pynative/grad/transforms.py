@@ -2,26 +2,28 @@
 
 import functools
 import inspect
-import sys
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ops.attributes import check_for
 from ops.device import CPU
 from ops.dtype import FLOAT8, Kind
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, errors_of, shown
-from pynative.backend.kept_casts import Keeper, Master
-from pynative.backend.ownership import owner_of
+from pynative.api.functions import asarray, ones_like
 from pynative.call_site import caller
+from pynative.cast_cache import CastCache
+from pynative.context import Frame, current_context, current_settings, emit, is_intercepted, run_in
+from pynative.events import BackwardBegins, BackwardEnds
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
-from pynative.grad.nodes import Node, gradient_spec
-from pynative.grad.saved import copy_saved, saved_tensors
+from pynative.grad.graph import Node, gradient_spec, reachable_from
+from pynative.grad.saved import as_copy_of, copy_saved, saved_tensors
 from pynative.grad.tape import Tape
-from pynative.grad.trees import leaves_like, leaves_of, map_tree
-from pynative.mode import MODE, current_mode, open_tape, pop, push
-from pynative.tensor import Tensor, wrap
+from pynative.scopes.base import Scope
+from pynative.storage import Storage, owner_of
+from pynative.tensor import Tensor
+from pynative.tree import leaves_by_path, leaves_like, tree_map
 
-_pn: Any = sys.modules["pynative"]
 Positions = int | tuple[int, ...] | None
 _check_positions, _check_bool = check_for(Positions), check_for(bool)
 
@@ -58,20 +60,22 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     tuple and the weights' gradients. It may be called many times.
     """
     _check_function("vjp", fn)
-    run = _Run("vjp", _as_tree(weights), keeper=None)
+    run = _Run("vjp", _as_tree(weights), cast_cache=None)
     out = run.forward(fn, args, {}, tuple(range(len(args))), lambda result: result)
-    nodes = run.tape.nodes
-    copy_saved(nodes, lambda each: each._master is None)  # The caller may write them meanwhile.
-    saved = [each for node in nodes for each in saved_tensors(node)]
-    versions = {x._master: x._master.version for x in saved if x._master is not None}
+    nodes = reachable_from(node for _, node in run.outputs.values() if node is not None)
+    edges = [edge for node in nodes for edge in node.edges]
+    copy_saved(edges, lambda each: each._storage is None)  # The caller may write them meanwhile.
+    saved = list(saved_tensors(edges))
+    versions = {x._storage: x._storage.version for x in saved if x._storage is not None}
     used = [*saved, *run.sources.values()] if saved else []
-    parameters = [each for each in used if each._master is not None]
-    outer_tapes = set(current_mode().tapes or ())
+    parameters = [each for each in used if each._storage is not None]
+    outer_tapes = weakref.WeakSet(current_context().stack.in_force().interceptors)
 
     def pullback(gradient: Any) -> Any:
         _check_unwritten("pullback", versions)
-        for tape in set(current_mode().tapes or ()) - outer_tapes:
-            if any(map(tape.follows, parameters)):
+        for tape in current_context().stack.in_force().interceptors:
+            is_new = isinstance(tape, Tape) and tape not in outer_tapes
+            if is_new and any(map(cast(Tape, tape).follows, parameters)):
                 raise DispatchValueError(
                     f"pullback: at {caller()} it is differentiated for a Parameter, but its "
                     "forward pass was not. Call pn.vjp inside the function that is differentiated."
@@ -96,16 +100,16 @@ def _differentiated(
 
     @functools.wraps(fn, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        keeper = Keeper()
-        run = _Run(tool, weights, keeper)
+        cast_cache = CastCache()
+        run = _Run(tool, weights, cast_cache)
         try:
             value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux))
             _check_unwritten(tool, run.versions)
             ((loss, node),) = run.outputs.values()
-            seed = _pn.ones_like(loss)
+            seed = ones_like(loss)
             of_args, of_weights = run.backward([(node, seed)], is_last_pass=True)
         finally:
-            keeper.release()
+            cast_cache.release()
         if isinstance(grad_position, int):
             (of_args,) = of_args
         if grad_position is None:
@@ -128,31 +132,37 @@ def _as_tree(weights: Any) -> Any:
     return list(weights) if is_iterable and not hasattr(weights, "shape") else weights
 
 
-def _check_unwritten(tool: str, versions: dict[Master, int]) -> None:
-    for master, version in versions.items():
-        if master.version != version:
-            name = "a Parameter" if master.name is None else f"the Parameter {master.name!r}"
+def _check_unwritten(tool: str, versions: dict[Storage, int]) -> None:
+    for storage, version in versions.items():
+        if storage.version != version:
+            name = "a Parameter" if storage.name is None else f"the Parameter {storage.name!r}"
             raise DispatchValueError(
                 f"{tool}: {name} has been written since the forward pass, whose values the "
                 f"gradient at {caller()} needs. Take the gradient before the update."
             )
 
 
-class _Run:
-    """One forward pass under a tape, and backward passes over it."""
+class _Run(Scope[None]):
+    """One forward pass, for which this is the scope that pushes the tape, and backward passes."""
 
-    def __init__(self, tool: str, weights: Any, keeper: Keeper | None) -> None:
+    def __init__(self, tool: str, weights: Any, cast_cache: CastCache | None) -> None:
         self._tool, self._weights = tool, weights
-        self._keeper = keeper
-        """It keeps the Parameters' casts for the backward pass, if no autocast outside does."""
-        self.tape = Tape()
+        self._cast_cache = cast_cache
+        """It keeps the Parameters' casts for the backward pass, if no outer autocast does."""
+        self._tape = Tape()
         self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
-        self.versions: dict[Master, int] = {}
+        self.versions: dict[Storage, int] = {}
         self.sources: dict[Node, Tensor] = {}
         self._structure: Any = None
         self._trees = {"weights": weights}
         self._nodes: Any = None
         """The nodes of the arguments and of the weights, in their structure."""
+
+    def _open(self, frame: Frame) -> None:
+        # A worker thread inherits no context, and a gradient through its ops must not be lost.
+        frame.interceptor, frame.is_process_wide = self._tape, True
+        frame.cast_cache = self._cast_cache
+        frame.cleanups.append(self._tape.close)
 
     def forward(
         self,
@@ -163,57 +173,53 @@ class _Run:
         outputs_of: Callable[[Any], Any],
     ) -> Any:
         """Call ``fn``, and find the nodes of ``outputs_of`` its result."""
-        tape, given = self.tape, list(args)
-        of_weights = map_tree(self._watch_weight, self._weights)
+        find, given = self._tape.tracker.find, list(args)
+        of_weights = tree_map(self._watch_weight, self._weights, dicts=True)
         for position in positions:
             if not -len(args) <= position < len(args):
                 raise self._error(f"grad_position has {position}, but {len(args)} arguments came")
             if given[position] is args[position]:
                 self._trees[f"argument {position}"] = args[position]
-                given[position] = map_tree(self._watch_argument, args[position])
-        of_args = tuple(map_tree(tape.find, given[each]) for each in positions)
+                given[position] = tree_map(self._watch_argument, args[position], dicts=True)
+        of_args = tuple(tree_map(find, given[each], dicts=True) for each in positions)
         self._nodes = of_args, of_weights
-
-        push(open_tape(tape, self._keeper))
-        try:
+        with self:
             result = fn(*given, **kwargs)
             outputs = outputs_of(result)
-            self._structure = map_tree(type, outputs)
-            for path, leaf in leaves_of(outputs).items():
+            self._structure = tree_map(type, outputs, dicts=True)
+            for path, leaf in leaves_by_path(outputs).items():
                 if not isinstance(leaf, Tensor):
                     raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
-                self.outputs[path] = leaf, tape.find(leaf)
-        finally:
-            pop(tape, None, False)
-            tape.close()
+                self.outputs[path] = leaf, find(leaf)
         return result
 
     def _watch_weight(self, weight: Any) -> Node:
         if not isinstance(weight, Tensor) or not _has_gradient(weight):
             raise self._not_floating(weight, weight)
-        if weight._master is not None:
-            self.versions[weight._master] = weight._master.version
-        node = self.tape.watch(weight, is_weight=True)
+        if weight._storage is not None:
+            self.versions[weight._storage] = weight._storage.version
+        node = self._tape.tracker.watch(weight, is_weight=True)
         self.sources[node] = weight
         return node
 
     def _watch_argument(self, value: Any) -> Tensor:
-        """``fn`` gets a Tensor of its own, as it may also reach this one in another way."""
+        """``fn`` gets a Tensor of its own, since it may also reach the argument in another way."""
         try:
-            tensor = value if isinstance(value, Tensor) else _pn.asarray(value)
+            tensor = value if isinstance(value, Tensor) else asarray(value)
         except DispatchError:
             raise self._not_floating(value, value) from None
         if not _has_gradient(tensor):
             raise self._not_floating(value, tensor)
-        alias = wrap(tensor._data, tensor._spec, tensor._master)
-        alias._origin = getattr(tensor, "_origin", None)
-        for tape in (*(current_mode().tapes or ()), self.tape):
-            tape.copied(tensor, alias)
-        self.sources[self.tape.watch(alias)] = tensor
+        alias = as_copy_of(tensor, tensor._data, tensor._storage)
+        if self._weights is not None:  # The argument may be a weight too.
+            self._tape.note_copy(tensor, alias, (current_settings().scope, *caller()))
+        self.sources[self._tape.tracker.watch(alias)] = tensor
         return alias
 
     def _not_floating(self, leaf: Any, read: Any) -> DispatchError:
-        leaves = [pair for name, x in self._trees.items() for pair in leaves_of(x, name).items()]
+        leaves = [
+            pair for name, x in self._trees.items() for pair in leaves_by_path(x, name).items()
+        ]
         path = next(path for path, each in leaves if each is leaf)
         if isinstance(read, Tensor) and read.dtype in FLOAT8:
             return self._error(f"{path} is {read.spec}, which is for storage", " Use pn.astype.")
@@ -232,7 +238,7 @@ class _Run:
                 hint = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
                 raise self._error(f"fn's result must be a Tensor, not {shown(loss)}", hint)
             if loss.shape or loss.dtype.category is not Kind.FLOAT:
-                node, made = self.tape.find(loss), ""
+                node, made = self._tape.tracker.find(loss), ""
                 if node is not None and node.edges:
                     made = f" from {node.edges[0][0].op_name} at {node.location}"
                 problem = f"fn's result must be a real scalar, not the {loss.spec}{made}"
@@ -250,7 +256,7 @@ class _Run:
         seeds = []
         for path in needed:
             out, node = self.outputs[path]
-            seed = _pn.asarray(given[path], dtype=gradient_spec(out.spec).dtype, copy=True)
+            seed = asarray(given[path], dtype=gradient_spec(out.spec).dtype, copy=True)
             if seed.shape != out.shape:
                 problem = f"the gradient{path} is {seed.spec}, but the result{path} is {out.spec}"
                 raise DispatchValueError(f"vjp: {problem}, at {caller()}.")
@@ -259,29 +265,30 @@ class _Run:
 
     def backward(self, seeds: list[tuple[Node | None, Tensor]], is_last_pass: bool) -> Any:
         """The gradients of the arguments and of the weights."""
-        mode = current_mode()
-        for watcher in mode.watchers:
-            watcher.backward_begins([seed for _, seed in seeds])
+        if is_intercepted():
+            emit(BackwardBegins([seed for _, seed in seeds]))
+        backward = Backward(self._cast_cache)
+        followed = [(node, seed) for node, seed in seeds if node is not None]
         owners: set[int] = set()
-        layers: dict[object, list[Tensor]] = {}
+        results: list[tuple[Node, Tensor]] = []
 
-        def gradient_for(node: Node) -> Tensor:
+        def gradient_for(node: Node, found: dict[Node, Tensor]) -> Tensor:
             gradient = _owned(found[node], owners) if node in found else zeros_for(node.spec)
             if gradient._spec is not node.spec:
                 gradient = laid_out_as(gradient, node.spec)
-            if mode.watchers:
-                layers.setdefault(_layer_of(self.sources[node]), []).append(gradient)
+            results.append((node, gradient))
             return gradient
 
-        followed = [(node, seed) for node, seed in seeds if node is not None]
-        try:
-            backward = Backward(mode, self._keeper)
-            found = backward.run(self.tape.nodes, followed, self.sources, is_last_pass)
-            gradients = map_tree(gradient_for, self._nodes)
-        finally:
-            MODE.set(mode)
-        for watcher in mode.watchers:
-            watcher.backward_ends(list(layers.values()))
+        def run() -> Any:
+            found = backward.run(followed, self.sources, is_last_pass)
+            return tree_map(lambda node: gradient_for(node, found), self._nodes, dicts=True)
+
+        gradients = run_in(backward.context, run)
+        if is_intercepted():
+            layers: dict[object, list[Tensor]] = {}
+            for node, gradient in results:
+                layers.setdefault(_layer_of(self.sources[node]), []).append(gradient)
+            emit(BackwardEnds(list(layers.values())))
         return gradients
 
     def _error(self, problem: str, hint: str = "") -> DispatchError:
@@ -297,7 +304,7 @@ def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
     data = gradient._data
     if gradient._spec.device is not CPU:
         return gradient.copy()
-    owner = data if data.base is None else owner_of(data)
+    owner = owner_of(data)
     if id(owner) in owners or owner.nbytes != data.nbytes or not data.flags.writeable:
         return gradient.copy()
     owners.add(id(owner))
@@ -305,6 +312,6 @@ def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
 
 
 def _layer_of(source: Tensor) -> object:
-    """An audit judges a bias together with its weight, where their names tell."""
-    name = source._master.name if source._master is not None else None
+    """A bias belongs to the same layer as its weight, where their names show that."""
+    name = source._storage.name if source._storage is not None else None
     return name.replace("bias", "weight") if name else id(source)

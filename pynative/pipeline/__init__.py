@@ -1,7 +1,7 @@
 """The dispatcher: every call becomes a run-info, which passes five stages in order.
 
 The middle three read specs and never values. So they can run with no data, which is ``explain``,
-and what they decide can be kept as a plan, which ``pynative.replay`` runs on the next call with
+and what they decide can be cached as a plan, which ``pynative.replay`` runs on the next call with
 the same specs. The first three together are MindSpore's ``CastOperation::DoCast``.
 """
 
@@ -12,26 +12,27 @@ from typing import Any
 
 from ops.errors import DispatchError, reworded
 from ops.op_def import AnyOp
+from pynative.backend.executable import Executable
 from pynative.call_site import caller
-from pynative.mode import Mode, run_unobserved
+from pynative.context import Context, Interceptor, untraced
 from pynative.pipeline.execute import execute
 from pynative.pipeline.implicit_cast import implicit_cast
 from pynative.pipeline.mixed_precision import mixed_precision
 from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast
-from pynative.plan import Plan
 from pynative.run_info import FrontendOpRunInfo, Location
+from pynative.settings import Settings
 
 _serials = itertools.count()
 
-Stage = Callable[[FrontendOpRunInfo, Mode], Plan | None]
+Stage = Callable[[FrontendOpRunInfo, Settings], Executable | None]
 
 STAGES: tuple[Stage, ...] = (
     implicit_cast,  # Bind the arguments. Arrays and lists become tensors; attributes are checked.
     mixed_precision,  # Inside autocast, cast the floating inputs.
     signature_cast,  # Bring each dtype group to one dtype, and all inputs to one device.
     predict,  # Predict the structure of the result, then infer the spec of each output.
-    execute,  # Make a plan of all this, and run it: casts, kernel, and a check of the result.
+    execute,  # Compile a plan of these decisions, and run it: casts, kernel and output checks.
 )
 WITHOUT_DATA = STAGES[: STAGES.index(execute)]
 
@@ -40,42 +41,58 @@ def begin(
     op: AnyOp,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    mode: Mode,
+    context: Context,
     where: Location | None = None,
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
     where, serial, now = where or caller(), next(_serials), perf_counter_ns()
-    info = FrontendOpRunInfo(op, args, kwargs, mode.scope, mode.rules.name, where, serial, now)
-    if forward := mode.op_grad_info:
+    scope, rules = context.settings.scope, context.settings.rules.name
+    info = FrontendOpRunInfo(op, args, kwargs, scope, rules, where, serial, now)
+    if context.forward_call and (forward := context.forward_call()):
         info.op_grad_info, info.scope, info.location = forward, forward.scope, forward.location
     return info
 
 
-def run(info: FrontendOpRunInfo, mode: Mode, stages: Sequence[Stage] = STAGES) -> Plan | None:
-    """Take a call through the stages. The last one gives the plan that it ran."""
-    plan = None
+def run(
+    info: FrontendOpRunInfo, context: Context, stages: Sequence[Stage] = STAGES
+) -> Executable | None:
+    """Take a call through the stages, and show it to the interceptors that ask for them."""
+    chain = context.stack.chain_for(info.op_def)
+    return _run(info, context.settings, stages, chain.interceptors if chain else ())
+
+
+def run_without_data(
+    info: FrontendOpRunInfo, settings: Settings, stages: Sequence[Stage] = WITHOUT_DATA
+) -> FrontendOpRunInfo:
+    """Take a call through the stages before ``execute``, which no interceptor sees."""
+    _run(info, settings, stages, ())
+    return info
+
+
+def _run(
+    info: FrontendOpRunInfo,
+    settings: Settings,
+    stages: Sequence[Stage],
+    interceptors: Sequence[Interceptor],
+) -> Executable | None:
+    executable = None
     for stage in stages:
         try:
-            plan = stage(info, mode)
+            executable = stage(info, settings)
         except DispatchError as error:
-            if error.run_info is not None:  # An op inside a kernel has refused.
+            if error.run_info is not None:  # It comes from an op inside a kernel.
                 raise
             # The traceback ends here, so a post-mortem debugger opens beside `info`.
             raise attach_run_info(error, info).with_traceback(None) from error.__cause__
         info.stage = stage.__name__
-        if info.stage in mode.observed_stages:
-            run_unobserved(_notify, info, mode)
-    return plan
+        for interceptor in interceptors:
+            if info.stage in interceptor.stages:
+                untraced(interceptor.after_stage, info)
+    return executable
 
 
 def attach_run_info(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
-    """Give a refusal its op's name and its run-info."""
+    """Give an error its op's name and its run-info."""
     reworded(error, before=f"{info.op_name}: ").run_info = info
     info.refusal = str(error)
     return error
-
-
-def _notify(info: FrontendOpRunInfo, mode: Mode) -> None:
-    for observer, stages in mode.observers:
-        if info.stage in stages:
-            observer(info)

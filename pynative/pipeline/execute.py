@@ -1,8 +1,9 @@
-"""Stage 5: make a plan of the decisions so far, and run it."""
+"""Stage 5: make a plan of the decisions so far, compile it, and run it."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ops.binding import bind
 from ops.device import CPU
 from ops.errors import (
     DefinitionError,
@@ -15,20 +16,20 @@ from ops.errors import (
 )
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
-from pynative.backend.reading import has_room
-from pynative.mode import Mode
-from pynative.plan import Plan, plan_of, run_plan
+from pynative.backend import compile_plan
+from pynative.backend.executable import Executable, run_executable
+from pynative.context import intercept
+from pynative.host_arrays import has_room
+from pynative.pipeline.planning import plan_of
 from pynative.run_info import FrontendOpRunInfo
+from pynative.settings import Settings
 from pynative.tensor import Tensor
 
 _SURELY_FITS = 2**20  # Elements.
 
 
-def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
-    """Apply the casts, run the kernel and hold its result to the prediction.
-
-    It gives the plan, unless that is a write under a tape, which only this stage can tell of.
-    """
+def execute(info: FrontendOpRunInfo, settings: Settings) -> Executable:
+    """Apply the casts, run the kernel, and check its result against the prediction."""
     op = info.op_def
     for operand in info.operands:
         if isinstance(operand.value, TensorSpec):
@@ -36,25 +37,42 @@ def execute(info: FrontendOpRunInfo, mode: Mode) -> Plan | None:
                 f"{operand.name} is a spec, which has no data. pn.explain takes specs."
             )
     check_room(op, info.out_specs)
-    tapes = mode.tapes
-    plan = plan_of(info, is_taped=tapes is not None and not op.writes)
-    values: Sequence[Any] = info.values
-    if op.attributes:
-        inputs = iter(values)
-        values = [next(inputs) if arg.input else info.attrs[arg.name] for arg in op.args]
-    after_write = [each.before_write(plan, values) for each in tapes] if tapes and op.writes else []
-    try:
-        info.result = run_plan(plan, values, lambda: info)
-    except Exception as error:
-        reraise_if_from_signal(error)
-        raise_for_call(error, info)
-    for record in after_write:
-        record(info.result)
-    info.outputs = () if plan.out_type is None else _tensors_in(info.result)
+    executable, values = compile_plan(plan_of(info)), _values_of(info)
+
+    def run() -> Any:
+        try:
+            result = run_executable(executable, values, lambda: info)
+        except Exception as error:
+            reraise_if_from_signal(error)
+            raise_for_call(error, info)
+        note_result(info, result)
+        return result
+
+    info.result = intercept(op, values, run, executable.plan, info)
+    return executable
+
+
+def _values_of(info: FrontendOpRunInfo) -> Sequence[Any]:
+    """One value for each parameter. As in a replay, a tensor given as an attribute stays one."""
+    op, inputs = info.op_def, info.values
+    if not op.attributes:
+        return inputs
+    values = list(bind(op, info.args, info.kwargs))
+    for position, arg in enumerate(op.args):
+        if not arg.input and not isinstance(values[position], Tensor):
+            values[position] = info.attrs[arg.name]
+    for position, value in zip(op.input_positions, inputs, strict=True):
+        values[position] = value
+    return values
+
+
+def note_result(info: FrontendOpRunInfo, result: Any) -> None:
+    """Fill in the part of a run-info that ``execute`` is responsible for."""
+    info.result, info.stage = result, "execute"
+    info.outputs = () if info.out_type is None else _tensors_in(result)
     found = tuple([each._spec for each in info.outputs])
     if found != info.out_specs:  # The prediction left sizes unknown, or there was none.
         info.out_specs = found
-    return None if tapes is not None and op.writes else plan
 
 
 def _tensors_in(result: Any) -> tuple[Tensor, ...]:
@@ -75,9 +93,9 @@ def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
 
 
 def raise_for_call(error: Exception, info: FrontendOpRunInfo) -> NoReturn:
-    """Raise the refusal that a kernel's exception stands for, or a user's own with a note."""
+    """Raise a built-in kernel's exception as a DispatchError, or a user's kernel's with a note."""
     guarded = [each.name for each in info.operands if not each.input_rule.write]
-    if info.op_def.trusted:
+    if info.op_def.tags.numpy_kernel:
         refusal = as_refusal(error)
         if refusal and refusal is not error:
             raise refusal from error

@@ -7,7 +7,7 @@ from typing import Any, cast
 from ops.args import Arg, Input
 from ops.binding import bind
 from ops.casting import Array
-from ops.device import CPU, META
+from ops.device import CPU
 from ops.dtype import (
     Kind,
     Number,
@@ -29,9 +29,8 @@ from ops.errors import (
     shown,
 )
 from ops.spec import TensorSpec
-from pynative.backend import BACKENDS
-from pynative.backend.cells import Cell
-from pynative.backend.reading import (
+from pynative.devices import BACKENDS
+from pynative.host_arrays import (
     BOOLS,
     NESTING,
     can_share,
@@ -39,15 +38,15 @@ from pynative.backend.reading import (
     is_int,
     is_native_array,
     number_spec,
-    read,
+    to_array,
     would_copy,
 )
-from pynative.mode import Mode
 from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.settings import Settings
 from pynative.tensor import Tensor, wrap
 
 
-def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
+def implicit_cast(info: FrontendOpRunInfo, settings: Settings) -> None:
     """Arrays and lists become tensors, numbers become weak scalars, attributes are checked.
 
     Despite the name, MindSpore's ``SetImplicitCast`` is not this stage but ``signature_cast``.
@@ -56,15 +55,13 @@ def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
     given = bind(op, info.args, info.kwargs)
     for i, arg in enumerate(op.args):
         if arg.input is None:
-            if mode.tapes and isinstance(given[i], Tensor):
-                given[i]._check_is_constant(f"{arg.name} is an attribute, and")
             is_exact = type(given[i]) in arg.check.exact
             info.attrs[arg.name] = given[i] if is_exact else arg.check(arg.name, given[i])
-    if mode.device is not None and op.takes_device and info.attrs["device"] is None:
+    if settings.device is not None and op.takes_device and info.attrs["device"] is None:
         is_creation = not any(isinstance(each, Tensor | TensorSpec) for each in given)
-        info.attrs["device"] = mode.device if is_creation else None
+        info.attrs["device"] = settings.device if is_creation else None
 
-    reader = _Reader(info, mode, given)
+    reader = _Reader(info, settings, given)
     bound = tuple([reader.read(arg, given[i]) for i, arg in enumerate(op.args) if arg.input])
     info.operands = tuple(reader.operands)
     info.bound = info.operands if bound == info.operands else bound
@@ -73,8 +70,8 @@ def implicit_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
 class _Reader:
     """Reads the inputs of one call, and collects their operands."""
 
-    def __init__(self, info: FrontendOpRunInfo, mode: Mode, given: list[Any]) -> None:
-        self.op, self.attrs, self.rules, self.given = info.op_def, info.attrs, mode.rules, given
+    def __init__(self, info: FrontendOpRunInfo, settings: Settings, given: list[Any]) -> None:
+        self.op, self.attrs, self.rules, self.given = info.op_def, info.attrs, settings.rules, given
         self.operands: list[Operand] = []
 
     def read(self, arg: Arg, value: Any) -> Operand | tuple[Any, ...] | None:
@@ -116,7 +113,7 @@ class _Reader:
         device = self.attrs["device"] if is_data and self.op.takes_device else None
         if device not in (None, CPU) and (spec := BACKENDS[device].describe(value)):
             spec = spec.with_device(device)
-            return wrap(value if device is META else Cell(value), spec), spec
+            return wrap(BACKENDS[device].import_array(value), spec), spec
         if (
             is_data
             and self.attrs.get("copy") is False
@@ -131,9 +128,9 @@ class _Reader:
             raise reworded(error, before=f"cannot read {name}: ") from None
         if spec is not None:
             return value, spec
-        array = read(name, value, self.attrs.get("dtype") if is_data else None, self.rules)
+        array = to_array(name, value, self.attrs.get("dtype") if is_data else None, self.rules)
         if isinstance(value, NESTING) and (dtype := self._dtype_for_list(rule, array)):
-            array = read(name, value, dtype, self.rules)
+            array = to_array(name, value, dtype, self.rules)
         tensor = wrap(array)
         return tensor, tensor._spec
 
@@ -174,7 +171,7 @@ class _Reader:
         if part is None or part is ...:
             return part
         if isinstance(part, (*BOOLS, *NESTING)):
-            array = read(name, part, None, self.rules)
+            array = to_array(name, part, None, self.rules)
             part = array if array.size else array.astype(int64.dtype)
         if is_array(part) or isinstance(part, TensorSpec):
             operand = self._operand(name, rule, part)

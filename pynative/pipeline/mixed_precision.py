@@ -2,24 +2,24 @@
 
 from ops.args import MAIN_GROUP
 from ops.dtype import FLOAT8, Float, Number, accepts, float32
-from pynative.mode import Mode, Policy
 from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.settings import AutocastPolicy, Settings
 from pynative.tensor import Parameter
 
 
-def mixed_precision(info: FrontendOpRunInfo, mode: Mode) -> None:
+def mixed_precision(info: FrontendOpRunInfo, settings: Settings) -> None:
     """Cast every real floating tensor by the op's rule. Ints, complex and weak scalars stay.
 
     MindSpore's ``SetTensorMixPrecisionCast``.
     """
-    policy, kept_by = mode.policy, mode.kept_by
+    policy, kept_by = settings.autocast, settings.kept_by
     if policy is not None and info.attrs.get("dtype") is None:
         for operand in info.operands:
             _cast_operand(info, operand, policy, kept_by)
 
 
 def _cast_operand(
-    info: FrontendOpRunInfo, operand: Operand, policy: Policy, kept_by: str | None
+    info: FrontendOpRunInfo, operand: Operand, policy: AutocastPolicy, kept_by: str | None
 ) -> None:
     """MindSpore's ``DoParamMixPrecisionCast``, and its ``DoParamMixPrecisionCastTuple``."""
     op, spec, rule = info.op_def, operand.spec, operand.input_rule
@@ -34,7 +34,7 @@ def _cast_operand(
 
 
 def decide(
-    name: str, ops_rule: str, own_rule: str | None, policy: Policy, kept_by: str | None
+    name: str, ops_rule: str, own_rule: str | None, policy: AutocastPolicy, kept_by: str | None
 ) -> tuple[Number | None, str]:
     """The dtype to cast to, if any, and why. The more specific a setting, the more it counts."""
     asked = None if own_rule else policy.rules.get(name)
@@ -54,8 +54,8 @@ def decide(
 
 
 def _whose(operand: Operand) -> str:
-    master = getattr(operand.value, "_master", None)
-    if master is None:
+    storage = getattr(operand.value, "_storage", None)
+    if storage is None:
         return ""
-    name = "a Parameter" if master.name is None else f"Parameter {master.name!r}"
+    name = "a Parameter" if storage.name is None else f"Parameter {storage.name!r}"
     return f"{name}, " if isinstance(operand.value, Parameter) else f"a view of {name}, "

@@ -9,13 +9,13 @@ from ops.errors import DefinitionError, as_refusal, reraise_if_from_signal, rewo
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType, out_type_for_output_num
 from ops.spec import TensorSpec
-from pynative.mode import Mode
 from pynative.run_info import FrontendOpRunInfo
+from pynative.settings import Settings
 
 _SHOWN_INPUTS = 6
 
 
-def predict(info: FrontendOpRunInfo, mode: Mode) -> None:
+def predict(info: FrontendOpRunInfo, settings: Settings) -> None:
     """Ask the definition. With no ``infer``, the specs wait for the kernel's result.
 
     MindSpore's ``PredictOutType``, followed by its inference.

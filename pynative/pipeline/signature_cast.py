@@ -6,9 +6,9 @@ from ops.dtype import FLOAT8, Kind, Number, accepts, bool_, holds_every
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, listed, reworded
 from ops.formats import Format
 from ops.spec import TensorSpec, spec_of
-from pynative.mode import Mode
 from pynative.pipeline.placement import place
 from pynative.run_info import Cast, FrontendOpRunInfo, Operand
+from pynative.settings import Settings
 
 _PLAIN = Format.DEFAULT
 _WORDS = {
@@ -19,7 +19,7 @@ _WORDS = {
 }
 
 
-def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
+def signature_cast(info: FrontendOpRunInfo, settings: Settings) -> None:
     """Promote each group, check that the op accepts the outcome, and settle ``dtype=None``.
 
     MindSpore's ``SetImplicitCast``.
@@ -43,18 +43,20 @@ def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
         if operand.spec.dtype in FLOAT8:
             _check_takes_float8(info, operand)
     for name, members in groups.items():
-        dtype = _cast_group(info, mode, members, name == MAIN_GROUP)
+        dtype = _cast_group(info, settings, members, name == MAIN_GROUP)
         if name == MAIN_GROUP:
             info.result_dtype = bool_ if op.promote == "compare" else dtype
 
     for operand in fills:
         _cast_fill(info, operand, info.result_dtype or operand.spec.dtype)
     if op.default_dtype and info.attrs["dtype"] is None:
-        planned = {name: info.attrs[name] for name in op.planned}
-        info.attrs["dtype"] = op.default_dtype(mode.rules, *info.inputs, **planned)
+        static = {name: info.attrs[name] for name in op.static_attributes}
+        info.attrs["dtype"] = op.default_dtype(settings.rules, *info.inputs, **static)
     for operand in data:
         if operand.spec.weak:
-            dtype = info.attrs.get("dtype") or mode.rules.default_dtype(operand.spec.dtype.category)
+            dtype = info.attrs.get("dtype") or settings.rules.default_dtype(
+                operand.spec.dtype.category
+            )
             check_keeps_imaginary(operand.name, operand.spec.dtype, dtype)
             operand.spec = spec_of((), dtype)
     for operand in misplaced:
@@ -107,13 +109,13 @@ def _convert_format(info: FrontendOpRunInfo, operand: Operand) -> None:
 
 
 def _cast_group(
-    info: FrontendOpRunInfo, mode: Mode, members: list[Operand], is_main: bool
+    info: FrontendOpRunInfo, settings: Settings, members: list[Operand], is_main: bool
 ) -> Number:
     """Cast the members of a group to their one dtype. MindSpore's ``DoSignatureCast``."""
     op = info.op_def
-    promoted = dtype = _promote(mode, members)
+    promoted = dtype = _promote(settings, members)
     if is_main and op.promote == "to_float" and dtype.category < Kind.FLOAT:
-        dtype = mode.rules.default_float
+        dtype = settings.rules.default_float
 
     if is_main and op.dtypes and not accepts(op.dtypes, dtype):
         raise _not_accepted(members, dtype, op.dtypes)
@@ -125,7 +127,7 @@ def _cast_group(
         if member.spec.dtype is dtype and not member.spec.weak:
             continue
         if member.input_rule.write:
-            _check_write(info, mode, member, members, dtype)
+            _check_write(info, settings, member, members, dtype)
         elif member.spec.weak:
             casts.append((member, ""))
         elif dtype is promoted:
@@ -143,11 +145,11 @@ def _cast_group(
     return dtype
 
 
-def _promote(mode: Mode, members: list[Operand]) -> Number:
+def _promote(settings: Settings, members: list[Operand]) -> Number:
     dtype = members[0].spec.dtype
     for member in members:
         if member.spec.dtype is not dtype or member.spec.weak:
-            return mode.rules.promote([m.spec for m in members], [m.name for m in members])
+            return settings.rules.promote([m.spec for m in members], [m.name for m in members])
     return dtype
 
 
@@ -177,13 +179,17 @@ def _not_accepted(members: list[Operand], dtype: Number, accepted: tuple[Number,
 
 
 def _check_write(
-    info: FrontendOpRunInfo, mode: Mode, target: Operand, members: list[Operand], dtype: Number
+    info: FrontendOpRunInfo,
+    settings: Settings,
+    target: Operand,
+    members: list[Operand],
+    dtype: Number,
 ) -> None:
     """A written input is never cast, so its group must fit it."""
     own = target.spec.dtype
-    may_round = info.op_def.narrows or mode.policy is not None
+    may_round = info.op_def.narrows or settings.autocast is not None
     are_floats = own.category is dtype.category and own.category >= Kind.FLOAT
-    if mode.rules.can_write(dtype, own) or (may_round and are_floats):
+    if settings.rules.can_write(dtype, own) or (may_round and are_floats):
         return
     others = _deciding_members([each for each in members if each is not target], dtype)
     because = f": {_describe(others[0])}" if others else ""

@@ -1,22 +1,22 @@
 """The scope that tracks a run. It sees each call and each read, and builds the report."""
 
-import contextlib
+import functools
 import gc
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import numpy as np
-
+from ops.casting import without_fp_warnings
 from ops.device import CPU
-from ops.dtype import HALVES, float32
+from ops.dtype import HALVES, NARROW, float32
 from ops.errors import DispatchValueError, a_or_an
-from pynative.backend.ownership import Borrowed
+from ops.op_def import AnyOp
+from pynative.backend.executable import RUNNING
+from pynative.call_site import caller
+from pynative.context import Call, Frame, Proceed, current_settings, untraced
 from pynative.debug.torch_objects import as_ours, held_by_python, is_untracked_half
-from pynative.mode import MODE, Layer, Mode, Policy, covering, current_mode
-from pynative.plan.running import RUNNING
-from pynative.precision import threads
+from pynative.events import BackwardBegins, BackwardEnds, DataReplaced, Event, TrackingLost
 from pynative.precision.escapes import EscapeTracker
 from pynative.precision.gradients import GradientTracker
 from pynative.precision.opening import is_opaque, leaves
@@ -24,10 +24,15 @@ from pynative.precision.report import Report
 from pynative.precision.shadow_call import ShadowCall, narrowest
 from pynative.precision.shadows import ShadowStorage
 from pynative.precision.state import AuditState
+from pynative.precision.threads import OtherThreads, Tracking
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import autocast
-from pynative.scopes.base import Scope
-from pynative.tensor import Tensor
+from pynative.scopes.base import Scope, intercepting
+from pynative.settings import AutocastPolicy, covering
+from pynative.storage import ExternalMemory
+from pynative.tensor import COPY, READ, Tensor
+
+T = TypeVar("T")
 
 
 def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
@@ -43,78 +48,102 @@ def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
 def has_16_bit_weights(info: FrontendOpRunInfo) -> bool:
     """Whether the call takes a Parameter that is stored in 16 bits."""
     return any(
-        each.given.dtype in HALVES and getattr(each.value, "_master", None) is not None
+        each.given.dtype in HALVES and getattr(each.value, "_storage", None) is not None
         for each in info.operands
     )
 
 
-class Auditor(Scope[None]):
+class Auditor(Scope[None], Tracking):
     """Audits the calls inside it. ``location`` is the line that started the run."""
+
+    stages = frozenset(["predict"])
 
     def __init__(self, location: Location) -> None:
         self.state = AuditState(location)
-        self._policy: Policy | None = None
+        self._policy: AutocastPolicy | None = None
         """The first autocast that any call ran under."""
         self._is_matched: dict[str, bool] = {}
         """For each ``keep_float32`` pattern, whether it has covered a call."""
         self._scopes: dict[str, None] = {}
-        self._running_calls: dict[int, list[ShadowCall]] = {}
-        """Each thread's running calls. Calls can nest, because the tape may copy an input."""
+        self._running_calls: dict[int, ShadowCall] = {}
+        """Each thread's latest call."""
         self._has_seen_a_call = self._is_over = False
         self._outer_call = RUNNING.get()
         self._has_16_bit_weights = False
         self._gradients = GradientTracker(self.state)
-        self._escapes = EscapeTracker(
-            self.state, self._gradients, self._untraced, self._is_watching
-        )
+        self._escapes = EscapeTracker(self.state)
+        self._other_threads = OtherThreads()
+        self.watching_threads = intercepting(self._other_threads, is_process_wide=True)
+        """A scope to open around this one. It finds the ops in threads that inherit neither."""
         self._lock = threading.RLock()  # For the threads that inherit this scope.
 
-    def _open(self) -> Layer:
-        follow = threads.following(self._watch)
+    def _open(self, frame: Frame) -> None:
+        frame.interceptor = self
+        frame.cleanups.append(functools.partial(setattr, self, "_is_over", True))
 
-        def apply(mode: Mode) -> None:
-            follow(mode)
-            mode.watchers += (self._escapes,)
+    def _untraced(self, function: Callable[..., T], *args: Any) -> T:
+        """Do the audit's own work unseen, with no NumPy warnings and no casts to 16 bits."""
 
-        threads.start_watching(self.state)
-        return Layer(self, apply, self._close)
+        def run() -> T:
+            dtype = float32 if current_settings().autocast else None  # A policy lets writes round.
+            with self._lock, autocast(dtype):
+                return function(*args)
 
-    def _close(self) -> None:
-        self._is_over = True
-        threads.stop_watching(self.state)
+        return without_fp_warnings(lambda: untraced(run))
 
-    @contextlib.contextmanager
-    def _untraced(self) -> Iterator[None]:
-        """Run the audit's own ops unobserved, with no NumPy warnings and no casts to 16 bits."""
-        mode = current_mode()
-        no_narrowing = autocast(float32 if mode.policy else None)  # A policy lets writes round.
-        token = MODE.set(mode.unobserved())
-        try:
-            with self._lock, no_narrowing, np.errstate(all="ignore"):
-                yield
-        finally:
-            MODE.reset(token)
+    def intercepts(self, op: AnyOp) -> bool:
+        return True
 
-    def _watch(self, info: FrontendOpRunInfo) -> None:
-        calls = self._running_calls.setdefault(threading.get_ident(), [])
-        if self._is_over:
+    def call(self, call: Call, proceed: Proceed) -> Any:
+        if not self._is_watching():
+            result = proceed(call)
+            if not self._is_over and not call.op.tags.internal:
+                self._note_call_in_kernel(call.info)
+        elif call.op is READ:
+            result = proceed(call)
+            self._untraced(self._escapes.read, *call.values, result)
+        elif call.op is COPY:
+            result = proceed(call)
+            self._untraced(self._escapes.copied, call.values[0], result)
+        else:
+            shadow_call = self._untraced(self._begin, call.info)
+            result = proceed(call)
+            self._untraced(self._finish, shadow_call)
+        return result
+
+    def _begin(self, info: FrontendOpRunInfo) -> ShadowCall:
+        self._escapes.before_call(info)
+        shadow_call = self._running_calls[threading.get_ident()] = ShadowCall(info, self.state)
+        return shadow_call
+
+    def _finish(self, shadow_call: ShadowCall) -> None:
+        self._running_calls.pop(threading.get_ident(), None)
+        shadow_call.finish()
+        self._gradients.follow(shadow_call.info)
+
+    def _note_call_in_kernel(self, info: FrontendOpRunInfo) -> None:
+        """A user's kernel is audited as a whole, but the ops in it show whether it rounds."""
+        outer = self._running_calls.get(threading.get_ident())
+        if outer is not None and outer.low_dtype is None:
+            inputs = [each.spec.dtype for each in info.operands]
+            outer.low_dtype = narrowest(inputs + [each.dtype for each in info.outputs])
+
+    def event(self, event: Event) -> None:
+        if not self._is_watching():
             return
-        if RUNNING.get() is not self._outer_call:  # A user's kernel is audited as a whole.
-            if calls and calls[-1].low_dtype is None:
-                inputs = [each.spec.dtype for each in info.operands]
-                calls[-1].low_dtype = narrowest(inputs + [each.dtype for each in info.outputs])
-        elif info.stage == "predict":
-            self._before(info)
-            with self._untraced():
-                self._escapes.before_call(info)
-                # An unfinished earlier call has failed, unless it is a write whose input is copied.
-                calls[:] = [*(x for x in calls[-1:] if x.op.writes), ShadowCall(info, self.state)]
-        elif calls and calls[-1].info is info:
-            with self._untraced():
-                calls.pop().finish()
-                self._gradients.follow(info)
+        match event:
+            case BackwardBegins(seeds):
+                self._gradients.note_gradients(seeds)
+            case BackwardEnds(layers):
+                self._untraced(self._gradients.check_gradients, layers)
+            case DataReplaced(old, new) if new.dtype in NARROW and old.spec == new.spec:
+                self._untraced(self.state.replace, old, new)
+            case TrackingLost(reason):
+                self.state.add_gap(caller(), reason)
 
-    def _before(self, info: FrontendOpRunInfo) -> None:
+    def after_stage(self, info: FrontendOpRunInfo) -> None:
+        if not self._is_watching():
+            return
         try:
             check_on_cpu("audit", info)
         except DispatchValueError:
@@ -123,7 +152,7 @@ class Auditor(Scope[None]):
         self._has_seen_a_call = True
         self._has_16_bit_weights = self._has_16_bit_weights or has_16_bit_weights(info)
         self._scopes[info.scope] = None
-        if policy := current_mode().policy:
+        if policy := current_settings().autocast:
             self._policy = self._policy or policy
             for pattern in policy.keep_float32:
                 if not self._is_matched.get(pattern):
@@ -141,17 +170,8 @@ class Auditor(Scope[None]):
             state.add_gap(state.location, reason)
         found = list(map(as_ours, found))
         tensors = [each for each in found if isinstance(each, Tensor) and each.device is CPU]
-        with self._untraced():
-            self._escapes.finish()
-            for tensor in tensors:
-                state.sync_external_writes(tensor, state.location)
-                state.check_output(tensor)
-            checked = {*state.check_writes(), *map(state.storages.find, tensors)}
-            if not tensors:  # Then the tensors that no op has used count as the result.
-                for cause in state.unused.values():
-                    state.mark_harmful(cause)
-            if has_returned:
-                self._check_surviving_tensors(checked)
+        state.gaps.update(dict.fromkeys(self._other_threads.gaps.values()))
+        self._untraced(self._check_results, tensors, has_returned)
         for leaf in filter(is_opaque, found):
             reason = f"the result holds {a_or_an(type(leaf).__name__)}, which cannot be opened"
             state.add_gap(state.location, reason)
@@ -176,6 +196,19 @@ class Auditor(Scope[None]):
             has_16_bit_weights=self._has_16_bit_weights,
         )
 
+    def _check_results(self, tensors: list[Tensor], has_returned: bool) -> None:
+        state = self.state
+        self._escapes.finish()
+        for tensor in tensors:
+            state.sync_external_writes(tensor, state.location)
+            state.check_output(tensor)
+        checked = {*state.check_writes(), *map(state.storages.find, tensors)}
+        if not tensors:  # Then the tensors that no op has used count as the result.
+            for cause in state.unused.values():
+                state.mark_harmful(cause)
+        if has_returned:
+            self._check_surviving_tensors(checked)
+
     def _check_surviving_tensors(self, checked: set[ShadowStorage | None]) -> None:
         """Add a gap for each wrong tensor that is still alive, as on an object or in a global."""
         state = self.state
@@ -183,9 +216,11 @@ class Auditor(Scope[None]):
         if wrong:
             gc.collect()
         owners = {each: each.owner() for each in wrong}
-        held = held_by_python([each for each in owners.values() if isinstance(each, Borrowed)])
+        held = held_by_python(
+            [each for each in owners.values() if isinstance(each, ExternalMemory)]
+        )
         reason = "a wrong tensor that was made here outlives the function, outside its result"
         for storage, owner in owners.items():
-            is_kept = id(owner) in held if isinstance(owner, Borrowed) else owner is not None
+            is_kept = id(owner) in held if isinstance(owner, ExternalMemory) else owner is not None
             if is_kept and storage.created_at is not None:
                 state.add_gap(storage.created_at, reason)

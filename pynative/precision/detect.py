@@ -22,6 +22,7 @@ from pynative.precision.outputs import ShadowOutput
 from pynative.precision.shadows import ShadowStorage
 from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.storage import view_of
 from pynative.tensor import Tensor
 
 _CALL_FIELDS = ("op_name", "scope", "location", "serial", "op_grad_info")
@@ -48,11 +49,10 @@ def _in_cast(
     info: FrontendOpRunInfo, state: AuditState, name: str, value: object, dtype: Number
 ) -> list[Finding]:
     key = None
-    if isinstance(value, Tensor) and value._master is not None:  # A weight is checked only once.
-        data, version = value._data, value._master.casts  # Each write makes a new dict.
-        key = (value._master, data.ctypes.data, data.shape, data.strides, dtype)
+    if isinstance(value, Tensor) and value._storage is not None:  # A weight is checked only once.
+        key, version = (value._storage, view_of(value._data), dtype), value._storage.version
         known_version, known = state.weights.get(key, (None, []))
-        if known_version is version:
+        if known_version == version:
             call = {name: getattr(info, name) for name in _CALL_FIELDS}
             return [attrs.evolve(each, arg=name, harmful=False, **call) for each in known]
     real = values_of(value) if isinstance(value, Tensor) else np.array(float(value))  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ def finding_in(
         value=actual[worst].item(),
         serial=info.serial,
         op_grad_info=info.op_grad_info,
-        is_torchs=info.op_def.is_torch,
+        is_torchs=info.op_def.tags.external,
     )
 
 

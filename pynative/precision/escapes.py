@@ -1,119 +1,74 @@
 """Tracks values that escape the ops: reads, copies, pickles, lists of tensors, and NumPy."""
 
-import contextlib
 import hashlib
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ops.binding import bind
 from ops.device import CPU
-from ops.dtype import NARROW
+from ops.dtype import NARROW, Kind
 from ops.errors import DispatchError
-from pynative.api.exchange import READ_NO_VALUES
+from pynative import pickling
 from pynative.call_site import caller
 from pynative.dispatch import explain, run_op
-from pynative.plan.inputs import index_parts
-from pynative.precision.gradients import GradientTracker
+from pynative.plan import index_parts
 from pynative.precision.opening import holds_tensors, leaves
 from pynative.precision.shadow_call import ShadowCall
 from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
-from pynative.tensor import Tensor
+from pynative.tensor import ReadKind, Tensor
 
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 
 class EscapeTracker:
-    """An audit's ``Watcher``. It works ``untraced``, and only while ``is_watching()`` is true."""
+    """The audit's handling of values that enter or leave tensors. Call its methods untraced."""
 
-    def __init__(
-        self,
-        state: AuditState,
-        gradients: GradientTracker,
-        untraced: Callable[[], contextlib.AbstractContextManager[None]],
-        is_watching: Callable[[], bool],
-    ) -> None:
-        self._state, self._untraced, self._is_watching = state, untraced, is_watching
-        self._gradients = gradients
+    def __init__(self, state: AuditState) -> None:
+        self._state = state
         self._exported: set[bytes] = set()
         """A digest of each array of 16-bit values that has been exported to NumPy."""
         self._pickled: dict[bytes, Tensor] = {}
         self._restored: set[bytes] = set()
 
-    def _follows(self, tensor: Tensor) -> bool:
-        return self._is_watching() and tensor.device is CPU
-
-    def read(self, tensor: Tensor, is_exported: bool) -> None:
+    def read(self, tensor: Tensor, kind: ReadKind, reader: str, buffer: Any) -> None:
         """Check values that Python or NumPy reads as a result, since anything may use them."""
-        if not self._follows(tensor):
+        state = self._state
+        if tensor.device is not CPU:
             return
-        with self._untraced():
-            self._state.sync_external_writes(tensor, caller())
-            self._state.check_output(tensor)
-            if is_exported:
-                self._state.storages.of(tensor).mark_exported(is_writable=tensor._master is None)
-                if tensor.dtype in NARROW:
-                    self._exported.add(_digest(tensor._values()))
+        if kind is ReadKind.PICKLE:
+            self._pickled_as(tensor, pickling.to_bytes(buffer))
+            return
+        if kind is ReadKind.INTEGER and tensor.dtype.category is Kind.FLOAT:
+            state.check_output(self._follow("trunc", tensor))  # A small error can become 1.
+        if kind is ReadKind.NUMPY_FUNCTION and tensor.dtype in NARROW:
+            state.add_gap(caller(), f"{reader} computed on a {tensor.dtype} tensor")
+        state.sync_external_writes(tensor, caller())
+        state.check_output(tensor)
+        if kind.is_export:
+            state.storages.of(tensor).mark_exported(is_writable=tensor._storage is None)
+            if tensor.dtype in NARROW:
+                self._exported.add(_digest(tensor._values()))
 
-    def truncated(self, tensor: Tensor) -> None:
-        """Check ``int(x)``, which can turn a small error into an error of 1."""
-        if self._follows(tensor):
-            with self._untraced():
-                self._state.check_output(self._follow("trunc", tensor))
-
-    def computed_by_numpy(self, tensor: Tensor, function_name: str) -> None:
-        """Add a gap, because NumPy computes in the tensor's 16 bits, where no op is seen."""
-        if self._follows(tensor) and tensor.dtype in NARROW and function_name not in READ_NO_VALUES:
-            reason = f"NumPy's {function_name} computed on a {tensor.dtype} tensor"
-            self._state.add_gap(caller(), reason)
+    def _pickled_as(self, tensor: Tensor, data: bytes) -> None:
+        """Track pickling, which is either the first half of a copy, or a read."""
+        storage = self._state.storages.find(tensor)
+        if storage is not None and storage.reference is not None:
+            self._check_unless_restored(data)
+            self._pickled[data] = self._follow("asarray", tensor, copy=True)
 
     def copied(self, data: Any, tensor: Tensor) -> None:
-        """Track ``Tensor(data, dtype)`` as the equivalent call of ``asarray``."""
-        if self._follows(tensor):
+        """Track ``Tensor(data)``, or a restored pickle, as the equivalent call of ``asarray``."""
+        if tensor.device is not CPU or tensor._data is getattr(data, "_data", None):
+            return
+        if not isinstance(data, bytes):
             self.check_numpy_results(data, caller())
-            with self._untraced():
-                self._follow_copy(data, tensor)
-
-    def pickled(self, tensor: Tensor, data: bytes) -> None:
-        """Track pickling, which is either the first half of a copy, or a read."""
-        storage = self._state.storages.find(tensor) if self._follows(tensor) else None
-        if storage is not None and storage.reference is not None:
-            with self._untraced():
-                self._check_unless_restored(data)
-                self._pickled[data] = self._follow("asarray", tensor, copy=True)
-
-    def unpickled(self, data: bytes, tensor: Tensor) -> None:
-        """Track a tensor that was restored from a pickle as a copy of the original."""
-        original = self._pickled.get(data) if self._follows(tensor) else None
-        if original is not None and original.spec == tensor.spec:
+            self._follow_copy(data, tensor)
+        elif (original := self._pickled.get(data)) is not None and original.spec == tensor.spec:
             self._restored.add(data)
-            with self._untraced():
-                self._follow_copy(original, tensor)
-
-    def replaced(self, old: Tensor, new: Tensor) -> None:
-        """Track ``weight.data = weight.data - step`` as a write, so that the change is checked."""
-        if self._follows(new) and new.dtype in NARROW and old.spec == new.spec:
-            with self._untraced():
-                self._state.replace(old, new)
-
-    def lost(self, reason: str) -> None:
-        """Add a gap, because another framework ran something that cannot be tracked."""
-        if self._is_watching():
-            self._state.add_gap(caller(), reason)
-
-    def backward_begins(self, seeds: list[Tensor]) -> None:
-        """Mark the seeds as gradients, and so everything that is computed from them."""
-        if self._is_watching():
-            self._gradients.note_gradients(seeds)
-
-    def backward_ends(self, layers: list[list[Tensor]]) -> None:
-        """Check the gradients that the backward pass stored as results."""
-        if self._is_watching():
-            with self._untraced():
-                self._gradients.check_gradients(layers)
+            self._follow_copy(original, tensor)
 
     def finish(self) -> None:
         """At the end of the run, treat each tensor that was pickled and never restored as read."""
@@ -133,7 +88,7 @@ class EscapeTracker:
         self.check_numpy_results((info.args, info.kwargs), info.location)
         if info.op_name == "aten.lift_fresh":  # As in torch.from_numpy.
             self.check_numpy_results(info.operands[0].value._data, info.location)
-        if info.op_def.is_torch:
+        if info.op_def.tags.external:
             return
         given = (*info.args, *info.kwargs.values())
         if not any(type(each) in (list, tuple) for each in given):

@@ -16,8 +16,8 @@ import numpy as np
 
 from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.backend.reading import is_array
 from pynative.foreign import is_torchs
+from pynative.host_arrays import is_array
 from pynative.tensor import Tensor
 
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque, MappingView)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from pynative.mode import covering, literal_pattern
+from pynative.settings import covering, literal_pattern
 
 _NUMBER = re.compile(r"(\d+)")
 

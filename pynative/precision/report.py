@@ -8,13 +8,13 @@ import attrs
 
 from ops.dtype import FLOATS
 from pynative.debug.tables import printable
-from pynative.mode import covering
 from pynative.precision.advice import fix_for
 from pynative.precision.findings import Kind, format_number
 from pynative.precision.grouping import Group, grouped
 from pynative.precision.plot import notebook_html, page_html
 from pynative.precision.verdict import Verdict
 from pynative.return_types import return_type
+from pynative.settings import covering
 from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 3

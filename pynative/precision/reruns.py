@@ -9,8 +9,8 @@ import numpy as np
 from ops.casting import widened
 from ops.dtype import FLOATS, Kind, Number, float16
 from ops.errors import reraise_if_from_signal
-from pynative.backend.reading import NESTING
 from pynative.dispatch import run_op
+from pynative.host_arrays import NESTING
 from pynative.precision.opening import holds_tensors
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
@@ -32,7 +32,7 @@ def unclamped_bounds(info: FrontendOpRunInfo, has_faults: bool) -> dict[Operand,
     """
     op = info.op_def
     is_comparison = has_faults and op.answers_to(*_COMPARISONS)
-    if not op.trusted or not (is_comparison or op.answers_to(*_CLAMPS)):
+    if not op.tags.standard_name or not (is_comparison or op.answers_to(*_CLAMPS)):
         return {}
     limit, unclamped = FLOATS[float16].overflows, {}
     for each in info.operands[1:] if op.answers_to("clip") else info.operands:
@@ -67,14 +67,14 @@ def rerun(
     if reads_numbers(info):
         values[info.operands[0]] = info.args[0]  # The operand was rounded when it was read.
     for each, bound in unclamped.items():
-        is_tensor = op.is_torch and isinstance(each.value, Tensor)
+        is_tensor = op.tags.external and isinstance(each.value, Tensor)
         values[each] = wrap(np.array(bound, np.float32)) if is_tensor else bound
     attributes = {
-        name: _widen_attribute(value) if name == "dtype" or op.is_torch else value
+        name: _widen_attribute(value) if name == "dtype" or op.tags.external else value
         for name, value in info.attrs.items()
     }
     try:
-        if op.is_torch:  # Torch does its own promotion.
+        if op.tags.external:  # Torch does its own promotion.
             arrays = {each: getattr(value, "_data", value) for each, value in values.items()}
             args, kwargs = info.call_with(arrays.__getitem__, attributes)
             return list(map(wrap, op.kernel(*args, **kwargs)))

@@ -27,7 +27,7 @@ def audit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     """Implement ``pn.audit``."""
     auditor = Auditor(caller())
     try:
-        with auditor:
+        with auditor.watching_threads, auditor:
             result = call_through("audit", fn, args, kwargs)
     except Exception as error:
         report = auditor.conclude(None, has_returned=False)

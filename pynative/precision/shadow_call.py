@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from pynative.precision.faults import Fault, FaultRun, runs_for, runs_for_write
 from pynative.precision.measures import is_negligible, relative_error, same, values_of
 from pynative.precision.outputs import ShadowOutput
 from pynative.precision.reruns import RerunError, reads_numbers, rerun, unclamped_bounds
-from pynative.precision.shadows import ShadowStorage, owner_of, widen_tensor
+from pynative.precision.shadows import ShadowStorage, widen_tensor
 from pynative.precision.state import AuditState, ErrorCause
 from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.storage import same_storage, storage_of
 from pynative.tensor import Tensor, wrap
 
 _MASK = -1e8  # A value this low is treated as a mask.
@@ -31,7 +33,7 @@ class ShadowCall:
         self._storages = state.storages
         self._tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
         self._targets = [each for each in self._tensors if each.input_rule.write]
-        self._is_setitem = self.op.trusted and info.op_name == "setitem"
+        self._is_setitem = self.op.tags.standard_name and info.op_name == "setitem"
         # `x[i] = v` reads nothing of x, so tracking it must not touch all of x.
         self._read = self._tensors[1:] if self._is_setitem else self._tensors
         self._real_inputs: dict[Operand, Tensor] = {}
@@ -41,12 +43,12 @@ class ShadowCall:
 
         if self.op.writes or not self.op.view:
             self._sync_external_writes()
-        if self._targets and (self.low_dtype or self._inputs() or not self.op.trusted):
+        if self._targets and (self.low_dtype or self._inputs() or not self.op.tags.reproducible):
             for each in self._targets:
                 state.before_write(each.value)
-            owners = {id(owner_of(each.value)) for each in self._targets}
+            written = {storage_of(each.value._data) for each in self._targets}
             for each in self._read:
-                if id(owner_of(each.value)) in owners:
+                if storage_of(each.value._data) in written:
                     self._real_inputs[each] = widen_tensor(each.value, copy=True)
 
     def finish(self) -> None:
@@ -60,7 +62,9 @@ class ShadowCall:
             self._sync_external_writes()
         for each in self._read:
             self.state.unused.pop(self._storages.find(each.value), None)
-        hides_casts = self.op.is_torch and not self.op.trusted  # The kernel's ops are not seen.
+        hides_casts = (
+            self.op.tags.external and not self.op.tags.reproducible
+        )  # The kernel's ops are not seen.
         is_full_precision = self.low_dtype is None and not hides_casts
         if not self._inputs() and (is_full_precision or self._only_moves_data()):
             return
@@ -71,7 +75,9 @@ class ShadowCall:
 
         if not results or self.op.random:
             what = "is random" if results else "returns no tensor"
-            is_gap = self.low_dtype and not self.op.trusted  # Built-ins only read or sample.
+            is_gap = (
+                self.low_dtype and not self.op.tags.reproducible
+            )  # Built-ins only read or sample.
             reason = f"{what}, and computes in {self.low_dtype}" if is_gap else None
             self._report_gap(results, reason)
         else:
@@ -98,7 +104,7 @@ class ShadowCall:
         info, op = self.info, self.op
         has_numbers = any(each.given.weak for each in info.operands)
         may_round = op.writes or info.casts or has_numbers or "dtype" in info.attrs
-        return op.trusted and op.autocast == "never" and not may_round
+        return op.tags.reproducible and op.autocast == "never" and not may_round
 
     def _results(self) -> tuple[list[ShadowOutput], list[Tensor]]:
         """Return what the call wrote or created, and the outputs that are only views."""
@@ -106,10 +112,10 @@ class ShadowCall:
         for each in {id(each.value): each for each in self._targets}.values():
             index = info.values[1] if self._is_setitem else None
             results.append(ShadowOutput(each.value, self._storages.of(each.value), each, index))
-        first = info.operands[0].value if self.op.view else None
-        viewed = owner_of(first) if isinstance(first, Tensor) and not reads_numbers(info) else None
+        first: Any = info.operands[0].value if self.op.view else None
+        may_view = isinstance(first, Tensor) and not reads_numbers(info)
         for position, tensor in enumerate(info.outputs):
-            if owner_of(tensor) is viewed:
+            if may_view and same_storage(tensor._data, first._data):
                 views.append(tensor)
             else:
                 storage = self._storages.of(tensor)
@@ -123,11 +129,11 @@ class ShadowCall:
         if state.unused.pop(storage, None):  # The views are now the unused tensors.
             for cause in filter(None, map(state.find_cause_in, views)):
                 state.unused[storage] = cause
-        if views[0].dtype is not self._tensors[0].value.dtype and self.op.is_torch:
+        if views[0].dtype is not self._tensors[0].value.dtype and self.op.tags.external:
             if self.low_dtype and self._inputs():
                 self._report_gap([], "takes a tensor's bits as another dtype")
             return
-        if self.op.trusted or not self._inputs():
+        if self.op.tags.reproducible or not self._inputs():
             return
         try:
             found = list(map(values_of, rerun(self.info, self._in_run, {})))
@@ -143,7 +149,9 @@ class ShadowCall:
         has_faults = any(each.is_serious or each.parts for each in faults)
         if self.low_dtype or has_faults:
             self._unclamped = unclamped_bounds(self.info, has_faults)
-        rounds = (self.low_dtype is not None or not self.op.trusted) and not self._only_moves_data()
+        rounds = (
+            self.low_dtype is not None or not self.op.tags.reproducible
+        ) and not self._only_moves_data()
         actuals = [each.actual for each in results]
         expected = self._from_real_inputs(results) if rounds else actuals
 
@@ -155,7 +163,7 @@ class ShadowCall:
                 in_runs[name] = actuals
         # If no input differs between runs, the reference values are already known.
         references = expected if rounds and not inputs else self._run(results, self._in_run)
-        if not self.op.trusted:
+        if not self.op.tags.reproducible:
             self._check_repeats(results, expected, references)
 
         inherited = detect.inherited_inaccuracy(self.info, inputs)
@@ -268,7 +276,9 @@ class ShadowCall:
             for fault, values in result.faulty.items():
                 result.store_fault(fault, values)
             # Torch's ops also return statistics and indices, which few programs use.
-            is_auxiliary = self.op.is_torch and (self.info.op_grad_info or result is not results[0])
+            is_auxiliary = self.op.tags.external and (
+                self.info.op_grad_info or result is not results[0]
+            )
             if is_auxiliary:
                 continue
             cause = self.state.find_cause(

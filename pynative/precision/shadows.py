@@ -9,28 +9,26 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from ops.casting import Array, cast, widened
 from ops.dtype import NARROW, Number
 from ops.spec import TensorSpec
-from pynative.backend import ownership
 from pynative.precision.faults import Fault, Inaccuracy
 from pynative.precision.measures import same, values_of
 from pynative.run_info import Location
+from pynative.storage import Storage, storage_of, view_of
 from pynative.tensor import Tensor, wrap
 
 
 class ShadowStorage:
     """One storage of the real run, and its shadows."""
 
-    def __init__(self, owner: Array, tensor: Tensor) -> None:
-        self.dtype = tensor.dtype
-        start, stop = byte_bounds(owner)
-        self._itemsize = tensor._data.itemsize
-        self._start = start + (tensor._data.ctypes.data - start) % self._itemsize
-        self._count = (stop - self._start) // self._itemsize
-        self.owner: weakref.ref[Array]
+    def __init__(self, storage: Storage, tensor: Tensor) -> None:
+        self.dtype, self._itemsize = tensor.dtype, tensor._data.itemsize
+        misalignment = view_of(tensor._data).offset % self._itemsize
+        self._start = storage.address + misalignment
+        self._count = (storage.nbytes - misalignment) // self._itemsize
+        self.owner = weakref.ref(storage.owner)
         self.created_at: Location | None = None
         """None if the storage is older than the audit, or came from NumPy."""
         self.is_exported = False
@@ -142,24 +140,24 @@ class ShadowTable:
     """The shadow storages of the tensors that are alive."""
 
     def __init__(self) -> None:
-        self._by_owner: dict[tuple[int, Number | None], ShadowStorage] = {}
+        self._shadows: weakref.WeakKeyDictionary[Storage, dict[Number | None, ShadowStorage]]
+        self._shadows = weakref.WeakKeyDictionary()
 
     def __iter__(self) -> Iterator[ShadowStorage]:
-        return iter(list(self._by_owner.values()))
+        return iter([each for by_dtype in self._shadows.values() for each in by_dtype.values()])
 
     def find(self, tensor: Tensor) -> ShadowStorage | None:
         """Return a tensor's shadow storage, if it has one."""
-        return self._by_owner.get(_key(owner_of(tensor), tensor))
+        return self._shadows.get(storage_of(tensor._data), {}).get(_narrow_dtype(tensor))
 
     def of(self, tensor: Tensor) -> ShadowStorage:
         """Return a tensor's shadow storage, creating it if needed."""
-        owner = owner_of(tensor)
-        key, table = _key(owner, tensor), self._by_owner
-        if key not in table:
-            table[key] = storage = ShadowStorage(owner, tensor)
-            storage.owner = weakref.ref(owner, lambda _: table.pop(key, None))
-            storage.is_exported = tensor._master is None  # Reset if an op created the storage.
-        return table[key]
+        storage, dtype = storage_of(tensor._data), _narrow_dtype(tensor)
+        by_dtype = self._shadows.setdefault(storage, {})
+        if dtype not in by_dtype:
+            by_dtype[dtype] = ShadowStorage(storage, tensor)
+            by_dtype[dtype].is_exported = tensor._storage is None  # Reset if an op created it.
+        return by_dtype[dtype]
 
     def holds(self, array: Array | np.generic) -> bool:
         """Whether an array is a view of a known storage."""
@@ -172,13 +170,9 @@ class ShadowTable:
 
     def clear(self) -> None:
         """Forget every storage."""
-        self._by_owner.clear()
+        self._shadows.clear()
 
 
-def owner_of(tensor: Tensor) -> Array:
-    """Return the array that owns the memory which a tensor views."""
-    return ownership.owner_of(tensor._data)  # type: ignore[no-any-return]
-
-
-def _key(owner: Array, tensor: Tensor) -> tuple[int, Number | None]:
-    return id(owner), tensor.dtype if tensor.dtype in NARROW else None
+def _narrow_dtype(tensor: Tensor) -> Number | None:
+    """Memory that is seen in several dtypes has a shadow for each narrow one."""
+    return tensor.dtype if tensor.dtype in NARROW else None

@@ -8,7 +8,6 @@ import numpy as np
 
 from ops.casting import Array
 from ops.dtype import FLOATS, NARROW, Number, float16
-from pynative.backend.ownership import has_moved
 from pynative.precision.faults import Fault, Inaccuracy, findings_of
 from pynative.precision.findings import TOLERANCE, Finding, Gap, Kind, Range
 from pynative.precision.measures import (
@@ -22,6 +21,7 @@ from pynative.precision.measures import (
 )
 from pynative.precision.shadows import ShadowStorage, ShadowTable, write_values
 from pynative.run_info import Location
+from pynative.storage import storage_of
 from pynative.tensor import Tensor
 
 _FLOAT32_NOISE = 2.0**-20
@@ -143,7 +143,7 @@ class AuditState:
     def is_wrong(self, storage: ShadowStorage) -> bool:
         """Whether a storage, taken as a whole, is wrong."""
         owner = storage.owner()  # This reference keeps the memory alive while it is read.
-        if owner is None or storage.reference is None or has_moved(owner):
+        if owner is None or storage.reference is None or storage_of(owner).has_moved:
             return False
         real = storage.read_real()
         return bool(self.find_cause(real, storage.reference, storage.faulty, storage.inaccuracy))
@@ -191,7 +191,7 @@ class AuditState:
         """Shadow a write's target. A Parameter or a pre-existing tensor then counts as a result."""
         storage = self.storages.of(tensor)
         reference = storage.ensure_reference()
-        outlives = storage.created_at is None or tensor._master is not None
+        outlives = storage.created_at is None or tensor._storage is not None
         if outlives and storage not in self._written:
             self._written[storage] = _Written(tensor, storage.read_real(), reference.copy())
 
@@ -207,7 +207,7 @@ class AuditState:
     def check_writes(self) -> Iterable[ShadowStorage]:
         """Check each written storage that outlives the function, and return those storages."""
         for storage, before in self._written.items():
-            if has_moved(before.tensor._data):
+            if storage_of(before.tensor._data).has_moved:
                 self.add_gap(self.location, "a tensor that was written has since been resized")
             else:
                 self.mark_harmful(self._find_cause_in_write(storage, before))

@@ -7,23 +7,22 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ops.casting import Array
+from ops.casting import Array, without_fp_warnings
 from ops.dtype import FLOATS, HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
-from pynative.backend.ownership import has_moved
-from pynative.backend.reading import is_array
 from pynative.call_site import caller
+from pynative.context import Call, Frame, Proceed, current_settings
 from pynative.debug.torch_objects import as_ours
-from pynative.foreign import UNDO
-from pynative.mode import Layer, current_mode
-from pynative.precision import threads
+from pynative.events import Event, StateWillChange
+from pynative.host_arrays import is_array
 from pynative.precision.auditor import Auditor, check_on_cpu, has_16_bit_weights
 from pynative.precision.measures import is_exact, magnitudes, relative_error, values_of
 from pynative.precision.opening import leaves
-from pynative.precision.state import AuditState
+from pynative.precision.threads import OtherThreads, Tracking
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast
-from pynative.scopes.base import Scope
+from pynative.scopes.base import Scope, intercepting
+from pynative.storage import storage_of
 from pynative.tensor import Tensor, wrap
 
 ScopedOp = tuple[str, str]
@@ -38,37 +37,43 @@ class Candidate(NamedTuple):
     """``keep_float32`` patterns, or an op's name."""
 
 
-class _Rollback(Scope[None]):
+class _Rollback(Scope[None], Tracking):
     """Rolls back a trial's writes, and passes each finished call to ``on_call``."""
+
+    stages = frozenset(["predict", "execute"])
 
     def __init__(self, on_call: Callable[[FrontendOpRunInfo], None]) -> None:
         self._on_call = on_call
         self._saved: dict[int, tuple[Tensor, Array]] = {}
-        self._in_torch: dict[object, Callable[[], object]] = {}
+        self._restore_state: dict[object, Callable[[], object]] = {}
 
-    def _open(self) -> Layer:
-        self._token = UNDO.set(self._in_torch)
-        return Layer(self, threads.following(self._watch), self._undo)
+    def _open(self, frame: Frame) -> None:
+        frame.interceptor = self
+        frame.cleanups.append(self._undo)
 
-    def _watch(self, info: FrontendOpRunInfo) -> None:
+    def after_stage(self, info: FrontendOpRunInfo) -> None:
         check_on_cpu("tune_autocast", info)
         if info.stage == "execute":
-            with np.errstate(all="ignore"):
-                self._on_call(info)
-            return
-        for tensor in (each.value for each in info.operands if each.input_rule.write):
+            without_fp_warnings(self._on_call, info)
+
+    def call(self, call: Call, proceed: Proceed) -> Any:
+        for tensor in (each.value for each in call.info.operands if each.input_rule.write):
             if id(tensor) not in self._saved and tensor._data.flags.writeable:
                 self._saved[id(tensor)] = tensor, tensor._data.copy()
+        return proceed(call)
+
+    def event(self, event: Event) -> None:
+        if isinstance(event, StateWillChange) and event.key not in self._restore_state:
+            self._restore_state[event.key] = event.save()
 
     def _undo(self) -> None:
-        UNDO.reset(self._token)
-        for restore in self._in_torch.values():
+        for restore in self._restore_state.values():
             restore()
         for tensor, data in reversed(self._saved.values()):  # Views overlap, so undo in reverse.
-            if not has_moved(tensor._data):
+            if not storage_of(tensor._data).has_moved:
                 tensor._data[...] = data
-            if tensor._master is not None:
-                tensor._master.note_write()
+            if tensor._storage is not None:
+                tensor._storage.note_write()
 
 
 class Trials:
@@ -86,13 +91,10 @@ class Trials:
         self._overflows: dict[frozenset[Candidate], set[ScopedOp]] = {}
         self._weights_peaks: dict[object, float] = {}
         self._may_overflow = False
-        self.other_threads = AuditState(caller())
+        self.other_threads = OtherThreads()
         """Lists the ops that ran in other threads, where the autocast policy does not apply."""
-        threads.start_watching(self.other_threads)
-        try:
+        with intercepting(self.other_threads, is_process_wide=True):
             self.reference = self.in_float32(self._note_peak)
-        finally:
-            threads.stop_watching(self.other_threads)
 
     def in_float32(
         self, on_call: Callable[[FrontendOpRunInfo], None] = lambda info: None
@@ -113,8 +115,7 @@ class Trials:
         """Return the relative error of a trial's worst result."""
         if len(outcome) != len(self.reference):
             return math.inf
-        with np.errstate(all="ignore"):
-            return max(map(relative_error, outcome, self.reference))
+        return without_fp_warnings(lambda: max(map(relative_error, outcome, self.reference)))
 
     def passes(self, kept: list[Candidate]) -> bool:
         """Whether the results are within ``rtol``, and every avoidable overflow is absorbed."""
@@ -158,21 +159,21 @@ class Trials:
         return [*arrays, np.array(counts)] if counts else arrays  # A list of tokens is one result.
 
     def _note_peak(self, info: FrontendOpRunInfo) -> None:
-        policy = current_mode().policy
+        policy = current_settings().autocast
         if policy is not None and policy.dtype in HALVES:
             raise DispatchValueError(
                 f"tune_autocast: fn opens its own autocast, around {info.op_name} at "
                 f"{info.location}, and that overrides every policy.\n"
                 "Tune the code inside that autocast, and replace it with the tuned policy."
             )
-        if info.op_def.is_torch:
+        if info.op_def.tags.external:
             _check_torch_is_float32(info)
         scoped_op = _scoped_op_of(info)
         self.peaks.setdefault(scoped_op, 0.0)
         if info.op_def.autocast == "never":
             return
         for each in (*[operand.value for operand in info.operands], *info.outputs):
-            if isinstance(each, Tensor) and each._master is None:
+            if isinstance(each, Tensor) and each._storage is None:
                 self.peaks[scoped_op] = max(self.peaks[scoped_op], _peak(each))
 
     def _note_low(self, info: FrontendOpRunInfo) -> None:
@@ -196,19 +197,19 @@ class Trials:
     def _peak_of_input(self, value: Any) -> float:
         if not isinstance(value, Tensor):
             return abs(value)  # type: ignore[no-any-return]
-        if value._master is None:
+        if value._storage is None:
             return _peak(value)
-        if value._master not in self._weights_peaks:  # A weight is checked only once.
-            data = value._master.data
+        if value._storage not in self._weights_peaks:  # A weight is checked only once.
+            data = value._storage.owner
             whole = data.view(value._data.dtype, np.ndarray)  # Torch's storages are bytes.
-            self._weights_peaks[value._master] = _peak(wrap(whole))
-        return self._weights_peaks[value._master]
+            self._weights_peaks[value._storage] = _peak(wrap(whole))
+        return self._weights_peaks[value._storage]
 
 
 def _scoped_op_of(info: FrontendOpRunInfo) -> ScopedOp:
     """Return a call's scope, and the op name that an autocast rule for the call would use."""
     forward = info.op_grad_info
-    return info.scope, forward.op_name if forward else info.op_def.part_of or info.op_name
+    return info.scope, forward.op_name if forward else info.op_def.tags.part_of or info.op_name
 
 
 def _check_torch_is_float32(info: FrontendOpRunInfo) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 from ops.attributes import check_for
 from ops.dtype import FLOATS, HALVES, as_dtype
 from ops.errors import DispatchValueError, errors_of, listed
-from pynative.mode import covering, literal_pattern
 from pynative.precision.findings import format_number
 from pynative.precision.patterns import exact_patterns, pattern_for, sibling_groups
 from pynative.precision.running import call_through
 from pynative.precision.trials import Candidate, ScopedOp, Trials, progress
 from pynative.scopes import autocast
+from pynative.settings import covering, literal_pattern
 
 _TRIALS_TO_NARROW = 24  # Per pattern. After that, the whole pattern is kept in float32.
 _MAX_PROVEN = 4  # Up to this many overflowing scopes are each proved to be needed.
@@ -209,7 +209,7 @@ def _notes(trials: Trials, policy: autocast) -> list[str]:
     ]
     notes = [
         f"the policy does not apply at {each.location}: {each.reason}."
-        for each in trials.other_threads.gaps
+        for each in trials.other_threads.gaps.values()
     ]
     if trials.low_ops and not left:
         notes.append(f"nothing can stay in {trials.dtype} within an rtol of {trials.rtol:g}.")

@@ -5,9 +5,9 @@ from typing import Any
 import attrs
 
 from ops.dtype import Number
-from pynative.mode import Policy
 from pynative.precision.findings import Finding, Gap, Kind, Range
 from pynative.precision.gradients import Scales
+from pynative.settings import AutocastPolicy
 
 
 @attrs.frozen(repr=False, eq=False, kw_only=True)
@@ -22,7 +22,7 @@ class Verdict:
     """What the function returned."""
     dtype: Number
     ranges: tuple[Range, ...]
-    policy: Policy | None
+    policy: AutocastPolicy | None
     unmatched: tuple[str, ...]
     """The patterns of ``keep_float32`` that covered no call."""
     scopes: tuple[str, ...]

@@ -1,9 +1,9 @@
 """A cache of plans, and nothing else: their keys, and the callable that users hold."""
 
 from ops import halves
-from pynative.replay.entry import compiled, following_function, forget_plans, function_of
+from pynative.replay.function import compiled, forget_plans, function_by_name, function_of
 
 accelerated = compiled is not None and halves.compiled is not None
 """Whether the compiled replay and the compiled 16-bit conversions are in use."""
 
-__all__ = ["accelerated", "following_function", "forget_plans", "function_of"]
+__all__ = ["accelerated", "function_by_name", "forget_plans", "function_of"]

@@ -7,7 +7,8 @@ from ops.args import Arg
 from ops.dtype import Number
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet
-from pynative.backend.reading import is_int, is_native_array, read
+from pynative.host_arrays import is_int, is_native_array, to_array
+from pynative.storage import imported
 from pynative.tensor import wrap
 
 Reader = Callable[[Any, Sequence[Any], RuleSet], Any]
@@ -25,13 +26,17 @@ def _reader(op: AnyOp, arg: Arg) -> Reader:
         return _read_index
     if arg.many:
         return _read_sequence
-    if reads == "data" and op.trusted and {"dtype", "copy"} <= op.keyword_positions.keys():
+    if (
+        reads == "data"
+        and op.tags.standard_name
+        and {"dtype", "copy"} <= op.keyword_positions.keys()
+    ):
         return _data_reader(arg.name, op.keyword_positions["dtype"], op.keyword_positions["copy"])
     return _read_operand
 
 
 def _read_operand(value: Any, *_: Any) -> Any:
-    return wrap(value.view()) if is_native_array(value) else value
+    return wrap(imported(value)) if is_native_array(value) else value
 
 
 def _read_sequence(value: Any, *_: Any) -> Any:
@@ -55,7 +60,7 @@ def _data_reader(name: str, dtype_position: int, copy_position: int) -> Reader:
         dtype, copy = values[dtype_position], values[copy_position]
         is_checked = dtype is None or (isinstance(dtype, Number) and dtype.nbits)
         if is_checked and (copy is None or copy is True):
-            return wrap(read(name, data, dtype, rules))
+            return wrap(to_array(name, data, dtype, rules))
         return data
 
     return read_data

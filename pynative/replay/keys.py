@@ -1,4 +1,4 @@
-"""Cache keys. A call's key is the mode's, and then one part for each of the op's parameters.
+"""Cache keys. A call's key is the settings', and then one part for each of the op's parameters.
 
 Wherever it stands, None is its own part. No attribute's part equals a tensor's.
 """
@@ -12,13 +12,13 @@ import numpy as np
 from ops.args import Arg
 from ops.dtype import Number
 from ops.op_def import AnyOp
-from pynative.backend.reading import NUMPY_SCALARS, PYTHON_KINDS
+from pynative.host_arrays import NUMPY_SCALARS, PYTHON_KINDS
 from pynative.tensor import Tensor
 
 KeyFunction = Callable[[Any], object]
 
 NO_KEY = object()
-"""The part for a value that no plan can be filed under, such as a list of numbers."""
+"""The part for a value that no plan can be cached under, such as a list of numbers."""
 
 BASIC_INDEX_TYPES = frozenset({int, slice, type(None), type(...)})
 _KEYED_BY_VALUE = (Number, str, int, bytes, type, enum.Enum, np.dtype, np.integer, np.bool_)
@@ -32,7 +32,7 @@ def key_functions(op: AnyOp) -> tuple[KeyFunction, ...]:
 
 def _key_function(op: AnyOp, arg: Arg) -> KeyFunction:
     if arg.input is None:
-        return attribute_key if arg.name in op.planned else unplanned_key
+        return attribute_key if arg.name in op.static_attributes else dynamic_attribute_key
     if arg.input.reads == "index":
         return index_key
     return sequence_key if arg.many else operand_key
@@ -76,13 +76,13 @@ def index_key(index: Any) -> object:
     return NO_KEY if NO_KEY in parts else parts
 
 
-def unplanned_key(value: Any) -> object:
+def dynamic_attribute_key(value: Any) -> object:
     """Always None: no stage depends on this attribute, so one plan serves all its values."""
     return None
 
 
 def attribute_key(value: Any, depth: int = 0) -> object:
-    """A planned attribute's value. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    """A static attribute's value. It tells 1 from 1.0 and True, and 0.0 from -0.0."""
     kind = type(value)
     if value is None or kind is int:
         return value

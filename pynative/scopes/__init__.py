@@ -17,13 +17,15 @@ from ops.errors import (
     shown,
 )
 from ops.promotion import get_rule_set
-from pynative.backend import BACKENDS
-from pynative.backend.kept_casts import Keeper
+from pynative.cast_cache import CastCache
+from pynative.context import Frame, Interceptor, emit, is_intercepted
+from pynative.devices import BACKENDS
+from pynative.events import AutocastBegins
 from pynative.foreign import name_of_op
-from pynative.mode import Layer, Mode, Policy, current_mode
 from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes.base import Scope
+from pynative.settings import AutocastPolicy, Settings
 
 _LOW_DTYPES = (*HALVES, float32)
 _check_level = check_for(Literal["auto", "all"])
@@ -40,8 +42,8 @@ def _low_dtype(value: Any) -> Number:
 
 
 @functools.lru_cache(maxsize=256)
-def _policy(dtype: Number, level: Any, rules: tuple[Any, ...], keep: tuple[str, ...]) -> Policy:
-    return Policy(dtype, level, dict(rules), keep, key=f"{dtype} {level} {rules}")
+def _policy(dtype: Number, level: Any, rules: tuple[Any, ...], keep: Any) -> AutocastPolicy:
+    return AutocastPolicy(dtype, level, dict(rules), keep)
 
 
 class autocast(Scope[None]):
@@ -92,28 +94,17 @@ class autocast(Scope[None]):
         dtype = f"pn.{self.dtype}" if self.dtype else "None"
         return f"pn.autocast({dtype}{given})"
 
-    def _open(self) -> Layer:
+    def _open(self, frame: Frame) -> None:
         policy = None
         if self.dtype is not None:
             rules = tuple(self.rules.items()) if self.rules else ()
             policy = _policy(self.dtype, self.level, rules, tuple(self.keep_float32))
-        keeper = Keeper()  # Used only if this is the outermost autocast.
-
-        def apply(mode: Mode) -> None:
-            mode.policy = policy
-            if policy and not mode.keeper:
-                mode.keeper = keeper
-
-        bridge = current_mode().bridge
-        if bridge is None:
-            return Layer(self, apply, keeper.release)
-        leave = bridge.enter_autocast(policy)
-
-        def close() -> None:
-            leave()
-            keeper.release()
-
-        return Layer(self, apply, close)
+        frame.update = lambda old: Settings(old.rules, policy, old.scope, old.device)
+        if policy is not None:
+            frame.cast_cache = CastCache()
+            frame.cleanups.append(frame.cast_cache.release)
+        if is_intercepted():
+            emit(AutocastBegins(policy, frame.cleanups))
 
 
 class promotion(Scope[None]):
@@ -123,11 +114,8 @@ class promotion(Scope[None]):
         with errors_of("promotion"):
             self._rules = get_rule_set(name)
 
-    def _open(self) -> Layer:
-        return Layer(self, self._apply)
-
-    def _apply(self, mode: Mode) -> None:
-        mode.rules = self._rules
+    def _open(self, frame: Frame) -> None:
+        frame.update = lambda old: Settings(self._rules, old.autocast, old.scope, old.device)
 
 
 class device(Scope[None]):
@@ -138,11 +126,9 @@ class device(Scope[None]):
             self._device = Device(name)
             BACKENDS[self._device]  # A missing extra is named now.
 
-    def _open(self) -> Layer:
-        return Layer(self, self._apply)
-
-    def _apply(self, mode: Mode) -> None:
-        mode.device = None if self._device is CPU else self._device
+    def _open(self, frame: Frame) -> None:
+        default = None if self._device is CPU else self._device
+        frame.update = lambda old: Settings(old.rules, old.autocast, old.scope, default)
 
 
 class scope(Scope[None]):
@@ -154,25 +140,22 @@ class scope(Scope[None]):
             raise kind(f"scope: name must be a string that is not empty, not {shown(name)}.")
         self._name = name
 
-    def _open(self) -> Layer:
-        return Layer(self, self._apply)
+    def _open(self, frame: Frame) -> None:
+        frame.update = self._update
 
-    def _apply(self, mode: Mode) -> None:
-        mode.scope = f"{mode.scope}.{self._name}" if mode.scope else self._name
-
-
-Observer = Callable[[FrontendOpRunInfo], object]
+    def _update(self, old: Settings) -> Settings:
+        path = f"{old.scope}.{self._name}" if old.scope else self._name
+        return Settings(old.rules, old.autocast, path, old.device)
 
 
-def observing(callback: Observer, *stages: str) -> Callable[[Mode], None]:
-    """What a layer does to add an observer of some stages, or by default of all."""
-    names = frozenset(stages or [stage.__name__ for stage in STAGES])
+class _Observer(Interceptor):
+    stages = frozenset(stage.__name__ for stage in STAGES)
 
-    def apply(mode: Mode) -> None:
-        mode.observers += ((callback, names),)
-        mode.observed_stages |= names
+    def __init__(self, callback: Callable[[FrontendOpRunInfo], object]) -> None:
+        self._callback = callback
 
-    return apply
+    def after_stage(self, info: FrontendOpRunInfo) -> None:
+        self._callback(info)
 
 
 class observe(Scope[None]):
@@ -181,10 +164,10 @@ class observe(Scope[None]):
     No plan is replayed meanwhile, and the ops that the callback runs are not observed.
     """
 
-    def __init__(self, callback: Observer) -> None:
+    def __init__(self, callback: Callable[[FrontendOpRunInfo], object]) -> None:
         if not callable(callback):
             raise DispatchTypeError(f"observe: callback must be callable, not {shown(callback)}.")
         self._callback = callback
 
-    def _open(self) -> Layer:
-        return Layer(self, observing(self._callback))
+    def _open(self, frame: Frame) -> None:
+        frame.interceptor = _Observer(self._callback)

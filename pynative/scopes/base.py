@@ -3,40 +3,77 @@
 import abc
 import functools
 import inspect
-import sys
+import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from ops.errors import DispatchTypeError, reraise_if_from_signal, shown
-from pynative.mode import MODE, Layer, lift_to, pop, push
+from ops.errors import DispatchTypeError, shown
+from pynative.context import CONTEXT, Frame, Interceptor
+from pynative.scopes.frames import newest_frame_of, pop, push, unwind_to
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+class _NextEntry(threading.local):
+    frame: "Callable[[], Frame | None] | None" = None
+    """A weak reference to the frame of the ``with`` statement that is about to enter."""
+
+
+_next_entry = _NextEntry()
+
+
+class _InterruptSafeExit:
+    """An ``__exit__`` that ends its scope even if an interrupt arrives before its first line.
+
+    A ``with`` statement looks ``__exit__`` up just before it calls ``__enter__``, and holds the
+    bound method until the block is over. So the lookup makes the entry's frame, and gives a
+    callable whose release pops that frame, unless the call has finished.
+    """
+
+    def __get__(self, scope: "Scope[Any] | None", owner: type) -> Callable[..., None]:
+        if scope is None:  # As ``contextlib.ExitStack`` looks it up.
+            return lambda scope, *exception: _exit(Frame(scope), [], *exception)
+        frame, guards = Frame(scope), list[object]()
+        bound = functools.partial(_exit, frame, guards)
+        guards.append(weakref.ref(bound, lambda _: pop(frame)))
+        _next_entry.frame = weakref.ref(frame)
+        return bound
+
+
+def _exit(frame: Frame, guards: list[object], kind: object = None, *_: object) -> None:
+    entered = frame if frame.serial is not None else newest_frame_of(frame.owner)
+    if entered is not None:
+        pop(entered, is_abandoned=kind is GeneratorExit)
+    guards.clear()
 
 
 class Scope(abc.ABC, Generic[T]):
-    """The base of scopes. It keeps no state for an entry, so it can be nested or shared."""
-
-    _has_met_a_generator = False  # Until it has, leaving need not look at the caller's frame.
+    """The base of scopes. A scope keeps no state for an entry, so it can be nested or shared."""
 
     @abc.abstractmethod
-    def _open(self) -> Layer:
-        """The layer for one entry."""
+    def _open(self, frame: Frame) -> T:
+        """Fill in the frame of one entry, and give the value for ``with ... as``.
+
+        Add a cleanup to the frame before making the change that it undoes.
+        """
 
     def __enter__(self) -> T:
-        layer = self._open()
-        layer.generator = _calling_generator()
-        if layer.generator is not None:
-            self._has_met_a_generator = True
-        push(layer)
-        return layer.value  # type: ignore[no-any-return]
+        frame = _next_entry.frame and _next_entry.frame()
+        _next_entry.frame = None
+        if frame is None or frame.owner is not self:  # No ``with`` statement made this call.
+            frame = Frame(self)
+        value = self._open(frame)
+        push(frame)
+        return value
 
-    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        generator = _calling_generator() if self._has_met_a_generator else None
-        pop(self, generator, kind is GeneratorExit)
+    if TYPE_CHECKING:
+
+        def __exit__(self, *exception: object) -> None: ...
+
+    else:
+        __exit__ = _InterruptSafeExit()
 
     def __call__(self, function: F) -> F:
         """Cover the body of a function, a coroutine or a generator."""
@@ -56,14 +93,14 @@ class Scope(abc.ABC, Generic[T]):
         return cast(F, plain)
 
 
-def _calling_generator() -> int | None:
-    """The ``id`` of the frame that enters or leaves a scope, if that frame can be suspended."""
-    try:
-        frame = sys._getframe(2)
-    except ValueError as error:  # No Python code made the call, as when `atexit` did.
-        reraise_if_from_signal(error)
-        return None
-    return id(frame) if frame.f_code.co_flags & _SUSPENDS else None
+class intercepting(Scope[None]):
+    """Push an interceptor. If it is process-wide, it also sees every other thread's calls."""
+
+    def __init__(self, interceptor: Interceptor, *, is_process_wide: bool = False) -> None:
+        self._interceptor, self._is_process_wide = interceptor, is_process_wide
+
+    def _open(self, frame: Frame) -> None:
+        frame.interceptor, frame.is_process_wide = self._interceptor, self._is_process_wide
 
 
 def _covered_coroutine(scope: Scope[Any], function: Callable[..., Awaitable[Any]]) -> Any:
@@ -76,12 +113,18 @@ def _covered_coroutine(scope: Scope[Any], function: Callable[..., Awaitable[Any]
 
 def _covered_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        steps, body = function(*args, **kwargs), _Body(scope._open())
+        steps, body = function(*args, **kwargs), _Body(scope)
         resume, argument = steps.send, None
         try:
             while True:
-                with body:
+                callers_context = CONTEXT.get()
+                try:
+                    body.resume()
                     item = resume(argument)
+                finally:
+                    own_context = CONTEXT.get()
+                    CONTEXT.set(callers_context)  # First, as it runs no Python code.
+                    body.frames = unwind_to(callers_context, own_context)
                 try:
                     resume, argument = steps.send, (yield item)
                 except BaseException as thrown:  # GeneratorExit too: cleanup runs inside.
@@ -96,12 +139,18 @@ def _covered_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
 
 def _covered_async_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        steps, body = function(*args, **kwargs), _Body(scope._open())
+        steps, body = function(*args, **kwargs), _Body(scope)
         resume, argument = steps.asend, None
         try:
             while True:
-                with body:
+                callers_context = CONTEXT.get()
+                try:
+                    body.resume()
                     item = await resume(argument)
+                finally:
+                    own_context = CONTEXT.get()
+                    CONTEXT.set(callers_context)
+                    body.frames = unwind_to(callers_context, own_context)
                 try:
                     resume, argument = steps.asend, (yield item)
                 except BaseException as thrown:
@@ -137,16 +186,13 @@ _KINDS_OF_FUNCTION: dict[Callable[[object], bool], Callable[..., Any]] = {
 
 
 class _Body:
-    """A generator's scopes: laid over its caller's at each step, and lifted at each yield."""
+    """A generator's scopes, which are pushed over its caller's for each step."""
 
-    def __init__(self, layer: Layer) -> None:
-        self.layers = [layer]
-        self.close = layer.close or (lambda: None)
+    def __init__(self, scope: Scope[Any]) -> None:
+        frame = Frame(scope)
+        scope._open(frame)
+        self.frames, self.close = [frame], frame.close
 
-    def __enter__(self) -> None:
-        self.callers_mode = MODE.get()
-        for layer in self.layers:
-            push(layer)
-
-    def __exit__(self, *exception: object) -> None:
-        self.layers = lift_to(self.callers_mode)
+    def resume(self) -> None:
+        for frame in self.frames:
+            push(frame)

@@ -4,15 +4,15 @@ Torch's own autocast works the same way, so composite ops are cast just as they 
 kernels are registered only while some wrapped call needs them.
 """
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pynative.mode import Policy
+from pynative.events import Cleanups
+from pynative.settings import AutocastPolicy
 from pynative.torch import lists, private
 from pynative.torch.definitions import Schema, schema_for
 
@@ -65,13 +65,13 @@ def _arithmetic() -> frozenset[Schema]:
     )
 
 
-def name_in_rules(schema: Schema, policy: Policy) -> str:
+def name_in_rules(schema: Schema, policy: AutocastPolicy) -> str:
     """Return the op's name, or its alias if the policy's rules use the alias."""
     names = (schema.name, schema.stem, *lists.OUR_NAMES.get(schema.stem, ()))
     return next((each for each in names if each in policy.rules), schema.name)
 
 
-def _needed_for(policy: Policy) -> frozenset[Schema]:
+def _needed_for(policy: AutocastPolicy) -> frozenset[Schema]:
     needed = cuda_autocast_ops() | cpu_autocast_ops()
     if policy.level == "all" or policy.keep_float32:
         needed |= _arithmetic()
@@ -100,36 +100,36 @@ class AutocastKernels:
     def __init__(self, kernel: Callable[..., Any]) -> None:
         self._kernel = kernel
         self._lock = threading.Lock()
-        self._users = 0
+        self._threads: set[int] = set()
         self._libraries: list[Any] = []
         self._registered: set[Schema] = set()
 
-    @contextlib.contextmanager
-    def enabled(self) -> Iterator[None]:
-        """Include the key in this thread."""
+    def enable(self, cleanups: Cleanups) -> None:
+        """Include the key in this thread, until ``cleanups`` are called."""
+        cleanups.append(functools.partial(self._disable, threading.get_ident()))
         with self._lock:
-            self._users += 1
-        try:
-            with self._lock:
-                if not self._libraries:
-                    torch.autocast.__init__ = _init_as_with_a_gpu
-                    self._libraries += [torch.library.Library(x, "IMPL") for x in ("aten", "_")]
-                    self._libraries[1].fallback(torch.library.fallthrough_kernel, KEY.name)
-            private.set_included(KEY, True)
-            private.set_excluded(KEY, False)
-            yield
-        finally:
-            private.set_excluded(KEY, True)  # Autocast keys are excluded by default.
-            private.set_included(KEY, False)
-            with self._lock:
-                self._users -= 1
-                while self._libraries and not self._users:
-                    self._registered.clear()
-                    torch.autocast.__init__ = _original_init
-                    private.unregister(self._libraries.pop())
+            self._threads.add(threading.get_ident())
+            if not self._libraries:
+                torch.autocast.__init__ = _init_as_with_a_gpu
+                self._libraries += [torch.library.Library(x, "IMPL") for x in ("aten", "_")]
+                self._libraries[1].fallback(torch.library.fallthrough_kernel, KEY.name)
+        private.set_included(KEY, True)
+        private.set_excluded(KEY, False)
 
-    def register(self, policy: Policy) -> None:
-        """Register the kernels that a policy needs. Call this inside ``enabled``."""
+    def _disable(self, thread: int) -> None:
+        private.set_excluded(KEY, True)  # Autocast keys are excluded by default.
+        private.set_included(KEY, False)
+        with self._lock:
+            self._threads.discard(thread)
+            if not self._threads:
+                self._registered.clear()
+                torch.autocast.__init__ = _original_init
+                while self._libraries:
+                    private.unregister(self._libraries[-1])
+                    self._libraries.pop()
+
+    def register(self, policy: AutocastPolicy) -> None:
+        """Register the kernels that a policy needs. Call this after ``enable``."""
         with self._lock:
             for each in _needed_for(policy) - self._registered:
                 self._libraries[0].impl(each.func, functools.partial(self._kernel, each), KEY.name)

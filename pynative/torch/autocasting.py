@@ -1,15 +1,16 @@
 """``pn.autocast`` over torch's ops: the casts that CUDA's autocast would make, on the CPU."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ops.dtype import HALVES, Number, float32
 from ops.errors import DispatchValueError
-from pynative.mode import Policy, covering
+from pynative.events import Cleanups
 from pynative.pipeline.mixed_precision import decide
+from pynative.settings import AutocastPolicy, covering
 from pynative.torch import lists, private
 from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.definitions import Schema
@@ -27,21 +28,16 @@ MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
 """A function of a tensor, a torch dtype, the argument's name and the reason for the cast."""
 
 
-@contextlib.contextmanager
-def torch_flags_for(policy: Policy | None) -> Iterator[None]:
+def set_torch_flags(policy: AutocastPolicy | None, cleanups: Cleanups) -> None:
     """Set torch's autocast flags, so that a model can query autocast and turn it off."""
     dtype = policy.dtype if policy is not None and policy.dtype in HALVES else None
-    before = {x: (torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES}
-    try:
-        for device in before:
-            torch.set_autocast_enabled(device, dtype is not None)
-            if dtype is not None:
-                torch.set_autocast_dtype(device, TORCH_DTYPES[dtype])
-        yield
-    finally:
-        for device, (was_on, old_dtype) in before.items():
-            torch.set_autocast_enabled(device, was_on)
-            torch.set_autocast_dtype(device, old_dtype)
+    for device in _DEVICES:
+        was_on, old_dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        cleanups.append(functools.partial(torch.set_autocast_enabled, device, was_on))
+        cleanups.append(functools.partial(torch.set_autocast_dtype, device, old_dtype))
+        torch.set_autocast_enabled(device, dtype is not None)
+        if dtype is not None:
+            torch.set_autocast_dtype(device, TORCH_DTYPES[dtype])
 
 
 def call_with_casts(
@@ -80,7 +76,7 @@ def call_without_casts(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any
         return schema.func(*args, **kwargs)
 
 
-def _is_on(policy: Policy, site: OpSite) -> bool:
+def _is_on(policy: AutocastPolicy, site: OpSite) -> bool:
     """False in a backward pass, in an optimizer, and where the model turned autocast off."""
     if site.op_grad_info is not None or site.optimizer is not None:
         return False
@@ -97,7 +93,7 @@ def _names_dtype(schema: Schema, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _dtype_for(
-    schema: Schema, policy: Policy, scope: str, floats: list[torch.Tensor]
+    schema: Schema, policy: AutocastPolicy, scope: str, floats: list[torch.Tensor]
 ) -> tuple[Number | None, str]:
     """Return the dtype to cast the op's inputs to, if any, and the reason."""
     is_listed = schema in cuda_autocast_ops()

@@ -4,21 +4,24 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
 
 from ops.errors import DispatchTypeError, shown
-from pynative.mode import Layer, Mode, Policy, current_mode
+from ops.op_def import AnyOp
+from pynative.context import Frame, Interceptor, current_context, current_settings, emit
+from pynative.events import AutocastBegins, Cleanups, Event, TrackingLost
 from pynative.scopes.base import Scope
+from pynative.settings import AutocastPolicy
 from pynative.tensor import Tensor
 from pynative.torch import autocasting, lists, private, rollback
 from pynative.torch.autocast_key import AutocastKernels, cpu_autocast_ops
 from pynative.torch.calls import TorchCall
 from pynative.torch.casts import CastTracker
 from pynative.torch.definitions import Schema, schema_for
-from pynative.torch.escapes import EscapeReporter, notice_other_threads
+from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.sites import OpSite, SiteResolver, note_forward_call
 from pynative.torch.storages import tensors_in, why_not_followed
 
@@ -75,56 +78,73 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-@contextlib.contextmanager
-def bridged(model: torch.nn.Module | None) -> Iterator[None]:
+class bridged(Scope[None]):
     """Intercept this thread's torch ops. Nested wrapped calls share one bridge."""
-    with contextlib.ExitStack() as stack:
-        bridge, mode = _this_thread.bridge, current_mode()
-        if bridge is None:
-            bridge = Bridge(stack)
-        if model is not None:
-            bridge.sites.add_model(model)
-        rollback.save_generator()
-        if mode.watchers and not bridge.is_watching:
-            stack.callback(setattr, bridge, "is_watching", False)
-            bridge.is_watching = True
-            stack.enter_context(bridge.escapes)
-            stack.enter_context(notice_other_threads(mode))
-        if mode.bridge is not bridge:
-            if mode.policy is not None:
-                stack.callback(bridge.enter_autocast(mode.policy))
-            stack.enter_context(_Bridging(bridge))
-        yield
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        self._model = model
+
+    def _open(self, frame: Frame) -> None:
+        bridge = _this_thread.bridge or Bridge(frame.cleanups)
+        if self._model is not None:
+            bridge.sites.add_model(self._model)
+        rollback.announce_generator()
+        if wants_reads():
+            bridge.escapes.start(frame.cleanups)
+        if not is_in_wrapped_call():
+            frame.interceptor = _AutocastListener(bridge)
+            if (policy := current_settings().autocast) is not None:
+                bridge.enter_autocast(policy, frame.cleanups)
 
 
-class _Bridging(Scope[None]):
-    """Lets an ``autocast`` that opens inside find the bridge."""
+class _AutocastListener(Interceptor):
+    """Applies to torch each ``autocast`` that opens inside a wrapped call."""
+
+    sees_external_ops = False
 
     def __init__(self, bridge: "Bridge") -> None:
-        self._bridge = bridge
+        self.bridge = bridge
 
-    def _open(self) -> Layer:
-        return Layer(self, lambda mode: setattr(mode, "bridge", self._bridge))
+    def intercepts(self, op: AnyOp) -> bool:
+        return False
+
+    def event(self, event: Event) -> None:
+        # Another thread may have inherited the scopes, but it has not inherited the bridge.
+        if isinstance(event, AutocastBegins) and _this_thread.bridge is self.bridge:
+            self.bridge.enter_autocast(event.policy, event.cleanups)
+
+
+def is_in_wrapped_call() -> bool:
+    """Whether the current scopes are inside a wrapped call of this thread."""
+    return any(
+        isinstance(each, _AutocastListener) and each.bridge is _this_thread.bridge
+        for each in current_context().stack.interceptors
+    )
+
+
+def _is_observed() -> bool:
+    """Whether any interceptor may want torch's ops."""
+    interceptors = current_context().stack.in_force().interceptors
+    return any(each.sees_external_ops for each in interceptors)
 
 
 class Bridge(private.TorchDispatchMode):
-    """One thread's outermost wrapped call. Closing ``stack`` undoes all its changes to torch."""
+    """One thread's outermost wrapped call. ``cleanups`` undo all of its changes to torch."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, stack: contextlib.ExitStack) -> None:
+    def __init__(self, cleanups: Cleanups) -> None:
         super().__init__()
         self.sites = SiteResolver()
         self.escapes = EscapeReporter(self.sites.name_of)
-        self.is_watching = False
         self._casts = CastTracker(self.sites.name_of, self._show_cast)
-        self._stack = stack
+        self._cleanups = cleanups
         self._has_key = False
         self._enclosing_op: tuple[Schema, OpSite] | None = None
         """The op on autocast's lists whose inner ops are running."""
         self._next_node = private.next_node_number()
         """Autograd's node count at the last check. The count changes when an op creates a node."""
-        stack.callback(self._close, private.count_dispatch_modes())
+        cleanups.append(functools.partial(self._close, private.count_dispatch_modes()))
         _this_thread.bridge = self
         private.push_dispatch_mode(self)
 
@@ -138,27 +158,22 @@ class Bridge(private.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch would import its compiler, which takes seconds.
 
-    def enter_autocast(self, policy: Policy | None) -> Callable[[], None]:
-        """Apply an ``autocast`` to torch's ops, and return a function that ends it."""
-        stack = contextlib.ExitStack()
-        if _this_thread.bridge is not self:  # This thread inherited the scopes but not the bridge.
-            return stack.close
+    def enter_autocast(self, policy: AutocastPolicy | None, cleanups: Cleanups) -> None:
+        """Apply an ``autocast`` to torch's ops, until ``cleanups`` are called."""
         if policy is not None:
             if not self._has_key:  # The key stays on, as a checkpoint may rerun a forward pass.
-                self._stack.enter_context(_KERNELS.enabled())
+                _KERNELS.enable(self._cleanups)
                 self._has_key = True
             _KERNELS.register(policy)
-        stack.callback(self._casts.release)
-        stack.enter_context(autocasting.torch_flags_for(policy))
-        return stack.close
+        cleanups.append(self._casts.release)
+        autocasting.set_torch_flags(policy, cleanups)
 
     def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an op that autocast may cast."""
-        mode, outer = current_mode(), self._enclosing_op
-        site = self.sites.here(mode)
+        site, is_observed, outer = self.sites.here(), _is_observed(), self._enclosing_op
 
         def make_cast(tensor: torch.Tensor, dtype: Any, name: str, reason: str) -> Any:
-            cast = self._casts.make(tensor, dtype, reason, is_observed=bool(mode.observers))
+            cast = self._casts.make(tensor, dtype, reason, is_observed)
             self._note_node(site, schema.name, name)
             return cast
 
@@ -166,7 +181,7 @@ class Bridge(private.TorchDispatchMode):
             self._enclosing_op = schema, site
             with private.without_function_modes():
                 result = autocasting.call_with_casts(schema, args, kwargs, site, make_cast)
-                if mode.observers:
+                if is_observed:
                     self._casts.before_return(tensors_in(result))
             return result
         finally:
@@ -178,15 +193,14 @@ class Bridge(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if self._casts.is_casting:
             return func(*args, **kwargs)
-        mode = current_mode()
         with private.without_function_modes():
             if not isinstance(func, private.OpOverload):
-                self._report_gap(mode, f"{func} runs ops of its own", [*args, *kwargs.values()])
+                self._report_gap(f"{func} runs ops of its own", [*args, *kwargs.values()])
                 return func(*args, **kwargs)
             schema = schema_for(func)
             if schema.is_composite and not any(map(why_not_followed, tensors_in(args))):
                 return self._decompose(schema, args, kwargs)
-            return self._call(schema, args, kwargs, mode)
+            return self._call(schema, args, kwargs)
 
     def _decompose(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Decompose a composite op for autocast. Such ops arrive whole only in inference mode."""
@@ -198,27 +212,28 @@ class Bridge(private.TorchDispatchMode):
         finally:
             private.pop_dispatch_mode(None)
 
-    def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any], mode: Mode) -> Any:
+    def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         kernel = self._kernel_for(schema, args, kwargs)
         values = schema.bind(args, kwargs)
         if schema.stem.startswith("resize"):  # A resize may move the values, which ends tracking.
             self._casts.before_write(args[:1])
-            self.escapes.read(mode, args[0])
+            self.escapes.read(args[0])
         elif written := schema.written_in(values):
             self._casts.before_write(tensors_in([values[i] for i in written]))
 
+        is_observed = _is_observed()
         has_new_node = private.next_node_number() != self._next_node
-        if not has_new_node and not mode.observers:
+        if not has_new_node and not is_observed:
             return kernel()
-        site = self._enclosing_op[1] if self._enclosing_op else self.sites.here(mode)
+        site = self._enclosing_op[1] if self._enclosing_op else self.sites.here()
         part_of = self._enclosing_op[0].name if self._enclosing_op else None
         if has_new_node:
             self._note_forward(schema, values, site, part_of)
-        if not mode.observers:
+        if not is_observed:
             return kernel()
         self._note_training_state(site)
         call = TorchCall(schema, values, kernel, self.sites.name_of)
-        return self._observed(call, mode, site, part_of)
+        return self._observed(call, site, part_of)
 
     def _kernel_for(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
         if self._has_key and schema.stem in lists.PRODUCTS:
@@ -228,24 +243,24 @@ class Bridge(private.TorchDispatchMode):
             return functools.partial(autocasting.run_under_autocast, kernel)
         return kernel
 
-    def _observed(self, call: TorchCall, mode: Mode, site: OpSite, part_of: str | None) -> Any:
+    def _observed(self, call: TorchCall, site: OpSite, part_of: str | None) -> Any:
         schema, values = call.schema, call.values
-        if not self._can_follow(schema, values, mode):
+        if not self._can_follow(schema, values):
             return call.kernel()
         if schema.is_view and self._casts.is_hidden_cast(values[0]):
             return call.kernel()
-        result = call.run(mode, site, part_of)
-        if not self._can_follow(schema, [result], mode):
-            self.escapes.read(mode, values)
+        result = call.run(site, part_of)
+        if not self._can_follow(schema, [result]):
+            self.escapes.read(values)
         return result
 
     def _note_training_state(self, site: OpSite) -> None:
         node = private.running_node()
         if hasattr(node, "variable"):  # This node stores a leaf's gradient.
             self.escapes.leaves[id(node.variable)] = node.variable
-            rollback.save_gradient(node.variable)
+            rollback.announce_gradient(node.variable)
         if site.optimizer is not None:
-            rollback.save_optimizer(site.optimizer)
+            rollback.announce_optimizer(site.optimizer)
 
     def _note_forward(
         self, schema: Schema, values: list[Any], site: OpSite, part_of: str | None
@@ -264,25 +279,24 @@ class Bridge(private.TorchDispatchMode):
             self._next_node = private.next_node_number()
             note_forward_call(site, op_name, arg)
 
-    def _can_follow(self, schema: Schema, values: list[Any], mode: Mode) -> bool:
+    def _can_follow(self, schema: Schema, values: list[Any]) -> bool:
         """Whether the tensors can be tracked. If not, torch runs the op and an audit has a gap."""
         tensors = list(tensors_in(values))
         unfollowed = [(each, why) for each in tensors if (why := why_not_followed(each))]
         if why := next((why for each, why in unfollowed if not each.is_meta), None):
-            self._report_gap(mode, f"{schema.name} works on {why}", tensors)
+            self._report_gap(f"{schema.name} works on {why}", tensors)
         return not unfollowed
 
-    def _report_gap(self, mode: Mode, reason: str, inputs: list[Any]) -> None:
-        for watcher in mode.watchers:
-            watcher.lost(reason)
-        self.escapes.read(mode, inputs)
+    def _report_gap(self, reason: str, inputs: list[Any]) -> None:
+        emit(TrackingLost(reason))
+        self.escapes.read(inputs)
 
     def _show_cast(self, source: Tensor, cast: torch.Tensor) -> None:
-        mode, schema = current_mode(), schema_for(torch.ops.aten._to_copy.default)
-        if mode.observers:
+        if _is_observed():
+            schema = schema_for(torch.ops.aten._to_copy.default)
             values = schema.bind([source], {"dtype": cast.dtype})
             call = TorchCall(schema, values, lambda: cast, self.sites.name_of)
-            call.run(mode, self.sites.here(mode), None)
+            call.run(self.sites.here(), None)
 
 
 @private.never_compiled

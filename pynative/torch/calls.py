@@ -1,4 +1,4 @@
-"""Takes one of torch's ops through the five stages, for its observers.
+"""Takes one of torch's ops through the five stages, for the interceptors that want it.
 
 Torch has made the casts and will check the arguments, so the stages only record its decisions. They
 never reject a call, and the caller gets torch's own result.
@@ -11,30 +11,34 @@ from typing import Any
 import attrs
 import torch
 
+from ops.binding import bind
 from ops.dtype import Number
 from ops.errors import DispatchError
 from ops.out_type import OPEN_TUPLE, TENSOR
 from ops.promotion import RULE_SETS
 from pynative import pipeline
-from pynative.backend.kept_casts import Master
-from pynative.mode import Mode
+from pynative.context import current_context, intercept
 from pynative.pipeline.implicit_cast import implicit_cast
 from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast as our_signature_cast
 from pynative.run_info import FrontendOpRunInfo
+from pynative.settings import Settings
 from pynative.tensor import Tensor
 from pynative.torch.definitions import Schema, op_for, outputs_in
 from pynative.torch.sites import OpSite
 from pynative.torch.storages import (
+    CAST_OF,
     OUR_DTYPES,
+    PARAMETERS,
     source_view,
-    storage_info_of,
     tensor_over,
     tensors_in,
+    torch_storage_of,
     why_not_followed,
 )
+from pynative.tree import tree_map
 
-_TORCH_RULES = Mode(rules=RULE_SETS["torch"])
+_TORCH_RULES = Settings(rules=RULE_SETS["torch"])
 
 NameOf = Callable[[torch.Tensor], str | None]
 
@@ -42,9 +46,9 @@ NameOf = Callable[[torch.Tensor], str | None]
 def operand_for(tensor: torch.Tensor, name_of: NameOf) -> Tensor:
     """Return a pynative Tensor for a torch tensor, and register a Parameter's storage."""
     if isinstance(tensor, torch.nn.Parameter):
-        info = storage_info_of(tensor)
-        info.master = info.master or Master(info.root, None)
-        info.master.name = name_of(tensor) or info.master.name
+        storage = torch_storage_of(tensor)
+        PARAMETERS.add(storage)
+        storage.name = name_of(tensor) or storage.name
     return tensor_over(tensor)
 
 
@@ -60,71 +64,75 @@ class TorchCall:
     _casts: dict[int, tuple[Number, str]] = attrs.Factory(dict)
     """The dtype that autocast gave each input, and the reason, by the ``id`` of the Tensor."""
 
-    def run(self, mode: Mode, site: OpSite, part_of: str | None) -> Any:
+    def run(self, site: OpSite, part_of: str | None) -> Any:
         """Take the call through the stages."""
         op = op_for(self.schema, self.values, part_of)
+        context = current_context()
+        if context.stack.chain_for(op) is None:
+            return self.kernel()
         given = [
-            self._input(value) if arg.input else _attribute(value)
+            tree_map(self._input, tuple(value) if type(value) is list else value)
+            if arg.input
+            else tree_map(_attribute, value)
             for arg, value in zip(op.args, self.values, strict=True)
         ]
         args, kwargs = op.arrange(given)
-        info = pipeline.begin(op, tuple(args), kwargs, mode, site.location)
+        info = pipeline.begin(op, tuple(args), kwargs, context, site.location)
         info.scope, info.rules, info.op_grad_info = site.scope, "torch", site.op_grad_info
         stages = (implicit_cast, self.mixed_precision, signature_cast, predict, self.execute)
-        pipeline.run(info, mode, stages)
-        if not op.view:
-            for theirs, ours in zip(self._outputs(info), info.outputs, strict=True):
-                storage_info_of(theirs).origin = ours._origin
+        pipeline.run(info, context, stages)
         return self.result
 
     def _input(self, value: Any) -> Any:
         """Convert an input. Autocast's copy of a tensor appears as the original plus a cast."""
-        if isinstance(value, list | tuple):
-            return tuple(map(self._input, value))
         if not isinstance(value, torch.Tensor):
             return value
-        cast_of = storage_info_of(value).cast_of
+        cast_of = CAST_OF.get(torch_storage_of(value))
         if cast_of is None:
             return operand_for(value, self.name_of)
         source = source_view(value, cast_of.source)
         self._casts[id(source)] = cast_of.dtype, cast_of.reason
         return source
 
-    def mixed_precision(self, info: FrontendOpRunInfo, mode: Mode) -> None:
+    def mixed_precision(self, info: FrontendOpRunInfo, settings: Settings) -> None:
         """Record the casts that were made above autograd."""
         for operand in info.operands:
             if cast := self._casts.get(id(operand.value)):
                 info.cast(operand, "mixed_precision", *cast)
 
-    def execute(self, info: FrontendOpRunInfo, mode: Mode) -> None:
-        """Run torch's kernel on torch's tensors."""
+    def execute(self, info: FrontendOpRunInfo, settings: Settings) -> None:
+        """Pass the call through the interceptors, to torch's kernel."""
+        values = bind(info.op_def, info.args, info.kwargs)
+        intercept(info.op_def, values, lambda: self._run_kernel(info), info=info)
+
+    def _run_kernel(self, info: FrontendOpRunInfo) -> Any:
         self.result = self.kernel()
         written = [each for each in info.operands if each.input_rule.write]
         targets = tensors_in([self.values[i] for i in info.op_def.written_positions])
         for operand, target in zip(written, targets, strict=True):
             operand.value = tensor_over(target)  # An `out=` may have been resized.
-            if operand.value._master is not None:
-                operand.value._master.note_write()
+            if operand.value._storage is not None:
+                operand.value._storage.note_write()
         info.outputs = tuple(map(tensor_over, self._outputs(info)))
         info.out_specs = tuple(each.spec for each in info.outputs)
         is_one = len(info.outputs) == 1
         info.out_type = TENSOR if is_one else OPEN_TUPLE if info.outputs else None
         info.result = info.outputs[0] if is_one else info.outputs or None
+        info.stage = "execute"
+        return info.result
 
     def _outputs(self, info: FrontendOpRunInfo) -> list[torch.Tensor]:
         written = [self.values[i] for i in info.op_def.written_positions]
         return [each for each in outputs_in(self.result, written) if not why_not_followed(each)]
 
 
-def signature_cast(info: FrontendOpRunInfo, mode: Mode) -> None:
+def signature_cast(info: FrontendOpRunInfo, settings: Settings) -> None:
     """Record the promotion that torch's kernel will make, if the kernel accepts the dtypes."""
     with contextlib.suppress(DispatchError):
         our_signature_cast(info, _TORCH_RULES)
 
 
 def _attribute(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_attribute, value))
     if isinstance(value, torch.Tensor):  # An empty `out=`.
         return OUR_DTYPES[value.dtype]
     return OUR_DTYPES.get(value, value) if isinstance(value, torch.dtype) else value

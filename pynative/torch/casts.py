@@ -11,15 +11,16 @@ from typing import Any
 
 import torch
 
+from pynative.storage import Storage
 from pynative.tensor import Tensor
 from pynative.torch.calls import NameOf, operand_for
 from pynative.torch.storages import (
+    CAST_OF,
     OUR_DTYPES,
     TORCH_DTYPES,
     CastOf,
-    StorageInfo,
-    find_storage_info,
-    storage_info_of,
+    find_torch_storage,
+    torch_storage_of,
     why_not_followed,
 )
 
@@ -32,7 +33,7 @@ class CastTracker:
         self.is_casting = False
         self._cached: dict[int, dict[object, tuple[Any, ...]]] = {}
         """Parameters' casts, by storage and use. An entry keeps alive the objects in its keys."""
-        self._copies: weakref.WeakKeyDictionary[StorageInfo, weakref.WeakSet[StorageInfo]]
+        self._copies: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Storage]]
         self._copies = weakref.WeakKeyDictionary()
 
     def make(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
@@ -56,18 +57,16 @@ class CastTracker:
             cast = tensor.to(dtype)
         if is_observed:
             source = operand_for(tensor, self._name_of)
-            if source._master is not None and source._master.name:
-                reason = f"Parameter {source._master.name!r}, {reason}"
-            storage_info_of(cast).cast_of = CastOf(source, OUR_DTYPES[dtype], reason)
-            self._copies.setdefault(storage_info_of(tensor), weakref.WeakSet()).add(
-                storage_info_of(cast)
-            )
+            if source._storage is not None and source._storage.name:
+                reason = f"Parameter {source._storage.name!r}, {reason}"
+            storage = torch_storage_of(cast)
+            CAST_OF[storage] = CastOf(source, OUR_DTYPES[dtype], reason)
+            self._copies.setdefault(torch_storage_of(tensor), weakref.WeakSet()).add(storage)
         return cast
 
     def is_hidden_cast(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor is a cast, or a view of one, that run-infos show as its source."""
-        info = find_storage_info(tensor)
-        return info is not None and info.cast_of is not None
+        return find_torch_storage(tensor) in CAST_OF
 
     def before_write(self, targets: Iterable[torch.Tensor]) -> None:
         """Unlink a cast from its source when either is about to be written."""
@@ -75,24 +74,25 @@ class CastTracker:
             if why_not_followed(target):
                 continue
             self._cached.pop(id(target.untyped_storage()), None)
-            if info := find_storage_info(target):
-                for each in [info, *self._copies.pop(info, ())]:
+            if storage := find_torch_storage(target):
+                for each in [storage, *self._copies.pop(storage, ())]:
                     self._detach_from_source(each)
 
     def before_return(self, tensors: Iterable[torch.Tensor]) -> None:
         """Unlink the casts that an op returns, since the user's code now holds them as tensors."""
         for tensor in tensors:
-            if not why_not_followed(tensor) and (info := find_storage_info(tensor)):
-                self._detach_from_source(info)
+            if not why_not_followed(tensor) and (storage := find_torch_storage(tensor)):
+                self._detach_from_source(storage)
 
-    def _detach_from_source(self, info: StorageInfo) -> None:
-        cast_of, info.cast_of, storage = info.cast_of, None, info.storage()
-        if cast_of is not None and storage is not None:
+    def _detach_from_source(self, storage: Storage) -> None:
+        cast_of = CAST_OF.pop(storage, None)
+        theirs = None if storage.owner is None else storage.owner.handle()
+        if cast_of is not None and theirs is not None:
             data = cast_of.source._data
             strides = [each // data.itemsize for each in data.strides]
             with self._hidden():
                 cast = torch.empty(0, dtype=TORCH_DTYPES[cast_of.dtype], device="cpu")
-                cast.set_(storage, 0, data.shape, strides)
+                cast.set_(theirs, 0, data.shape, strides)
             self._show(cast_of.source, cast)
 
     @contextlib.contextmanager

@@ -13,8 +13,10 @@ import torch
 from ops.args import MAIN_GROUP, REQUIRED, Arg, AutocastRule, Input
 from ops.dtype import Number
 from ops.op_def import AnyOp, OpDef
+from ops.tags import Tags
 from pynative.torch import lists, private
 from pynative.torch.storages import TORCH_DTYPES, as_torch, tensor_over, tensors_in
+from pynative.tree import tree_map
 
 _BOUNDS = ("min", "max", "min_val", "max_val")
 _NOT_PROMOTED = ("condition", "mask")
@@ -105,10 +107,20 @@ def _definition(
     aliases = [plain, f"aten.{plain}", *lists.OUR_NAMES.get(stem, ())] if stem else []
     if part_of is not None and not schema.is_view:
         aliases += [part_of, part_of.removeprefix("aten.")]
-    return OpDef.of_library(
+    # A custom op's kernel is unknown, and an op that both samples and computes cannot be rerun.
+    is_known = stem not in ("", *lists.FUSED) and (not is_random or stem in lists.RANDOM_SAMPLERS)
+    tags = Tags(
+        prevalidated=True,
+        standard_name=is_known,
+        reproducible=is_known,
+        external=True,
+        part_of=part_of,
+    )
+    return OpDef.with_tags(
         schema.name,
         args,
         functools.partial(_run_on_arrays, schema, written, fresh),
+        tags=tags,
         returns=Any,
         aliases=[each for each in dict.fromkeys(aliases) if each != schema.name],
         promote="compare" if stem in lists.COMPARISONS else "same",
@@ -117,10 +129,6 @@ def _definition(
         view=schema.is_view,
         random=is_random or stem in lists.UNINITIALIZED,
         doc=str(private.schema_of(schema.func)),
-        is_torch=True,
-        part_of=part_of,
-        # A custom op's kernel is unknown, and an op that both samples and computes cannot be rerun.
-        trusted=stem not in ("", *lists.FUSED) and (not is_random or stem in lists.RANDOM_SAMPLERS),
     )
 
 
@@ -169,9 +177,9 @@ def _run_on_arrays(
     schema: Schema, written: tuple[int, ...], fresh: tuple[int, ...], /, *args: Any, **kwargs: Any
 ) -> list[Any]:
     """Run the kernel on NumPy arrays, as an audit does for its shadow runs."""
-    values = list(map(_for_torch, [*args, *kwargs.values()]))
-    for i in fresh:
-        values[i] = _new_out(values[i])
+    values = tree_map(_for_torch, [*args, *kwargs.values()])
+    for i in fresh:  # In a run-info, an empty `out=` is its dtype.
+        values[i] = tree_map(lambda dtype: torch.empty(0, dtype=dtype), values[i])
     keywords = {
         each.name: value
         for each, value in zip(schema.arguments[len(args) :], values[len(args) :], strict=True)
@@ -185,11 +193,4 @@ def _run_on_arrays(
 def _for_torch(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return as_torch(value)
-    if isinstance(value, list | tuple):
-        return list(map(_for_torch, value))
     return TORCH_DTYPES[value] if isinstance(value, Number) else value
-
-
-def _new_out(dtype: Any) -> Any:
-    """Create an empty ``out=`` tensor from the dtype that represents it in a run-info."""
-    return list(map(_new_out, dtype)) if isinstance(dtype, list) else torch.empty(0, dtype=dtype)

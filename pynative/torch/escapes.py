@@ -1,5 +1,6 @@
-"""Tells an audit about events that reach no ATen op: reads from Python, and backward passes."""
+"""The uses of tensors that reach no ATen op: reads from Python, and backward passes."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from pynative.mode import Mode, current_mode
-from pynative.tensor import Tensor
+from pynative.context import current_context, emit, intercept, run_in
+from pynative.events import BackwardBegins, BackwardEnds, Cleanups, DataReplaced, TrackingLost
+from pynative.tensor import COPY, READ, ReadKind, Tensor
 from pynative.torch import private
 from pynative.torch.calls import NameOf, operand_for
 from pynative.torch.storages import TORCH_HALVES, tensors_in, why_not_followed
@@ -21,51 +23,67 @@ _BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 
 
+def wants_reads() -> bool:
+    """Whether an interceptor, such as an audit, wants to see reads of torch's tensors."""
+    chain = current_context().stack.chain_for(READ)
+    return chain is not None and any(each.sees_external_ops for each in chain.interceptors)
+
+
 class EscapeReporter(TorchFunctionMode):
-    """Notifies the watchers. As a side effect, transformer layers avoid their fused path."""
+    """Shows such uses to interceptors. It also keeps transformer layers off their fused path."""
 
     def __init__(self, name_of: NameOf) -> None:
         super().__init__()
         self._name_of = name_of
+        self._is_started = False
         self.leaves: dict[int, torch.Tensor] = {}
         """The tensors whose ``grad`` the running backward pass has stored."""
+
+    def start(self, cleanups: Cleanups) -> None:
+        """Report until ``cleanups`` are called, unless an outer wrapped call has started to."""
+        if not self._is_started:
+            cleanups.append(functools.partial(self._stop, private.count_function_modes()))
+            self._is_started = True
+            self.__enter__()
+            cleanups.append(_notice_other_threads().remove)
+
+    def _stop(self, modes_before: int) -> None:
+        while private.count_function_modes() > modes_before:
+            private.pop_function_mode()
+        self._is_started = False
 
     @private.never_compiled
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, mode = kwargs or {}, current_mode()
-        if not mode.watchers:
+        kwargs = kwargs or {}
+        if not wants_reads():
             return func(*args, **kwargs)
         if func in _BACKWARD_PASSES:
-            return self._backward(mode, func, types, args, kwargs)
+            return self._backward(func, types, args, kwargs)
         if func in _FROM_DATA:
-            return self._from_data(mode, func, args, kwargs)
+            return self._from_data(func, args, kwargs)
         if func in _READS or func in _EXPORTS:
-            self.read(mode, args[0], is_exported=func in _EXPORTS)
+            self.read(args[0], ReadKind.EXPORT if func in _EXPORTS else ReadKind.PYTHON)
         elif (
             func is _T.__setitem__
             and args[0].dtype in TORCH_HALVES
             and type(args[2]) in (int, float)
         ):
             options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch makes this tensor too.
-            args = (*args[:2], self._from_data(mode, torch.tensor, args[2:], options))
+            args = (*args[:2], self._from_data(torch.tensor, args[2:], options))
         elif func == _T.data.__set__ and len(pair := self._our_tensors(args)) == 2:
-            for watcher in mode.watchers:
-                watcher.replaced(*pair)
+            emit(DataReplaced(*pair))
         elif func is _T.__int__ and args[0].is_floating_point() and args[0].numel() == 1:
-            for watcher in mode.watchers:
-                for tensor in self._our_tensors(args[0]):
-                    watcher.truncated(tensor)
+            self.read(args[0], ReadKind.INTEGER)
         return func(*args, **kwargs)
 
-    def read(self, mode: Mode, tensors: Any, is_exported: bool = False) -> None:
+    def read(self, tensors: Any, kind: ReadKind = ReadKind.PYTHON) -> None:
         """Report that the values of some tensors are read outside any op."""
-        for watcher in mode.watchers:
-            for tensor in self._our_tensors(tensors):
-                watcher.read(tensor, is_exported)
+        for tensor in self._our_tensors(tensors) if wants_reads() else ():
+            tensor._buffer(kind)
 
-    def _from_data(self, mode: Mode, func: Any, args: Any, kwargs: Any) -> Any:
+    def _from_data(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Track a tensor built from data. Torch reads lists and rounds numbers before any op."""
         given = args[1:] if func is _T.new_tensor else args
         data = given[0] if given else kwargs.get("data", kwargs.get("obj"))
@@ -73,16 +91,13 @@ class EscapeReporter(TorchFunctionMode):
         if not isinstance(data, int | float | list | tuple | range):
             return result
         if list(tensors_in(data)):
-            self.read(mode, data)
-        elif result.dtype in TORCH_HALVES:
-            for watcher in mode.watchers:
-                for tensor in self._our_tensors(result):
-                    watcher.copied(data, tensor)
+            self.read(data)
+        elif result.dtype in TORCH_HALVES and (ours := self._our_tensors(result)):
+            intercept(COPY, (data, None), lambda: ours[0])
         return result
 
-    def _backward(self, mode: Mode, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        for watcher in mode.watchers:
-            watcher.backward_begins(self._our_tensors([kwargs.get(each) for each in _SEEDS]))
+    def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        emit(BackwardBegins(self._our_tensors([kwargs.get(each) for each in _SEEDS])))
         with self:  # A hook or a custom backward may read values too.
             result = private.redispatch_function(func, types, args, kwargs)
         if private.running_node() is not None:  # This pass is nested in another backward pass.
@@ -91,8 +106,7 @@ class EscapeReporter(TorchFunctionMode):
         if func is torch.autograd.grad and isinstance(result, tuple):
             pairs += zip(args[1], result, strict=False)
         self.leaves.clear()
-        for watcher in mode.watchers:
-            watcher.backward_ends(self._by_layer(pairs))
+        emit(BackwardEnds(self._by_layer(pairs)))
         return result
 
     def _by_layer(self, pairs: list[tuple[Any, Any]]) -> list[list[Tensor]]:
@@ -110,16 +124,16 @@ class EscapeReporter(TorchFunctionMode):
             return [operand_for(each, self._name_of) for each in followed]
 
 
-def notice_other_threads(mode: Mode) -> Any:
+def _notice_other_threads() -> Any:
     """Add a global hook that reports 16-bit modules in other threads, and return its handle."""
-    ours = threading.current_thread()
+    ours, context = threading.current_thread(), current_context()
 
     def hook(module: torch.nn.Module, args: Any, result: Any) -> None:
         thread = threading.current_thread()
-        if thread is ours or current_mode().watchers:
+        if thread is ours or wants_reads():
             return
         if any(each.dtype in TORCH_HALVES for each in tensors_in(result)):
-            for watcher in mode.watchers:
-                watcher.lost(f"a module ran in 16 bits in the thread {thread.name!r}")
+            reason = f"a module ran in 16 bits in the thread {thread.name!r}"
+            run_in(context, emit, TrackingLost(reason))
 
     return torch.nn.modules.module.register_module_forward_hook(hook)

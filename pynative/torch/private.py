@@ -26,6 +26,8 @@ TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
 pop_dispatch_mode = _find("torch._C:_pop_torch_dispatch_stack")
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+pop_function_mode = _find("torch._C:_pop_torch_function_stack")
+count_function_modes = _find("torch._C:_len_torch_function_stack")
 without_function_modes = _find("torch._C:DisableTorchFunction")
 redispatch_function = _find("torch.overrides:redispatch_function")
 

@@ -1,29 +1,35 @@
-"""Saves what a tuner's trial changes in torch, other than tensors' values, for the rollback."""
+"""Announces the changes to torch that are not writes by ops, so that the tuner can undo them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from pynative.foreign import UNDO
+from pynative.context import emit
+from pynative.events import StateWillChange
 
 
-def save_generator() -> None:
-    """Save the random state, so that every trial draws the same dropout masks."""
-    if (undo := UNDO.get()) is not None and "generator" not in undo:
-        undo["generator"] = functools.partial(torch.set_rng_state, torch.get_rng_state())
+def announce_generator() -> None:
+    """The random state is restored so that every trial draws the same dropout masks."""
+    emit(StateWillChange("generator", _save_generator))
 
 
-def save_gradient(leaf: torch.Tensor) -> None:
-    """Save a leaf's gradient, before a backward pass stores a new one."""
-    if (undo := UNDO.get()) is not None and id(leaf) not in undo:
-        undo[id(leaf)] = functools.partial(setattr, leaf, "grad", leaf.grad)
+def announce_gradient(leaf: torch.Tensor) -> None:
+    """A backward pass is about to store a leaf's gradient."""
+    emit(StateWillChange(id(leaf), lambda: functools.partial(setattr, leaf, "grad", leaf.grad)))
 
 
-def save_optimizer(optimizer: Any) -> None:
-    """Save an optimizer's state and settings, at the first op of its step."""
-    if (undo := UNDO.get()) is None or id(optimizer) in undo:
-        return
+def announce_optimizer(optimizer: Any) -> None:
+    """An optimizer is taking a step."""
+    emit(StateWillChange(id(optimizer), functools.partial(_save_optimizer, optimizer)))
+
+
+def _save_generator() -> Callable[[], object]:
+    return functools.partial(torch.set_rng_state, torch.get_rng_state())
+
+
+def _save_optimizer(optimizer: Any) -> Callable[[], object]:
     before = {weight: dict(state) for weight, state in optimizer.state.items() if state}
     groups = [dict(each) for each in optimizer.param_groups]  # A scheduler changes these.
 
@@ -33,4 +39,4 @@ def save_optimizer(optimizer: Any) -> None:
         optimizer.state.clear()
         optimizer.state.update(before)
 
-    undo[id(optimizer)] = restore
+    return restore

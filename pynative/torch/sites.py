@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from pynative.call_site import is_library
-from pynative.mode import Mode, Policy
+from pynative.context import current_settings
 from pynative.run_info import Location, OpGradInfo
+from pynative.settings import AutocastPolicy, Settings
 from pynative.torch import private
 
 _NODES_KEPT = 2**16
@@ -26,7 +27,7 @@ class OpSite(NamedTuple):
 
     scope: str
     location: Location
-    policy: Policy | None
+    policy: AutocastPolicy | None
     """The current autocast. A forward pass that a checkpoint repeats keeps its first policy."""
     op_grad_info: OpGradInfo | None = None
     optimizer: Any = None
@@ -37,7 +38,7 @@ class _ForwardCalls(threading.local):
     """Forward calls, by the number of the autograd node that each created in this thread."""
 
     def __init__(self) -> None:
-        self.by_node: OrderedDict[int, tuple[OpGradInfo, Policy | None]] = OrderedDict()
+        self.by_node: OrderedDict[int, tuple[OpGradInfo, AutocastPolicy | None]] = OrderedDict()
 
 
 _forward_calls = _ForwardCalls()
@@ -60,7 +61,7 @@ class SiteResolver:
         self._has_model = False
         self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._parameters: dict[int, tuple[weakref.ref[Any], str]] = {}
-        self._last_forward: tuple[OpGradInfo, Policy | None] | None = None
+        self._last_forward: tuple[OpGradInfo, AutocastPolicy | None] | None = None
 
     def add_model(self, model: torch.nn.Module) -> None:
         """Start paths from this module, unless an earlier model contains it."""
@@ -73,31 +74,37 @@ class SiteResolver:
         owner, name = self._parameters.get(id(parameter), (None, None))
         return name if owner is not None and owner() is not None else None
 
-    def here(self, mode: Mode) -> OpSite:
+    def here(self) -> OpSite:
         """Return the site of the op that is being dispatched."""
+        settings = current_settings()
         location, modules, optimizer, is_from_autograd = _walk_stack()
         node = private.running_node()
-        forward = self._forward_call(node, location, mode) if node is not None else None
+        forward = self._forward_call(node, location, settings) if node is not None else None
         # Python code that builds a graph inside a backward pass is a checkpoint's forward pass.
         if forward is not None and (is_from_autograd or not torch.is_grad_enabled()):
-            return OpSite(forward[0].scope, forward[0].location, mode.policy, forward[0])
+            return OpSite(forward[0].scope, forward[0].location, settings.autocast, forward[0])
         if optimizer is not None and not torch.is_grad_enabled():
             scope = f"torch.optim.{type(optimizer).__name__}"
-            return OpSite(scope, location, mode.policy, optimizer=optimizer)
-        scope = ".".join(filter(None, (mode.scope, self._path_of(modules))))
+            return OpSite(scope, location, settings.autocast, optimizer=optimizer)
+        scope = ".".join(filter(None, (settings.scope, self._path_of(modules))))
         if forward is not None:
             first_call, policy = forward
-            return OpSite(scope if modules else first_call.scope, location, policy or mode.policy)
-        return OpSite(scope, location, mode.policy)
+            return OpSite(
+                scope if modules else first_call.scope, location, policy or settings.autocast
+            )
+        return OpSite(scope, location, settings.autocast)
 
     def _forward_call(
-        self, node: Any, location: Location, mode: Mode
-    ) -> tuple[OpGradInfo, Policy | None]:
+        self, node: Any, location: Location, settings: Settings
+    ) -> tuple[OpGradInfo, AutocastPolicy | None]:
         calls, number = _forward_calls.by_node, private.number_of(node)
         if hasattr(node, "variable") and self._last_forward:  # This node stores a leaf's gradient.
             return self._last_forward
         found = next(filter(None, (calls.get(number - i) for i in range(_NODES_BACK))), None)
-        self._last_forward = found or (OpGradInfo(node.name(), None, mode.scope, location), None)
+        self._last_forward = found or (
+            OpGradInfo(node.name(), None, settings.scope, location),
+            None,
+        )
         return self._last_forward
 
     def _path_of(self, modules: list[torch.nn.Module]) -> str:

@@ -5,17 +5,16 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 import torch
 
 from ops.casting import Array
 from ops.dtype import Number, as_dtype, bfloat16, from_numpy
 from ops.spec import spec_of
-from pynative.backend.kept_casts import Master
-from pynative.backend.ownership import Borrowed
+from pynative.storage import ExternalMemory, Storage, storage_of, weak_key
 from pynative.tensor import Tensor, wrap
 from pynative.torch import private
+from pynative.tree import tree_leaves
 
 _DTYPE_NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -34,18 +33,11 @@ class CastOf(NamedTuple):
     reason: str
 
 
-@attrs.define(eq=False)
-class StorageInfo:
-    """What the bridge knows about one storage. The entry is dropped when the storage is freed."""
+PARAMETERS: weakref.WeakSet[Storage] = weakref.WeakSet()
+"""The storages of torch's Parameters."""
 
-    root: Borrowed
-    address: int
-    storage: weakref.ref[Any]
-    master: Master | None = None
-    """Set if the storage is a Parameter's."""
-    origin: int | None = None
-    """The serial number of the recorded call that created the storage."""
-    cast_of: CastOf | None = None
+CAST_OF: weakref.WeakKeyDictionary[Storage, CastOf] = weakref.WeakKeyDictionary()
+"""For a storage that holds one of autocast's copies, what it is a copy of."""
 
 
 class _ExportedMemory:
@@ -57,8 +49,8 @@ class _ExportedMemory:
         self.storage, self.base = storage, base
 
 
-_storage_infos: dict[int, StorageInfo] = {}
-"""The known storages, by ``id``."""
+_roots: dict[int, ExternalMemory] = {}
+"""By the ``id`` of torch's storage, the array over all of its memory."""
 
 
 def why_not_followed(tensor: torch.Tensor) -> str | None:
@@ -81,45 +73,40 @@ def why_not_followed(tensor: torch.Tensor) -> str | None:
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Yield the tensors in an argument or a result of an op."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
+    return tree_leaves(value, torch.Tensor)
 
 
-def find_storage_info(tensor: torch.Tensor) -> StorageInfo | None:
-    """Return the entry for a tensor's storage, if there is one yet."""
-    storage = tensor.untyped_storage()
-    info = _storage_infos.get(id(storage))
-    return None if info is None or info.root.has_moved() else info
+def find_torch_storage(tensor: torch.Tensor) -> Storage | None:
+    """Return the ``Storage`` of a torch tensor's memory, if the bridge has made one."""
+    root = _roots.get(id(tensor.untyped_storage()))
+    return None if root is None or root.has_moved() else storage_of(root)
 
 
-def storage_info_of(tensor: torch.Tensor) -> StorageInfo:
-    """Return the entry for a tensor's storage. A new or resized storage gets a new entry."""
-    if info := find_storage_info(tensor):
-        return info
-    storage = tensor.untyped_storage()
-    key, address, size = id(storage), storage.data_ptr(), storage.nbytes()
-    reference = weakref.ref(storage, lambda _: _storage_infos.pop(key, None))
+def torch_storage_of(tensor: torch.Tensor) -> Storage:
+    """Return the ``Storage`` of a torch tensor's memory. Resized memory gets a new one."""
+    if known := find_torch_storage(tensor):
+        return known
+    theirs = tensor.untyped_storage()
+    address, size, handle = theirs.data_ptr(), theirs.nbytes(), weak_key(theirs, _roots)
 
     def has_moved() -> bool:
-        now = reference()
+        now = handle()
         return now is None or now.data_ptr() != address or now.nbytes() != size
 
-    root = np.asarray(_ExportedMemory(address, size)).view(Borrowed)
-    root.has_moved = has_moved
-    info = _storage_infos[key] = StorageInfo(root, address, reference)
-    return info
+    root = np.asarray(_ExportedMemory(address, size)).view(ExternalMemory)
+    root.has_moved, root.handle = has_moved, handle
+    _roots[id(theirs)] = root
+    return storage_of(root)
 
 
 def tensor_over(tensor: torch.Tensor) -> Tensor:
     """Return a pynative Tensor over the same memory. This does not count as reading values."""
-    info = storage_info_of(tensor)
-    buffer = np.asarray(_ExportedMemory(info.address, info.root.size, info.storage(), info.root))
+    storage = torch_storage_of(tensor)
+    root = storage.owner
+    buffer = np.asarray(_ExportedMemory(storage.address, root.size, root.handle(), root))
     start = tensor.storage_offset() * tensor.element_size()
     ours = _strided_like(tensor, buffer, start, OUR_DTYPES[tensor.dtype])
-    ours._master, ours._origin = info.master, info.origin
+    ours._storage = storage if storage in PARAMETERS else None
     return ours
 
 
@@ -128,7 +115,7 @@ def source_view(cast: torch.Tensor, source: Tensor) -> Tensor:
     data = source._data
     buffer = np.asarray(_ExportedMemory(data.ctypes.data, data.nbytes, base=data))
     view = _strided_like(cast, buffer, cast.storage_offset() * data.itemsize, source.dtype)
-    view._master, view._origin = source._master, source._origin
+    view._storage = source._storage
     return view
 
 
@@ -154,8 +141,8 @@ def held_by_python(roots: list[Array]) -> set[int]:
     def root_of(each: Any) -> int | None:
         if not issubclass(type(each), torch.Tensor) or why_not_followed(each):
             return None
-        info = find_storage_info(each)
-        return None if info is None else id(info.root)
+        storage = find_torch_storage(each)
+        return None if storage is None else id(storage.owner)
 
     tensors = tuple(each for each in gc.get_objects() if root_of(each) in wanted)
     holders = [each for each in gc.get_referrers(*tensors) if each is not tensors]

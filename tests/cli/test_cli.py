@@ -168,7 +168,7 @@ def test_importing_the_package_leaves_the_command_out(tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows has no EPIPE.")
 @pytest.mark.parametrize("line", ["ops", "table numpy --diff strict", f"record {os.devnull}"])
-def test_a_closed_pipe_ends_it_quietly(line):
+def test_a_closed_pipe_ends_it_ignoring_fp_errors(line):
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "wb") as pipe:

@@ -16,6 +16,7 @@ from subprocesses import run_python
 
 import pynative as pn
 from ops import Array, In, broadcast
+from pynative.context import is_intercepted
 
 X = f32([300, 1])
 
@@ -185,7 +186,7 @@ def test_ops_in_another_thread_are_followed_or_a_gap():
         assert "helper_0" in gap_of(report).reason
         inherited = audited(lambda: pool.submit(copy_context().run, overflowing).result())
         assert (inherited.culprit.op_name, inherited.gaps) == ("linear", ())
-        assert pool.submit(lambda: pn.mode.current_mode().observers).result() == ()
+        assert not pool.submit(is_intercepted).result()
 
 
 def test_a_thread_whose_scope_is_older_than_the_audit_is_seen():

@@ -17,9 +17,9 @@ from users_ops import decay, lerp
 
 import pynative as pn
 from ops import get_op_def, list_ops
-from pynative.plan import Plan
-from pynative.replay.calls import Calls
-from pynative.replay.entry import Entry
+from pynative.backend.executable import Executable
+from pynative.replay.dispatcher import OpDispatcher
+from pynative.replay.function import OpFunction
 
 needs_compiled = pytest.mark.skipif(not pn.accelerated, reason="the accelerator is off")
 ORDINARY_ERRORS = (TypeError, AttributeError, ValueError, LookupError, pn.DispatchError)
@@ -182,26 +182,26 @@ def damage_each_slot(target, names, call):
     [("add", (ones(2), ones(2, "int8"))), ("getitem", (ones(2), slice(1))), ("std", (ones(2),))],
 )
 def test_a_damaged_plan_gives_an_error_and_never_a_crash(name, args):
-    entry = Entry(get_op_def(name), None)
+    entry = OpFunction(get_op_def(name), None)
     with full_pipeline():
-        expected = entry.function(*args).tolist()
+        expected = entry.callable(*args).tolist()
 
     def call():
-        return entry.function(*args)
+        return entry.callable(*args)
 
     call()
-    calls, values = entry.calls, entry.calls.bind(args, {})
+    calls, values = entry.dispatcher, entry.dispatcher.bind(args, {})
     plan = calls.find(values)
-    assert damage_each_slot(plan, attrs.fields_dict(Plan), call) > len(WRONG)
-    assert damage_each_slot(calls, attrs.fields_dict(Calls), call) > len(WRONG)
-    assert damage_each_slot(entry, ["calls"], call) > 0
-    assert damage_each_slot(args[0], ["_data", "_spec", "_master"], call) > len(WRONG)
+    assert damage_each_slot(plan, attrs.fields_dict(Executable), call) > len(WRONG)
+    assert damage_each_slot(calls, attrs.fields_dict(OpDispatcher), call) > len(WRONG)
+    assert damage_each_slot(entry, ["dispatcher"], call) > 0
+    assert damage_each_slot(args[0], ["_data", "_spec", "_storage"], call) > len(WRONG)
 
-    level = calls.plans
+    level = calls.executables
     while (inner := next(iter(level.values()))) is not plan:
         level = inner
     (part,) = level
-    for wrong in [Plan.__new__(Plan), *WRONG[1:]]:
+    for wrong in [Executable.__new__(Executable), *WRONG[1:]]:
         level[part] = wrong
         with pytest.raises(ORDINARY_ERRORS):
             call()

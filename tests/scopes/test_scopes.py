@@ -13,7 +13,7 @@ import pytest
 from helpers import ones
 
 import pynative as pn
-from ops.casting import quiet
+from ops.casting import ignore_fp_errors
 
 SEEN = []
 
@@ -223,7 +223,7 @@ def suspended_in(scope):
 
 def in_a_kernel(generator):
     """The garbage collector may run there, and a built-in's kernel has a context of its own."""
-    quiet().run(generator.clear)
+    ignore_fp_errors().run(generator.clear)
 
 
 def in_an_observer(generator):

@@ -19,7 +19,7 @@ from users_ops import lerp
 
 import pynative as pn
 from ops import In, Input, broadcast
-from pynative.mode import current_mode
+from pynative.context import current_context
 from pynative.replay import forget_plans
 
 SOAK = """
@@ -256,7 +256,7 @@ def test_an_interrupt_at_any_line_of_a_first_call_leaves_the_caches_sound():
     stopped = 0
     with pn.autocast(pn.float16):
         x @ weight
-        mode = current_mode()
+        mode = current_context()
         for call in at_each_line(lambda: x @ weight, interrupt):
             forget_plans()
             weight[...] = 3.0
@@ -264,7 +264,7 @@ def test_an_interrupt_at_any_line_of_a_first_call_leaves_the_caches_sound():
                 call()
             except KeyboardInterrupt:
                 stopped += 1
-            assert current_mode() is mode
+            assert current_context() is mode
             check(x @ weight, "float16", [[6]])
     assert stopped > 100
 
@@ -361,24 +361,24 @@ def test_an_exception_leaves_scopes_and_caches_sound(error, place, calls_before)
         target += 1
         trip("kernel")
 
-    weight, x, outside = pn.Parameter([[0.0], [0.0]]), f32([[1, 0]]), current_mode()
+    weight, x, outside = pn.Parameter([[0.0], [0.0]]), f32([[1, 0]]), current_context()
     watch = pn.observe(lambda info: info.stage == "execute" and trip("observer"))
     with pn.autocast(pn.float16):
         for _ in range(calls_before):
             bump(weight)
         check(x @ weight, "float16", [[calls_before]])
-        inside = current_mode()
+        inside = current_context()
         armed.append(place)
         with pytest.raises(error), pn.scope("a"), watch if place == "observer" else nullcontext():
             bump(weight[:1] if place == "infer" else weight)  # Only a new shape reaches infer.
         armed.clear()
-        assert current_mode() is inside
+        assert current_context() is inside
         assert pn.current_run_info() is None
         count = calls_before + (place != "infer")
         check(x @ weight, "float16", [[count]])
         bump(weight)
         check(x @ weight, "float16", [[count + 1]])
-    assert current_mode() is outside
+    assert current_context() is outside
 
 
 @pn.op

@@ -1,8 +1,8 @@
 """The ``dask`` device's backend. Dask schedules, and the blocks run our own kernels."""
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -11,13 +11,14 @@ from ops.casting import Array
 from ops.dtype import from_numpy as our_dtype
 from ops.errors import DispatchValueError
 from ops.spec import TensorSpec, spec_of
-from pynative.backend.cells import Computation, Outcome
+from pynative.backend.computations import Computation, Library
+from pynative.backend.cpu.numpy_call import Outcome
 from pynative.backend.dask import creating, indexing, moving, products, reducing
 from pynative.backend.dask.calls import Call, Technique, new_name
 from pynative.backend.dask.free_axes import along_free_axes
-
-if TYPE_CHECKING:
-    from pynative.plan import Plan
+from pynative.backend.functional import FunctionalBackend
+from pynative.call_site import caller
+from pynative.plan import Plan
 
 TECHNIQUES: dict[str, Technique] = {
     **creating.TECHNIQUES,
@@ -27,6 +28,11 @@ TECHNIQUES: dict[str, Technique] = {
     **reducing.TECHNIQUES,
 }
 """For the built-ins that need more than their kernel on each block."""
+
+
+def backend() -> FunctionalBackend:
+    """The backend for the table of devices. This module has its three methods."""
+    return FunctionalBackend(Library(sys.modules[__name__], lower))
 
 
 def describe(array: Any) -> TensorSpec | None:
@@ -55,7 +61,7 @@ def to_numpy(array: da.Array) -> Array:
     return np.array(values, our_dtype(array.dtype).dtype, copy=array.npartitions == 1 or None)
 
 
-def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | None:
+def lower(plan: Plan) -> Computation | None:
     """A function that adds the call to a graph. None where values are needed at once."""
     op = plan.op
     laid_out_inputs = [spec for each in plan.operands for spec in each.layouts or ()]
@@ -65,7 +71,9 @@ def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | Non
                 f"the device 'dask' has no formats, such as {spec.format}.\n"
                 "Use a plain tensor, or move it first with to_device('cpu')."
             )
-    technique = TECHNIQUES.get(op.name, along_free_axes) if op.trusted else along_free_axes
+    technique = (
+        TECHNIQUES.get(op.name, along_free_axes) if op.tags.standard_name else along_free_axes
+    )
     if not _can_be_lazy(plan):
         return None
 
@@ -78,7 +86,7 @@ def computation(plan: "Plan", caller: Callable[[], object]) -> Computation | Non
     return compute
 
 
-def _can_be_lazy(plan: "Plan") -> bool:
+def _can_be_lazy(plan: Plan) -> bool:
     """Whether a call's output specs are known, and it gives the same each time it is computed."""
     op = plan.op
     if op.random:

@@ -6,21 +6,20 @@ import importlib
 import pickle
 import uuid
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import cloudpickle
 import dask.array as da
 import numpy as np
 
-from ops.casting import quiet
+from ops.casting import ignore_fp_errors
 from ops.dtype import Number
 from ops.errors import DispatchError, DispatchTypeError, as_refusal
 from ops.spec import TensorSpec
-from pynative.backend.cells import Outcome, map_nested
-
-if TYPE_CHECKING:
-    from pynative.plan import Plan
+from pynative.backend.cpu.numpy_call import NumpyCall, Outcome
+from pynative.plan import Plan
+from pynative.tree import tree_map
 
 
 def new_name(label: str) -> str:
@@ -52,22 +51,22 @@ class Task:
     function: Callable[..., Any]
     op_name: str
     location: str
-    is_trusted: bool
+    is_builtin: bool
     name: str = attrs.Factory(lambda self: new_name(self.op_name), takes_self=True)
 
     def __dask_tokenize__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        function = self.function if self.is_trusted else _Pickled(cloudpickle.dumps(self.function))
-        return Task, (function, self.op_name, self.location, self.is_trusted, self.name)
+        function = self.function if self.is_builtin else _Pickled(cloudpickle.dumps(self.function))
+        return Task, (function, self.op_name, self.location, self.is_builtin, self.name)
 
     def __call__(self, *blocks: Any) -> Any:
-        context = quiet() if self.is_trusted else contextvars.Context()
+        context = ignore_fp_errors() if self.is_builtin else contextvars.Context()
         try:
             return _checked_for_cluster(context.run(self.function, *map(_unwrap_block, blocks)))
         except Exception as error:
-            is_refusal = self.is_trusted or isinstance(error, DispatchError)
+            is_refusal = self.is_builtin or isinstance(error, DispatchError)
             refusal = as_refusal(error) if is_refusal else None
             where = f"called at {self.location}"
             if refusal is None:
@@ -106,7 +105,7 @@ class _OnBlocks:
     def __call__(self, *blocks: Any) -> Outcome:
         rest = iter(blocks)
         return self.on_numpy(
-            [map_nested(lambda x: next(rest) if x is _Slot else x, each) for each in self.values]
+            [tree_map(lambda x: next(rest) if x is _Slot else x, each) for each in self.values]
         )
 
 
@@ -114,7 +113,7 @@ class _OnBlocks:
 class Call:
     """A plan, with its values by the names of the op's parameters."""
 
-    plan: "Plan"
+    plan: Plan
     values: dict[str, Any]
     location: str
 
@@ -148,24 +147,24 @@ class Call:
     def task(self, function: Callable[..., Any]) -> Task:
         """A function of blocks, on behalf of this call."""
         op = self.plan.op
-        return Task(function, op.name, self.location, op.trusted)
+        return Task(function, op.name, self.location, op.tags.numpy_kernel)
 
     def on_blocks(self) -> Callable[..., Outcome]:
         """The whole call, on a block of each of ``arrays``."""
         values = [
-            map_nested(lambda x: _Slot if isinstance(x, da.Array) else x, each)
+            tree_map(lambda x: _Slot if isinstance(x, da.Array) else x, each)
             for each in self.values.values()
         ]
-        return _OnBlocks(self.plan.on_numpy(), values)
+        return _OnBlocks(NumpyCall(self.plan), values)
 
     def altered(self, dtype: Number | None = None, **attributes: Any) -> "Call":
         """With other attributes. A ``dtype`` of float32 leaves a 16-bit result unrounded."""
         plan, infer = self.plan, self.plan.op.infer_call
         assert infer is not None
-        planned = {name: attributes.get(name, value) for name, value in plan.attributes.items()}
-        out: TensorSpec = infer.run(plan.input_specs, planned, self.out.dtype)
+        static = {name: attributes.get(name, value) for name, value in plan.attributes.items()}
+        out: TensorSpec = infer.run(plan.input_specs, static, self.out.dtype)
         out_specs = (out.with_dtype(dtype or out.dtype),)
-        plan = attrs.evolve(plan, attributes=planned, out_specs=out_specs)
+        plan = attrs.evolve(plan, attributes=static, out_specs=out_specs)
         return Call(plan, self.values | attributes, self.location)
 
 

@@ -63,7 +63,7 @@ def _full_block(starts: Shape, shape: Shape, value: Array) -> Array:
 def filled(value: da.Array, chunks: Chunks) -> da.Array:
     """A 0-d array, repeated."""
     return from_positions(
-        Task(_full_block, "full", "", is_trusted=True), chunks, value.dtype, value
+        Task(_full_block, "full", "", is_builtin=True), chunks, value.dtype, value
     )
 
 
@@ -116,7 +116,7 @@ def drawn(name: str, draw: Callable[..., Any], source: Any, shape: Shape, dtype:
     if all(len(each) == 1 for each in chunks):
         return None
     seed = source.integers(1 << 63, size=2).tolist()
-    task = Task(partial(_random_block, draw, seed, dtype), name, "", is_trusted=True)
+    task = Task(partial(_random_block, draw, seed, dtype), name, "", is_builtin=True)
     return from_positions(task, chunks, dtype.dtype)
 
 

@@ -14,9 +14,11 @@ from ops.errors import DefinitionError, reraise_if_from_signal, shown
 from ops.infer import tensors_in
 from ops.spec import TensorSpec, shape_text, spec_of
 from ops.whole_axes import free_axes
-from pynative.backend.cells import Outcome, flatten, map_nested, written_in
+from pynative.backend.cpu.numpy_call import Outcome
 from pynative.backend.dask.calls import Call
 from pynative.backend.dask.graphs import Labels, aligned, blockwise
+from pynative.plan import written_in
+from pynative.tree import tree_leaves, tree_map
 
 Output = tuple[Labels, Any, Any]
 """The labels, the shape and the NumPy dtype of an output, or of a written input."""
@@ -24,7 +26,7 @@ Output = tuple[Labels, Any, Any]
 
 def along_free_axes(call: Call) -> Outcome:
     """Run the whole call on each block. Free axes are labelled by their position from the end."""
-    plan, written = call.plan, written_in(call.plan, list(call.values.values()))
+    plan, written = call.plan, written_in(call.plan.op, list(call.values.values()))
     specs = plan.out_specs if plan.out_specs is not None else _specs_by_trying(call)
     labels = _labels_of_operands(call, written, specs)
     own = [each for each, x in zip(labels, call.operands, strict=True) if isinstance(x, da.Array)]
@@ -67,7 +69,7 @@ def _run_block(
     *blocks: Array,
 ) -> Any:
     result, written = call(*blocks)
-    made = [] if result is None else list(flatten(result))
+    made = list(tree_leaves(result))
     found = [*made[skipped:], *written]
     sizes: dict[Hashable, int] = {}
     for own, block in zip(labels, blocks, strict=True):
@@ -96,7 +98,7 @@ def _specs_by_trying(call: Call) -> list[TensorSpec]:
         reraise_if_from_signal(error)
         firsts = da.compute(*(x[(slice(1),) * x.ndim] for x in call.arrays))
         result, _ = call.on_blocks()(*firsts)
-    return [TensorSpec(shape, each.dtype) for each in flatten(result)]
+    return [TensorSpec(shape, each.dtype) for each in tree_leaves(result)]
 
 
 def _labels_of_operands(call: Call, written: list[da.Array], out_specs: Any) -> list[Labels]:
@@ -152,6 +154,6 @@ def _grown_outputs(call: Call, labels: list[Labels], label: Hashable) -> list[An
         )
 
     assert plan.op.infer_call is not None
-    inputs = map_nested(grown, plan.input_specs)
+    inputs = tree_map(grown, plan.input_specs)
     found = plan.op.infer_call.run(inputs, plan.attributes, call.out.dtype)
     return [found] if isinstance(found, TensorSpec) else list(found)

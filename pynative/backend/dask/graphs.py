@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from ops.casting import Array
 from ops.dtype import Number, from_numpy
-from pynative.backend.converting import cast_through
+from pynative.backend.cpu.converting import cast_through
 from pynative.backend.dask.calls import Call, Task, new_name
 
 Shape = tuple[int, ...]

@@ -2,7 +2,7 @@
 
 import itertools
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import bool_, from_numpy
 from ops.spec import TensorSpec
-from pynative.backend.cells import Outcome
+from pynative.backend.cpu.numpy_call import Outcome
 from pynative.backend.dask.calls import Call, Technique
 from pynative.backend.dask.creating import default_chunks, filled
 from pynative.backend.dask.free_axes import along_free_axes
@@ -23,16 +23,14 @@ from pynative.backend.dask.graphs import (
     starts_of,
 )
 from pynative.backend.dask.moving import reshaped
-
-if TYPE_CHECKING:
-    from pynative.plan import Plan
+from pynative.plan import Plan
 
 Key = tuple[Any, ...]
 
 
-def is_one_mask(plan: "Plan") -> bool:
+def is_one_mask(plan: Plan) -> bool:
     """Whether the call indexes by a mask of x's leading axes, and by nothing else."""
-    if not plan.op.indexes or not plan.op.trusted or plan.op.name == "add_at":
+    if not plan.op.indexes or not plan.op.tags.standard_name or plan.op.name == "add_at":
         return False
     x, key = plan.input_specs[:2]
     if len(key) != 1 or not isinstance(key[0], TensorSpec) or key[0].dtype is not bool_:

@@ -10,7 +10,7 @@ import numpy as np
 from ops.casting import Array, widened
 from ops.library.einsum import parse_equation
 from ops.library.products import paired_axes
-from pynative.backend.cells import Outcome
+from pynative.backend.cpu.numpy_call import Outcome
 from pynative.backend.dask.calls import Call, Technique
 from pynative.backend.dask.graphs import Labels, aligned, blockwise
 from pynative.backend.dask.reducing import total

@@ -21,11 +21,11 @@ from ops.op_def import AnyOp
 from ops.registry import get_op_def
 from ops.spec import TensorSpec
 from pynative import pipeline
+from pynative.context import current_context
 from pynative.debug.check.gradients import gradient_problems
 from pynative.debug.check.samples import arguments, members
 from pynative.debug.check.values import against_float32, against_reference
 from pynative.dispatch import explain
-from pynative.mode import current_mode
 from pynative.pipeline.predict import predict
 from pynative.replay import function_of
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -74,7 +74,7 @@ def _check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) 
         trial = _Trial(given, change, comparisons, must_run=label == "as given")
         for problem in trial.problems():
             yield f"{label}: {' '.join(problem.split())}"
-    if op.grad and not op.trusted:
+    if op.grad and not op.tags.prevalidated:
         yield from (" ".join(each.split()) for each in gradient_problems(given))
 
 
@@ -190,16 +190,16 @@ class _Trial(NamedTuple):
 
     def _inference_with_unknowns(self, exact: FrontendOpRunInfo) -> Iterator[str]:
         """Check that a built-in infers consistent specs when sizes or ranks are unknown."""
-        op, mode = exact.op_def, current_mode().unobserved()
-        for known_rank in (True, False) if op.trusted and op.infer else ():
-            info = pipeline.begin(op, exact.args, exact.kwargs, mode)
-            pipeline.run(info, mode, _CASTS)
+        op, context = exact.op_def, current_context()
+        for known_rank in (True, False) if op.tags.prevalidated and op.infer else ():
+            info = pipeline.begin(op, exact.args, exact.kwargs, context)
+            pipeline.run_without_data(info, context.settings, _CASTS)
             for each in info.operands:
                 shape = (None,) * len(each.spec.shape or ()) if known_rank else None
                 each.spec = TensorSpec(shape, each.spec.dtype, each.spec.format)
             what = "sizes" if known_rank else "ranks"
             try:
-                pipeline.run(info, mode, [predict])
+                pipeline.run_without_data(info, context.settings, [predict])
             except Exception as error:
                 yield f"with unknown {what}, infer raised {error!r}"
                 continue

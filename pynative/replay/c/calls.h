@@ -1,20 +1,15 @@
-/* `python_replay` of replay/entry.py. What is not a plain replay goes back to its `Calls`. */
-
-typedef struct {
-    PyObject *const *args; /* The values of the keywords follow the positional ones. */
-    Py_ssize_t count;
-    PyObject *keywords;    /* Their names, or NULL. */
-} Given;
+/* `python_replay` of replay/function.py. Other calls go back to its `OpDispatcher`. */
 
 /* One value for each parameter. False, maybe with no error, for *args and for a misfit. */
 static int
-bind(PyObject *calls, Given given, Values *values)
+bind(PyObject *dispatcher, Given given, Values *values)
 {
-    int fits = fill(values, peek(calls, Calls_defaults)) &&
-               given.count <= as_position(peek(calls, Calls_positional), values->count + 1);
+    PyObject *positional = peek(dispatcher, OpDispatcher_positional);
+    int fits = fill(values, peek(dispatcher, OpDispatcher_defaults)) &&
+               given.count <= as_position(positional, values->count + 1);
     for (Py_ssize_t i = 0; fits && i < given.count; i++)
         Py_SETREF(values->items[i], Py_NewRef(given.args[i]));
-    PyObject *positions = Py_XNewRef(peek(calls, Calls_keyword_positions));
+    PyObject *positions = Py_XNewRef(peek(dispatcher, OpDispatcher_keyword_positions));
     for (Py_ssize_t i = 0; fits && given.keywords && i < PyTuple_GET_SIZE(given.keywords); i++) {
         PyObject *found = NULL;
         if (positions && PyDict_Check(positions))
@@ -29,62 +24,21 @@ bind(PyObject *calls, Given given, Values *values)
     return fits;
 }
 
-/* calls.<method>(first, values, args, kwargs), without whichever of the first two is NULL. */
+/* dispatcher.<method>(values) */
 static PyObject *
-call_back(PyObject *calls, PyObject *method, PyObject *first, Values *values, Given given)
-{
-    PyObject *tuple = values ? tuple_of(values->items, values->count) : NULL, *result = NULL;
-    PyObject *args = tuple_of(given.args, given.count), *kwargs = PyDict_New();
-    for (Py_ssize_t i = 0; kwargs && given.keywords && i < PyTuple_GET_SIZE(given.keywords); i++)
-        if (PyDict_SetItem(kwargs, ITEMS(given.keywords)[i], given.args[given.count + i]) < 0)
-            Py_CLEAR(kwargs);
-    if (args && kwargs && (tuple || !values)) {
-        PyObject *all[] = {calls, first, tuple, args, kwargs}, *present[5];
-        size_t count = 0;
-        for (int i = 0; i < 5; i++)
-            if (all[i])
-                present[count++] = all[i];
-        result = PyObject_VectorcallMethod(method, present, count, NULL);
-    }
-    Py_XDECREF(tuple);
-    Py_XDECREF(args);
-    Py_XDECREF(kwargs);
-    return result;
-}
-
-/* Let `calls.fail` raise the error that is set, as a first call would have. */
-static PyObject *
-fail(PyObject *calls, Given given)
-{
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
-        return NULL;
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    if (traceback)
-        PyException_SetTraceback(error, traceback);
-    PyObject *never = call_back(calls, fail_name, error, NULL, given);
-    Py_XDECREF(type);
-    Py_XDECREF(error);
-    Py_XDECREF(traceback);
-    return never;
-}
-
-/* calls.<method>(values) */
-static PyObject *
-call_with_values(PyObject *calls, PyObject *method, Values *values)
+call_with_values(PyObject *dispatcher, PyObject *method, Values *values)
 {
     PyObject *tuple = tuple_of(values->items, values->count);
-    PyObject *result = tuple ? PyObject_CallMethodOneArg(calls, method, tuple) : NULL;
+    PyObject *result = tuple ? PyObject_CallMethodOneArg(dispatcher, method, tuple) : NULL;
     Py_XDECREF(tuple);
     return result;
 }
 
-/* Replace the values by `calls.read(values)`. False, with an error set, if that fails. */
+/* Replace the values by `dispatcher.read(values)`. False, with an error set, if that fails. */
 static int
-read_arrays(PyObject *calls, Values *values)
+read_arrays(PyObject *dispatcher, Values *values)
 {
-    PyObject *read = call_with_values(calls, read_name, values);
+    PyObject *read = call_with_values(dispatcher, read_name, values);
     if (!read)
         return 0;
     release(values);
@@ -93,44 +47,50 @@ read_arrays(PyObject *calls, Values *values)
     return 1;
 }
 
-/* `run_plan`, where `current_run_info` finds the call. */
+/* `run_executable`, where `current_run_info` finds the call. */
 static PyObject *
-run_users_plan(PyObject *calls, PyObject *plan, Values *values, Given given)
+run_users_kernel(PyObject *dispatcher, PyObject *executable, Values *values, Given given)
 {
     if (Py_EnterRecursiveCall(" in a user's kernel"))
         return NULL;
-    PyObject *getter = call_back(calls, run_info_getter_name, NULL, NULL, given);
+    PyObject *getter = call_back(dispatcher, run_info_getter_name, NULL, NULL, given);
     PyObject *token = getter ? PyContextVar_Set(RUNNING, getter) : NULL;
-    PyObject *result = token ? run_plan(plan, values) : NULL, *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    if (token && PyContextVar_Reset(RUNNING, token) < 0)
-        PyErr_WriteUnraisable(token);
-    PyErr_Restore(type, error, traceback);
+    PyObject *result = token ? run_executable(executable, values) : NULL;
+    if (token)
+        reset(RUNNING, token);
     Py_XDECREF(getter);
-    Py_XDECREF(token);
     Py_LeaveRecursiveCall();
     return result;
 }
 
 static PyObject *
-replay(PyObject *calls, PyObject *mode_key, Values *values, Given given)
+replay(PyObject *dispatcher, PyObject *context, PyObject *key, PyObject *chain, Values *values,
+       Given given)
 {
-    PyObject *result = NULL, *plan = look_up(calls, mode_key, values);
-    if (plan == NO_KEY)
-        Py_SETREF(plan, read_arrays(calls, values) ? look_up(calls, mode_key, values) : NULL);
-    if (plan == Py_None)
-        Py_SETREF(plan, call_with_values(calls, find_name, values));
-    if (plan == Py_None || plan == NO_KEY) {
-        Py_DECREF(plan);
-        return call_back(calls, miss_name, NULL, values, given);
+    PyObject *result = NULL, *executable = look_up(dispatcher, key, values);
+    if (executable == NO_KEY)
+        Py_SETREF(executable,
+                  read_arrays(dispatcher, values) ? look_up(dispatcher, key, values) : NULL);
+    if (executable == Py_None)
+        Py_SETREF(executable, call_with_values(dispatcher, find_name, values));
+    if (executable == Py_None || executable == NO_KEY) {
+        Py_DECREF(executable);
+        return call_back(dispatcher, miss_name, chain, values, given);
     }
-    /* Python makes the writes that may have to drop a Parameter's kept casts. */
-    int is_trusted = peek(calls, Calls_trusted) == Py_True;
-    int is_plain = values->count && peek(values->items[0], Tensor__master) == Py_None;
-    if (plan && peek(calls, Calls_writes) != Py_False && !(is_trusted && is_plain))
-        result = call_back(calls, run_name, plan, values, given);
-    else if (plan)
-        result = is_trusted ? run_plan(plan, values) : run_users_plan(calls, plan, values, given);
-    Py_XDECREF(plan);
-    return result ? result : fail(calls, given);
+    if (executable && chain != Py_None) {
+        result = intercept(dispatcher, context, chain, executable, values, given);
+        Py_DECREF(executable);
+        return result;
+    }
+    /* Python makes the writes that may have to drop a Parameter's cached casts. */
+    int is_builtin = peek(dispatcher, OpDispatcher_numpy_kernel) == Py_True;
+    int is_plain = values->count && peek(values->items[0], Tensor__storage) == Py_None;
+    int writes = peek(dispatcher, OpDispatcher_writes) != Py_False;
+    if (executable && writes && !(is_builtin && is_plain))
+        result = call_back(dispatcher, run_name, executable, values, given);
+    else if (executable)
+        result = is_builtin ? run_executable(executable, values)
+                            : run_users_kernel(dispatcher, executable, values, given);
+    Py_XDECREF(executable);
+    return result ? result : pass_error(dispatcher, fail_name, &given);
 }

@@ -57,10 +57,10 @@ call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, PyArrayObject
 
 /* The last of `arguments` go by the names in `keywords`. */
 static PyObject *
-call_kernel(PyObject *kernel, Values *arguments, PyObject *keywords, int needs_quiet)
+call_kernel(PyObject *kernel, Values *arguments, PyObject *keywords, int ignores_fp_errors)
 {
     Py_ssize_t named = PyTuple_GET_SIZE(keywords), positional = arguments->count - named;
-    if (Py_IS_TYPE(kernel, &PyUFunc_Type) && named == 0 && needs_quiet) {
+    if (Py_IS_TYPE(kernel, &PyUFunc_Type) && named == 0 && ignores_fp_errors) {
         PyArrayObject *like;
         int loop = find_inner_loop((PyUFuncObject *)kernel, arguments, &like);
         if (loop >= 0)
@@ -69,9 +69,9 @@ call_kernel(PyObject *kernel, Values *arguments, PyObject *keywords, int needs_q
     for (Py_ssize_t i = 0; i < named; i++)
         if (positional < 0 || !PyUnicode_Check(ITEMS(keywords)[i]))
             return damaged("a plan whose keywords do not name its last arguments");
-    if (!needs_quiet)
+    if (!ignores_fp_errors)
         return PyObject_Vectorcall(kernel, arguments->items, positional, named ? keywords : NULL);
-    PyObject *result = NULL, *context = PyContext_Copy(QUIET_CONTEXT);
+    PyObject *result = NULL, *context = PyContext_Copy(FP_ERRORS_IGNORED);
     if (context && PyContext_Enter(context) == 0) {
         result = PyObject_Vectorcall(kernel, arguments->items, positional, named ? keywords : NULL);
         if (PyContext_Exit(context) < 0)

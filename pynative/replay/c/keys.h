@@ -15,7 +15,7 @@ static PyObject *
 key_part(PyObject *key_function, PyObject *value)
 {
     PyObject *part = NULL, *type = (PyObject *)Py_TYPE(value);
-    if (value == Py_None || key_function == unplanned_key)
+    if (value == Py_None || key_function == dynamic_attribute_key)
         part = Py_None;
     else if (key_function == operand_key)
         part = PyFloat_CheckExact(value) || PyLong_CheckExact(value) ? type : peek_key(value);
@@ -32,17 +32,17 @@ key_part(PyObject *key_function, PyObject *value)
 
 /* The plan for these values. If there is none, NO_KEY where a value has no key, and else None. */
 static PyObject *
-look_up(PyObject *calls, PyObject *mode_key, Values *values)
+look_up(PyObject *dispatcher, PyObject *context_key, Values *values)
 {
-    PyObject *functions = Py_XNewRef(peek_tuple(calls, Calls_key_functions));
-    PyObject *found = Py_XNewRef(peek(calls, Calls_plans));
+    PyObject *functions = Py_XNewRef(peek_tuple(dispatcher, OpDispatcher_key_functions));
+    PyObject *found = Py_XNewRef(peek(dispatcher, OpDispatcher_executables));
     int is_whole = functions && found && PyTuple_GET_SIZE(functions) == values->count;
     if (!is_whole)
         Py_XSETREF(found, damaged("no plans, or no key function for each parameter"));
-    /* One level of dicts for the mode, then one for each value. */
+    /* One level of dicts for the context, then one for each value. */
     for (Py_ssize_t i = -1; found && PyDict_CheckExact(found) && i < values->count; i++) {
         PyObject *part =
-            i < 0 ? Py_NewRef(mode_key) : key_part(ITEMS(functions)[i], values->items[i]);
+            i < 0 ? Py_NewRef(context_key) : key_part(ITEMS(functions)[i], values->items[i]);
         PyObject *next = part ? PyDict_GetItemWithError(found, part) : NULL;
         if (!next && !PyErr_Occurred())
             next = part == NO_KEY ? NO_KEY : Py_None;

@@ -22,6 +22,8 @@
 #include "keys.h"
 #include "kernels.h"
 #include "running.h"
+#include "callbacks.h"
+#include "intercepting.h"
 #include "calls.h"
 
 /* ---- The callable ---------------------------------------------------------------------------- */
@@ -29,7 +31,7 @@
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *entry, *python_replay, *dict, *weak_references;
+    PyObject *op_function, *python_replay, *dict, *weak_references;
 } Replay;
 
 static PyObject *
@@ -37,48 +39,50 @@ Replay_call(PyObject *object, PyObject *const *args, size_t nargsf, PyObject *ke
 {
     Replay *self = (Replay *)object;
     Given given = {args, PyVectorcall_NARGS(nargsf), keywords};
-    PyObject *mode, *result = NULL;
-    if (PyContextVar_Get(MODE, NULL, &mode) < 0)
+    PyObject *context, *result = NULL;
+    if (PyContextVar_Get(CONTEXT, NULL, &context) < 0)
         return NULL;
-    PyObject *mode_key = Py_XNewRef(peek(mode, Mode_key));
-    PyObject *calls = Py_XNewRef(peek(self->entry, Entry_calls));
+    PyObject *context_key = Py_XNewRef(peek(context, Context_key));
+    PyObject *dispatcher = Py_XNewRef(peek(self->op_function, OpFunction_dispatcher));
     Values values;
     values.count = 0;
-    int may_replay = mode_key && mode_key != Py_None; /* It is None under an observer. */
-    if (may_replay && bind(calls, given, &values))
-        result = replay(calls, mode_key, &values, given);
+    PyObject *chain = context_key && context_key != Py_None ? chain_for(context, dispatcher) : NULL;
+    int may_replay = chain == Py_None || peek(chain, Chain_needs_stages) == Py_False;
+    if (may_replay && bind(dispatcher, given, &values))
+        result = replay(dispatcher, context, context_key, chain, &values, given);
     else if (!PyErr_Occurred())
         result = PyObject_Vectorcall(self->python_replay, args, nargsf, keywords);
     release(&values);
-    Py_XDECREF(calls);
-    Py_XDECREF(mode_key);
-    Py_XDECREF(mode);
+    Py_XDECREF(chain);
+    Py_XDECREF(dispatcher);
+    Py_XDECREF(context_key);
+    Py_XDECREF(context);
     return result;
 }
 
 static PyObject *
 Replay_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs))
 {
-    PyObject *entry, *python_replay;
-    if (!PyArg_ParseTuple(args, "OO:Replay", &entry, &python_replay))
+    PyObject *op_function, *python_replay;
+    if (!PyArg_ParseTuple(args, "OO:Replay", &op_function, &python_replay))
         return NULL;
-    if (!finish_plain)
+    if (!wrap_plain_output)
         return PyErr_Format(PyExc_RuntimeError, "Replay needs connect() first");
     Replay *self = (Replay *)type->tp_alloc(type, 0);
     if (self) {
         self->vectorcall = Replay_call;
-        self->entry = Py_NewRef(entry);
+        self->op_function = Py_NewRef(op_function);
         self->python_replay = Py_NewRef(python_replay);
     }
     return (PyObject *)self;
 }
 
-/* There is no tp_clear: the entry and the dict break any cycle, so the fields are never NULL. */
+/* There is no tp_clear: other objects break any cycle, so the fields are never NULL. */
 static int
 Replay_traverse(PyObject *object, visitproc visit, void *arg)
 {
     Replay *self = (Replay *)object;
-    Py_VISIT(self->entry);
+    Py_VISIT(self->op_function);
     Py_VISIT(self->python_replay);
     Py_VISIT(self->dict);
     return 0;
@@ -91,7 +95,7 @@ Replay_dealloc(PyObject *object)
     PyObject_GC_UnTrack(object);
     if (self->weak_references)
         PyObject_ClearWeakRefs(object);
-    Py_DECREF(self->entry);
+    Py_DECREF(self->op_function);
     Py_DECREF(self->python_replay);
     Py_XDECREF(self->dict);
     Py_TYPE(object)->tp_free(object);
@@ -176,7 +180,7 @@ take_slot(PyObject *names, const char *name, Slot *slot)
 static PyObject *
 connect_names(PyObject *Py_UNUSED(module), PyObject *names)
 {
-    if (finish_plain)
+    if (wrap_plain_output)
         Py_RETURN_FALSE;
 #define TAKE_SLOT(name) if (!take_slot(names, #name, &name)) return NULL;
 #define TAKE_OBJECT(name) if (!(name = PyMapping_GetItemString(names, #name))) return NULL;
@@ -199,6 +203,9 @@ PyInit__compiled(void)
         return NULL;
 #define INTERN(name) if (!(name##_name = PyUnicode_InternFromString(#name))) return NULL;
     METHODS(INTERN)
+    static PyMethodDef run_call_definition = {"run_call", run_call, METH_O, NULL};
+    if (!(run_call_function = PyCFunction_New(&run_call_definition, NULL)))
+        return NULL;
     PyObject *module = PyModule_Create(&module_definition);
     if (module && PyModule_AddType(module, &Replay_type) < 0)
         Py_CLEAR(module);

@@ -1,6 +1,6 @@
-/* `run_plan` of plan/running.py, with the easy cases of loading.py and results.py. */
+/* `run_executable` of backend/executable.py, with the easy cases of backend/cpu/. */
 
-#define FEW 256 /* Elements. For more, the loader's own cast may be quicker than NumPy's. */
+#define FEW 256 /* Elements. For more, the unwrapper's own cast may be quicker than NumPy's. */
 
 static PyObject *
 astype(PyObject *array, PyObject *dtype)
@@ -16,38 +16,38 @@ astype(PyObject *array, PyObject *dtype)
 }
 
 static PyObject *
-load(PyObject *loader, PyObject *value)
+unwrap(PyObject *unwrapper, PyObject *value)
 {
-    if (loader == load_data && peek_data(value))
+    if (unwrapper == unwrap_data && peek_data(value))
         return Py_NewRef(peek_data(value));
-    if (loader == load_each_data)
-        return map_tensors(peek_data, value, loader);
-    if (loader == index_parts && !PyTuple_CheckExact(value))
+    if (unwrapper == unwrap_each_data)
+        return map_tensors(peek_data, value, unwrapper);
+    if (unwrapper == index_parts && !PyTuple_CheckExact(value))
         return tuple_of(&value, 1);
-    if (PyMethod_Check(loader) && peek(value, Tensor__master) == Py_None) {
-        PyObject *dtype = peek(PyMethod_GET_SELF(loader), CastLoader_astype);
+    if (PyMethod_Check(unwrapper) && peek(value, Tensor__storage) == Py_None) {
+        PyObject *dtype = peek(PyMethod_GET_SELF(unwrapper), TensorCast_astype);
         PyObject *data = peek_data(value);
         int is_few = data && PyArray_CheckExact(data) && PyArray_SIZE((PyArrayObject *)data) <= FEW;
         if (is_few && dtype && PyArray_DescrCheck(dtype))
             return astype(data, dtype);
     }
-    return PyObject_CallOneArg(loader, value);
+    return PyObject_CallOneArg(unwrapper, value);
 }
 
 /* Fill the gaps in a plan's arguments. False, with an error set, if that fails. */
 static int
-load_arguments(PyObject *loaders, Values *values, Values *arguments)
+unwrap_arguments(PyObject *unwrappers, Values *values, Values *arguments)
 {
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(loaders); i++) {
-        PyObject *pair = ITEMS(loaders)[i];
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(unwrappers); i++) {
+        PyObject *pair = ITEMS(unwrappers)[i];
         int is_pair = PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2;
         Py_ssize_t end = Py_MIN(values->count, arguments->count);
         Py_ssize_t position = is_pair ? as_position(ITEMS(pair)[0], end) : -1;
-        PyObject *loaded = position < 0 ? damaged("a loader that is no (position, function)")
-                                        : load(ITEMS(pair)[1], values->items[position]);
-        if (!loaded)
+        PyObject *unwrapped = position < 0 ? damaged("a unwrapper that is no (position, function)")
+                                        : unwrap(ITEMS(pair)[1], values->items[position]);
+        if (!unwrapped)
             return 0;
-        Py_SETREF(arguments->items[position], loaded);
+        Py_SETREF(arguments->items[position], unwrapped);
     }
     return 1;
 }
@@ -65,10 +65,10 @@ has_shape(PyArrayObject *array, PyObject *shape)
 
 /* The spec of a plan's one output, if the array is as predicted. Else NULL, maybe with no error. */
 static PyObject *
-spec_for(PyObject *plan, PyArrayObject *array)
+spec_for(PyObject *executable, PyArrayObject *array)
 {
-    PyObject *spec = peek(plan, Plan_out_spec);
-    if (peek(plan, Plan_out_dtype) != (PyObject *)PyArray_DESCR(array))
+    PyObject *spec = peek(executable, Executable_out_spec);
+    if (peek(executable, Executable_out_dtype) != (PyObject *)PyArray_DESCR(array))
         return NULL;
     if (has_shape(array, peek_tuple(spec, TensorSpec_shape)))
         return Py_NewRef(spec);
@@ -83,25 +83,25 @@ spec_for(PyObject *plan, PyArrayObject *array)
     return spec;
 }
 
-/* `finish_plain` for a result that needs no rounding, and is no view of a Parameter.
+/* `wrap_plain_output` for a result that needs no rounding, and is no view of a Parameter.
  * For any other, NULL with no error. `viewed` is the first input of an op that views, or NULL. */
 static PyObject *
-finish_easily(PyObject *plan, PyObject *result, PyObject *viewed)
+wrap_easily(PyObject *executable, PyObject *result, PyObject *viewed)
 {
-    if (viewed && peek(viewed, Tensor__master) != Py_None)
+    if (viewed && peek(viewed, Tensor__storage) != Py_None)
         return NULL;
     PyObject *array = NULL, *tensor = NULL;
     if (PyArray_CheckExact(result))
         array = Py_NewRef(result);
     else if (PyArray_IsScalar(result, Generic))
         array = PyArray_FromScalar(result, NULL);
-    PyObject *spec = array ? spec_for(plan, (PyArrayObject *)array) : NULL;
+    PyObject *spec = array ? spec_for(executable, (PyArrayObject *)array) : NULL;
     if (spec && array == peek_data(viewed))
         tensor = Py_NewRef(viewed);
     else if (spec && (tensor = Tensor__data.owner->tp_alloc(Tensor__data.owner, 0))) {
         AT(tensor, Tensor__data) = Py_NewRef(array);
         AT(tensor, Tensor__spec) = Py_NewRef(spec);
-        AT(tensor, Tensor__master) = Py_NewRef(Py_None);
+        AT(tensor, Tensor__storage) = Py_NewRef(Py_None);
     }
     Py_XDECREF(array);
     Py_XDECREF(spec);
@@ -109,34 +109,37 @@ finish_easily(PyObject *plan, PyObject *result, PyObject *viewed)
 }
 
 static PyObject *
-run_plan(PyObject *plan, Values *values)
+run_executable(PyObject *executable, Values *values)
 {
-    PyObject *loaders = Py_XNewRef(peek_tuple(plan, Plan_loaders));
-    PyObject *keywords = Py_XNewRef(peek_tuple(plan, Plan_keywords));
-    PyObject *kernel = Py_XNewRef(peek(plan, Plan_kernel));
-    PyObject *finish = Py_XNewRef(peek(plan, Plan_finish));
+    PyObject *unwrappers = Py_XNewRef(peek_tuple(executable, Executable_unwrap_inputs));
+    PyObject *keywords = Py_XNewRef(peek_tuple(executable, Executable_keywords));
+    PyObject *kernel = Py_XNewRef(peek(executable, Executable_kernel));
+    PyObject *wrap_outputs = Py_XNewRef(peek(executable, Executable_wrap_outputs));
     PyObject *result = NULL, *output = NULL;
-    int needs_quiet = peek(plan, Plan_needs_quiet) != Py_False;
+    int ignores_fp_errors = peek(executable, Executable_ignores_fp_errors) != Py_False;
     Values arguments;
-    if (!fill(&arguments, peek(plan, Plan_arguments)) || !(loaders && keywords && kernel && finish))
+    int is_whole = unwrappers && keywords && kernel && wrap_outputs;
+    if (!fill(&arguments, peek(executable, Executable_arguments)) || !is_whole)
         damaged("something other than a prepared plan");
-    else if (load_arguments(loaders, values, &arguments))
-        result = call_kernel(kernel, &arguments, keywords, needs_quiet);
+    else if (unwrap_arguments(unwrappers, values, &arguments))
+        result = call_kernel(kernel, &arguments, keywords, ignores_fp_errors);
     release(&arguments);
 
-    int is_view = peek(plan, Plan_is_view) != Py_False;
-    if (result && finish == finish_plain)
-        output = finish_easily(plan, result, is_view && values->count ? values->items[0] : NULL);
+    int is_view = peek(executable, Executable_is_view) != Py_False;
+    PyObject *viewed = is_view && values->count ? values->items[0] : NULL;
+    if (result && wrap_outputs == wrap_plain_output)
+        output = wrap_easily(executable, result, viewed);
     if (result && !output && !PyErr_Occurred()) {
         PyObject *tuple = tuple_of(values->items, values->count);
+        PyObject *all[] = {executable, result, tuple};
         if (tuple)
-            output = PyObject_Vectorcall(finish, (PyObject *[]){plan, result, tuple}, 3, NULL);
+            output = PyObject_Vectorcall(wrap_outputs, all, 3, NULL);
         Py_XDECREF(tuple);
     }
-    Py_XDECREF(loaders);
+    Py_XDECREF(unwrappers);
     Py_XDECREF(keywords);
     Py_XDECREF(kernel);
-    Py_XDECREF(finish);
+    Py_XDECREF(wrap_outputs);
     Py_XDECREF(result);
     return output;
 }

@@ -1,17 +1,27 @@
 /* What accelerator.py hands over, and how to read it safely. */
 
 #define SLOTS(X)                                                                                   \
-    X(Tensor__data) X(Tensor__spec) X(Tensor__master) X(Mode_key) X(Entry_calls)                   \
-    X(TensorSpec_key) X(TensorSpec_shape) X(TensorSpec_dtype)                                      \
-    X(Calls_plans) X(Calls_key_functions) X(Calls_positional) X(Calls_defaults)                    \
-    X(Calls_keyword_positions) X(Calls_trusted) X(Calls_writes)                                    \
-    X(Plan_arguments) X(Plan_loaders) X(Plan_keywords) X(Plan_kernel) X(Plan_finish)               \
-    X(CastLoader_astype) X(Plan_out_spec) X(Plan_out_dtype) X(Plan_needs_quiet) X(Plan_is_view)
+    X(Tensor__data) X(Tensor__spec) X(Tensor__storage) X(TensorSpec_key) X(TensorSpec_shape)       \
+    X(TensorSpec_dtype) X(TensorCast_astype) X(Context_key) X(Context_stack)                       \
+    X(InterceptorStack_frames) X(InterceptorStack_chains) X(OpFunction_dispatcher)                 \
+    X(OpDispatcher_op) X(OpDispatcher_executables) X(OpDispatcher_key_functions)                   \
+    X(OpDispatcher_positional) X(OpDispatcher_defaults) X(OpDispatcher_keyword_positions)          \
+    X(OpDispatcher_numpy_kernel) X(OpDispatcher_writes) X(Executable_arguments)                    \
+    X(Executable_unwrap_inputs) X(Executable_keywords) X(Executable_kernel)                        \
+    X(Executable_wrap_outputs) X(Executable_out_spec) X(Executable_out_dtype)                      \
+    X(Executable_ignores_fp_errors) X(Executable_is_view) X(Executable_plan)                       \
+    X(Context_last_variant) X(InterceptorStack_is_isolated) X(Chain_interceptor) X(Chain_older)    \
+    X(Chain_proceed) X(Chain_needs_stages) X(Call_op) X(Call_plan) X(Call_values) X(Call_context)  \
+    X(Call_frame) X(ReplayedCall_executable) X(ReplayedCall_args) X(ReplayedCall_kwargs)           \
+    X(ReplayedCall_built_info) X(ReplayedCall_result)
 #define OBJECTS(X)                                                                                 \
-    X(MODE) X(RUNNING) X(QUIET_CONTEXT) X(REQUIRED) X(NO_KEY) X(TRUE_KEY) X(FALSE_KEY)             \
-    X(operand_key) X(sequence_key) X(index_key) X(attribute_key) X(unplanned_key)                  \
-    X(load_data) X(load_each_data) X(index_parts) X(spec_of) X(finish_plain)
-#define METHODS(X) X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) /* Of `Calls`. */
+    X(run_kernel) X(CONTEXT) X(PROCESS_WIDE) X(RUNNING) X(FP_ERRORS_IGNORED) X(REQUIRED) X(NO_KEY) \
+    X(TRUE_KEY) X(FALSE_KEY) X(operand_key) X(sequence_key) X(index_key) X(attribute_key)          \
+    X(dynamic_attribute_key) X(unwrap_data) X(unwrap_each_data) X(index_parts) X(spec_of)          \
+    X(wrap_plain_output)
+#define METHODS(X)                                                                                 \
+    X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(chain_for) X(with_stack) X(call)   \
+    X(raise_with_info)
 
 typedef struct {
     PyTypeObject *owner;

@@ -1,0 +1,72 @@
+"""``CastCache``: inside ``autocast`` a Parameter is cast once, and its views share the cast."""
+
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from ops.casting import Array
+from pynative.storage import Storage, view_of
+
+Convert = Callable[[Array], Array]
+
+_OVERHEAD = 128  # The cost of caching one more cast, counted in elements.
+_SIZE_OF_PARTS = "size of parts"  # In a storage's cache, the total size of its small views' casts.
+
+
+class CastCache:
+    """The casts of one outermost ``autocast``. Each is held in its Parameter's ``Storage``."""
+
+    _storages: set[weakref.ref[Storage]] | None = None  # Most scopes never need the set.
+
+    def cast(self, view: Array, storage: Storage, convert: Convert) -> Array:
+        """``convert(view)``, read-only and cached.
+
+        A view of half of the Parameter or more becomes the same view of the whole Parameter's cast.
+        A smaller view is cast alone, so that using a row and then writing it costs only that row.
+        """
+        owner = storage.owner
+        if view.dtype != owner.dtype or not view.size:
+            return convert(view)
+        if view is owner:
+            return self._cached(storage, convert, view, convert)
+        position = view_of(view)
+        if 2 * view.size < owner.size:
+            return self._cached(storage, (convert, position), view, convert)
+        whole = self._cached(storage, convert, owner, convert)
+        old, new = view.itemsize, whole.itemsize
+        strides = [stride // old * new for stride in view.strides]
+        return np.ndarray(view.shape, whole.dtype, whole, position.offset // old * new, strides)
+
+    def _cached(self, storage: Storage, key: object, array: Array, convert: Convert) -> Array:
+        cache, owner = storage.cache, storage.owner
+        cast = cache.get(key)
+        if cast is None:
+            cast = convert(array)
+            cast.setflags(write=False)
+            self._remember(storage)
+            cache[key] = cast
+            if array is not owner:
+                cache[_SIZE_OF_PARTS] = cache.get(_SIZE_OF_PARTS, 0) + array.size + _OVERHEAD
+                if cache[_SIZE_OF_PARTS] > 2 * owner.size + 8 * _OVERHEAD:
+                    storage.drop_cache()  # Overlapping views could otherwise take any memory.
+        return cast
+
+    def _remember(self, storage: Storage) -> None:
+        if self._storages is None:
+            self._storages = set()
+            # An asyncio task may outlive the scope that it inherited, and cast after `release`.
+            weakref.finalize(self, _drop_casts, self._storages)
+        self._storages.add(weakref.ref(storage, self._storages.discard))
+
+    def release(self) -> None:
+        """Drop the casts. MindSpore's ``CastOperation::ClearRes``."""
+        if self._storages:
+            _drop_casts(self._storages)
+
+
+def _drop_casts(storages: set[weakref.ref[Storage]]) -> None:
+    for reference in list(storages):
+        if (storage := reference()) is not None:
+            storage.drop_cache()
+        storages.discard(reference)

@@ -1,0 +1,62 @@
+"""The events that interceptors are told of: the few things that are not calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from pynative.settings import AutocastPolicy
+
+Cleanups = list[Callable[[], object]]
+"""The functions that are called at the end of a scope, last first."""
+
+
+@attrs.frozen
+class BackwardBegins:
+    """A backward pass starts from these gradients."""
+
+    seeds: list[Any]
+
+
+@attrs.frozen
+class BackwardEnds:
+    """A backward pass has produced these gradients. A bias's is in one list with its weight's."""
+
+    layers: list[list[Any]]
+
+
+@attrs.frozen
+class DataReplaced:
+    """A weight's memory is swapped for another tensor's, which amounts to a write."""
+
+    old: Any
+    new: Any
+
+
+@attrs.frozen
+class TrackingLost:
+    """Another framework computes on values in a way that no interceptor sees."""
+
+    reason: str
+
+
+@attrs.frozen
+class StateWillChange:
+    """Another framework is about to change state that no op writes, such as a random generator."""
+
+    key: object
+    save: Callable[[], Callable[[], object]]
+    """Saves the state, and returns a function that restores it."""
+
+
+@attrs.frozen
+class AutocastBegins:
+    """An ``autocast`` opens. The functions in ``cleanups`` are called when it closes."""
+
+    policy: AutocastPolicy | None
+    cleanups: Cleanups
+
+
+Event = (
+    BackwardBegins | BackwardEnds | DataReplaced | TrackingLost | StateWillChange | AutocastBegins
+)

@@ -1,0 +1,84 @@
+"""The graph of a forward pass. A node points only to its inputs, so a result owns its graph."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from ops.dtype import FLOAT8, float32
+from ops.spec import TensorSpec, spec_of
+from pynative.grad.vjp_plan import VjpEdge
+from pynative.run_info import Location
+from pynative.tree import tree_leaves
+
+Edge = tuple[VjpEdge, Any, list[Any]]
+"""The rule, the input's node (for a sequence, a list of nodes and Nones), and the saved values."""
+
+CallSite = tuple[str, str, int]
+"""A scope, a file and a line. Making a ``Location`` would cost as much as a small op."""
+
+_orders = itertools.count(0, -1)
+
+
+def gradient_spec(spec: TensorSpec) -> TensorSpec:
+    """The spec of a tensor's gradient. float8 has no arithmetic, so it gets float32."""
+    return spec_of(spec.shape, float32).with_device(spec.device) if spec.dtype in FLOAT8 else spec
+
+
+class Node:
+    """One value that depends on what is being differentiated. It does not hold its tensor."""
+
+    __slots__ = ("__weakref__", "edges", "is_unrelated", "order", "site", "spec")
+
+    def __init__(
+        self, spec: TensorSpec, edges: list[Edge], site: CallSite, is_unrelated: bool = False
+    ) -> None:
+        self.spec = gradient_spec(spec) if spec.dtype in FLOAT8 else spec
+        self.edges = edges
+        self.site = site
+        self.is_unrelated = is_unrelated
+        """True for a weight, and for what another thread computes from weights alone."""
+        self.order = next(_orders)
+        """A later node has a smaller number, so the backward pass goes in ascending order."""
+
+    @property
+    def location(self) -> Location:
+        """The line of the call that made the value."""
+        return Location(*self.site[1:])
+
+    @property
+    def parents(self) -> list["Node"]:
+        """The nodes that the gradient flows to."""
+        return parents_in(self.edges)
+
+
+class MultiOutputNode(Node):
+    """A call with several outputs, each of which has an ``OutputNode``."""
+
+    output_specs: list[TensorSpec | None]
+    """The spec of each output's gradient. None for an output that is no float."""
+
+
+class OutputNode(Node):
+    """One of the several outputs of a call."""
+
+    call: MultiOutputNode
+    index: int
+
+    @property
+    def parents(self) -> list[Node]:
+        return [self.call]
+
+
+def parents_in(edges: list[Edge]) -> list[Node]:
+    """The nodes that some edges lead to."""
+    return list(tree_leaves([parent for _, parent, _ in edges]))
+
+
+def reachable_from(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes and all that they depend on, in the order of the forward pass."""
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.parents
+    return sorted(found, key=lambda node: -node.order)

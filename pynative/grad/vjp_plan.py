@@ -1,0 +1,196 @@
+"""``VjpPlan``: how to differentiate the calls of one plan. VJP is the vector-Jacobian product."""
+
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from ops.args import Arg
+from ops.casting import widened
+from ops.device import CPU, Device
+from ops.dtype import HALVES, Kind, Number
+from ops.grad_rule import OUT, SPEC, GradRule
+from ops.op_def import AnyOp
+from pynative.api.functions import asarray, broadcast_to
+from pynative.api.methods import namespace
+from pynative.backend.inputs import unchanged
+from pynative.pipeline.implicit_cast import checked_slice
+from pynative.plan import OperandCasts, Plan, index_parts
+from pynative.tree import tree_map
+
+Convert = Callable[[Any], Any]
+
+
+@attrs.define(eq=False)
+class VjpEdge:
+    """How to get the gradient of one input from the gradient of the call's result."""
+
+    op_name: str
+    arg: str
+    rule: Callable[..., Any] | None
+    """Called with the gradient and the saved values. None if the op has no rule."""
+    position: int = 0
+    """The input's position among the call's values."""
+    is_sequence: bool = False
+    is_builtin: bool = True
+    """A user's rule gets a read-only gradient, and its result is checked and copied."""
+
+    constants: list[Any] = attrs.Factory(list)
+    """The saved values that the plan knows, with None in place of those that come with a call."""
+    saved_arguments: list[tuple[int, int, Convert | None]] = attrs.Factory(list)
+    """For each argument to save: its index in ``constants``, its position among the call's values,
+    and any function that brings it to the form that a kernel would get."""
+    saved_result: int | None = None
+    """The index of the result in ``constants``, if the rule needs the result."""
+
+    low: Number | None = None
+    """For a product in 16 bits, that dtype. The rule then runs under autocast."""
+    rounded_to: Number | None = None
+    """The 16-bit dtype that the input was cast to, which its gradient passes through."""
+    device: Device | None = None
+    """The call's device, if not the CPU. The tensors that the rule creates are made there."""
+    summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
+    """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
+
+
+@attrs.frozen
+class VjpPlan:
+    """All that a tape needs to know about one plan."""
+
+    edges: tuple[VjpEdge, ...]
+    """One for each floating input whose rule is not None."""
+    writes: bool
+    attributes: tuple[tuple[int, str], ...]
+    """The position and the name of each attribute. A caller may pass a tensor there."""
+
+
+VJP_PLANS: weakref.WeakKeyDictionary[Plan, VjpPlan] = weakref.WeakKeyDictionary()
+
+
+def make_vjp_plan(plan: Plan) -> VjpPlan:
+    """Make the VJP plan of a plan, at its first call under a tape, and cache it."""
+    op, edges = plan.op, []
+    for position, arg, casts in zip(op.input_positions, op.inputs, plan.casts, strict=True):
+        assert arg.input is not None
+        members = casts if isinstance(casts, tuple) else (casts,)
+        has_gradient = op.grad_rules.get(arg.name, True) and arg.input.reads != "shape"
+        if has_gradient and any(map(_is_floating_tensor, members)):
+            edges.append(_edge(plan, position, arg))
+    attributes = tuple((i, arg.name) for i, arg in enumerate(op.args) if not arg.input)
+    return VJP_PLANS.setdefault(plan, VjpPlan(tuple(edges), op.writes, attributes))
+
+
+def _normalizer(arg: Arg) -> Convert | None:
+    """A saved argument must not change when the caller later changes its list or its index."""
+    if arg.input is None:
+        return functools.partial(arg.check.__call__, arg.name)
+    if arg.input.reads == "index":
+        return _read_index
+    return (lambda members: members and tuple(members)) if arg.many else None
+
+
+def _read_index(index: Any) -> tuple[Any, ...]:
+    """A slice's ends may be tensors, which may be written later."""
+    return tuple(checked_slice("key", x) if type(x) is slice else x for x in index_parts(index))
+
+
+def _is_floating_tensor(casts: OperandCasts | None) -> bool:
+    return casts is not None and casts.kind == "tensor" and casts.dtypes[0].category >= Kind.FLOAT
+
+
+def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
+    op, rule = plan.op, plan.op.grad_rules.get(arg.name)
+    edge = VjpEdge(
+        op.name, arg.name, None, position, is_sequence=arg.many, is_builtin=op.tags.prevalidated
+    )
+    if rule is None:
+        return edge
+    edge.device = None if plan.device is CPU else plan.device
+    specs = {each.name: spec for each, spec in zip(op.inputs, plan.input_specs, strict=True)}
+    own = specs[arg.name][0] if arg.many else specs[arg.name]
+    if own.dtype in HALVES:
+        edge.rounded_to = own.dtype
+    has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
+    widens = False
+    if op.tags.product:
+        edge.low = edge.rounded_to
+    elif has_halves:  # Also where the kernel widens by itself, as a mean's does.
+        widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
+
+    edge.constants = [None] * len(rule.saves)
+    recasts: dict[int, Convert] = {}
+    for index, name in enumerate(rule.saves):
+        if name in plan.attributes:
+            edge.constants[index] = plan.attributes[name]
+        elif name in op.by_name:
+            saved = op.by_name[name]
+            edge.saved_arguments.append((index, op.args.index(saved), _normalizer(saved)))
+            if saved.input and (recast := _recast(plan, saved, edge.low, widens)):
+                recasts[index] = recast
+        elif name == OUT:
+            edge.saved_result = index
+            if widens:
+                recasts[index] = _in_float32
+        else:
+            edge.constants[index] = specs[name.removesuffix(SPEC)]
+    edge.rule = _bound(rule)
+    if recasts or widens or not edge.is_builtin:
+        edge.rule = functools.partial(_call_prepared, edge.rule, recasts, widens, edge.is_builtin)
+    return edge
+
+
+def _call_prepared(
+    rule: Any, recasts: dict[int, Convert], widens: bool, is_builtin: bool, g: Any, *saved: Any
+) -> Any:
+    """Call a rule on the dtypes that it runs in. If it ``widens``, 16-bit floats become float32."""
+    values = [recasts[i](each) if i in recasts else each for i, each in enumerate(saved)]
+    g = _in_float32(g) if widens else g
+    if not is_builtin:  # Other rules may get the same gradient, so it must not be written.
+        g = tree_map(lambda each: broadcast_to(each, each.shape), g)
+    return rule(g, *values)
+
+
+def _bound(rule: GradRule) -> Callable[..., Any]:
+    function = rule.function
+    if rule.takes_namespace:
+        function = types.MethodType(function, namespace())  # Faster than a partial.
+    if rule.is_positional:
+        return function
+    return lambda g, *saved: function(g, **dict(zip(rule.saves, saved, strict=True)))
+
+
+def _recast(plan: Plan, arg: Arg, low: Number | None, widens: bool) -> Convert | None:
+    """The function that repeats the forward casts of a saved input. None if it needs none."""
+    op, index = plan.op, plan.op.inputs.index(arg)
+    casts: Any = plan.casts[index]
+    if casts is None or op.input_rules[index].reads == "index":
+        return None
+    if not arg.many:
+        return _cast_again(op, low, widens, casts, plan.input_specs[index])
+    pairs = zip(casts, plan.input_specs[index], strict=True)
+    recasts = [_cast_again(op, low, widens, *pair) or unchanged for pair in pairs]
+    return lambda values: tuple(map(operator.call, recasts, values))
+
+
+def _cast_again(
+    op: AnyOp, low: Number | None, widens: bool, casts: OperandCasts, spec: Any
+) -> Convert | None:
+    dtype = widened(spec.dtype) if widens else spec.dtype
+    if casts.kind == "number" and op.tags.prevalidated and op.widen == "scalars":
+        return None  # These rules only multiply or divide by it.
+    if casts.kind != "tensor":  # Left a number, it might pass through float32 in the rule.
+        return lambda number: asarray(number, dtype=dtype)
+    if low is not None and casts.dtypes[0].category is Kind.FLOAT:
+        return None  # Autocast casts it again, and finds a Parameter's cached cast.
+    if casts.dtypes[0] is spec.dtype is dtype:
+        return None
+    return lambda tensor: asarray(asarray(tensor, dtype=spec.dtype), dtype=dtype)
+
+
+def _in_float32(value: Any) -> Any:
+    """A result or its gradient, with 16-bit floats in float32."""
+    return tree_map(lambda each: each.astype(widened(each.dtype), copy=False), value)

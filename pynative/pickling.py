@@ -1,0 +1,53 @@
+"""The stored form of a tensor: built-in types alone, so no change of internals breaks it."""
+
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array
+from ops.device import CPU, META
+from ops.errors import DispatchValueError
+from ops.spec import TensorSpec
+from pynative.devices import BACKENDS
+
+VERSION = 2
+"""Version 1 has no device."""
+
+
+def to_bytes(data: Array) -> bytes:
+    """Little-endian bytes in C order."""
+    return (data if np.little_endian else data.byteswap()).tobytes()
+
+
+def pack(data: Array | None, spec: TensorSpec, name: str | None) -> dict[str, Any]:
+    """A tensor's buffer as bytes, with what describes it."""
+    return {
+        "version": VERSION,
+        "dtype": spec.dtype.name,
+        "shape": spec.shape,
+        "format": spec.format.value,
+        "c0": spec.layout.c0 if spec.layout else None,
+        "groups": spec.groups,
+        "device": str(spec.device),
+        "name": name,
+        "data": None if data is None else to_bytes(data),
+    }
+
+
+def unpack(state: dict[str, Any]) -> tuple[Any, TensorSpec, str | None]:
+    """The inverse of ``pack``."""
+    if state["version"] > VERSION:
+        raise DispatchValueError(
+            f"this tensor was stored in format {state['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade pynative."
+        )
+    fields = [state[name] for name in ("shape", "dtype", "format", "c0", "groups")]
+    spec = TensorSpec(*fields, device=state.get("device", CPU))  # type: ignore[misc]
+    shape: Any = spec.device_shape
+    if spec.device is META:
+        meta: Any = BACKENDS[META]
+        return meta.MetaArray(shape, spec.dtype), spec, state["name"]
+    data = np.frombuffer(state["data"], spec.dtype.dtype).reshape(shape)
+    if not np.little_endian:
+        data = data.byteswap()
+    return BACKENDS[spec.device].from_numpy(data), spec, state["name"]

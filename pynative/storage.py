@@ -1,0 +1,163 @@
+"""``Storage``: the one record of which memory an array is a view of.
+
+A ``Storage`` is made on the first request, since making one for each result would show in the cost
+of a small op. It lives as long as its memory does, and does not keep that memory alive. So a
+feature can keep what it knows about memory in a ``WeakKeyDictionary`` keyed by the storage.
+"""
+
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from ops.casting import Array
+
+
+class ExternalMemory(np.ndarray):
+    """A whole block of memory that another framework owns, and may move or free."""
+
+    handle: Callable[[], Any]
+    """A weak reference to the framework's own object for the memory."""
+    has_moved: Callable[[], bool]
+
+
+class _Import(np.ndarray):
+    """A link in a chain of ``base`` arrays, which marks where a caller's array came in."""
+
+
+class Storage:
+    """One block of memory, which all of its views share."""
+
+    __slots__ = ("__weakref__", "cache", "is_exported", "name", "version", "_bounds", "_owner")
+
+    def __init__(self, owner: "weakref.ref[Array] | None" = None) -> None:
+        self._owner = owner
+        self._bounds: tuple[int, int] | None = None
+        self.name: str | None = None
+        """The name of the Parameter that owns the memory."""
+        self.version = 0
+        """For a Parameter's memory, a number that changes at each write."""
+        self.cache: dict[object, Any] = {}
+        """Values that were computed from a Parameter's memory. A write drops them."""
+        self.is_exported = False
+        """Whether other code was given a writable array over the memory."""
+
+    @property
+    def owner(self) -> Any:
+        """The ndarray that holds all of the memory. None once it is freed, and off the CPU."""
+        return None if self._owner is None else self._owner()
+
+    @property
+    def address(self) -> int:
+        """The address of the first byte."""
+        self._bounds = self._bounds or byte_bounds(self.owner)
+        return self._bounds[0]
+
+    @property
+    def nbytes(self) -> int:
+        """The size in bytes."""
+        self._bounds = self._bounds or byte_bounds(self.owner)
+        return self._bounds[1] - self._bounds[0]
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether another framework has moved the memory, so that it must not be touched."""
+        owner = self.owner
+        return type(owner) is ExternalMemory and owner.has_moved()
+
+    def note_write(self) -> None:
+        """Call this both before and after a write, in case an interrupt cuts the write short."""
+        self.version += 1
+        self.drop_cache()
+
+    def drop_cache(self) -> None:
+        """Forget the cached values."""
+        # A new dict, so that a thread that is still casting the old values fills the old dict.
+        self.cache = {}
+
+
+class View(NamedTuple):
+    """Where an array's elements lie in their storage. The offset and the strides are in bytes."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+_storages: dict[int, Storage] = {}
+"""By the ``id`` of the ndarray that owns the memory."""
+
+
+def storage_of(array: Any) -> Storage:
+    """The storage of a tensor's data. An array of another device holds its storage itself."""
+    if not isinstance(array, np.ndarray):
+        return array.storage  # type: ignore[no-any-return]
+    owner = owner_of(array)
+    key = id(owner)
+    return _storages.get(key) or _storages.setdefault(key, Storage(weak_key(owner, _storages)))
+
+
+def find_storage(array: Any) -> Storage | None:
+    """Like ``storage_of``, but None if no storage has been made for this memory yet."""
+    if not isinstance(array, np.ndarray):
+        return array.storage  # type: ignore[no-any-return]
+    return _storages.get(id(owner_of(array)))
+
+
+def same_storage(a: Any, b: Any) -> bool:
+    """Whether the data of two tensors lie in one storage."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return owner_of(a) is owner_of(b)
+    return storage_of(a) is storage_of(b)
+
+
+def weak_key(value: Any, table: dict[int, Any]) -> "weakref.ref[Any]":
+    """A weak reference that removes ``table[id(value)]`` when the value dies.
+
+    Arrays and tensors have no hash, so they cannot be keys of a ``WeakKeyDictionary``. The entry
+    must hold this reference. The callback runs no Python code, so no interrupt can stop it.
+    """
+    return weakref.ref(value, MethodType(table.pop, id(value)))  # Faster than a partial.
+
+
+def owner_of(array: Array) -> Array:
+    """The ndarray that holds all of the memory that an ndarray is a view of."""
+    owner = array
+    base: object = array.base
+    while base is not None and type(owner) is not ExternalMemory:
+        if isinstance(base, np.ndarray):
+            owner = base
+        base = getattr(base, "base", None)
+    return owner
+
+
+def view_of(array: Array) -> View:
+    """The position of an ndarray in its storage."""
+    return View(array.ctypes.data - storage_of(array).address, array.shape, array.strides)
+
+
+def imported(array: Array) -> Array:
+    """A view of a caller's array, marked so that ``import_of`` recognises it and its views."""
+    # NumPy skips a base whose own base has the new view's type, so it takes two links to keep one.
+    return array.view(_Import).view().view(np.ndarray)
+
+
+def import_of(array: Any) -> object:
+    """The object that all views of one imported array share. None if the memory is our own."""
+    while (array := getattr(array, "base", None)) is not None:
+        if type(array) is _Import:
+            return array
+    return None
+
+
+def is_shared(array: Any) -> bool:
+    """Whether code outside the dispatcher may hold the memory, and so write it without an op."""
+    if type(array) is np.ndarray and array.base is None:  # Most results own their memory.
+        return id(array) in _storages and _storages[id(array)].is_exported
+    if import_of(array) is not None:
+        return True
+    storage = find_storage(array)
+    return storage is not None and storage.is_exported
