@@ -4,11 +4,11 @@ import inspect
 from pathlib import Path
 
 import ops
-from ops import habits, library
+from ops import library, migration_hints
 from pynative.backend.dask import TECHNIQUES
 
 DOCS = Path(__file__).parent
-MARK = "<!-- From here on, generated from ops/habits.py by docs/make_reference.py. -->"
+MARK = "<!-- From here on, generated from ops/migration_hints.py by docs/make_reference.py. -->"
 
 # One task of these ops holds a whole lookup table, or the axes that index arrays select from.
 GATHER_SOMETIMES = (
@@ -88,7 +88,10 @@ def reference():
 
 def spellings():
     sections = []
-    for title, group in {**habits.ATTRIBUTES, "Keywords": habits.KEYWORDS}.items():
+    for title, group in {
+        **migration_hints.ATTRIBUTES,
+        "Keywords": migration_hints.KEYWORDS,
+    }.items():
         rows = [f"| `{x.theirs}` | {x.ours and f'`{x.ours}`'} | {x.note} |" for x in group]
         sections += [
             f"### {title}\n",

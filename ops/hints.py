@@ -1,17 +1,17 @@
-"""Our spelling of a name or a keyword that we do not have, for an error to end with."""
+"""Builds the hint that ends the error for an unknown name, keyword or extra argument."""
 
 import functools
 from collections.abc import Sequence
 
 from ops.errors import DispatchError, listed, shown, suggest
-from ops.habits import BY_NAME, CAVEATS, KEYWORDS
+from ops.migration_hints import BY_NAME, CAVEATS, KEYWORDS
 from ops.op_def import AnyOp
 from ops.registry import get_op_def
 
 
 @functools.lru_cache(maxsize=1024)  # Libraries probe a namespace for the same names on each call.
 def name_hint(name: str) -> str:
-    """For a habit, an op's name or an alias. Empty for any other name."""
+    """The hint for another framework's name, an op's name or an alias. Otherwise it is empty."""
     if name in BY_NAME:
         return str(BY_NAME[name])
     try:
@@ -23,10 +23,10 @@ def name_hint(name: str) -> str:
 
 def keyword_hint(op: AnyOp, name: str) -> str:
     """For a keyword that an op does not take. It starts with a space, or is empty."""
-    for habit in KEYWORDS:
-        ours = habit.ours.partition("=")[0]
-        if habit.name == name and (not ours or ours in op.keyword_positions):
-            return f" {habit}{_caveat(op) if ours == 'axis' else ''}"
+    for hint in KEYWORDS:
+        ours = hint.ours.partition("=")[0]
+        if hint.name == name and (not ours or ours in op.keyword_positions):
+            return f" {hint}{_caveat(op) if ours == 'axis' else ''}"
     return suggest(name, op.by_name)
 
 

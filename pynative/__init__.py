@@ -42,9 +42,9 @@ from pynative import fft, linalg, random
 from pynative import migrations as migrations
 from pynative.api import exchange as _exchange
 from pynative.api import functions as _functions
-from pynative.api import habits as _habits
 from pynative.api import inspection as _inspection
 from pynative.api import methods as _methods
+from pynative.api import migration_hints as _migration_hints
 from pynative.api import operators as _operators
 from pynative.api.backends import register_backend, register_kernel
 from pynative.api.exchange import from_dlpack
@@ -156,7 +156,7 @@ else:
     def __getattr__(name: str) -> object:
         """``pn.torch`` is imported on first use, as it imports PyTorch."""
         if name != "torch":
-            _habits.missing_in_module(__name__, name)
+            _migration_hints.missing_in_module(__name__, name)
         return _importlib.import_module("pynative.torch")
 
 
@@ -164,4 +164,4 @@ _set_public_module(__name__, map(globals().get, __all__))
 _operators.install()
 _methods.install()
 _exchange.install()
-_habits.install(fft, linalg, random)
+_migration_hints.install(fft, linalg, random)

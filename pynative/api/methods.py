@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
-from ops.habits import BY_NAME
+from ops.migration_hints import BY_NAME
 from ops.spec import MAX_RANK
 from pynative.api import functions
 from pynative.api.inspection import API_VERSIONS

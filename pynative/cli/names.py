@@ -2,7 +2,7 @@
 
 from ops.dtype import ALL_DTYPES, Number, as_dtype, float16, float32, float64, int64
 from ops.errors import shown, suggest
-from ops.habits import BY_NAME
+from ops.migration_hints import BY_NAME
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet, get_rule_set
 from ops.registry import UnknownOpError, get_op_def, list_ops
@@ -36,8 +36,8 @@ def op_named(word: str) -> AnyOp:
         for op in map(get_op_def, list_ops()):
             if word.strip().lower() in map(str.lower, (op.name, *op.aliases)):
                 return op
-        if habit := BY_NAME.get(word.strip()):
-            raise UsageError(f"there is no op named {word!r}. {habit}") from None
+        if hint := BY_NAME.get(word.strip()):
+            raise UsageError(f"there is no op named {word!r}. {hint}") from None
         hint = "" if str(error).endswith("?") else " 'pynative ops' lists them."
         raise UsageError(f"{error}{hint} For one of your own, give --import MODULE.") from None
 

@@ -1,4 +1,4 @@
-"""Each spelling that a hint gives has the result of the habit that it stands for."""
+"""Each spelling that a hint gives has the result of the code that it replaces."""
 
 import types
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pynative as pn
-from ops.habits import BY_NAME
+from ops.migration_hints import BY_NAME
 
 DATA = {
     "x": np.array([[1, 5, 2], [-0.5, 3, 9]], np.float32),
@@ -31,7 +31,7 @@ def outcome(code, convert, **names):
     """An expression's value, or x after a statement."""
     names |= {name: convert(values.copy()) for name, values in DATA.items()}
     try:
-        expression = compile(code, "habit", "eval")
+        expression = compile(code, "hint", "eval")
     except SyntaxError:
         exec(code, names)
         return names["x"]
@@ -47,13 +47,13 @@ def plain(value):
     return dtype, shape, np.round(np.array(value.tolist(), float), 4).tolist()
 
 
-@pytest.mark.parametrize("name", [name for name, habit in BY_NAME.items() if habit.ours])
-def test_our_spelling_gives_what_the_habit_does(name, tmp_path):
-    habit, path = BY_NAME[name], tmp_path / "weights.safetensors"
+@pytest.mark.parametrize("name", [name for name, hint in BY_NAME.items() if hint.ours])
+def test_our_spelling_gives_what_theirs_does(name, tmp_path):
+    hint, path = BY_NAME[name], tmp_path / "weights.safetensors"
     pn.save(DATA, path)
     names = {"fn": pn.sum, "path": path, "rng": pn.random.default_rng(0)}
-    ours = outcome(habit.ours, pn.asarray, pn=pn, np=np, **names)
+    ours = outcome(hint.ours, pn.asarray, pn=pn, np=np, **names)
     if name not in NOT_COMPARED:
-        convert = np.asarray if habit.theirs.startswith("np.") else torch.from_numpy
-        theirs = outcome(habit.theirs, convert, torch=torch, np=np, **MINDSPORE)
+        convert = np.asarray if hint.theirs.startswith("np.") else torch.from_numpy
+        theirs = outcome(hint.theirs, convert, torch=torch, np=np, **MINDSPORE)
         assert plain(ours) == plain(theirs)

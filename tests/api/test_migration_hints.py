@@ -1,4 +1,4 @@
-"""A habit from another framework gets our spelling in its error, and becomes no name of ours."""
+"""Another framework's spelling raises an error that gives ours, and is not added as a name."""
 
 import copy
 import inspect
@@ -9,10 +9,10 @@ from helpers import refused
 
 import ops
 import pynative as pn
-from ops.habits import ATTRIBUTES, BY_NAME
+from ops.migration_hints import ATTRIBUTES, BY_NAME
 
 X = pn.ones((2, 3))
-METHODS = [name for name, habit in BY_NAME.items() if habit.theirs.startswith("x")]
+METHODS = [name for name, hint in BY_NAME.items() if hint.theirs.startswith("x")]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_missing_attribute_gets_our_spelling(code, hint):
         ("pn.Parameter([1.0], requires_grad=True)", "pn.grad"),
     ],
 )
-def test_a_call_from_habit_gets_our_spelling(code, hint, twice):
+def test_a_call_from_another_framework_gets_our_spelling(code, hint, twice):
     with refused(TypeError, hint):
         eval(code)
 

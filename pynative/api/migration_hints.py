@@ -1,4 +1,4 @@
-"""Hints for the attributes that people try from habit. None of them becomes a name of ours."""
+"""Adds migration hints to the errors for attributes that only other frameworks have."""
 
 import functools
 import inspect
@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ops.errors import DispatchTypeError
-from ops.habits import BY_NAME, KEYWORDS
 from ops.hints import name_hint, no_attribute
+from ops.migration_hints import BY_NAME, KEYWORDS
 from pynative import tensor
 from pynative.api import functions
 from pynative.tensor import Hints, Parameter, Tensor
@@ -74,11 +74,11 @@ def _hinting(owner: type, name: str) -> Callable[..., Any]:
             return method(*args, **kwargs)
         except TypeError as error:
             has_run = error.__traceback__ and error.__traceback__.tb_next
-            habit = BY_NAME.get(name)
-            habit = habit or next((each for each in KEYWORDS if each.name in kwargs), None)
-            if has_run or habit is None:
+            hint = BY_NAME.get(name)
+            hint = hint or next((each for each in KEYWORDS if each.name in kwargs), None)
+            if has_run or hint is None:
                 raise
-            raise DispatchTypeError(f"{error}. {habit}") from None
+            raise DispatchTypeError(f"{error}. {hint}") from None
 
     call.__module__, call.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"  # For pickle.
     return call
@@ -87,7 +87,7 @@ def _hinting(owner: type, name: str) -> Callable[..., Any]:
 def install(*namespaces: ModuleType) -> None:
     """Give the hints to ``Tensor``, once it has its methods, and to the namespaces under ``pn``."""
     hints = {name: f"It is a function: pn.{name}." for name in vars(functions) if name[0] != "_"}
-    hints |= {name: str(habit) for name, habit in BY_NAME.items() if habit.theirs.startswith("x")}
+    hints |= {name: str(hint) for name, hint in BY_NAME.items() if hint.theirs.startswith("x")}
     for name, hint in hints.items():
         if name not in vars(Tensor):
             setattr(Hints, name, _Hint(name, hint))

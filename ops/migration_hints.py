@@ -1,0 +1,188 @@
+"""The migration hints: code for PyTorch, MindSpore or NumPy, and its equivalent in pynative.
+
+Errors take their hints from this table, and docs/porting.md is made from it.
+"""
+
+from typing import NamedTuple
+
+
+class Hint(NamedTuple):
+    """Two spellings of one thing. ``x`` and ``y`` are float matrices, and ``i`` holds indices."""
+
+    theirs: str
+    ours: str
+    note: str = ""
+
+    @property
+    def name(self) -> str:
+        """The attribute or keyword that the hint is for: ``cat`` for ``torch.cat([x, y])``."""
+        return self.theirs.partition("(")[0].partition("=")[0].rpartition(".")[2]
+
+    def __str__(self) -> str:
+        hint = f"For {self.theirs}, write {self.ours}." if self.ours else ""
+        return f"{hint} {self.note}".strip()
+
+
+_NO_GRAPH = "You differentiate functions, so a tensor stores no gradient."
+_NO_LAYERS = "There are no layers or optimizers. A model is a function of Parameters."
+_GENERATOR = "rng = pn.random.default_rng(0)"
+_ONE_GENERATOR = f"Create {_GENERATOR} once."
+
+ATTRIBUTES = {
+    "Dtypes and devices": (
+        Hint("x.float()", "x.astype(pn.float32)"),
+        Hint("x.half()", "x.astype(pn.float16)"),
+        Hint("x.double()", "x.astype(pn.float64)"),
+        Hint("x.bfloat16()", "x.astype(pn.bfloat16)"),
+        Hint("x.int()", "x.astype(pn.int32)"),
+        Hint("x.long()", "x.astype(pn.int64)"),
+        Hint("x.bool()", "x.astype(pn.bool)"),
+        Hint("ms.bool_", "pn.bool"),
+        Hint("x.to(torch.float16)", "x.astype(pn.float16)", "For a device, use x.to_device."),
+        Hint("x.type(torch.float16)", "x.astype(pn.float16)"),
+        Hint("x.type_as(y)", "x.astype(y.dtype)"),
+        Hint("ops.cast(x, ms.float16)", "x.astype(pn.float16)"),
+        Hint("x.is_floating_point()", 'pn.isdtype(x.dtype, "real floating")'),
+        Hint("x.cpu()", 'x.to_device("cpu")'),
+        Hint("x.cuda()", "", "A GPU needs a backend: see pn.register_backend."),
+    ),
+    "Making and reading tensors": (
+        Hint("torch.tensor([1.0, 2.0])", "pn.Tensor([1.0, 2.0])"),
+        Hint("np.array([1, 2])", "pn.Tensor([1, 2])"),
+        Hint("torch.as_tensor([1, 2])", "pn.asarray([1, 2])"),
+        Hint("torch.from_numpy(np.ones(2))", "pn.asarray(np.ones(2))"),
+        Hint("x.new_zeros((2, 2))", "pn.zeros((2, 2), dtype=x.dtype)"),
+        Hint("x.new_ones((2, 2))", "pn.ones((2, 2), dtype=x.dtype)"),
+        Hint("torch.randn(2, 3)", "rng.normal(size=(2, 3))", _ONE_GENERATOR),
+        Hint("torch.rand(2, 3)", "rng.uniform(size=(2, 3))", _ONE_GENERATOR),
+        Hint("torch.randint(9, (3,))", "rng.integers(9, size=3)", _ONE_GENERATOR),
+        Hint("np.random.normal(size=3)", "rng.normal(size=3)", _ONE_GENERATOR),
+        Hint("np.random.uniform(size=3)", "rng.uniform(size=3)", _ONE_GENERATOR),
+        Hint("torch.manual_seed(0)", _GENERATOR, "Each generator has its own seed."),
+        Hint("np.random.seed(0)", _GENERATOR),
+        Hint("ms.set_seed(0)", _GENERATOR),
+        Hint("x.asnumpy()", "x.numpy()"),
+        Hint("x.data", "pn.stop_gradient(x)", "To write into x, use x[...] = y."),
+        Hint("x.clone()", "x.copy()"),
+        Hint("x.contiguous()", "x.copy()", "No op needs a contiguous input."),
+        Hint("x.numel()", "x.size", "For x.size(0), write x.shape[0]."),
+        Hint("x.dim()", "x.ndim"),
+        Hint("x.itemsize", "x.dtype.nbits // 8"),
+        Hint("x.element_size()", "x.dtype.nbits // 8"),
+        Hint("x.nbytes", "x.size * x.dtype.nbits // 8"),
+    ),
+    "Shapes and indices": (
+        Hint("x.view(3, 2)", "x.reshape(3, 2)", "To reinterpret bits, use x.numpy().view(dtype)."),
+        Hint("x.view_as(y)", "x.reshape(y.shape)"),
+        Hint("x.reshape_as(y)", "x.reshape(y.shape)"),
+        Hint("x.ravel()", "x.reshape(-1)"),
+        Hint("x.flatten(1)", "x.reshape(x.shape[0], -1)", "x.flatten takes no axes here."),
+        Hint("x.unsqueeze(0)", "pn.expand_dims(x, axis=0)"),
+        Hint("x.permute(1, 0)", "pn.permute_dims(x, (1, 0))"),
+        Hint("x.transpose(0, 1)", "pn.swapaxes(x, 0, 1)", "Here transpose permutes all axes."),
+        Hint("x.t()", "x.T"),
+        Hint("x.movedim(0, 1)", "pn.moveaxis(x, 0, 1)"),
+        Hint("x.expand(4, 2, 3)", "pn.broadcast_to(x, (4, 2, 3))"),
+        Hint("x.expand_as(y)", "pn.broadcast_to(x, y.shape)"),
+        Hint("x.repeat(2, 1)", "pn.tile(x, (2, 1))", "NumPy's repeat is pn.repeat."),
+        Hint("x.repeat_interleave(2, dim=0)", "pn.repeat(x, 2, axis=0)"),
+        Hint("torch.cat([x, y], dim=1)", "pn.concat([x, y], axis=1)"),
+        Hint("np.concatenate([x, y], axis=1)", "pn.concat([x, y], axis=1)"),
+        Hint("torch.hstack([x, y])", "pn.concat([x, y], axis=1)"),
+        Hint("torch.vstack([x, y])", "pn.concat([x, y], axis=0)"),
+        Hint("x.chunk(3, dim=1)", "pn.split(x, 3, axis=1)"),
+        Hint("x.split([1, 2], dim=1)", "pn.split(x, [1, 2], axis=1)", "An int counts the parts."),
+        Hint("x.unbind(0)", "pn.unstack(x, axis=0)"),
+        Hint("x.narrow(1, 1, 2)", "x[:, 1:3]"),
+        Hint("x.gather(1, i)", "pn.take_along_axis(x, i, axis=1)"),
+        Hint("x.index_select(1, i[0])", "pn.take(x, i[0], axis=1)"),
+        Hint("x.masked_select(x > y)", "x[x > y]"),
+    ),
+    "Arithmetic": (
+        Hint("x.sub(y)", "x - y"),
+        Hint("x.mul(y)", "x * y"),
+        Hint("x.div(y)", "x / y"),
+        Hint("x.neg()", "-x"),
+        Hint("np.power(x, 2)", "x**2"),
+        Hint("x.eq(y)", "x == y"),
+        Hint("x.ne(y)", "x != y"),
+        Hint("x.lt(y)", "x < y"),
+        Hint("x.le(y)", "x <= y"),
+        Hint("x.gt(y)", "x > y"),
+        Hint("x.ge(y)", "x >= y"),
+        Hint("x.equal(y)", "bool(pn.all(x == y))", "pn.equal compares each element."),
+        Hint("x.mm(y.T)", "x @ y.T"),
+        Hint("x[None].bmm(y.T[None])", "x[None] @ y.T[None]"),
+        Hint("x[0].dot(y[0])", "x[0] @ y[0]"),
+        Hint("x.clamp(0, 1)", "x.clip(0, 1)"),
+        Hint("x.amax(1)", "x.max(1)"),
+        Hint("x.amin(1)", "x.min(1)"),
+        Hint("ops.reduce_sum(x, 1)", "x.sum(1)"),
+        Hint("ops.reduce_mean(x, 1)", "x.mean(1)"),
+        Hint("x.cumsum(1)", "pn.cumulative_sum(x, axis=1)"),
+        Hint("x.cumprod(1)", "pn.cumulative_prod(x, axis=1)"),
+        Hint("x.norm(dim=1)", "pn.linalg.vector_norm(x, axis=1)", "See also matrix_norm."),
+        Hint("x.diagonal()", "pn.linalg.diagonal(x)", "It uses the last two axes."),
+        Hint("x[:, :2].inverse()", "pn.linalg.inv(x[:, :2])"),
+        Hint("x.topk(2)", "pn.top_k(x, 2)"),
+        Hint("x.unique()", "pn.unique_values(x)"),
+    ),
+    "Writes": (
+        Hint("x.add_(y)", "x += y"),
+        Hint("x.sub_(y)", "x -= y"),
+        Hint("x.mul_(y)", "x *= y"),
+        Hint("x.div_(y)", "x /= y"),
+        Hint("x.clamp_(0, 1)", "x[...] = x.clip(0, 1)"),
+        Hint("x.copy_(y)", "x[...] = y"),
+        Hint("x.fill_(1)", "x[...] = 1"),
+        Hint("x.zero_()", "x[...] = 0"),
+        Hint("x.masked_fill_(x > y, 0)", "x[x > y] = 0"),
+        Hint("x.set_data(y)", "x[...] = y"),
+    ),
+    "Gradients and models": (
+        Hint("x.backward()", "pn.grad(fn)(x)", _NO_GRAPH),
+        Hint("x.grad", "pn.grad(fn)(x)", _NO_GRAPH),
+        Hint("x.requires_grad", "", f"{_NO_GRAPH} See pn.grad."),
+        Hint("x.requires_grad_()", "", f"{_NO_GRAPH} See pn.grad."),
+        Hint("x.detach()", "pn.stop_gradient(x)", "Outside pn.grad, you can use x itself."),
+        Hint("torch.no_grad()", "", "Leave it out: nothing is differentiated outside pn.grad."),
+        Hint("torch.amp.GradScaler()", "pn.LossScaler()"),
+        Hint("torch.amp", "", "See pn.autocast and pn.LossScaler."),
+        Hint("torch.nn", "", f"{_NO_LAYERS} For torch.nn.functional.gelu, write pn.gelu."),
+        Hint("torch.optim", "", _NO_LAYERS),
+        Hint("ms.ops", "", "Each op is a function of pynative itself, as in pn.add."),
+        Hint("ms.load_checkpoint(path)", "pn.load(path)", "The file must be a safetensors file."),
+    ),
+}
+
+KEYWORDS = (
+    Hint("dim=1", "axis=1"),
+    Hint("dim=(0, 1)", "axes=(0, 1)"),
+    Hint("dims=(0, 1)", "axes=(0, 1)"),
+    Hint("dims=1", "axis=1"),
+    Hint("keepdim=True", "keepdims=True"),
+    Hint("keep_dims=True", "keepdims=True"),
+    Hint("unbiased=True", "correction=1", "The default is 0, as in NumPy."),
+    Hint("ddof=1", "correction=1"),
+    Hint("diagonal=1", "k=1"),
+    Hint("size=(2, 3)", "shape=(2, 3)"),
+    Hint("steps=5", "num=5"),
+    Hint("p=2", "ord=2"),
+    Hint("input=x", "x=x"),
+    Hint("decimals=2", "", "Scale first, as in pn.round(x * 100) / 100."),
+    Hint("out=y", "", "Write the result with y[...] = result."),
+    Hint("inplace=True", "", "Write the result with x[...] = result."),
+    Hint("requires_grad=True", "", f"{_NO_GRAPH} See pn.grad."),
+)
+
+CAVEATS = {
+    "max": "It gives values alone: see pn.argmax, and for two tensors pn.maximum.",
+    "min": "It gives values alone: see pn.argmin, and for two tensors pn.minimum.",
+    "sort": "It gives values alone: see pn.argsort.",
+    "split": "An int counts the parts, where PyTorch's is their size.",
+    "var": "It divides by n. For PyTorch's default, pass correction=1.",
+    "std": "It divides by n. For PyTorch's default, pass correction=1.",
+}
+"""What else differs, for a built-in op whose call would run once its arguments were respelled."""
+
+BY_NAME = {hint.name: hint for group in ATTRIBUTES.values() for hint in group}
