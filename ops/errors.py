@@ -96,7 +96,7 @@ def _arguments(frame: FrameType) -> list[object]:
     return [*map(values.get, names), *(starred if isinstance(starred, tuple) else ())]
 
 
-def as_refusal(error: BaseException) -> DispatchError | None:
+def as_dispatch_error(error: BaseException) -> DispatchError | None:
     """The DispatchError that stands for ``error``, or None if it is not about the arguments."""
     if isinstance(error, DispatchError):
         return error
@@ -116,7 +116,7 @@ def reworded(error: DispatchError, before: str = "", after: str = "") -> Dispatc
 
 @contextlib.contextmanager
 def errors_of(name: str) -> Iterator[None]:
-    """Start the message of a refusal with the name of the function that refused."""
+    """Start the message of any DispatchError in the block with the name of a function."""
     try:
         yield
     except DispatchError as error:

@@ -77,14 +77,14 @@ class RuleSet:
                 culprits.append(i)
                 labels = [labels[each] for each in sorted(culprits)]
                 break
-        raise self._refusal(labels, so_far, refused[1], names[min(culprits)] if names else "x")
+        raise self._error(labels, so_far, refused[1], names[min(culprits)] if names else "x")
 
     def _tier(self, spec: TensorSpec) -> int:
         if spec.weak:
             return _SCALAR_TIER
         return _ZERO_DIM_TIER if self.zero_dim_yields and spec.shape == () else _TENSOR_TIER
 
-    def _refusal(self, labels: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
+    def _error(self, labels: list[str], a: Number, b: Number, name: str) -> DispatchTypeError:
         common = _lattice(a, b)
         why = "no integer type holds both" if common is None else f"the {self.name} rules refuse it"
         if a in FLOAT8 or b in FLOAT8:

@@ -14,7 +14,7 @@ from ops.errors import (
     DispatchOverflowError,
     DispatchTypeError,
     DispatchValueError,
-    as_refusal,
+    as_dispatch_error,
     errors_of,
     shown,
 )
@@ -117,7 +117,7 @@ class Generator:
             try:
                 array = cast(np.asarray(values(self._source, shape)), dtype)
             except MemoryError as error:
-                raise as_refusal(error) or error from None
+                raise as_dispatch_error(error) or error from None
         return asarray(array)
 
 

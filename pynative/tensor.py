@@ -15,7 +15,7 @@ from ops.errors import (
     DispatchError,
     DispatchTypeError,
     DispatchValueError,
-    as_refusal,
+    as_dispatch_error,
     reraise_if_from_signal,
     reworded,
     shown,
@@ -88,8 +88,8 @@ class Tensor(Hints):
             intercept(COPY, (data, dtype), fill)
         except (DispatchError, MemoryError) as error:
             reraise_if_from_signal(error)
-            refusal = cast(DispatchError, as_refusal(error))
-            raise reworded(refusal, before=f"{type(self).__name__}: ") from None
+            dispatch_error = cast(DispatchError, as_dispatch_error(error))
+            raise reworded(dispatch_error, before=f"{type(self).__name__}: ") from None
 
     if TYPE_CHECKING:  # The same properties as below, with their types.
 

@@ -10,7 +10,7 @@ from ops.errors import (
     DispatchError,
     DispatchMemoryError,
     DispatchTypeError,
-    as_refusal,
+    as_dispatch_error,
     listed,
     reraise_if_from_signal,
 )
@@ -96,9 +96,9 @@ def raise_for_call(error: Exception, info: FrontendOpRunInfo) -> NoReturn:
     """Raise a built-in kernel's exception as a DispatchError, or a user's kernel's with a note."""
     guarded = [each.name for each in info.operands if not each.input_rule.write]
     if info.op_def.tags.numpy_kernel:
-        refusal = as_refusal(error)
-        if refusal and refusal is not error:
-            raise refusal from error
+        dispatch_error = as_dispatch_error(error)
+        if dispatch_error and dispatch_error is not error:
+            raise dispatch_error from error
     elif type(error) is ValueError and "read-only" in str(error) and guarded:
         raise DefinitionError(
             f"the kernel wrote to a read-only array. If that is {listed(guarded)}, work on a copy, "

@@ -5,7 +5,7 @@ from typing import Any
 
 from ops.device import Device
 from ops.dtype import Number
-from ops.errors import DefinitionError, as_refusal, reraise_if_from_signal, reworded, shown
+from ops.errors import DefinitionError, as_dispatch_error, reraise_if_from_signal, reworded, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType, out_type_for_output_num
 from ops.spec import TensorSpec
@@ -27,12 +27,12 @@ def predict(info: FrontendOpRunInfo, settings: Settings) -> None:
         )
     except Exception as error:
         reraise_if_from_signal(error)
-        refusal = as_refusal(error)
-        if refusal is None:
+        dispatch_error = as_dispatch_error(error)
+        if dispatch_error is None:
             error.add_note(f"Raised by the infer function of {op.name}.{_inputs(info)}")
             raise
-        reworded(refusal, after=_inputs(info))
-        raise refusal from (None if refusal is error else error)
+        reworded(dispatch_error, after=_inputs(info))
+        raise dispatch_error from (None if dispatch_error is error else error)
     if op.writes and op.view and info.out_specs == (info.operands[0].spec,):
         info.out_specs = (info.operands[0].given,)  # The target itself, in its own format.
 

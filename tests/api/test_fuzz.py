@@ -13,7 +13,7 @@ capped = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux'
 
 @capped
 @pytest.mark.slow
-def test_a_wrong_value_gives_a_result_or_a_refusal(tmp_path):
+def test_a_wrong_value_gives_a_result_or_an_error(tmp_path):
     done = run_python(SUPPORT / "fuzzing.py", 6, cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 

@@ -70,7 +70,7 @@ def test_a_dtype_that_we_lack_is_named(tmp_path):
         ({"m": pn.ones(1, device="meta")}, "no values"),
     ],
 )
-def test_a_refusal_leaves_the_old_file(tensors, words, tmp_path):
+def test_an_error_leaves_the_old_file(tensors, words, tmp_path):
     (tmp_path / "w").write_bytes(WHOLE)
     with refused(Exception, "save", words):
         pn.save(tensors, tmp_path / "w")

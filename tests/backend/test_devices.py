@@ -23,7 +23,7 @@ pn.register_backend("sealed", SealedBackend())
 
 @pytest.mark.parametrize("name", ALL_SAMPLES)
 def test_every_op_runs_on_another_backend_and_on_meta(name):
-    refusals = 0
+    errors = 0
     for sample in ALL_SAMPLES[name]:
         for dtype in FLOATS:
             expected, on_cpu = run_sample(name, sample, "cpu", dtype)
@@ -34,8 +34,8 @@ def test_every_op_runs_on_another_backend_and_on_meta(name):
                 assert run_sample(name, sample, "meta", dtype)[0] == expected
             except pn.DispatchError as error:
                 assert "meta device have no values" in str(error)
-                refusals += 1
-    assert bool(refusals) == (name in SIZED_BY_VALUES)
+                errors += 1
+    assert bool(errors) == (name in SIZED_BY_VALUES)
 
 
 def meta(*shape, dtype=pn.float32):

@@ -136,7 +136,7 @@ class Marker:
         ("void.npy out.bin", "--dtype bfloat16"),
     ],
 )
-def test_a_refusal_is_one_line_and_touches_nothing(line, hint, capsys):
+def test_an_error_is_one_line_and_touches_nothing(line, hint, capsys):
     MATRIX.astype("f2").tofile("dump.bin")
     np.save("in.npy", MATRIX.astype("f2"))
     np.save("objects.npy", np.array([Marker()]))

@@ -139,7 +139,7 @@ def test_a_run_info_is_text_in_a_notebook():
         assert "&lt;script&gt;" in pn.explain("exp", 1.0)._repr_html_()
 
 
-def test_compare_rules_lists_first_partings_and_refusals_once():
+def test_compare_rules_lists_first_partings_and_errors_once():
     def model(x, scale):
         for _ in range(3):
             y = x * scale
@@ -147,11 +147,11 @@ def test_compare_rules_lists_first_partings_and_refusals_once():
         return (y + 1) * 1j
 
     x, first = f16([1]), model.__code__.co_firstlineno
-    parting, refusal = pn.compare_rules(model, x, f32(2))
-    assert (parting.location.line, refusal.location.line) == (first + 2, first + 4)
+    parting, error = pn.compare_rules(model, x, f32(2))
+    assert (parting.location.line, error.location.line) == (first + 2, first + 4)
     assert parting.outcomes == {"torch": "float16", "mindspore": "float32"}
-    assert refusal.outcomes["torch"] == "complex64"
-    assert refusal.outcomes["mindspore"].startswith("refuses")
+    assert error.outcomes["torch"] == "complex64"
+    assert error.outcomes["mindspore"].startswith("refuses")
     assert x.item() == 1
 
 
@@ -188,7 +188,7 @@ def test_compare_rules_sees_numpy_scalars_and_not_what_follows_from_them():
     assert only.outcomes == {"torch": "float16", "numpy": "float64"}
 
 
-def test_compare_rules_sees_a_caught_refusal_and_survives_a_failed_check():
+def test_compare_rules_sees_a_caught_error_and_survives_a_failed_check():
     def model(a, b):
         with contextlib.suppress(TypeError):
             a = a + b

@@ -100,8 +100,8 @@ def test_add(rules, twice):
 
 
 def test_default_refuses_only_uint64_with_a_signed_int():
-    refusals = {frozenset(pair) for pair, cell in DEFAULT.items() if cell is None}
-    assert refusals == {frozenset({"uint64", f"int{bits}"}) for bits in (8, 16, 32, 64)}
+    errors = {frozenset(pair) for pair, cell in DEFAULT.items() if cell is None}
+    assert errors == {frozenset({"uint64", f"int{bits}"}) for bits in (8, 16, 32, 64)}
 
 
 @pytest.mark.parametrize("rules", RULE_SETS)
@@ -127,7 +127,7 @@ def test_only_torch_has_a_rule_for_0d(rules, twice):
 
 
 def write_table(rules):
-    """Target and value, to the target's dtype or None for a refusal."""
+    """Target and value, to the target's dtype or None for an error."""
     if rules == "mindspore":
         return cells(WRITES["mindspore"], WRITES["columns"])
     if rules == "torch":

@@ -386,7 +386,7 @@ def cube(x):
     return x**3
 
 
-def test_ops_tensors_and_refusals_cross_a_process_pool():
+def test_ops_tensors_and_errors_cross_a_process_pool():
     weight = pn.Parameter([[1.0, 2.0]], name="w")
     tiled = pn.to_format(ones((2, 3), "float16"), "FRACTAL_NZ")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -17,7 +17,7 @@ NAMES = globals() | {
     "nested": nested,
 }
 
-# For the words of each refusal, the calls that must give it.
+# For the words of each error, the calls that must give it.
 REFUSED = {
     "64": """
         pn.ones((1,) * 65); pn.reshape(DEEPEST, (1,) * 65); DEEPEST[None]; pn.expand_dims(DEEPEST)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ops.casting import ignore_fp_errors
 from ops.dtype import Number
-from ops.errors import DispatchError, DispatchTypeError, as_refusal
+from ops.errors import DispatchError, DispatchTypeError, as_dispatch_error
 from ops.spec import TensorSpec
 from pynative.backend.cpu.numpy_call import NumpyCall, Outcome
 from pynative.plan import Plan
@@ -66,13 +66,15 @@ class Task:
         try:
             return _checked_for_cluster(context.run(self.function, *map(_unwrap_block, blocks)))
         except Exception as error:
-            is_refusal = self.is_builtin or isinstance(error, DispatchError)
-            refusal = as_refusal(error) if is_refusal else None
+            is_about_arguments = self.is_builtin or isinstance(error, DispatchError)
+            dispatch_error = as_dispatch_error(error) if is_about_arguments else None
             where = f"called at {self.location}"
-            if refusal is None:
+            if dispatch_error is None:
                 error.add_note(f"Raised by the kernel of {self.op_name}, {where}.")
                 raise
-            raise type(refusal)(f"{self.op_name}: {refusal}\nIt was {where}.") from None
+            raise type(dispatch_error)(
+                f"{self.op_name}: {dispatch_error}\nIt was {where}."
+            ) from None
 
 
 def _checked_for_cluster(block: Any) -> Any:
