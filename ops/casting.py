@@ -63,7 +63,11 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: ignore_fp_errors().run(array.real.astype, numpy_dtype)
     if source in HALVES and target is float32:
-        return halves.widen if is_silent_cast(source, target) else _ignoring_fp_errors(halves.widen)
+        return (
+            halves.to_float32
+            if is_silent_cast(source, target)
+            else _ignoring_fp_errors(halves.to_float32)
+        )
     if source is float32 and target in HALVES:
         return lambda array: ignore_fp_errors().run(halves.narrow, array, numpy_dtype)
     if source in NARROW and target in NARROW and source is not target:
@@ -131,8 +135,8 @@ def check_computes_in(dtype: Number) -> None:
         )
 
 
-def widened(dtype: Number) -> Number:
-    """The dtype that arithmetic on the values of ``dtype`` is done in."""
+def compute_dtype(dtype: Number) -> Number:
+    """The dtype in which arithmetic on ``dtype`` is done: float32 for floats of under 32 bits."""
     return float32 if dtype in NARROW else dtype
 
 
@@ -141,15 +145,15 @@ def is_narrow(array: Array) -> bool:
     return array.itemsize < 4 and from_numpy(array.dtype) in NARROW
 
 
-def widen(array: Array) -> Array:
-    """An array in float32 if it is narrow, which is exact. Any other is given back."""
+def upcast(array: Array) -> Array:
+    """Convert floats of under 32 bits to float32, which is exact. Return other arrays unchanged."""
     return cast(array, float32) if is_narrow(array) else array
 
 
 def _saturate(floats: Array, dtype: Number) -> Array:
     """Truncate, stop at the limits and take NaN to 0. C leaves the last two undefined."""
     low, high = int_range(dtype)
-    floats = widen(floats)
+    floats = upcast(floats)
     ints = floats.astype(dtype.dtype)
     # high + 1 and low are 0 or powers of two, so every float holds them exactly.
     ints[floats >= float(high + 1)] = high

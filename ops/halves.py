@@ -20,8 +20,8 @@ FEW = 256
 _FLOAT32 = np.dtype(np.float32)
 
 
-def widen(x: Array) -> Array:
-    """16-bit floats as float32."""
+def to_float32(x: Array) -> Array:
+    """Convert 16-bit floats to float32."""
     if compiled is None or x.size <= FEW:
         return x.astype(_FLOAT32)
     result = np.empty_like(x, _FLOAT32)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ops.blocks import block_keys
-from ops.casting import Array, widen
+from ops.casting import Array, upcast
 from ops.infer import broadcast_shapes
 from ops.library._summation import accurate_sum, extremum
 
@@ -61,7 +61,7 @@ def _attend_tile(
 
     weights = _scores(query, key, mask, is_future)
     if mask is not None and mask.dtype != np.bool_:
-        np.copyto(weights, -np.inf, where=widen(mask) == -np.inf)
+        np.copyto(weights, -np.inf, where=upcast(mask) == -np.inf)
     is_visible = (weights != -np.inf).astype(value.dtype)
     weights /= _exponentiate(weights)
     recomputed = weights @ np.where(np.isfinite(value), value, 0)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from ops.args import Input
-from ops.casting import Array, cast, widen
+from ops.casting import Array, cast, upcast
 from ops.dtype import INTEGRAL, STORED, Bool, Float, from_numpy, int_range
 from ops.errors import DispatchValueError
 from ops.infer import broadcast, infer_predicate
@@ -58,7 +58,7 @@ def as_fill(name: str, values: Array, x: Array) -> Array:
         return values
     dtype = from_numpy(x.dtype)
     ints = cast(values, dtype)
-    is_lost = np.ravel((ints != widen(values)) | (widen(values) >= int_range(dtype)[1] + 1))
+    is_lost = np.ravel((ints != upcast(values)) | (upcast(values) >= int_range(dtype)[1] + 1))
     if is_lost.any():
         raise DispatchValueError(
             f"{name} has {values.ravel()[is_lost][0]}, which {x.dtype} cannot hold.\n"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, is_narrow, widen
+from ops.casting import Array, is_narrow, upcast
 from ops.infer import Axes
 
 _BLOCK = 64
@@ -109,7 +109,7 @@ def reduce_terms(
     ``operand`` has the result's shape, or is 0-d. 16-bit floats reach ``terms`` as float32.
     """
     if x.size <= _SLAB:
-        values = np.asarray(terms(widen(x), operand))
+        values = np.asarray(terms(upcast(x), operand))
         if combine is np.add:
             return np.asarray(accurate_sum(values, axis, keepdims=True))
         return _max_or_min(combine, values, axis, **initial)
@@ -149,7 +149,7 @@ def extremum(pick: np.ufunc, x: Array, axis: Axes, **initial: float) -> Array:
     """
     if x.size > _SLAB and is_narrow(x):
         return reduce_terms(lambda part, _: part, x, NO_OPERAND, axis, pick, **initial)
-    return _max_or_min(pick, widen(x), axis, **initial)
+    return _max_or_min(pick, upcast(x), axis, **initial)
 
 
 def without_overflow(average: Callable[[Array], Array], x: Array) -> Array:

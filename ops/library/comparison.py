@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ops.args import In
-from ops.casting import Array, widen
+from ops.casting import Array, upcast
 from ops.dtype import ORDERED
 from ops.errors import DispatchValueError
 from ops.infer import infer_predicate
@@ -58,7 +58,7 @@ def isclose(
     x1: In, x2: In, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
     """Whether abs(x1 - x2) <= atol + rtol * abs(x2). An infinity is close only to itself."""
-    x1, x2 = widen(x1), widen(x2)
+    x1, x2 = upcast(x1), upcast(x2)
     if x1.dtype.kind in "biu":  # As unsigned ints, the gap is exact.
         high, low = (
             pick(x1, x2, out=...).view(UNSIGNED[x1.itemsize]) for pick in (np.maximum, np.minimum)

@@ -14,8 +14,8 @@ from ops.casting import (
     cast,
     check_computes_in,
     check_keeps_imaginary,
+    compute_dtype,
     is_narrow,
-    widened,
 )
 from ops.dtype import (
     HALVES,
@@ -325,5 +325,5 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
 )
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
-    product = cast_unless_safe(x, dtype).prod(axis, widened(dtype).dtype, keepdims=keepdims)
+    product = cast_unless_safe(x, dtype).prod(axis, compute_dtype(dtype).dtype, keepdims=keepdims)
     return product.astype(dtype.dtype, copy=False)

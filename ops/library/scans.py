@@ -7,7 +7,7 @@ import numpy as np
 
 from ops.args import In
 from ops.attributes import DType
-from ops.casting import Array, cast, widen, widened
+from ops.casting import Array, cast, compute_dtype, upcast
 from ops.dtype import HALVES, NUMERIC, Kind, Number, complex128, float64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
@@ -48,11 +48,11 @@ def running_dtype(dtype: Number) -> Number:
 
 def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial: bool) -> Array:
     axis = axis or 0
-    result = widen(np.atleast_1d(cast_unless_safe(x, dtype))).astype(running_dtype(dtype).dtype)
+    result = upcast(np.atleast_1d(cast_unless_safe(x, dtype))).astype(running_dtype(dtype).dtype)
     ufunc.accumulate(result, axis, result.dtype, out=result)
     if include_initial:
         result = np.insert(result, 0, ufunc.identity, axis)
-    result = result.astype(widened(dtype).dtype, copy=False)
+    result = result.astype(compute_dtype(dtype).dtype, copy=False)
     return cast(result, dtype) if dtype in HALVES else result
 
 

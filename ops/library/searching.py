@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from ops.args import In
-from ops.casting import Array, widen
+from ops.casting import Array, upcast
 from ops.dtype import FLOATS, ORDERED, STORED, from_numpy, int64
 from ops.errors import DispatchOverflowError
 from ops.infer import Axes, broadcast, check_min_rank, same_size, shape_of_rank
@@ -99,7 +99,7 @@ def nan_to_num(
 ) -> Array:
     """x with numbers for NaN and the infinities, which by default become the dtype's limits."""
     result, dtype = x.copy(), from_numpy(x.dtype)
-    if dtype in FLOATS and not np.isfinite(wide := widen(x)).all():
+    if dtype in FLOATS and not np.isfinite(wide := upcast(x)).all():
         result[np.isnan(wide)] = np.float64(nan)
         result[wide == np.inf] = np.float64(FLOATS[dtype].max if posinf is None else posinf)
         result[wide == -np.inf] = np.float64(-FLOATS[dtype].max if neginf is None else neginf)
@@ -113,13 +113,13 @@ def _infer_arg_extremum(x: TensorSpec, axis: int | None, keepdims: bool) -> Tens
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, whole_axes=along_axis, aliases=["Argmax"])
 def argmax(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first greatest element, or of the first NaN. With no axis, a flat index."""
-    return widen(x).argmax(axis, keepdims=keepdims)  # type: ignore[arg-type]
+    return upcast(x).argmax(axis, keepdims=keepdims)  # type: ignore[arg-type]
 
 
 @builtin(infer=_infer_arg_extremum, dtypes=ORDERED, whole_axes=along_axis, aliases=["Argmin"])
 def argmin(x: In, /, *, axis: int | None = None, keepdims: bool = False) -> Array:
     """The index of the first least element, or of the first NaN. With no axis, a flat index."""
-    return widen(x).argmin(axis, keepdims=keepdims)  # type: ignore[arg-type]
+    return upcast(x).argmin(axis, keepdims=keepdims)  # type: ignore[arg-type]
 
 
 def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -168,4 +168,4 @@ def searchsorted(
         x1 = x1[sorter]
     if isinstance(x2, int):  # One that the dtype of x1 cannot hold. NumPy would compare as floats.
         return np.asarray((x1 < x2).sum(dtype=np.int64))
-    return np.searchsorted(widen(x1), widen(x2), side)
+    return np.searchsorted(upcast(x1), upcast(x2), side)

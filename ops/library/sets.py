@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ops.args import In
-from ops.casting import Array, widen
+from ops.casting import Array, upcast
 from ops.dtype import bool_, int64
 from ops.library._grad import Namespace, Tensor, add_at
 from ops.registry import Rules, builtin
@@ -80,4 +80,4 @@ def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
     if isinstance(x1, int) or isinstance(x2, int):  # An int that the other's dtype cannot hold.
         found = isinstance(x1, int) and isinstance(x2, int) and x1 == x2
         return np.full(np.shape(x1), not found if invert else found)
-    return np.isin(widen(x1), widen(x2), invert=invert)
+    return np.isin(upcast(x1), upcast(x2), invert=invert)

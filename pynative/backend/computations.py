@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.device import Device
 from ops.dtype import HALVES, Number
 from ops.out_type import TENSOR
@@ -82,7 +82,9 @@ def _by_kernel(
 
     def rounded(array: Any, spec: TensorSpec) -> Any:
         found = backend.describe(array)
-        is_wide = found is not None and spec.dtype in HALVES and found.dtype is widened(spec.dtype)
+        is_wide = (
+            found is not None and spec.dtype in HALVES and found.dtype is compute_dtype(spec.dtype)
+        )
         return _cast_on_device(library, plan, array, spec.dtype) if op.widen and is_wide else array
 
     def compute(given: list[Any]) -> Outcome:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ops.attributes import check_for
-from ops.casting import widen, without_fp_warnings
+from ops.casting import upcast, without_fp_warnings
 from ops.device import META
 from ops.dtype import NARROW
 from ops.errors import errors_of
@@ -49,7 +49,7 @@ def _specials(values: list[Any]) -> set[str]:
     """Which of NaN, inf and -inf there are among tensors and numbers."""
     found = set()
     for value in (each for each in values if is_array(each) or isinstance(each, float)):
-        x = widen(np.asarray(value))
+        x = upcast(np.asarray(value))
         if x.dtype.kind in "fc" and not np.isfinite(x).all():
             tests = {
                 "NaN": np.isnan(x),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ops.attributes import check_for
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.api import functions
 from pynative.grad.backward import laid_out_as
@@ -63,7 +63,7 @@ class LossScaler:
     def scale(self, loss: Any) -> Any:
         """The loss times the scale. A 16-bit loss goes to float32 first."""
         return self._map(
-            "scale", loss, lambda x: x.astype(widened(x.dtype), copy=False) * self._scale
+            "scale", loss, lambda x: x.astype(compute_dtype(x.dtype), copy=False) * self._scale
         )
 
     def unscale(self, gradients: Any) -> Any:

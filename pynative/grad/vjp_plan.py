@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from ops.args import Arg
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.device import CPU, Device
 from ops.dtype import HALVES, Kind, Number
 from ops.grad_rule import OUT, SPEC, GradRule
@@ -179,7 +179,7 @@ def _recast(plan: Plan, arg: Arg, low: Number | None, widens: bool) -> Convert |
 def _cast_again(
     op: AnyOp, low: Number | None, widens: bool, casts: OperandCasts, spec: Any
 ) -> Convert | None:
-    dtype = widened(spec.dtype) if widens else spec.dtype
+    dtype = compute_dtype(spec.dtype) if widens else spec.dtype
     if casts.kind == "number" and op.tags.prevalidated and op.widen == "scalars":
         return None  # These rules only multiply or divide by it.
     if casts.kind != "tensor":  # Left a number, it might pass through float32 in the rule.
@@ -193,4 +193,4 @@ def _cast_again(
 
 def _in_float32(value: Any) -> Any:
     """A result or its gradient, with 16-bit floats in float32."""
-    return tree_map(lambda each: each.astype(widened(each.dtype), copy=False), value)
+    return tree_map(lambda each: each.astype(compute_dtype(each.dtype), copy=False), value)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.dtype import HALVES, Number
 from pynative.plan import InputCasts, OperandCasts, Plan
 from pynative.run_info import Cast, FrontendOpRunInfo, Operand
@@ -41,13 +41,13 @@ def _operand_casts(operand: Operand, decided: list[Cast], widens: bool) -> Opera
     kind: Literal["tensor", "number", "numpy scalar"]
     if given.weak:
         kind = "number"
-        dtypes.append(widened(spec.dtype) if widens else spec.dtype)  # It is rounded once.
+        dtypes.append(compute_dtype(spec.dtype) if widens else spec.dtype)  # It is rounded once.
     else:
         kind = "tensor" if isinstance(operand.value, Tensor) else "numpy scalar"
         for cast in decided:
             if isinstance(cast.target, Number):
                 dtypes.append(cast.target)
         if widens and dtypes[-1] in HALVES and not rule.write:
-            dtypes.append(widened(dtypes[-1]))
+            dtypes.append(compute_dtype(dtypes[-1]))
     layouts = (given, spec) if given.layout or spec.layout else None
     return OperandCasts(operand.name, rule, kind, given.device, tuple(dtypes), layouts)

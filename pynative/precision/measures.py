@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ops.casting import Array, widen
+from ops.casting import Array, upcast
 from pynative.tensor import Tensor
 
 _MASK_SIZE = 1e4  # A value at least this large may be a mask.
@@ -15,7 +15,7 @@ _MEDIAN_SAMPLE = 4096  # A median is taken from about this many elements.
 
 def values_of(tensor: Tensor) -> Array:
     """Return a tensor's values, with narrow floats converted to float32."""
-    return widen(tensor._values())
+    return upcast(tensor._values())
 
 
 def is_exact(x: Array) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.dtype import FLOATS, Kind, Number, float16
 from ops.errors import reraise_if_from_signal
 from pynative.dispatch import run_op
@@ -91,4 +91,4 @@ def rerun(
 def _widen_attribute(attribute: Any) -> Any:
     if isinstance(attribute, list):
         return list(map(_widen_attribute, attribute))
-    return widened(attribute) if isinstance(attribute, Number) else attribute
+    return compute_dtype(attribute) if isinstance(attribute, Number) else attribute

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, cast, widened
+from ops.casting import Array, cast, compute_dtype
 from ops.dtype import NARROW, Number
 from pynative.precision import detect
 from pynative.precision.faults import Fault, FaultRun, runs_for, runs_for_write
@@ -209,7 +209,7 @@ class ShadowCall:
     def _from_real_inputs(self, results: list[ShadowOutput]) -> list[Array]:
         def real(operand: Operand) -> Tensor:
             if self._is_setitem and operand in self._targets:  # Only written parts are read.
-                return wrap(np.empty(operand.value.shape, widened(operand.value.dtype).dtype))
+                return wrap(np.empty(operand.value.shape, compute_dtype(operand.value.dtype).dtype))
             tensor = self._real_inputs.get(operand, operand.value)
             return widen_tensor(tensor, copy=operand.input_rule.write)
 
@@ -229,7 +229,7 @@ class ShadowCall:
             whole = tensors[source] if isinstance(source, Operand) else outputs[source]
             values = result.part_of(whole)
             if values.dtype != actual.dtype:
-                values = cast(values, widened(result.tensor.dtype))
+                values = cast(values, compute_dtype(result.tensor.dtype))
             if self._unclamped:  # Masks stay clamped, as do values that are inf in this run too.
                 values = np.where(np.isinf(values) | (values <= _MASK), actual, values)
             found.append(values)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ops.casting import Array, cast, widened
+from ops.casting import Array, cast, compute_dtype
 from ops.dtype import NARROW, Number
 from ops.spec import TensorSpec
 from pynative.precision.faults import Fault, Inaccuracy
@@ -57,7 +57,7 @@ class ShadowStorage:
     def read_real(self) -> Array:
         """Copy the real values into a new shadow. The caller must keep the storage alive."""
         buffer = (ctypes.c_ubyte * (self._count * self._itemsize)).from_address(self._start)
-        return cast(np.frombuffer(buffer, self.dtype.dtype), widened(self.dtype))
+        return cast(np.frombuffer(buffer, self.dtype.dtype), compute_dtype(self.dtype))
 
     def ensure_reference(self) -> Array:
         """Return the reference run's shadow, creating it if there is none."""
@@ -69,7 +69,7 @@ class ShadowStorage:
 
     def view(self, shadow: Array, tensor: Tensor) -> Tensor:
         """Return the view of a shadow that corresponds to a tensor."""
-        data, dtype = tensor._data, widened(tensor.dtype)
+        data, dtype = tensor._data, compute_dtype(tensor.dtype)
         if not data.size:
             return widen_tensor(tensor, copy=True)
         scale = dtype.nbits // tensor.dtype.nbits
@@ -103,7 +103,7 @@ class ShadowStorage:
         """Copy writes made outside any op to every shadow, and return whether there were any."""
         if self.last_seen is None or self.reference is None or not tensor.size:
             return False
-        now = tensor._data.astype(widened(tensor.dtype).dtype, copy=False)
+        now = tensor._data.astype(compute_dtype(tensor.dtype).dtype, copy=False)
         changed = ~same(now, self.view(self.last_seen, tensor)._data)
         if not changed.any():
             return False
@@ -126,7 +126,7 @@ def widen_tensor(tensor: Tensor, copy: bool = False) -> Tensor:
     """Return a tensor as float32 if its dtype is narrower."""
     if not copy and tensor.dtype not in NARROW:
         return wrap(tensor._data, tensor.spec)  # Not a Parameter, so its casts are not cached.
-    dtype = widened(tensor.dtype)
+    dtype = compute_dtype(tensor.dtype)
     return wrap(cast(tensor._data, dtype), _spec_in(tensor.spec, dtype))
 
 

@@ -56,7 +56,7 @@ def test_conversions(name):
     floats = hard_floats(dtype)
     for lay_out in LAYOUTS.values():
         x = lay_out(PATTERNS.view(dtype))
-        assert_same_bits(halves.widen(x), x.astype(np.float32))
+        assert_same_bits(halves.to_float32(x), x.astype(np.float32))
         x = lay_out(floats)
         assert_same_bits(halves.narrow(x, dtype), x.astype(dtype))
         assert_same_bits(halves.round_through(x, dtype), x.astype(dtype).astype(np.float32))
@@ -71,7 +71,7 @@ def test_a_signalling_nan_at_each_place_of_each_short_length(name):
             half = x.astype(dtype)
             x.view(np.uint32)[place] = 0xFF800001
             half.view(np.uint16)[place] = np.array(np.inf, dtype).view(np.uint16) + 1
-            assert_same_bits(halves.widen(half), half.astype(np.float32))
+            assert_same_bits(halves.to_float32(half), half.astype(np.float32))
             assert_same_bits(halves.narrow(x, dtype), x.astype(dtype))
             assert_same_bits(halves.round_through(x, dtype), x.astype(dtype).astype(np.float32))
 

@@ -2,7 +2,7 @@
 
 from ops import halves
 from ops.blocks import BLOCK
-from ops.casting import widened
+from ops.casting import compute_dtype
 from ops.device import CPU
 from ops.dtype import HALVES, NARROW, Number, float32
 from ops.out_type import TENSOR
@@ -46,7 +46,7 @@ def _by_table(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
     takes_a_float = any(each.annotation is float for each in op.attributes)
     if dtypes[0] not in HALVES or (takes_a_float and (out.size or 0) <= 2 * BLOCK):
         return None
-    is_float = widened(out.dtype) is float32
+    is_float = compute_dtype(out.dtype) is float32
     return tables.by_table(op.kernel, dtypes, out.dtype) if is_float else None
 
 
@@ -64,7 +64,7 @@ def _by_elements(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
 
 
 def _in_place(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
-    is_in_float32 = all(widened(each.dtypes[-1]) is float32 for each in plan.operands)
+    is_in_float32 = all(compute_dtype(each.dtypes[-1]) is float32 for each in plan.operands)
     if out.dtype not in HALVES or not is_in_float32 or halves.compiled is None:
         return None
     kernel = _by_elements(plan, tensors, out)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, cast, widened
+from ops.casting import Array, cast, compute_dtype
 from ops.device import CPU
 from ops.dtype import HALVES, bool_, from_numpy
 from ops.errors import DefinitionError, DispatchError, shown
@@ -112,7 +112,7 @@ def _as_array(name: str, result: Any) -> Array:
 def _rounded(op: AnyOp, array: Array, predicted: TensorSpec) -> Array:
     """A result that was computed in float32, back in its 16 bits."""
     dtype = predicted.dtype
-    is_wide = op.widen and dtype in HALVES and from_numpy(array.dtype) is widened(dtype)
+    is_wide = op.widen and dtype in HALVES and from_numpy(array.dtype) is compute_dtype(dtype)
     return cast(array, dtype) if is_wide else array
 
 

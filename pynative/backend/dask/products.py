@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ops.casting import Array, widened
+from ops.casting import Array, compute_dtype
 from ops.library.einsum import parse_equation
 from ops.library.products import paired_axes
 from pynative.backend.cpu.numpy_call import Outcome
@@ -26,7 +26,7 @@ def _contract(call: Call, labels: list[Labels], out: Labels, merge: str = "sum")
     labels = [own for own, x in zip(labels, call.operands, strict=False) if isinstance(x, da.Array)]
     arrays, chunks = aligned(call.arrays, labels)
     summed = [label for label in chunks if label not in out and len(chunks[label]) > 1]
-    part = call.altered(widened(call.out.dtype)) if summed else call
+    part = call.altered(compute_dtype(call.out.dtype)) if summed else call
     task = call.task(partial(_product_of_blocks, part.on_blocks(), len(summed)))
     out_chunks = (*(chunks[x] for x in out), *((1,) * len(chunks[x]) for x in summed))
     products = blockwise(task, arrays, labels, [*out, *summed], out_chunks, part.out.dtype.dtype)

@@ -12,7 +12,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ops.casting import Array, cast, widen, widened
+from ops.casting import Array, cast, compute_dtype, upcast
 from ops.dtype import Kind, Number, complex128, float64, from_numpy
 from ops.infer import checked_axes
 from ops.library import reductions
@@ -68,11 +68,11 @@ def _finished(call: Call, states: da.Array, axes: Axes, finish: Callable[[Any], 
 
 def _finish_block(finish: Callable[[Any], Array], axes: Axes, dtype: Number, state: Any) -> Array:
     result = np.asarray(finish(state)).squeeze(axes)
-    return cast(result.astype(widened(dtype).dtype), dtype)
+    return cast(result.astype(compute_dtype(dtype).dtype), dtype)
 
 
 def _by_kernel(name: str, axes: Axes, options: dict[str, Any], block: Array) -> Array:
-    x, op = widen(block), get_op_def(name)
+    x, op = upcast(block), get_op_def(name)
     if "dtype" in op.by_name:
         options = {"dtype": from_numpy(x.dtype)}
     return np.asarray(op.kernel(x, axis=axes, keepdims=True, **options))
@@ -100,7 +100,7 @@ def _in_parts(call: Call, x: da.Array, axes: Axes) -> da.Array:
 
 
 def _to_double(block: Array) -> Array:
-    return cast(widen(block), complex128 if block.dtype.kind == "c" else float64)
+    return cast(upcast(block), complex128 if block.dtype.kind == "c" else float64)
 
 
 def _double_sum(axes: Axes, block: Array) -> Array:
@@ -163,7 +163,7 @@ def _extremes_of_block(
     name: str, axis: int | None, shape: Axes, block: Array, *starts: Array
 ) -> Any:
     """The extreme values, and their indices in the whole array."""
-    x, offsets = widen(block), [int(each[0]) for each in starts]
+    x, offsets = upcast(block), [int(each[0]) for each in starts]
     places = getattr(x, name)(axis, keepdims=True)
     if axis is not None:
         return np.take_along_axis(x, places, axis), places + offsets[0]
@@ -197,7 +197,7 @@ def _scan_block(
     ufunc: np.ufunc, axis: int, has_initial: bool, block: Array, before: Array | None = None
 ) -> Array:
     """A block's running results, which go on from the last of the block before."""
-    terms = widen(block)
+    terms = upcast(block)
     terms = terms.astype(running_dtype(from_numpy(terms.dtype)).dtype)
     if before is not None:
         first = terms[along(axis, terms.ndim, slice(1))]
@@ -218,7 +218,7 @@ def _scan(ufunc: np.ufunc, call: Call, x: da.Array, axes: Axes) -> da.Array:
     first, *rest = x.chunks[axis]
     chunks = (*x.chunks[:axis], (first + has_initial, *rest), *x.chunks[axis + 1 :])
     running = from_tasks(task, chunks, running_dtype(dtype).dtype, keys, x)
-    return converted(call, running, widened(dtype), dtype)
+    return converted(call, running, compute_dtype(dtype), dtype)
 
 
 def _label_weights(ignore_index: int, labels: Array, weight: Array | None = None) -> Array:
@@ -235,7 +235,7 @@ def _loss(call: Call) -> Any:
     """Each item's loss, and then their sum or their mean."""
     if call["reduction"] == "none" or all(each.npartitions == 1 for each in call.arrays):
         return along_free_axes(call)
-    losses = along_free_axes(call.altered(widened(call.out.dtype), reduction="none")).result
+    losses = along_free_axes(call.altered(compute_dtype(call.out.dtype), reduction="none")).result
     axes = tuple(range(losses.ndim))
     if call["reduction"] == "sum":
         return _mean_of(call, losses, axes, 1)
