@@ -110,3 +110,20 @@ def test_a_forked_child_gets_no_report(command, words, tmp_path):
     (tmp_path / "forks.py").write_text(f"{code}os.wait() if os.fork() else sys.exit(0)")
     result = run_python("-W", "ignore", "-m", "pynative", command, "forks.py", cwd=tmp_path)
     assert result.stdout.count(words) == 1, result.stdout + result.stderr
+
+
+THREADS = """
+import threading, time
+from concurrent.futures import ThreadPoolExecutor
+import pynative as pn
+
+pool = ThreadPoolExecutor(1)  # It is never shut down, so its worker stays idle.
+pool.submit(pn.tanh, 1.0).result()
+threading.Thread(target=lambda: (time.sleep(0.2), pn.cosh(1.0))).start()  # Nobody joins it.
+"""
+
+
+def test_it_records_the_scripts_threads_until_they_end(tmp_path):
+    result = record(tmp_path, THREADS)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert [line.split()[1] for line in result.stdout.splitlines()[2:4]] == ["tanh", "cosh"]

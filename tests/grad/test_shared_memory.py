@@ -1,0 +1,265 @@
+"""Gradients where memory is shared: with NumPy, between views, and with other threads."""
+
+import contextvars
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from helpers import peak_of, refused
+from on_devices import SealedBackend
+
+import pynative as pn
+from ops import Array, In, broadcast
+
+pytestmark = pytest.mark.usefixtures("twice")
+
+pn.register_backend("shared_memory_tests", SealedBackend())
+DEVICES = ["cpu", "shared_memory_tests", *(["dask"] if find_spec("dask") else [])]
+
+
+def given_directly(size):
+    array = np.zeros(size, np.float32)
+    return array, array.fill
+
+
+def wrapped_earlier(size):
+    array = np.zeros(size, np.float32)
+    return pn.asarray(array), array.fill
+
+
+def a_view_of_a_wrapped_array(size):
+    array = np.zeros((size, 2), np.float32)
+    return pn.from_dlpack(array).T[1], array.fill
+
+
+def exported_earlier(size):
+    tensor = pn.zeros(size)
+    return tensor, tensor.numpy().fill
+
+
+def exported_later(size):
+    tensor = pn.zeros(size)
+    return tensor, lambda value: tensor.numpy().fill(value)
+
+
+def by_copyto(size):
+    tensor = pn.zeros(size)
+    return tensor, lambda value: np.copyto(tensor, value)
+
+
+def by_dlpack(size):
+    tensor = pn.zeros(size)
+    return tensor, lambda value: np.from_dlpack(tensor).fill(value)
+
+
+def a_bytearray(size):
+    memory = memoryview(bytearray(4 * size)).cast("f")
+    return memory, np.asarray(memory).fill
+
+
+def broadcast_from_one(size):
+    array = np.zeros(1, np.float32)
+    return np.broadcast_to(array, size), array.fill
+
+
+@pytest.mark.parametrize("size", [2, 10_000])
+@pytest.mark.parametrize(
+    "make",
+    [
+        given_directly,
+        wrapped_earlier,
+        a_view_of_a_wrapped_array,
+        exported_earlier,
+        exported_later,
+        by_copyto,
+        by_dlpack,
+        a_bytearray,
+        broadcast_from_one,
+    ],
+)
+def test_numpy_refills_a_batch_that_an_op_has_used(make, size):
+    w, (batch, fill) = pn.Parameter(pn.ones(size)), make(size)
+
+    def loss(power=1):
+        total = 0
+        for value in (1, 10, 10, 100):
+            fill(value)
+            total = total + pn.sum(w**power * batch)
+        fill(-5)
+        return total
+
+    assert set(pn.grad(loss, None, w)().tolist()) == {121}
+    second = pn.grad(lambda: pn.sum(pn.grad(loss, None, w)(2)), None, w)
+    assert set(second().tolist()) == {242}
+
+
+def test_numpy_refills_an_index_a_member_of_a_sequence_and_an_argument():
+    index, factor, x = np.array([0, 0]), np.array([2.0, 3.0]), np.array([1.0, 2.0])
+
+    def loss(y):
+        total = pn.sum(y[index]) + pn.einsum("i,i->", y, factor) + pn.sum(y * y)
+        index[:], factor[:], x[:] = 1, 0, 0
+        return total
+
+    assert pn.grad(loss)(x).tolist() == [2 + 2 + 2, 3 + 4]
+
+
+def test_a_users_kernel_reuses_the_buffer_that_it_returned():
+    buffer = np.zeros(1, np.float32)
+
+    @pn.op(infer=broadcast, replace=True)
+    def into_buffer(x: In) -> Array:
+        buffer[:] = x
+        return buffer
+
+    w = pn.Parameter([1.0])
+    loss = lambda: pn.sum(w * into_buffer([2.0]) + w * into_buffer([30.0]))  # noqa: E731
+    assert pn.grad(loss, None, w)().tolist() == [32]
+
+
+@pytest.mark.parametrize("shape", [(500, 500), (1, 500)])
+def test_an_array_that_is_used_many_times_is_copied_once_and_a_broadcast_stays_compact(shape):
+    matrix = np.broadcast_to(np.full(shape, 1 / 500, np.float32), (500, 500))
+
+    def loss(h):
+        for _ in range(20):
+            h = h @ matrix
+        return pn.sum(h)
+
+    limit = 4 * 500 * 500 * (4 if shape[0] > 1 else 2)  # NumPy's matmul copies a broadcast too.
+    assert peak_of(lambda: pn.grad(loss)(pn.ones(500))) < limit
+
+
+def test_our_own_memory_is_not_copied():
+    matrix = pn.ones((500, 500))
+    assert peak_of(lambda: pn.grad(lambda h: pn.sum(h @ matrix))(pn.ones(500))) < 100_000
+
+
+VIEWS = {
+    "transposed": lambda x: x.T,
+    "a row": lambda x: x[1],
+    "a column": lambda x: x.T[2],
+    "reversed": lambda x: x[::-1, ::2],
+    "reshaped": lambda x: pn.reshape(x, (3, 2))[1:],
+    "one of several": lambda x: pn.unstack(x, axis=1)[1],
+    "broadcast": lambda x: pn.broadcast_to(x[0], (4, 3)),
+    "one element": lambda x: x[1, 1],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("kind", [pn.Tensor, pn.Parameter, pn.asarray])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_view_of_a_weight_that_is_older_than_the_function(device, kind, view):
+    with pn.device(device):
+        w = kind(np.arange(6.0).reshape(2, 3))
+    older = view(w)
+    counts = np.bincount(np.ravel(view(pn.arange(6).reshape(2, 3)).numpy()), minlength=6)
+    gradient = pn.grad(lambda: pn.sum(older * older) + pn.sum(w), None, w)()
+    assert gradient.device == device
+    assert gradient.numpy().ravel().tolist() == (2 * np.arange(6) * counts + 1).tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_weights_that_are_parts_of_one_buffer(device):
+    flat = pn.arange(6.0, device=device)
+    a, b = flat[:2], flat[2:4]
+    gradients = pn.grad(lambda: pn.sum(flat * flat), None, [a, b])()
+    assert [each.tolist() for each in gradients] == [[0, 2], [4, 6]]
+
+
+def test_what_only_lies_beside_a_weight_or_came_in_apart_is_a_constant():
+    array = np.array([[1.0, 5.0], [2.0, 7.0]])
+    table = pn.asarray(array)
+    w, beside, again = table[:, 0], table[:, 1], pn.asarray(array)[:, 0]
+
+    def loss():
+        return pn.sum(w * np.asarray(beside) + w * again + w * array[:, 0])
+
+    assert pn.grad(loss, None, w)().tolist() == [5 + 1 + 1, 7 + 2 + 2]
+
+
+def test_a_write_beside_an_argument_is_refused():
+    array = np.ones(4)
+
+    def loss(x):
+        rest = pn.asarray(array[2:])
+        rest[...] = x
+        return pn.sum(rest * x)
+
+    with refused(ValueError, "cannot differentiate the write"):
+        pn.grad(loss)(array[:2])
+
+
+def test_ops_under_a_scope_that_is_older_than_the_function():
+    with pn.autocast(pn.float16):
+        older = contextvars.copy_context()
+    scope = pn.scope("worker")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(scope.__enter__).result()
+
+        def loss(x):
+            return pool.submit(pn.multiply, x, 3).result() + older.run(pn.multiply, x, x)
+
+        assert pn.grad(loss)(2.0).item() == 7
+        assert pn.grad(pn.grad(loss))(2.0).item() == 2
+        pool.submit(scope.__exit__).result()
+
+
+def written_through_a_view(y):
+    y[0] += y[1] * y[0]
+    return y
+
+
+DEAD_ENDS = [
+    pn.sum,
+    pn.tanh,
+    lambda y: pn.stop_gradient(pn.exp(y)),
+    lambda y: pn.linalg.qr(pn.reshape(y, (2, 1))).R,
+    lambda y: y.__imul__(y),
+    written_through_a_view,
+]
+
+
+@pytest.mark.parametrize("in_a_thread", [False, True])
+@pytest.mark.parametrize("dead_end", DEAD_ENDS)
+def test_work_that_cannot_reach_the_result_is_freed_at_once(dead_end, in_a_thread):
+    w, batches = pn.Parameter([1.0, 2.0]), []
+
+    def evaluate():
+        batch = pn.ones(2)
+        batches.append(weakref.ref(batch._data))
+        dead_end(batch * w).tolist()
+
+    def loss():
+        if in_a_thread:
+            (thread := threading.Thread(target=evaluate)).start()
+            thread.join()
+        else:
+            evaluate()
+        assert [each() for each in batches] == [None]
+        return pn.sum(w)
+
+    gc.disable()
+    try:
+        assert pn.grad(loss, None, w)().tolist() == [1, 1]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_used", [True, False])
+def test_a_long_chain_is_freed_without_recursion(is_used):
+    def loss(x):
+        y, one = x, pn.ones(())
+        for _ in range(20_000):
+            y = pn.maximum(y * one, -y)
+        if not is_used:
+            y = x
+        return y
+
+    assert pn.grad(loss)(2.0).item() == 1

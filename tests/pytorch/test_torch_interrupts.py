@@ -1,0 +1,35 @@
+"""Ctrl-C at any function entry of a wrapped call leaves torch as it was."""
+
+import pytest
+import torch
+from interrupts import dispatcher_state, interrupted_at_each_entry
+
+import pynative as pn
+from pynative.torch import autocast_key, private
+
+
+def torch_state():
+    return (
+        private.count_dispatch_modes(),
+        private.count_function_modes(),
+        private.is_included(autocast_key.KEY),
+        torch.is_autocast_enabled("cpu"),
+        torch.autocast.__init__,
+        len(torch.nn.modules.module._global_forward_hooks),
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, pn.float16])
+def test_an_interrupted_audit_leaves_torch_as_it_was(dtype, monkeypatch):
+    # Registering all of autocast's kernels would add thousands of entries that are alike.
+    monkeypatch.setattr(autocast_key, "_needed_for", lambda policy: frozenset())
+    model, x = torch.nn.Identity(), torch.ones(1)
+
+    def call():
+        with pn.autocast(dtype):
+            pn.audit(pn.torch.wrap(model, lambda: -x))
+
+    before = dispatcher_state(), torch_state()
+    for count, _ in enumerate(interrupted_at_each_entry(call)):
+        assert (dispatcher_state(), torch_state()) == before, f"after entry {count}"
+    assert count > 200
