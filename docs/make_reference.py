@@ -71,8 +71,9 @@ def row(op):
 
 def reference():
     sections = [HEAD]
-    for name in library.__all__:
-        family = getattr(library, name)
+    for name, family in inspect.getmembers(library, inspect.ismodule):
+        if name.startswith("_"):
+            continue
         source = inspect.getsource(family)
         defined = [
             op
