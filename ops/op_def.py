@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
 
@@ -35,23 +35,6 @@ Widen = bool | Literal["scalars"]
 
 _Kind = inspect._ParameterKind
 _READ_BY_STAGES = ("copy", "dtype", "output_num")
-_CHECKS = {
-    "name": check_for(str),
-    "_args": check_for(tuple[Arg, ...] | None),
-    "kernel": check_for(Callable),
-    "aliases": check_for(tuple[str, ...]),
-    "infer": check_for(Callable | None),
-    "promote": check_for(Promote),
-    "_autocast": check_for(AutocastRule | None),
-    "widen": check_for(Widen),
-    "view": check_for(bool),
-    "elementwise": check_for(bool),
-    "whole_axes": check_for(Callable | None),
-    "narrows": check_for(bool),
-    "random": check_for(bool),
-    "grad": check_for(Mapping | None),
-    "default_dtype": check_for(Callable | None),
-}
 
 
 class _InstanceAlias:
@@ -125,8 +108,8 @@ class OpDef(Generic[P, R_co]):
             put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
             put("dtypes", as_generics(self.dtypes))
             if not self.tags.prevalidated:
-                for name, check in _CHECKS.items():
-                    put(name, check(name.lstrip("_"), getattr(self, name)))
+                for field, check in _CHECKS:
+                    put(field.name, check(field.alias, getattr(self, field.name)))
                 self._check()
             put("aliases", tuple(self.aliases))
         except (DispatchError, ValueError) as error:  # `inspect` raises the ValueErrors.
@@ -357,3 +340,10 @@ class OpDef(Generic[P, R_co]):
 
 
 AnyOp = OpDef[..., Any]
+
+# The options of a user's op are checked against the annotations of their fields.
+_CHECKS = [
+    (field, check_for(field.type))
+    for field in attrs.fields(OpDef)
+    if field.name not in ("doc", "builtin", "tags")
+]
