@@ -80,16 +80,17 @@ def builtin(
     shared: Rules | None = None,
     /,
     *,
+    doc: str | None = None,
     variant: Callable[..., Any] | None = None,
     product: bool = False,
     same_when_widened: bool = False,
     **own: Unpack[Rules],
 ) -> Callable[[Callable[P, R]], OpDef[P, R]]:
-    """The library's ``@op``: it registers under the bare name and gives the OpDef."""
+    """The library's ``@op``. It registers the op under its bare name, and returns the OpDef."""
 
     def define(kernel: Callable[P, R]) -> OpDef[P, R]:
-        doc = (kernel.__doc__ or "").replace("\n    ", "\n")
-        options: Any = {"name": kernel.__name__, "doc": doc.strip(), **(shared or {}), **own}
+        text = doc or (kernel.__doc__ or "").replace("\n    ", "\n").strip()
+        options: Any = {"name": kernel.__name__, "doc": text, **(shared or {}), **own}
         options["returns"] = kernel.__annotations__["return"]
         tags = builtin_tags(variant=variant, product=product, same_when_widened=same_when_widened)
         return register(OpDef.with_tags(args=None, kernel=kernel, tags=tags, **options))

@@ -10,7 +10,6 @@ from ops.args import In
 from ops.blocks import block_keys
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
-from ops.grad_rule import Grad
 from ops.infer import checked_shape, same_size, shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor, conj, crop_or_pad
 from ops.library.products import CONTRACTION
@@ -26,7 +25,7 @@ from ops.library.windows import (
     taps_of,
     windows_for,
 )
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 from ops.spec import Size, TensorSpec, spec_of
 
 _SCRATCH = 1 << 21  # Elements of windows that are gathered at once.
@@ -68,9 +67,16 @@ def _infer_conv_of_rank(rank: int) -> Any:
 
 
 def _convolve(
-    x: Array, weight: Array, bias: Array | None, windows: list[Window], groups: int
+    x: In,
+    weight: In,
+    bias: In = None,
+    stride: Steps = 1,
+    padding: Padding = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
 ) -> Array:
-    """Gather each window into a column, then multiply: a part at a time, to bound the memory."""
+    """Gather each window into a column, and multiply. Working in parts bounds the memory."""
+    windows = windows_for(weight.shape[2:], stride, padding, dilation)
     rank, taps = len(windows), math.prod(weight.shape[2:])
     space: Any = output_sizes(x.shape[-rank:], windows)
     images = x if x.ndim == rank + 2 else x[None]
@@ -183,51 +189,28 @@ def _grad_bias(xp: Namespace, g: Tensor, weight_spec: Spec) -> Tensor:
     return xp.moveaxis(g, 1 - weight_spec.ndim, -1)
 
 
-_CONV_GRAD: Grad = {"x": _grad_conv, "weight": _grad_conv_weight, "bias": _grad_bias}
+def _conv_rules(rank: int) -> Rules:
+    """The rules of the convolution over ``rank`` spatial axes."""
+    return {
+        **CONTRACTION,
+        "name": f"conv{rank}d",
+        "aliases": [f"Conv{rank}D"],
+        "infer": _infer_conv_of_rank(rank),
+        "whole_axes": lambda: {"x": tuple(range(-rank - 1, 0))},
+        "grad": {"x": _grad_conv, "weight": _grad_conv_weight, "bias": _grad_bias},
+    }
 
 
-@builtin(
-    CONTRACTION,
-    infer=_infer_conv_of_rank(1),
-    whole_axes=lambda: {"x": (-2, -1)},
-    aliases=["Conv1D"],
+conv1d = builtin(
+    _conv_rules(1),
     product=True,
-    grad=_CONV_GRAD,
-)
-def conv1d(
-    x: In,
-    weight: In,
-    bias: In = None,
-    stride: Steps = 1,
-    padding: Padding = 0,
-    dilation: Steps = 1,
-    groups: int = 1,
-) -> Array:
-    """The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias."""
-    windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    return _convolve(x, weight, bias, windows, groups)
-
-
-@builtin(
-    CONTRACTION,
-    infer=_infer_conv_of_rank(2),
-    whole_axes=lambda: {"x": (-3, -2, -1)},
-    aliases=["Conv2D"],
+    doc="The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias.",
+)(_convolve)
+conv2d = builtin(
+    _conv_rules(2),
     product=True,
-    grad=_CONV_GRAD,
-)
-def conv2d(
-    x: In,
-    weight: In,
-    bias: In = None,
-    stride: Steps = 1,
-    padding: Padding = 0,
-    dilation: Steps = 1,
-    groups: int = 1,
-) -> Array:
-    """The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias."""
-    windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    return _convolve(x, weight, bias, windows, groups)
+    doc="The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias.",
+)(_convolve)
 
 
 def _transposed_size(space: tuple[Size, ...], windows: list[Window], output_padding: Steps) -> Any:
