@@ -63,11 +63,9 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
     if source.category is Kind.COMPLEX and target.category is Kind.FLOAT:
         return lambda array: ignore_fp_errors().run(array.real.astype, numpy_dtype)
     if source in HALVES and target is float32:
-        return (
-            halves.to_float32
-            if is_silent_cast(source, target)
-            else _ignoring_fp_errors(halves.to_float32)
-        )
+        if is_silent_cast(source, target):
+            return halves.to_float32
+        return lambda array: ignore_fp_errors().run(halves.to_float32, array)
     if source is float32 and target in HALVES:
         return lambda array: ignore_fp_errors().run(halves.narrow, array, numpy_dtype)
     if source in NARROW and target in NARROW and source is not target:
@@ -76,10 +74,6 @@ def converter(source: Number, target: Number) -> Callable[[Array], Array]:
     if is_silent_cast(source, target):
         return lambda array: array.astype(numpy_dtype)
     return lambda array: ignore_fp_errors().run(array.astype, numpy_dtype)
-
-
-def _ignoring_fp_errors(convert: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    return lambda array: ignore_fp_errors().run(convert, array)
 
 
 @functools.cache

@@ -43,10 +43,10 @@ def infer_real_valued(x: TensorSpec) -> TensorSpec:
     return spec_of(x.shape, real_part(x.dtype))
 
 
-def infer_along_axis(x: TensorSpec, axis: int) -> TensorSpec:
-    """The same shape and dtype, for an op that works along an axis which must exist."""
+def infer_along_axis(x: TensorSpec, axis: Axes) -> TensorSpec:
+    """Check that the axis or axes exist, and return the shape and dtype of x."""
     if x.shape is not None:
-        checked_axis(axis, len(x.shape))
+        checked_axes(axis, len(x.shape))
     return spec_of(x.shape, x.dtype)
 
 

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-from numpy.typing import NDArray
 
+from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.formats import Format
 
-Array = NDArray[Any]
 Sizes = tuple[Any, ...]  # Ints. An unknown size is NaN, which arithmetic passes along.
 
 ROWS = 16

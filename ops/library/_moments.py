@@ -10,8 +10,8 @@ import numpy as np
 from ops.blocks import BLOCK, block_keys
 from ops.casting import Array
 from ops.dtype import FLOATS, from_numpy
-from ops.infer import Axes
-from ops.library._summation import accurate_sum, axes_of, count_along
+from ops.infer import Axes, checked_axes
+from ops.library._summation import accurate_sum, count_along
 
 
 def is_in_range(sums: Array) -> Array:
@@ -28,7 +28,7 @@ def recompute_scaled(
     is_centred: bool,
 ) -> Array:
     """``finish(*_scaled_rows(...))`` for the lanes of the ``chosen`` results of a reduction."""
-    axes, count = axes_of(x, axis), count_along(x, axis)
+    axes, count = checked_axes(axis, x.ndim), count_along(x, axis)
     lanes = np.moveaxis(x, axes, range(-len(axes), 0)).reshape(chosen.size, count)
     places = np.flatnonzero(chosen)
     keys = block_keys(places.shape, BLOCK // count)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ops.casting import Array, is_narrow, upcast
-from ops.infer import Axes
+from ops.infer import Axes, checked_axes
 
 _BLOCK = 64
 SHORT_SUM = 2 * _BLOCK  # Up to this many terms are summed directly.
@@ -22,16 +22,9 @@ add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
 
-def axes_of(x: Array, axis: Axes) -> tuple[int, ...]:
-    """The axes that ``axis`` names, counted from the front. Inference has checked them."""
-    if axis is None:
-        return tuple(range(x.ndim))
-    return (axis % x.ndim,) if isinstance(axis, int) else tuple([each % x.ndim for each in axis])
-
-
 def count_along(x: Array, axis: Axes) -> int:
     """How many elements go into each result of a reduction."""
-    return math.prod([x.shape[each] for each in axes_of(x, axis)])
+    return math.prod([x.shape[each] for each in checked_axes(axis, x.ndim)])
 
 
 def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None) -> Array:
@@ -51,7 +44,7 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
         return drop_reduced_axes(sums, axis, keepdims)
     if is_along_rows or (axis is None and x.flags.forc):  # A shortcut for the usual cases.
         return add_reduce(x, axis, dtype, None, keepdims)
-    axes = axes_of(x, axis)
+    axes = checked_axes(axis, x.ndim)
     is_exact = np.dtype(x.dtype if dtype is None else dtype).kind in "iu"
     # NumPy is already accurate for ints, and along the trailing axes of a C-contiguous array.
     if is_exact or (x.flags.c_contiguous and min(axes) == x.ndim - len(axes)):
@@ -115,7 +108,7 @@ def reduce_terms(
         return _max_or_min(combine, values, axis, **initial)
     # Halve x along the axis with the largest stride, so that each half is compact in memory.
     split_axis = max(range(x.ndim), key=lambda i: (x.shape[i] > 1, abs(x.strides[i])))
-    is_reduced = split_axis in axes_of(x, axis)
+    is_reduced = split_axis in checked_axes(axis, x.ndim)
     middle = x.shape[split_axis] // 2
     x1, x2 = _split_at(x, split_axis, middle)
     if is_reduced or operand.ndim == 0:

@@ -11,10 +11,9 @@ from ops.casting import Array, cast
 from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
-from ops.infer import Axes, checked_axes, checked_shape, same_size
+from ops.infer import Axes, checked_axes, checked_shape, infer_along_axis, same_size
 from ops.library._grad import Namespace, Spec, Tensor, crop_or_pad
 from ops.library.creation import default_dtype_float
-from ops.library.views import infer_along_axes
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
@@ -258,7 +257,7 @@ def rfftfreq(
 
 
 def _infer_shift(x: TensorSpec, axes: Axes) -> TensorSpec:
-    return infer_along_axes(x, axes)
+    return infer_along_axis(x, axes)
 
 
 SHIFT: Rules = {"infer": _infer_shift, "autocast": "never", "whole_axes": lambda axes: axes}

@@ -15,6 +15,7 @@ from ops.infer import (
     checked_axes,
     checked_axis,
     checked_shape,
+    infer_along_axis,
     same_size,
 )
 from ops.library._grad import unchanged
@@ -175,16 +176,9 @@ def squeeze(x: In, /, axis: IntOrInts) -> Array:
     return x.squeeze(axis)
 
 
-def infer_along_axes(x: TensorSpec, axis: Axes) -> TensorSpec:
-    """The same spec, for an op that works along axes which must exist."""
-    if x.shape is not None:
-        checked_axes(axis, len(x.shape))
-    return x
-
-
 @builtin(
     VIEW,
-    infer=infer_along_axes,
+    infer=infer_along_axis,
     aliases=["ReverseV2"],
     grad={"x": lambda xp, g, axis: xp.flip(g, axis=axis)},
 )
