@@ -12,9 +12,11 @@ from ops.infer import infer_real_valued
 from ops.library._grad import Namespace, Tensor, conj, slope_from_x, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 from ops.spec import TensorSpec
 
+ARITHMETIC: Rules = {**EXACT, "widen": "scalars"}
+ORDERING: Rules = {**EXACT, "dtypes": ORDERED}
 Bound = Annotated[Any, Input(reads="bound")]
 
 
@@ -36,8 +38,7 @@ add = binary(
     "add",
     np.add,
     "x1 + x2. For two bools, their logical or.",
-    EXACT,
-    widen="scalars",
+    ARITHMETIC,
     aliases=["Add"],
     grad={"x1": unchanged, "x2": unchanged},
 )
@@ -45,8 +46,7 @@ subtract = binary(
     "subtract",
     np.subtract,
     "x1 - x2.",
-    EXACT,
-    widen="scalars",
+    ARITHMETIC,
     dtypes=NUMERIC,
     aliases=["Sub"],
     grad={"x1": unchanged, "x2": lambda g: -g},
@@ -55,8 +55,7 @@ multiply = binary(
     "multiply",
     np.multiply,
     "x1 * x2.",
-    EXACT,
-    widen="scalars",
+    ARITHMETIC,
     aliases=["Mul"],
     grad={"x1": lambda xp, g, x2: g * conj(xp, x2), "x2": lambda xp, g, x1: g * conj(xp, x1)},
 )
@@ -64,8 +63,7 @@ divide = binary(
     "divide",
     np.divide,
     "x1 / x2. Ints give the default float.",
-    EXACT,
-    widen="scalars",
+    ARITHMETIC,
     promote="to_float",
     aliases=["Div", "RealDiv"],
     grad={
@@ -140,36 +138,32 @@ abs = unary(
 )
 
 
-def _grad_of_greater(xp: Namespace, g: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """g where a is not less than b. At a tie, each side gets half."""
-    return xp.where(a < b, 0, xp.where(a == b, g / 2, g))
+def _grad_if_x1_greater(xp: Namespace, g: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    """g where x1 is not less than x2. At a tie, each side gets half."""
+    return xp.where(x1 < x2, 0, xp.where(x1 == x2, g / 2, g))
+
+
+def _grad_if_x2_greater(xp: Namespace, g: Tensor, x1: Tensor, x2: Tensor) -> Tensor:
+    return _grad_if_x1_greater(xp, g, x2, x1)
 
 
 maximum = binary(
     "maximum",
     np.maximum,
     "The greater of x1 and x2. NaN wins.",
-    EXACT,
-    dtypes=ORDERED,
+    ORDERING,
     same_when_widened=True,
     aliases=["Maximum"],
-    grad={
-        "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x1, x2),
-        "x2": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x2, x1),
-    },
+    grad={"x1": _grad_if_x1_greater, "x2": _grad_if_x2_greater},
 )
 minimum = binary(
     "minimum",
     np.minimum,
     "The lesser of x1 and x2. NaN wins.",
-    EXACT,
-    dtypes=ORDERED,
+    ORDERING,
     same_when_widened=True,
     aliases=["Minimum"],
-    grad={
-        "x1": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x2, x1),
-        "x2": lambda xp, g, x1, x2: _grad_of_greater(xp, g, x1, x2),
-    },
+    grad={"x1": _grad_if_x2_greater, "x2": _grad_if_x1_greater},
 )
 
 
@@ -189,8 +183,7 @@ def _grad_clip_max(xp: Namespace, g: Tensor, x: Tensor, min: Tensor, max: Tensor
 
 
 @builtin(
-    EXACT,
-    dtypes=ORDERED,
+    ORDERING,
     same_when_widened=True,
     aliases=["ClipByValue"],
     grad={"x": _grad_clip, "min": _grad_clip_min, "max": _grad_clip_max},

@@ -6,28 +6,23 @@ from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool
 from ops.library._rules import EXACT, PREDICATE, Unpromoted
 from ops.library._ufuncs import binary, unary
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 
-BITS = (Bool(), *INTEGRAL)
-bitwise_and = binary(
-    "bitwise_and", np.bitwise_and, "x1 & x2.", EXACT, dtypes=BITS, aliases=["BitwiseAnd"]
-)
-bitwise_or = binary(
-    "bitwise_or", np.bitwise_or, "x1 | x2.", EXACT, dtypes=BITS, aliases=["BitwiseOr"]
-)
-bitwise_xor = binary(
-    "bitwise_xor", np.bitwise_xor, "x1 ^ x2.", EXACT, dtypes=BITS, aliases=["BitwiseXor"]
-)
-bitwise_invert = unary("bitwise_invert", np.invert, "~x.", EXACT, dtypes=BITS, aliases=["Invert"])
+BITWISE: Rules = {**EXACT, "dtypes": (Bool(), *INTEGRAL)}
+SHIFT: Rules = {**EXACT, "dtypes": INTEGRAL}
+
+bitwise_and = binary("bitwise_and", np.bitwise_and, "x1 & x2.", BITWISE, aliases=["BitwiseAnd"])
+bitwise_or = binary("bitwise_or", np.bitwise_or, "x1 | x2.", BITWISE, aliases=["BitwiseOr"])
+bitwise_xor = binary("bitwise_xor", np.bitwise_xor, "x1 ^ x2.", BITWISE, aliases=["BitwiseXor"])
+bitwise_invert = unary("bitwise_invert", np.invert, "~x.", BITWISE, aliases=["Invert"])
 bitwise_left_shift = binary(
-    "bitwise_left_shift", np.left_shift, "x1 << x2.", EXACT, dtypes=INTEGRAL, aliases=["LeftShift"]
+    "bitwise_left_shift", np.left_shift, "x1 << x2.", SHIFT, aliases=["LeftShift"]
 )
 bitwise_right_shift = binary(
     "bitwise_right_shift",
     np.right_shift,
     "x1 >> x2, keeping the sign.",
-    EXACT,
-    dtypes=INTEGRAL,
+    SHIFT,
     aliases=["RightShift"],
 )
 

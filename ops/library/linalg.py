@@ -23,6 +23,7 @@ from ops.whole_axes import last_two_axes
 
 _LAPACK_RANK = 61  # NumPy counts the axes of all of a routine's results towards its 64.
 LAPACK: Rules = {"promote": "to_float", "widen": True, "whole_axes": last_two_axes}
+WITH_RTOL: Rules = {**LAPACK, "whole_axes": lambda: {"x": (-2, -1), "rtol": ()}}
 Tolerance = Annotated[Any, Input(group=None, dtypes=REAL)]
 
 
@@ -290,12 +291,7 @@ def _infer_matrix_rank(x: TensorSpec, rtol: TensorSpec | None) -> TensorSpec:
     return batched_spec(_matrix_dims_with_rtol(x, rtol)[0], int64)
 
 
-@builtin(
-    LAPACK,
-    name="linalg.matrix_rank",
-    infer=_infer_matrix_rank,
-    whole_axes=lambda: {"x": (-2, -1), "rtol": ()},
-)
+@builtin(WITH_RTOL, name="linalg.matrix_rank", infer=_infer_matrix_rank)
 def matrix_rank(x: In, /, *, rtol: Tolerance = None) -> Array:
     """How many singular values are above rtol times the greatest. By default, max(M, N) * eps."""
     values = singular_values(x)
@@ -326,13 +322,7 @@ def _grad_pinv(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, rtol: Tensor) -
     return gradient + u @ turn @ vh
 
 
-@builtin(
-    LAPACK,
-    name="linalg.pinv",
-    infer=_infer_pinv,
-    whole_axes=lambda: {"x": (-2, -1), "rtol": ()},
-    grad={"x": _grad_pinv, "rtol": None},
-)
+@builtin(WITH_RTOL, name="linalg.pinv", infer=_infer_pinv, grad={"x": _grad_pinv, "rtol": None})
 def pinv(x: In, /, *, rtol: Tolerance = None) -> Array:
     """The Moore-Penrose inverse, without the singular values that matrix_rank leaves out."""
     return call_svd_routine(np.linalg.pinv, x, _rtol_or_default(x, rtol))

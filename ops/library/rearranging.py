@@ -19,7 +19,7 @@ from ops.infer import (
 )
 from ops.library._grad import Namespace, Spec, Tensor, grad_of_copy
 from ops.library._rules import MOVING, Fill, as_fill
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import along_axis
 
@@ -119,28 +119,21 @@ def _infer_triangle(x: TensorSpec) -> TensorSpec:
     return x
 
 
+TRIANGLE: Rules = {**MOVING, "infer": _infer_triangle}
+
+
 def clamp_diagonal(x: Array, k: int) -> int:
     """Limit a diagonal's offset to just outside the matrix. A huge one overflows in NumPy."""
     return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
 
 
-@builtin(
-    MOVING,
-    infer=_infer_triangle,
-    aliases=["Tril"],
-    grad={"x": lambda xp, g, k: xp.tril(g, k=k)},
-)
+@builtin(TRIANGLE, aliases=["Tril"], grad={"x": lambda xp, g, k: xp.tril(g, k=k)})
 def tril(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros above its k-th diagonal."""
     return np.tril(x, clamp_diagonal(x, k))
 
 
-@builtin(
-    MOVING,
-    infer=_infer_triangle,
-    aliases=["Triu"],
-    grad={"x": lambda xp, g, k: xp.triu(g, k=k)},
-)
+@builtin(TRIANGLE, aliases=["Triu"], grad={"x": lambda xp, g, k: xp.triu(g, k=k)})
 def triu(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros below its k-th diagonal."""
     return np.triu(x, clamp_diagonal(x, k))

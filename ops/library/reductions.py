@@ -54,7 +54,7 @@ from ops.library._summation import (
     reduce_terms,
 )
 from ops.promotion import RuleSet
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
 
@@ -101,6 +101,21 @@ def default_dtype_accumulation(rules: RuleSet, x: TensorSpec, **attributes: Any)
     return uint64 if isinstance(x.dtype, UInt) else int64
 
 
+ACCUMULATION: Rules = {
+    "infer": infer_accumulation,
+    "default_dtype": default_dtype_accumulation,
+    "autocast": "float32",
+    "whole_axes": along_axis,
+}
+STATISTIC: Rules = {"promote": "to_float", "whole_axes": along_axis}
+EXTREMUM: Rules = {
+    "infer": infer_extremum,
+    "dtypes": ORDERED,
+    "whole_axes": along_axis,
+    "grad": {"x": shared_among_ties},
+}
+
+
 def cast_unless_safe(x: Array, dtype: Number) -> Array:
     """Cast x to ``dtype``, unless the cast is safe: NumPy does that as it reads, with no copy."""
     return x if np.can_cast(x.dtype, dtype.dtype) else cast(x, dtype)
@@ -139,15 +154,7 @@ def _grad_sum(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
     return xp.broadcast_to(g, x_spec.shape)
 
 
-@builtin(
-    infer=infer_accumulation,
-    default_dtype=default_dtype_accumulation,
-    autocast="float32",
-    variant=_variant_sum,
-    whole_axes=along_axis,
-    aliases=["ReduceSum", "SumExt"],
-    grad={"x": _grad_sum},
-)
+@builtin(ACCUMULATION, variant=_variant_sum, aliases=["ReduceSum", "SumExt"], grad={"x": _grad_sum})
 def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The sum. x is first cast to dtype, which by default is 64 bits wide for ints."""
     target = dtype.dtype
@@ -169,17 +176,11 @@ def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     return np.where(np.isfinite(means), means, drop_reduced_axes(shares, axis, keepdims))
 
 
-@builtin(
-    infer=infer_reduction,
-    promote="to_float",
-    whole_axes=along_axis,
-    aliases=["ReduceMean"],
-    grad={
-        "x": lambda xp, g, x_spec, axis: _grad_sum(
-            xp, g / reduced_count(x_spec.shape, axis), x_spec, axis
-        )
-    },
-)
+def _grad_mean(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
+    return _grad_sum(xp, g / reduced_count(x_spec.shape, axis), x_spec, axis)
+
+
+@builtin(STATISTIC, infer=infer_reduction, aliases=["ReduceMean"], grad={"x": _grad_mean})
 def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The arithmetic mean. That of no elements is NaN."""
     return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
@@ -226,13 +227,7 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
     return deviations * with_reduced_axes(xp, g * scale, x.shape, axis)
 
 
-@builtin(
-    infer=_infer_var_std,
-    promote="to_float",
-    whole_axes=along_axis,
-    aliases=["Var"],
-    grad={"x": _grad_var},
-)
+@builtin(STATISTIC, infer=_infer_var_std, aliases=["Var"], grad={"x": _grad_var})
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
     return _var_or_std(x, axis, correction, keepdims, take_root=False)
@@ -242,27 +237,13 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     return round_to_dtype_of(drop_reduced_axes(extremum(ufunc, x, axis), axis, keepdims), x)
 
 
-@builtin(
-    infer=infer_extremum,
-    dtypes=ORDERED,
-    variant=partial(_variant_extremum, np.maximum.reduce),
-    whole_axes=along_axis,
-    aliases=["ReduceMax"],
-    grad={"x": shared_among_ties},
-)
+@builtin(EXTREMUM, variant=partial(_variant_extremum, np.maximum.reduce), aliases=["ReduceMax"])
 def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The greatest element. NaN wins."""
     return _reduce_extremum(np.maximum, x, axis, keepdims)
 
 
-@builtin(
-    infer=infer_extremum,
-    dtypes=ORDERED,
-    variant=partial(_variant_extremum, np.minimum.reduce),
-    whole_axes=along_axis,
-    aliases=["ReduceMin"],
-    grad={"x": shared_among_ties},
-)
+@builtin(EXTREMUM, variant=partial(_variant_extremum, np.minimum.reduce), aliases=["ReduceMin"])
 def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The least element. NaN wins."""
     return _reduce_extremum(np.minimum, x, axis, keepdims)
@@ -287,13 +268,7 @@ def _grad_std(
     return _grad_var(xp, g_variance, x, axis, correction)
 
 
-@builtin(
-    infer=_infer_var_std,
-    promote="to_float",
-    whole_axes=along_axis,
-    aliases=["Std"],
-    grad={"x": _grad_std},
-)
+@builtin(STATISTIC, infer=_infer_var_std, aliases=["Std"], grad={"x": _grad_std})
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
     return _var_or_std(x, axis, correction, keepdims, take_root=True)
@@ -315,14 +290,7 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
     return with_reduced_axes(xp, g, x.shape, axis) * conj(xp, others)
 
 
-@builtin(
-    infer=infer_accumulation,
-    default_dtype=default_dtype_accumulation,
-    autocast="float32",
-    whole_axes=along_axis,
-    aliases=["ReduceProd"],
-    grad={"x": _grad_prod},
-)
+@builtin(ACCUMULATION, aliases=["ReduceProd"], grad={"x": _grad_prod})
 def prod(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = False) -> Array:
     """The product. x is first cast to dtype, which by default is 64 bits wide for ints."""
     product = cast_unless_safe(x, dtype).prod(axis, compute_dtype(dtype).dtype, keepdims=keepdims)

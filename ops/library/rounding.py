@@ -17,35 +17,25 @@ from ops.whole_axes import no_axes
 BITWISE_FLOAT: Rules = {**EXACT, "promote": "to_float", "dtypes": Float()}
 """For ops on the bits of a float, which widening would change."""
 
+ROUNDING: Rules = {**ROUNDED, "dtypes": REAL, "grad": {"x": None}}
+COMPLEX_PART: Rules = {"infer": infer_real_valued, "view": True, "whole_axes": no_axes}
+
 
 def _copy_for_kinds(kinds: str, ufunc: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """``ufunc``, but a plain copy for some kinds of dtype, which NumPy would refuse or convert."""
     return lambda x: x.copy() if x.dtype.kind in kinds else ufunc(x)
 
 
-ceil = unary(
-    "ceil", np.ceil, "x rounded up.", ROUNDED, dtypes=REAL, aliases=["Ceil"], grad={"x": None}
-)
-floor = unary(
-    "floor", np.floor, "x rounded down.", ROUNDED, dtypes=REAL, aliases=["Floor"], grad={"x": None}
-)
-trunc = unary(
-    "trunc",
-    np.trunc,
-    "x rounded towards 0.",
-    ROUNDED,
-    dtypes=REAL,
-    aliases=["Trunc"],
-    grad={"x": None},
-)
+ceil = unary("ceil", np.ceil, "x rounded up.", ROUNDING, aliases=["Ceil"])
+floor = unary("floor", np.floor, "x rounded down.", ROUNDING, aliases=["Floor"])
+trunc = unary("trunc", np.trunc, "x rounded towards 0.", ROUNDING, aliases=["Trunc"])
 round = unary(
     "round",
     _copy_for_kinds("iu", np.rint),
     "x rounded to nearest, and halves to even.",
-    ROUNDED,
+    ROUNDING,
     dtypes=NUMERIC,
     aliases=["Round"],
-    grad={"x": None},
 )
 
 
@@ -90,21 +80,13 @@ nextafter = binary(
 )
 
 
-@builtin(
-    infer=infer_real_valued, view=True, whole_axes=no_axes, aliases=["Real"], grad={"x": unchanged}
-)
+@builtin(COMPLEX_PART, aliases=["Real"], grad={"x": unchanged})
 def real(x: In, /) -> Array:
     """A view of the real part."""
     return x.real
 
 
-@builtin(
-    infer=infer_real_valued,
-    view=True,
-    whole_axes=no_axes,
-    aliases=["Imag"],
-    grad={"x": lambda g: g * 1j},
-)
+@builtin(COMPLEX_PART, aliases=["Imag"], grad={"x": lambda g: g * 1j})
 def imag(x: In, /) -> Array:
     """A view of the imaginary part. That of a real tensor is zeros."""
     return x.imag if x.dtype.kind == "c" else np.zeros_like(x)

@@ -13,7 +13,11 @@ from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
 from ops.library._grad import Namespace, Spec, Tensor, along, conj
 from ops.library.joining import infer_concat
-from ops.library.reductions import cast_unless_safe, default_dtype_accumulation, infer_accumulation
+from ops.library.reductions import (
+    ACCUMULATION,
+    cast_unless_safe,
+    infer_accumulation,
+)
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
@@ -33,12 +37,7 @@ def _infer_cumulative(
     return spec_of(with_size(shape, axis, None if size is None else size + include_initial), dtype)
 
 
-CUMULATIVE: Rules = {
-    "infer": _infer_cumulative,
-    "default_dtype": default_dtype_accumulation,
-    "autocast": "float32",
-    "whole_axes": along_axis,
-}
+CUMULATIVE: Rules = {**ACCUMULATION, "infer": _infer_cumulative}
 
 
 def running_dtype(dtype: Number) -> Number:

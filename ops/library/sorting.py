@@ -13,11 +13,12 @@ from ops.infer import checked_axis, infer_along_axis, with_size
 from ops.library._grad import Namespace, Tensor
 from ops.library._rules import UNSIGNED
 from ops.library.indexing import grad_take_along_axis, take_along_any_rank
-from ops.registry import builtin
+from ops.registry import Rules, builtin
 from ops.return_types import TopK
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
 
+SORTING: Rules = {"dtypes": ORDERED, "whole_axes": along_axis, "widen": True}
 _SHORT = 32  # A row of up to this length is sorted whole as quickly as it is partitioned.
 
 
@@ -88,10 +89,8 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
 
 
 @builtin(
+    SORTING,
     infer=_infer_top_k,
-    dtypes=ORDERED,
-    whole_axes=along_axis,
-    widen=True,
     aliases=["TopK"],
     grad={
         "x": lambda xp, g, x_spec, out, axis: grad_take_along_axis(xp, g[0], x_spec, out[1], axis)
@@ -112,22 +111,13 @@ def _grad_sort(xp: Namespace, g: Tensor, x: Tensor, axis: int, descending: bool)
     return grad_take_along_axis(xp, g, x.spec, order, axis)
 
 
-@builtin(
-    infer=infer_along_axis,
-    dtypes=ORDERED,
-    whole_axes=along_axis,
-    widen=True,
-    aliases=["Sort"],
-    grad={"x": _grad_sort},
-)
+@builtin(SORTING, infer=infer_along_axis, aliases=["Sort"], grad={"x": _grad_sort})
 def sort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The elements in order along an axis. Equal elements always keep their order."""
     return _on_rows(lambda rows: _sort_rows(rows, descending), x, axis)
 
 
-@builtin(
-    infer=_infer_argsort, dtypes=ORDERED, whole_axes=along_axis, widen=True, aliases=["ArgSort"]
-)
+@builtin(SORTING, infer=_infer_argsort, aliases=["ArgSort"])
 def argsort(x: In, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
     """The indices that put x in order along an axis. Equal elements always keep their order."""
     return _on_rows(lambda rows: _argsort_rows(rows, descending), x, axis)
