@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Activation functions, such as ``relu``, ``gelu`` and ``softmax``."""
 
 import math
 from collections.abc import Callable

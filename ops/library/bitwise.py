@@ -1,4 +1,4 @@
-"""Elementwise operations on bits and on truth values."""
+"""Elementwise bitwise and logical operations."""
 
 import numpy as np
 

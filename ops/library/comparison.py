@@ -1,4 +1,4 @@
-"""Elementwise comparisons and tests."""
+"""Elementwise comparisons, and tests such as ``isnan``."""
 
 from typing import Any
 

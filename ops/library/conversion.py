@@ -1,4 +1,4 @@
-"""Ops that make a tensor from data, or change its dtype."""
+"""These ops create a tensor from data, or change the dtype of a tensor."""
 
 from typing import Annotated, Any
 

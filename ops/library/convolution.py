@@ -1,4 +1,4 @@
-"""Convolutions over (N, C, ...), or over (C, ...)."""
+"""Convolutions take a batch of shape (N, C, ...), or one sample of shape (C, ...)."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The decompositions of the ``linalg`` extension."""
+"""The matrix decompositions of the Array API standard's ``linalg`` extension."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -1,4 +1,4 @@
-"""``einsum``, as a chain of matrix products, so that BLAS does the work."""
+"""``einsum`` runs as a chain of matrix products, so that BLAS does the work."""
 
 import functools
 import itertools

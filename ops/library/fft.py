@@ -1,4 +1,4 @@
-"""The ``fft`` extension. 16-bit floats are transformed in float32, and stay there."""
+"""The ``fft`` extension. 16-bit floats are cast to float32, and the result is not cast back."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Ops that put a tensor in a memory format, or read a device's buffer."""
+"""These ops convert a tensor to a memory format, or create a tensor over a device buffer."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""Ops that write their first input: ``assign``, and the ops behind ``+=`` and its kin."""
+"""These ops write their first input. They implement ``assign``, and operators such as ``+=``."""
 
 from collections.abc import Callable
 

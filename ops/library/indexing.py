@@ -1,4 +1,4 @@
-"""Reading and writing elements by index: ``x[key]``, ``x[key] = value``, and gathers."""
+"""These ops read or write elements by index, as ``x[key]``, ``x[key] = y`` and ``take`` do."""
 
 import operator
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Ops that join tensors, or take one apart."""
+"""These ops join several tensors into one, or split one tensor into several."""
 
 import itertools
 from collections.abc import Callable, Sequence

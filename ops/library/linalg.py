@@ -1,4 +1,4 @@
-"""The ``linalg`` extension, but for its decompositions and norms. Ops take stacks of matrices."""
+"""The ``linalg`` extension, except decompositions and norms. Its ops take batches of matrices."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any

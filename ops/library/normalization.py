@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalisation ops, such as ``layer_norm`` and ``batch_norm``."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The norms of the ``linalg`` extension, of vectors and of matrices."""
+"""The vector and matrix norms of the ``linalg`` extension."""
 
 import math
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Pooling over (N, C, H, W), or over (C, H, W)."""
+"""Pooling takes a batch of shape (N, C, H, W), or one image of shape (C, H, W)."""
 
 import math
 

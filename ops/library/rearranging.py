@@ -1,4 +1,4 @@
-"""Ops that copy elements to other places: repeats, rolls, triangles and padding."""
+"""These ops copy elements to new positions, as ``repeat``, ``roll``, ``tril`` and ``pad`` do."""
 
 import math
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Reductions. They accumulate 16-bit floats in float32 as they read, with no widened copy."""
+"""Reductions accumulate 16-bit floats in float32, without making a float32 copy of the input."""
 
 import cmath
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Ops that give an image another size."""
+"""These ops resize an image, by interpolation or by adaptive pooling."""
 
 import math
 from typing import Any, Literal, NamedTuple

@@ -1,4 +1,4 @@
-"""Running sums, running products and differences."""
+"""Cumulative sums, cumulative products and differences between neighbours."""
 
 from collections.abc import Callable
 from typing import Any

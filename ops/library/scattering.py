@@ -1,4 +1,4 @@
-"""Ops that put elements where an index says along an axis."""
+"""These ops write or add elements at the positions that an index tensor gives along an axis."""
 
 import math
 from typing import Any

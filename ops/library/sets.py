@@ -1,4 +1,4 @@
-"""Distinct elements and membership. Each NaN is distinct, and -0.0 equals 0.0."""
+"""Unique elements and set membership. Every NaN counts as unique, and -0.0 equals 0.0."""
 
 from typing import Any
 

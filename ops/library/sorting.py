@@ -1,4 +1,4 @@
-"""Ops that put elements in order. NaN counts as the greatest."""
+"""These ops sort elements. NaN counts as greater than every number."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Elementwise roots, exponentials, logarithms and their kin."""
+"""Elementwise roots, exponentials, logarithms, and trigonometric and hyperbolic functions."""
 
 import math
 

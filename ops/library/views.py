@@ -1,4 +1,4 @@
-"""Ops that show the same memory in another shape or order."""
+"""These ops return a view of the same memory, in another shape or order."""
 
 from collections.abc import Callable
 from typing import Any

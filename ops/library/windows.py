@@ -1,4 +1,4 @@
-"""A window that slides over the last axes, and the ops that the gradients of such ops need."""
+"""Sliding windows over the last axes. The gradients of convolution and pooling use these ops."""
 
 import itertools
 import math
