@@ -108,8 +108,8 @@ class OpDef(Generic[P, R_co]):
             put("aliases", (self.aliases,) if isinstance(self.aliases, str) else self.aliases)
             put("dtypes", as_generics(self.dtypes))
             if not self.tags.prevalidated:
-                for field, check in _CHECKS:
-                    put(field.name, check(field.alias, getattr(self, field.name)))
+                for name, check in _CHECKS.items():
+                    put(name, check(name.lstrip("_"), getattr(self, name)))
                 self._check()
             put("aliases", tuple(self.aliases))
         except (DispatchError, ValueError) as error:  # `inspect` raises the ValueErrors.
@@ -342,8 +342,8 @@ class OpDef(Generic[P, R_co]):
 AnyOp = OpDef[..., Any]
 
 # The options of a user's op are checked against the annotations of their fields.
-_CHECKS = [
-    (field, check_for(field.type))
+_CHECKS = {
+    field.name: check_for(field.type)
     for field in attrs.fields(OpDef)
     if field.name not in ("doc", "builtin", "tags")
-]
+}

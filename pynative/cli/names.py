@@ -36,8 +36,8 @@ def op_named(word: str) -> AnyOp:
         for op in map(get_op_def, list_ops()):
             if word.strip().lower() in map(str.lower, (op.name, *op.aliases)):
                 return op
-        if hint := BY_NAME.get(word.strip()):
-            raise UsageError(f"there is no op named {word!r}. {hint}") from None
+        if migration_hint := BY_NAME.get(word.strip()):
+            raise UsageError(f"there is no op named {word!r}. {migration_hint}") from None
         hint = "" if str(error).endswith("?") else " 'pynative ops' lists them."
         raise UsageError(f"{error}{hint} For one of your own, give --import MODULE.") from None
 
