@@ -61,7 +61,7 @@ def document(
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-AutocastPolicy" content="{_POLICY}">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="format" content="{text(format_name)}">
 <meta name="format-version" content="{version}">

@@ -125,6 +125,8 @@ def test_the_page_refers_to_nothing_outside_itself():
     source = page_html(adds())
     assert not any({"src", "href"} & set(each) for each in Parsed(source).attributes)
     assert not re.search(r"https?:|url\(|@import", source)
+    headers = {each.get("http-equiv"): each.get("content") for each in Parsed(source).attributes}
+    assert headers["Content-Security-Policy"].startswith("default-src 'none'")
 
 
 def test_the_page_stores_a_repeated_call_once_with_its_reasons():
