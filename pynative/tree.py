@@ -1,11 +1,18 @@
 """Nested containers of values, like JAX's pytrees.
 
 Lists and tuples, named tuples included, are the containers. Mappings count too where a function is
-given ``dicts=True``. None is an empty container, and anything else is a leaf.
+given ``dicts=True``. None is an empty container, and anything else is a leaf. Only
+``reachable_leaves`` also looks inside other objects.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView
+from numbers import Number
+from types import SimpleNamespace
 from typing import Any
+
+import attrs
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any, *, dicts: bool = False) -> Any:
@@ -27,6 +34,25 @@ def tree_leaves(tree: Any, kind: Any = object) -> Iterator[Any]:
         yield tree
 
 
+def tree_contains(tree: Any, kind: type) -> bool:
+    """Whether a value is a list or a tuple that holds an instance of ``kind``, at any depth."""
+    return isinstance(tree, (list, tuple)) and next(tree_leaves(tree, kind), None) is not None
+
+
+def tree_map_with_path(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:
+    """Nested lists of ``function(leaf, path)``, with paths such as ``tensors[0]``."""
+    if isinstance(tree, (list, tuple)):
+        return [tree_map_with_path(function, x, f"{path}[{i}]") for i, x in enumerate(tree)]
+    return None if tree is None else function(tree, path)
+
+
+def copy_containers(tree: Any) -> Any:
+    """The same leaves in new lists, tuples and dicts. An instance of a subclass is not copied."""
+    if type(tree) is dict:
+        return {key: copy_containers(each) for key, each in tree.items()}
+    return type(tree)(map(copy_containers, tree)) if type(tree) in (list, tuple) else tree
+
+
 def leaves_by_path(tree: Any, path: str = "") -> dict[str, Any]:
     """Each leaf of nested lists, tuples and dicts, under a path such as ``['layers'][0]``."""
     return leaves_like(tree, tree, path)
@@ -46,6 +72,57 @@ def leaves_like(template: Any, tree: Any, path: str = "") -> dict[str, Any]:
     for key, subtemplate, subtree in pairs:
         found |= leaves_like(subtemplate, subtree, path + key)
     return found
+
+
+def reachable_leaves(root: Any, is_leaf: Callable[[Any], bool]) -> Iterator[Any]:
+    """The contents of nested collections, records and plain objects, in order. Cycles are safe.
+
+    An object for which ``is_leaf`` is true stays closed, unless it is a collection or a record.
+    Numbers inside a plain object are skipped, because they are more often counters than results.
+    """
+    seen: dict[int, Any] = {}
+    waiting = [(root, False)]
+    while waiting:
+        value, is_in_object = waiting.pop()
+        members = _members_of_record(value)
+        if members is None and not is_leaf(value) and _is_plain_object(value):
+            members, is_in_object = _attributes_of(value), True
+        if members is None:
+            if not (is_in_object and isinstance(value, Number)):
+                yield value
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            waiting += [(each, is_in_object) for each in reversed(list(members))]
+
+
+def _members_of_record(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, (list, tuple, set, frozenset, deque, MappingView)):
+        return value  # type: ignore[return-value]
+    if hasattr(type(value), "__dataclass_fields__"):
+        import dataclasses  # It would add to `import pynative`.
+
+        return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
+    if attrs.has(type(value)):
+        return [getattr(value, each.name, None) for each in attrs.fields(type(value))]
+    return vars(value).values() if isinstance(value, SimpleNamespace) else None
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether attributes are all that an object holds. A base class in C may hold more."""
+    constructor: object = type(value).__new__
+    return constructor is object.__new__ and not isinstance(value, Iterator)
+
+
+def _attributes_of(value: Any) -> list[Any]:
+    slots = [
+        name
+        for kind in type(value).__mro__
+        for name, each in vars(kind).items()
+        if inspect.ismemberdescriptor(each)
+    ]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, x, None) for x in slots)]
 
 
 def _is_mapping(tree: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+from functools import partial
 from typing import Any
 
 from ops.args import Arg
@@ -17,6 +18,7 @@ from pynative.cli.usage import Parser, UsageError
 from pynative.dispatch import explain
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast, promotion
+from pynative.tree import tree_map
 
 JSON_VERSION = 1
 _CONSTANTS = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
@@ -58,16 +60,15 @@ def _arguments(op: AnyOp, text: str) -> tuple[list[Any], dict[str, Any]]:
             hint = keyword_hint(op, name) or f" See 'pynative ops {op.name}'."
             raise UsageError(f"{op.name} has no parameter {name}.{hint}")
     rest = next((arg for arg in op.args if arg.variadic), None)
+    parameters = [op.args[i] if i < op.positional else rest for i in range(len(args))]
     return (
-        [_resolved(each, op.args[i] if i < op.positional else rest) for i, each in enumerate(args)],
-        {name: _resolved(each, op.by_name[name]) for name, each in kwargs.items()},
+        [tree_map(partial(_resolved, arg), x) for arg, x in zip(parameters, args, strict=True)],
+        {name: tree_map(partial(_resolved, op.by_name[name]), x) for name, x in kwargs.items()},
     )
 
 
-def _resolved(value: Any, arg: Arg | None) -> Any:
-    """Resolve each bare word in a parsed value to the type that its parameter takes."""
-    if isinstance(value, list | tuple):
-        return type(value)(_resolved(each, arg) for each in value)
+def _resolved(arg: Arg | None, value: Any) -> Any:
+    """Resolve a bare word to the type that its parameter takes."""
     if not isinstance(value, Word):
         return value
     word = value.text.lower()
@@ -92,7 +93,7 @@ def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
             {"name": each.name, "given": _spec(each.given), "spec": _spec(each.spec)}
             for each in info.operands
         ],
-        "attrs": {name: _plain(value) for name, value in info.attrs.items()},
+        "attrs": {name: tree_map(_plain, value) for name, value in info.attrs.items()},
         "casts": [
             {name: str(value) for name, value in cast._asdict().items()} for cast in info.casts
         ],
@@ -103,12 +104,10 @@ def _document(info: FrontendOpRunInfo, low: str | None) -> dict[str, Any]:
 
 def _spec(spec: TensorSpec) -> dict[str, Any]:
     fields = ("dtype", "shape", "weak", "format", "device_shape", "c0", "groups", "device")
-    return {name: _plain(getattr(spec, name)) for name in fields}
+    return {name: tree_map(_plain, getattr(spec, name)) for name in fields}
 
 
 def _plain(value: Any) -> Any:
     """Convert values that JSON cannot hold to text: dtypes, complex numbers, inf and NaN."""
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
     is_finite = isinstance(value, float) and math.isfinite(value)
     return value if is_finite or isinstance(value, int | None) else str(value)

@@ -17,9 +17,8 @@ from pynative.call_site import caller
 from pynative.context import Call, Frame, Proceed, current_settings, untraced
 from pynative.debug.torch_objects import as_ours, held_by_python, is_untracked_half
 from pynative.events import BackwardBegins, BackwardEnds, DataReplaced, Event, TrackingLost
-from pynative.precision.escapes import EscapeTracker
+from pynative.precision.escapes import EscapeTracker, is_opaque, leaves
 from pynative.precision.gradients import GradientTracker
-from pynative.precision.opening import is_opaque, leaves
 from pynative.precision.report import Report
 from pynative.precision.shadow_call import ShadowCall, narrowest
 from pynative.precision.shadows import ShadowStorage

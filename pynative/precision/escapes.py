@@ -1,26 +1,55 @@
-"""Tracks values that escape the ops: reads, copies, pickles, lists of tensors, and NumPy."""
+"""Tracks values that escape the ops: reads, copies, pickles, lists of tensors, NumPy, results."""
 
+import datetime
+import enum
 import hashlib
 import math
+import numbers
+import os
+import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ops.binding import bind
 from ops.device import CPU
-from ops.dtype import NARROW, Kind
+from ops.dtype import NARROW, Kind, Number
 from ops.errors import DispatchError
+from ops.spec import TensorSpec
 from pynative import pickling
 from pynative.call_site import caller
 from pynative.dispatch import explain, run_op
+from pynative.foreign import is_torchs
+from pynative.host_arrays import is_array
 from pynative.plan import index_parts
-from pynative.precision.opening import holds_tensors, leaves
 from pynative.precision.shadow_call import ShadowCall
 from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.tensor import ReadKind, Tensor
+from pynative.tree import reachable_leaves, tree_contains
 
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+_WITHOUT_TENSORS = (
+    *(numbers.Number, str, bytes, type(None), type(...), range, slice, type, types.ModuleType),
+    *(enum.Enum, os.PathLike, np.generic, np.dtype, Number, TensorSpec),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+
+
+def leaves(result: Any) -> Iterator[Any]:
+    """Yield the arrays and other values in a function's result, however they are wrapped."""
+    return reachable_leaves(result, _is_known_leaf)
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether a leaf may hold tensors that ``leaves`` could not reach, as a closure may."""
+    return bool(leaf.dtype.hasobject) if isinstance(leaf, np.ndarray) else not _is_known_leaf(leaf)
+
+
+def _is_known_leaf(value: Any) -> bool:
+    is_torch_value = any(is_torchs(value, each) for each in ("dtype", "device", "Generator"))
+    return isinstance(value, _WITHOUT_TENSORS) or is_array(value) or is_torch_value
 
 
 class EscapeTracker:
@@ -91,7 +120,7 @@ class EscapeTracker:
         if info.op_def.tags.external:
             return
         given = (*info.args, *info.kwargs.values())
-        if not any(type(each) in (list, tuple) for each in given):
+        if not any(isinstance(each, list | tuple) for each in given):
             return
         op, values = info.op_def, bind(info.op_def, info.args, info.kwargs)
         for position, bound in zip(op.input_positions, info.bound, strict=True):
@@ -102,7 +131,7 @@ class EscapeTracker:
                 members = value if op.args[position].many else index_parts(value)
                 pairs = list(zip(bound, members, strict=False))
             for operand, member in pairs:
-                if isinstance(operand, Operand) and holds_tensors(member):
+                if isinstance(operand, Operand) and tree_contains(member, Tensor):
                     self._follow_copy(member, operand.value)
 
     def check_numpy_results(self, values: Any, location: Location, is_result: bool = False) -> None:
@@ -128,7 +157,7 @@ class EscapeTracker:
         return info.outputs[0]  # type: ignore[no-any-return]
 
     def _follow_copy(self, data: Any, tensor: Tensor) -> None:
-        if holds_tensors(data):
+        if tree_contains(data, Tensor):
             try:
                 data = self._stacked(data)
             except DispatchError:  # The rule set cannot promote their dtypes.
@@ -142,7 +171,8 @@ class EscapeTracker:
             self._state.storages.of(tensor).mark_created(caller())
 
     def _stacked(self, members: Any) -> Tensor:
-        return self._follow("stack", [self._stacked(x) if holds_tensors(x) else x for x in members])
+        rows = [self._stacked(x) if tree_contains(x, Tensor) else x for x in members]
+        return self._follow("stack", rows)
 
 
 def _digest(values: np.ndarray) -> bytes:

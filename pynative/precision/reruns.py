@@ -11,9 +11,9 @@ from ops.dtype import FLOATS, Kind, Number, float16
 from ops.errors import reraise_if_from_signal
 from pynative.dispatch import run_op
 from pynative.host_arrays import NESTING
-from pynative.precision.opening import holds_tensors
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
+from pynative.tree import tree_contains, tree_leaves, tree_map
 
 _COMPARISONS = ("greater", "greater_equal", "less", "less_equal")
 _CLAMPS = ("clip", "minimum", "maximum")
@@ -50,7 +50,7 @@ def reads_numbers(info: FrontendOpRunInfo) -> bool:
     first = info.op_def.args[0].input if info.args else None
     if first is None or first.reads != "data":
         return False
-    return isinstance(info.args[0], NESTING) and not holds_tensors(info.args[0])
+    return isinstance(info.args[0], NESTING) and not tree_contains(info.args[0], Tensor)
 
 
 def rerun(
@@ -84,11 +84,8 @@ def rerun(
         reraise_if_from_signal(error)
         problem = str(error).partition("\n")[0]
         raise RerunError(f"fails on the float32 run's values: {problem}") from None
-    members = result if isinstance(result, list | tuple) else [result]
-    return [each for each in members if isinstance(each, Tensor)]
+    return list(tree_leaves(result, Tensor))
 
 
 def _widen_attribute(attribute: Any) -> Any:
-    if isinstance(attribute, list):
-        return list(map(_widen_attribute, attribute))
-    return compute_dtype(attribute) if isinstance(attribute, Number) else attribute
+    return tree_map(lambda x: compute_dtype(x) if isinstance(x, Number) else x, attribute)

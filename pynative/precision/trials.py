@@ -16,8 +16,8 @@ from pynative.debug.torch_objects import as_ours
 from pynative.events import Event, StateWillChange
 from pynative.host_arrays import is_array
 from pynative.precision.auditor import Auditor, check_on_cpu, has_16_bit_weights
+from pynative.precision.escapes import leaves
 from pynative.precision.measures import is_exact, magnitudes, relative_error, values_of
-from pynative.precision.opening import leaves
 from pynative.precision.threads import OtherThreads, Tracking
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast

@@ -15,6 +15,7 @@ from pynative.precision.running import call_through
 from pynative.precision.trials import Candidate, ScopedOp, Trials, progress
 from pynative.scopes import autocast
 from pynative.settings import covering, literal_pattern
+from pynative.tree import copy_containers
 
 _TRIALS_TO_NARROW = 24  # Per pattern. After that, the whole pattern is kept in float32.
 _MAX_PROVEN = 4  # Up to this many overflowing scopes are each proved to be needed.
@@ -38,8 +39,8 @@ def tune(
         if not rtol >= 0:
             raise DispatchValueError(f"rtol must be 0 or more, not {rtol}.")
 
-    def run() -> Any:
-        return call_through("tune_autocast", fn, _copy_containers(args), _copy_containers(kwargs))
+    def run() -> Any:  # The copies keep a trial from growing a cache that the caller passed.
+        return call_through("tune_autocast", fn, copy_containers(args), copy_containers(kwargs))
 
     try:
         with autocast(low):  # This spans all trials, so that each weight is cast only once.
@@ -52,13 +53,6 @@ def tune(
     for note in _notes(trials, policy):
         print(f"tune_autocast: {note}", file=sys.stderr)
     return policy
-
-
-def _copy_containers(value: Any) -> Any:
-    """Put the same tensors in new lists and dicts, so a trial cannot grow the caller's cache."""
-    if type(value) is dict:
-        return {key: _copy_containers(each) for key, each in value.items()}
-    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
 
 
 def _check_reference(trials: Trials) -> None:

@@ -16,6 +16,7 @@ from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.definitions import Schema
 from pynative.torch.sites import OpSite
 from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
+from pynative.tree import tree_map, tree_map_with_path
 
 _OUR_KEY = private.KeySet(KEY)
 _OUR_KEY_AND_CPU_KEY = _OUR_KEY.add(private.Key.AutocastCPU)
@@ -55,8 +56,6 @@ def call_with_casts(
         return private.decompose(func, args, kwargs)  # Each inner op comes here in turn.
 
     def cast(value: Any, name: str) -> Any:
-        if isinstance(value, list | tuple):
-            return [cast(each, f"{name}[{i}]") for i, each in enumerate(value)]
         is_castable = isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
         if is_castable and value.dtype is not target:
             return make_cast(value, target, name, reason)
@@ -65,8 +64,9 @@ def call_with_casts(
     with private.excluding(_OUR_KEY_AND_CPU_KEY):
         if dtype is not None:
             target = TORCH_DTYPES[dtype]
-            args = [cast(x, each.name) for x, each in zip(args, schema.arguments, strict=False)]
-            kwargs = {name: cast(value, name) for name, value in kwargs.items()}
+            positional = zip(args, schema.positions, strict=False)
+            args = [tree_map_with_path(cast, x, name) for x, name in positional]
+            kwargs = {name: tree_map_with_path(cast, x, name) for name, x in kwargs.items()}
         return func(*args, **kwargs)
 
 
@@ -141,6 +141,4 @@ def run_product(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
     if not is_low or has_options or max(each.numel() for each in tensors) < _LARGE:
         return schema.func(*args, **kwargs)
     result = schema.func(*[x.float() if isinstance(x, torch.Tensor) else x for x in args], **kwargs)
-    if isinstance(result, torch.Tensor):
-        return result.to(dtype)
-    return tuple(None if each is None else each.to(dtype) for each in result)
+    return tree_map(lambda each: each.to(dtype), result)

@@ -23,13 +23,13 @@ from ops.spec import TensorSpec
 from pynative import pipeline
 from pynative.context import current_context
 from pynative.debug.check.gradients import gradient_problems
-from pynative.debug.check.samples import arguments, members
-from pynative.debug.check.values import against_float32, against_reference
+from pynative.debug.check.values import against_float32, against_reference, arguments
 from pynative.dispatch import explain
 from pynative.pipeline.predict import predict
 from pynative.replay import function_of
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor, wrap
+from pynative.tree import tree_leaves
 
 _CASTS = pipeline.STAGES[: pipeline.STAGES.index(predict)]
 Change = Callable[[Operand, Array], Array]
@@ -180,11 +180,11 @@ class _Trial(NamedTuple):
             yield from against_float32(call)
 
     def _undeclared_effects(self, result: Any, made: list[Any]) -> Iterator[str]:
-        op = self.given.op_def
+        op, outputs = self.given.op_def, list(tree_leaves(result, Tensor))
         for operand, tensor, before in made:
             if not operand.input_rule.write and tensor.numpy().tobytes() != before:
                 yield f"it wrote {operand.name}, which is not marked write"
-            shares = any(np.may_share_memory(out._data, tensor._data) for out in _tensors(result))
+            shares = any(np.may_share_memory(out._data, tensor._data) for out in outputs)
             if shares and not op.view:
                 yield f"its result shares memory with {operand.name}, without view=True"
 
@@ -217,13 +217,9 @@ def _agree(loose: TensorSpec, exact: TensorSpec) -> bool:
     )
 
 
-def _tensors(result: Any) -> list[Tensor]:
-    return [each for each in members(result) if isinstance(each, Tensor)]
-
-
 def _fingerprint(outcome: tuple[Any, list[Any]] | Exception) -> object:
     """Return the bits of a call's results and of its inputs afterwards, or the call's error."""
     if isinstance(outcome, Exception):
         return type(outcome), str(outcome)
-    tensors = _tensors(outcome[0]) + [tensor for _, tensor, _ in outcome[1]]
+    tensors = tree_leaves(outcome, Tensor)
     return type(outcome[0]), [(each.spec, each.numpy().tobytes()) for each in tensors]

@@ -8,12 +8,13 @@ import numpy as np
 from ops.casting import Array
 from ops.dtype import Kind, complex128, float64
 from ops.errors import DispatchError
-from pynative.debug.check.samples import arguments, members
+from pynative.debug.check.values import arguments
 from pynative.dispatch import explain, run_op
 from pynative.grad import vjp
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.scopes import autocast
 from pynative.tensor import Tensor
+from pynative.tree import tree_leaves
 
 _STEPS = {True: 1e-6, False: 1e-2}  # Relative steps, keyed by whether the op runs in float64.
 _TOLERANCES = {True: 1e-4, False: 2e-2}
@@ -69,7 +70,7 @@ class _Probe:
         if op.out_type is None:
             written = op.args[op.written_positions[0]].name
             result = op.signature.bind(*args, **kwargs).arguments[written]
-        return list(filter(_is_floating, members(result)))
+        return list(filter(_is_floating, tree_leaves(result)))
 
     def _noise_like(self, tensor: Tensor) -> Array:
         real, imaginary = self._rng.uniform(0.5, 1.5, (2, *tensor.shape))

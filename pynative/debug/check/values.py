@@ -21,13 +21,23 @@ from ops.dtype import (
     real_part,
 )
 from ops.out_type import TENSOR
-from pynative.debug.check.samples import arguments, members
 from pynative.dispatch import run_op
-from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 from pynative.scopes import autocast
 from pynative.tensor import Tensor
 
 _TOLERANCES = {bfloat16: 5e-2, float16: 1e-2, float32: 1e-4, float64: 1e-8}
+
+
+def arguments(
+    call: FrontendOpRunInfo, value_for: Callable[[Operand], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the call's arguments as given, with ``value_for(operand)`` for each operand."""
+    given = call.op_def.signature.bind(*call.args, **call.kwargs)
+    for arg, value in zip(call.op_def.inputs, map_operands(call.bound, value_for), strict=True):
+        if arg.name in given.arguments:
+            given.arguments[arg.name] = value
+    return given.args, given.kwargs
 
 
 def against_reference(
@@ -93,7 +103,9 @@ def _results(
     result = function(*args, **kwargs)
     if isinstance(result, list) and call.out_type is TENSOR:
         return [np.asarray(result)]
-    return [np.asarray(each) for each in members(result) or written]
+    if not isinstance(result, list | tuple):
+        result = [] if result is None else [result]
+    return [np.asarray(each) for each in result or written]
 
 
 def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) -> Iterator[str]:
