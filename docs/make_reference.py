@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ops
 from ops import library, migration_hints
-from pynative.backend.dask import TECHNIQUES
+from pynative.backend.dask import LOWERING_RULES
 
 DOCS = Path(__file__).parent
 MARK = "<!-- From here on, generated from ops/migration_hints.py by docs/make_reference.py. -->"
@@ -46,7 +46,7 @@ def gathers(op):
     if op.name.endswith("_format"):  # Formats raise an error on Dask.
         return False
     return op.name in GATHER_SOMETIMES or not (
-        op.elementwise or op.whole_axes or op.name in TECHNIQUES
+        op.elementwise or op.whole_axes or op.name in LOWERING_RULES
     )
 
 

@@ -14,20 +14,20 @@ from ops.spec import TensorSpec, spec_of
 from pynative.backend.computations import Computation, Library
 from pynative.backend.cpu.numpy_call import Outcome
 from pynative.backend.dask import creating, indexing, moving, products, reducing
-from pynative.backend.dask.calls import Call, Technique, new_name
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule, new_name
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.functional import FunctionalBackend
 from pynative.call_site import caller
 from pynative.plan import Plan
 
-TECHNIQUES: dict[str, Technique] = {
-    **creating.TECHNIQUES,
-    **indexing.TECHNIQUES,
-    **moving.TECHNIQUES,
-    **products.TECHNIQUES,
-    **reducing.TECHNIQUES,
+LOWERING_RULES: dict[str, LoweringRule] = {
+    **creating.LOWERING_RULES,
+    **indexing.LOWERING_RULES,
+    **moving.LOWERING_RULES,
+    **products.LOWERING_RULES,
+    **reducing.LOWERING_RULES,
 }
-"""For the built-ins that need more than their kernel on each block."""
+"""The rules of the built-ins that need more than a run of their kernel on each block."""
 
 
 def backend() -> FunctionalBackend:
@@ -71,16 +71,14 @@ def lower(plan: Plan) -> Computation | None:
                 f"the device 'dask' has no formats, such as {spec.format}.\n"
                 "Use a plain tensor, or move it first with to_device('cpu')."
             )
-    technique = (
-        TECHNIQUES.get(op.name, along_free_axes) if op.tags.standard_name else along_free_axes
-    )
+    rule = LOWERING_RULES.get(op.name) if op.tags.standard_name else None
     if not _can_be_lazy(plan):
         return None
 
     def compute(values: list[Any]) -> Outcome:
-        call = Call(plan, dict(zip(op.by_name, values, strict=True)), str(caller()))
+        call = DaskCall(plan, dict(zip(op.by_name, values, strict=True)), str(caller()))
         is_empty = any(each.size == 0 for each in (*call.arrays, *(plan.out_specs or ())))
-        found = along_free_axes(call) if is_empty else technique(call)
+        found = along_free_axes(call) if rule is None or is_empty else rule(call)
         return found if isinstance(found, Outcome) else Outcome(found)
 
     return compute

@@ -14,7 +14,7 @@ from dask.utils import parse_bytes
 from ops.casting import Array, cast
 from ops.dtype import Number
 from ops.library import creation, fft
-from pynative.backend.dask.calls import Call, Task, Technique
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule, Task
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     Chunks,
@@ -67,7 +67,7 @@ def filled(value: da.Array, chunks: Chunks) -> da.Array:
     )
 
 
-def _full(call: Call) -> da.Array:
+def _full(call: DaskCall) -> da.Array:
     """The op makes one element. ``zeros_like`` and its kin follow the chunks of x."""
     if "x" not in call.values:
         return filled(along_free_axes(call.altered(shape=())).result, _chunks_for(call))
@@ -78,7 +78,7 @@ def _full(call: Call) -> da.Array:
     return filled(value, call["x"].chunks if isinstance(call["x"], da.Array) else ())
 
 
-def _chunks_for(call: Call) -> Chunks:
+def _chunks_for(call: DaskCall) -> Chunks:
     return default_chunks(call.out.shape, call.out.dtype.dtype)
 
 
@@ -86,7 +86,7 @@ def _range_block(part: Callable[..., Array], starts: Shape, shape: Shape) -> Arr
     return part(range(starts[0], starts[0] + shape[0]))
 
 
-def _vector(part: Callable[..., Array], call: Call) -> da.Array:
+def _vector(part: Callable[..., Array], call: DaskCall) -> da.Array:
     """``part`` gives the elements in a range of indices."""
     attributes = {name: value for name, value in call.values.items() if name != "device"}
     task = call.task(partial(_range_block, partial(part, **attributes)))
@@ -98,7 +98,7 @@ def _eye_block(k: int, dtype: Number, starts: Shape, shape: Shape) -> Array:
     return creation.eye.kernel(height, width, k=min(k + top - left, width), dtype=dtype)
 
 
-def _eye(call: Call) -> da.Array:
+def _eye(call: DaskCall) -> da.Array:
     task = call.task(partial(_eye_block, call["k"], call["dtype"]))
     return from_positions(task, _chunks_for(call), call.out.dtype.dtype)
 
@@ -121,7 +121,7 @@ def drawn(name: str, draw: Callable[..., Any], source: Any, shape: Shape, dtype:
 
 
 _FILLED = "zeros ones empty full zeros_like ones_like empty_like full_like"
-TECHNIQUES: dict[str, Technique] = {
+LOWERING_RULES: dict[str, LoweringRule] = {
     **dict.fromkeys(_FILLED.split(), _full),
     "arange": partial(_vector, creation.arange_part),
     "linspace": partial(_vector, creation.linspace_part),

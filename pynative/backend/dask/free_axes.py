@@ -15,7 +15,7 @@ from ops.infer import tensors_in
 from ops.spec import TensorSpec, shape_text, spec_of
 from ops.whole_axes import free_axes
 from pynative.backend.cpu.numpy_call import Outcome
-from pynative.backend.dask.calls import Call
+from pynative.backend.dask.dask_call import DaskCall
 from pynative.backend.dask.graphs import Labels, aligned, blockwise
 from pynative.plan import written_in
 from pynative.tree import tree_leaves, tree_map
@@ -24,7 +24,7 @@ Output = tuple[Labels, Any, Any]
 """The labels, the shape and the NumPy dtype of an output, or of a written input."""
 
 
-def along_free_axes(call: Call) -> Outcome:
+def along_free_axes(call: DaskCall) -> Outcome:
     """Run the whole call on each block. Free axes are labelled by their position from the end."""
     plan, written = call.plan, written_in(call.plan.op, list(call.values.values()))
     specs = plan.out_specs if plan.out_specs is not None else _specs_by_trying(call)
@@ -86,7 +86,7 @@ def _run_block(
     return found[0] if len(found) == 1 else tuple(found)
 
 
-def _specs_by_trying(call: Call) -> list[TensorSpec]:
+def _specs_by_trying(call: DaskCall) -> list[TensorSpec]:
     """For an elementwise op with no ``infer``, its kernel on one element tells the dtypes."""
     if call.plan.out_type is None:
         return []
@@ -101,7 +101,7 @@ def _specs_by_trying(call: Call) -> list[TensorSpec]:
     return [TensorSpec(shape, each.dtype) for each in tree_leaves(result)]
 
 
-def _labels_of_operands(call: Call, written: list[da.Array], out_specs: Any) -> list[Labels]:
+def _labels_of_operands(call: DaskCall, written: list[da.Array], out_specs: Any) -> list[Labels]:
     plan, specs = call.plan, tensors_in(call.plan.input_specs)
     free = free_axes(plan.op, plan.input_specs, plan.attributes)
     labels: list[Labels] = []
@@ -122,7 +122,7 @@ def _labels_of_operands(call: Call, written: list[da.Array], out_specs: Any) -> 
     return [[label if label in sizes else None for label in own] for own in labels]
 
 
-def _labels_of_outputs(call: Call, labels: list[Labels], specs: Any) -> list[Labels]:
+def _labels_of_outputs(call: DaskCall, labels: list[Labels], specs: Any) -> list[Labels]:
     """Find each free axis in the outputs: lengthen it by one, and see which ``infer`` lengthens."""
     if not specs:
         return []
@@ -142,7 +142,7 @@ def _labels_of_outputs(call: Call, labels: list[Labels], specs: Any) -> list[Lab
     return per_output  # type: ignore[return-value]
 
 
-def _grown_outputs(call: Call, labels: list[Labels], label: Hashable) -> list[Any]:
+def _grown_outputs(call: DaskCall, labels: list[Labels], label: Hashable) -> list[Any]:
     plan, rest = call.plan, iter(labels)
 
     def grown(spec: Any) -> Any:

@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 from ops.casting import Array
 from ops.dtype import Number, from_numpy
 from pynative.backend.cpu.converting import cast_through
-from pynative.backend.dask.calls import Call, Task, new_name
+from pynative.backend.dask.dask_call import DaskCall, Task, new_name
 
 Shape = tuple[int, ...]
 Chunks = tuple[tuple[int, ...], ...]
@@ -132,7 +132,7 @@ def _cast_block(dtypes: tuple[Number, ...], block: Array) -> Array:
     return cast_through(*dtypes)(block)
 
 
-def converted(call: Call, x: da.Array, *dtypes: Number) -> da.Array:
+def converted(call: DaskCall, x: da.Array, *dtypes: Number) -> da.Array:
     """x cast through dtypes in turn."""
     chain = [each for each, _ in itertools.groupby([from_numpy(x.dtype), *dtypes])]
     if len(chain) == 1:
@@ -141,7 +141,7 @@ def converted(call: Call, x: da.Array, *dtypes: Number) -> da.Array:
     return blockwise(task, [x], [axes], axes, x.chunks, chain[-1].dtype)
 
 
-def operand(call: Call, index: int = 0) -> da.Array:
+def operand(call: DaskCall, index: int = 0) -> da.Array:
     """An operand as the op's own kernel would get it. A number becomes 0-d."""
     x = call.operands[index]
     if not isinstance(x, da.Array):
@@ -152,7 +152,7 @@ def operand(call: Call, index: int = 0) -> da.Array:
 
 
 def merged(
-    call: Call, states: da.Array, axes: Sequence[int], merge: Callable[..., Any]
+    call: DaskCall, states: da.Array, axes: Sequence[int], merge: Callable[..., Any]
 ) -> da.Array:
     """One block along each of ``axes``, by ``merge`` on a few neighbours at a time."""
     for axis in axes:

@@ -11,8 +11,8 @@ from ops.casting import Array
 from ops.dtype import bool_, from_numpy
 from ops.spec import TensorSpec
 from pynative.backend.cpu.numpy_call import Outcome
-from pynative.backend.dask.calls import Call, Technique
 from pynative.backend.dask.creating import default_chunks, filled
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     aligned,
@@ -42,7 +42,7 @@ def _is_basic(key: Key) -> bool:
     return not any(isinstance(each, da.Array) for each in key)
 
 
-def _masked(call: Call) -> da.Array:
+def _masked(call: DaskCall) -> da.Array:
     """The mask is computed at once, to count what it selects."""
     x, (mask,) = operand(call), call["key"]
     x = reshaped(call, x, (mask.size, *x.shape[mask.ndim :]))
@@ -58,7 +58,7 @@ def _masked(call: Call) -> da.Array:
     )
 
 
-def _getitem(call: Call) -> Any:
+def _getitem(call: DaskCall) -> Any:
     if _is_basic(call["key"]):
         x = operand(call)
         return x[_normalized(call["key"], x.shape)]
@@ -93,7 +93,7 @@ def _with_part(block: Array, part: Array | None = None, *ends: int) -> Array:
     return block
 
 
-def _written(call: Call, x: da.Array, key: Key, value: da.Array) -> da.Array:
+def _written(call: DaskCall, x: da.Array, key: Key, value: da.Array) -> da.Array:
     """x with ``value`` at a key of ints and slices. Only the blocks that it overlaps are copied."""
     key = _normalized(key, x.shape)
     selected = x[key].shape
@@ -138,7 +138,7 @@ def _fill_where(mask: Array, block: Array, value: Array) -> Array:
     return np.where(mask.reshape(*mask.shape, *[1] * (block.ndim - mask.ndim)), value, block)
 
 
-def _setitem(call: Call) -> Outcome:
+def _setitem(call: DaskCall) -> Outcome:
     x, key = call["x"], call["key"]
     value = converted(call, operand(call, len(call.operands) - 1), from_numpy(x.dtype))
     if _is_basic(key):
@@ -151,7 +151,7 @@ def _setitem(call: Call) -> Outcome:
     return Outcome(None, (blockwise(task, arrays, labels, labels[1], arrays[1].chunks, x.dtype),))
 
 
-def _add_at(call: Call) -> Any:
+def _add_at(call: DaskCall) -> Any:
     if not _is_basic(call["key"]):
         return along_free_axes(call)
     dtype = call.out.dtype
@@ -160,4 +160,8 @@ def _add_at(call: Call) -> Any:
     return _written(call, zeros, call["key"], converted(call, operand(call), dtype))
 
 
-TECHNIQUES: dict[str, Technique] = {"getitem": _getitem, "setitem": _setitem, "add_at": _add_at}
+LOWERING_RULES: dict[str, LoweringRule] = {
+    "getitem": _getitem,
+    "setitem": _setitem,
+    "add_at": _add_at,
+}

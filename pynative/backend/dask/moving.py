@@ -11,8 +11,8 @@ import numpy as np
 from ops.casting import Array
 from ops.library._grad import along
 from ops.registry import get_op_def
-from pynative.backend.dask.calls import Call, Technique
 from pynative.backend.dask.creating import chunk_size, contiguous_chunks, from_positions
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     Shape,
@@ -25,7 +25,7 @@ from pynative.backend.dask.graphs import (
 )
 
 
-def _by_own_kernel(call: Call) -> Any:
+def _by_own_kernel(call: DaskCall) -> Any:
     """For a kernel that only calls what Dask's arrays have too."""
     args, kwargs = call.plan.op.arrange([operand(call), *list(call.values.values())[1:]])
     return call.plan.op.kernel(*args, **kwargs)
@@ -35,7 +35,7 @@ def _reshape_block(block: Array, *shape: int) -> Array:
     return block.reshape(shape)
 
 
-def reshaped(call: Call, x: da.Array, shape: Shape) -> da.Array:
+def reshaped(call: DaskCall, x: da.Array, shape: Shape) -> da.Array:
     """Reshape by way of a vector of contiguous blocks, since Dask refuses uneven splits."""
     if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
         bare = x[tuple(0 if n == 1 else slice(None) for n in x.shape)]
@@ -61,11 +61,11 @@ def _block_sizes(chunks: tuple[Shape, ...]) -> Shape:
     return tuple(map(math.prod, itertools.product(*chunks)))
 
 
-def _reshape(call: Call) -> da.Array:
+def _reshape(call: DaskCall) -> da.Array:
     return reshaped(call, operand(call), call.out.shape)
 
 
-def _operands(call: Call) -> list[da.Array]:
+def _operands(call: DaskCall) -> list[da.Array]:
     return [operand(call, i) for i in range(len(call.operands))]
 
 
@@ -77,17 +77,17 @@ def joined(arrays: list[da.Array], axis: int) -> da.Array:
     return da.concatenate(aligned(arrays, labels)[0], axis)
 
 
-def _concat(call: Call) -> da.Array:
+def _concat(call: DaskCall) -> da.Array:
     if call["axis"] is None:
         return joined([reshaped(call, x, (x.size,)) for x in _operands(call) if x.size], 0)
     return joined(_operands(call), call["axis"])
 
 
-def _stack(call: Call) -> da.Array:
+def _stack(call: DaskCall) -> da.Array:
     return joined([np.expand_dims(each, call["axis"]) for each in _operands(call)], call["axis"])
 
 
-def _broadcast_to(call: Call) -> da.Array:
+def _broadcast_to(call: DaskCall) -> da.Array:
     """The axes that are stretched are cut, so that the next op makes no huge block."""
     shape = call.out.shape
     x = operand(call)
@@ -100,7 +100,7 @@ def _broadcast_to(call: Call) -> da.Array:
     return da.broadcast_to(x, shape, tuple(chunks))
 
 
-def _broadcast_arrays(call: Call) -> tuple[da.Array, ...]:
+def _broadcast_arrays(call: DaskCall) -> tuple[da.Array, ...]:
     arrays = _operands(call)
     labels = [range(-each.ndim, 0) for each in arrays]
     arrays, chunks = aligned(arrays, labels)
@@ -108,7 +108,7 @@ def _broadcast_arrays(call: Call) -> tuple[da.Array, ...]:
     return tuple(da.broadcast_to(each, call.out.shape, whole) for each in arrays)
 
 
-def _meshgrid(call: Call) -> tuple[da.Array, ...]:
+def _meshgrid(call: DaskCall) -> tuple[da.Array, ...]:
     arrays = _operands(call)
     axes = list(range(len(arrays)))
     if call["indexing"] == "xy":
@@ -120,7 +120,7 @@ def _meshgrid(call: Call) -> tuple[da.Array, ...]:
     )
 
 
-def _roll(call: Call) -> da.Array:
+def _roll(call: DaskCall) -> da.Array:
     x, shift, axis = operand(call), call["shift"], call["axis"]
     rolled = reshaped(call, x, (x.size,)) if axis is None else x
     axes = axis if isinstance(axis, tuple) else (axis or 0,)
@@ -132,7 +132,7 @@ def _roll(call: Call) -> da.Array:
     return reshaped(call, rolled, x.shape)
 
 
-def _tile(call: Call) -> da.Array:
+def _tile(call: DaskCall) -> da.Array:
     x, counts = operand(call), call["repetitions"]
     x = x[(None,) * (len(counts) - x.ndim)]
     for axis, count in enumerate(counts, -len(counts)):
@@ -140,7 +140,7 @@ def _tile(call: Call) -> da.Array:
     return x
 
 
-def _diff(call: Call) -> Any:
+def _diff(call: DaskCall) -> Any:
     x, axis, names = operand(call), call["axis"], [each.name for each in call.plan.operands]
     if call["n"] == 0 or x.numblocks[axis] == 1:
         return along_free_axes(call)
@@ -159,13 +159,13 @@ def _triangle_block(name: str, k: int, starts: Shape, shape: Shape, block: Array
     return get_op_def(name).kernel(block, k=k + starts[-2] - starts[-1])  # type: ignore[no-any-return]
 
 
-def _triangle(call: Call) -> da.Array:
+def _triangle(call: DaskCall) -> da.Array:
     x, task = operand(call), call.task(partial(_triangle_block, call.plan.op.name, call["k"]))
     return from_positions(task, x.chunks, x.dtype, x)
 
 
 _VIEWS = "permute_dims matrix_transpose swapaxes moveaxis flip split unstack"
-TECHNIQUES: dict[str, Technique] = {
+LOWERING_RULES: dict[str, LoweringRule] = {
     **dict.fromkeys(_VIEWS.split(), _by_own_kernel),
     **dict.fromkeys(["reshape", "expand_dims", "squeeze"], _reshape),
     **dict.fromkeys(["tril", "triu"], _triangle),

@@ -11,7 +11,7 @@ from ops.casting import Array, compute_dtype
 from ops.library.einsum import parse_equation
 from ops.library.products import paired_axes
 from pynative.backend.cpu.numpy_call import Outcome
-from pynative.backend.dask.calls import Call, Technique
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule
 from pynative.backend.dask.graphs import Labels, aligned, blockwise
 from pynative.backend.dask.reducing import total
 
@@ -21,7 +21,7 @@ def _product_of_blocks(call: Callable[..., Outcome], summed: int, *blocks: Array
     return result.reshape(result.shape + (1,) * summed)
 
 
-def _contract(call: Call, labels: list[Labels], out: Labels, merge: str = "sum") -> da.Array:
+def _contract(call: DaskCall, labels: list[Labels], out: Labels, merge: str = "sum") -> da.Array:
     """``labels`` are those of the operands. Those that ``out`` lacks are summed."""
     labels = [own for own, x in zip(labels, call.operands, strict=False) if isinstance(x, da.Array)]
     arrays, chunks = aligned(call.arrays, labels)
@@ -40,7 +40,7 @@ def _from_end(rank: int) -> list[Hashable]:
     return list(range(-rank, 0))
 
 
-def _matmul(call: Call) -> da.Array:
+def _matmul(call: DaskCall) -> da.Array:
     a, b = call["x1"].ndim, call["x2"].ndim
     rows, columns = ["row"] * (a > 1), ["column"] * (b > 1)
     labels: list[Labels] = [
@@ -50,14 +50,14 @@ def _matmul(call: Call) -> da.Array:
     return _contract(call, labels, [*_from_end(max(a, b) - 2), *rows, *columns])
 
 
-def _linear(call: Call) -> da.Array:
+def _linear(call: DaskCall) -> da.Array:
     """With a bias, which must be added once, blocks hold the inner axis whole."""
     out, inner = _from_end(call.out.ndim), "inner" if call["bias"] is None else None
     bias = _from_end(np.ndim(call["bias"]))
     return _contract(call, [[*out[:-1], inner], [-1, inner], bias], out)
 
 
-def _tensordot(call: Call) -> da.Array:
+def _tensordot(call: DaskCall) -> da.Array:
     ranks = np.ndim(call["x1"]), np.ndim(call["x2"])
     labels: list[Any] = [
         [f"x{side + 1} {i}" for i in range(rank)] for side, rank in enumerate(ranks)
@@ -67,22 +67,22 @@ def _tensordot(call: Call) -> da.Array:
     return _contract(call, labels, [x for own in labels for x in own if isinstance(x, str)])
 
 
-def _vecdot(call: Call) -> da.Array:
+def _vecdot(call: DaskCall) -> da.Array:
     out = _from_end(call.out.ndim + 1)
     del out[call["axis"]]
     return _contract(call, [_from_end(each.ndim) for each in call.arrays], out)
 
 
-def _einsum(call: Call) -> da.Array:
+def _einsum(call: DaskCall) -> da.Array:
     labels, out = parse_equation(call["equation"], tuple(map(np.ndim, call.operands)))
     return _contract(call, list(labels), out)
 
 
-def _allclose(call: Call) -> da.Array:
+def _allclose(call: DaskCall) -> da.Array:
     return _contract(call, [_from_end(np.ndim(each)) for each in call.operands], [], merge="all")
 
 
-TECHNIQUES: dict[str, Technique] = {
+LOWERING_RULES: dict[str, LoweringRule] = {
     "matmul": _matmul,
     "linear": _linear,
     "tensordot": _tensordot,

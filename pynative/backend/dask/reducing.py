@@ -19,7 +19,7 @@ from ops.library import reductions
 from ops.library._grad import along
 from ops.library.scans import running_dtype
 from ops.registry import get_op_def
-from pynative.backend.dask.calls import Call, Technique
+from pynative.backend.dask.dask_call import DaskCall, LoweringRule
 from pynative.backend.dask.free_axes import along_free_axes
 from pynative.backend.dask.graphs import (
     Labels,
@@ -35,21 +35,21 @@ from pynative.backend.dask.graphs import (
 Axes = tuple[int, ...]
 
 
-def _if_axes_are_cut(technique: Callable[[Call, da.Array, Axes], da.Array]) -> Technique:
-    """Use ``technique`` only if an axis is cut. Else the op's own kernel gives the CPU's bits."""
+def _if_axes_are_cut(rule: Callable[[DaskCall, da.Array, Axes], da.Array]) -> LoweringRule:
+    """Use ``rule`` only if an axis is cut. Else the op's own kernel gives the CPU's bits."""
 
-    def choose(call: Call) -> Any:
+    def choose(call: DaskCall) -> Any:
         x = operand(call)
         axes = checked_axes(call["axis"], x.ndim) if x.ndim else ()
         if all(x.numblocks[axis] == 1 for axis in axes):
             return along_free_axes(call)
-        return technique(call, x, axes)
+        return rule(call, x, axes)
 
     return choose
 
 
 def _states(
-    call: Call, x: da.Array, axes: Axes, start: Callable[..., Any], *others: Any
+    call: DaskCall, x: da.Array, axes: Axes, start: Callable[..., Any], *others: Any
 ) -> da.Array:
     """``start`` on each block. ``others`` are pairs of an array and its labels."""
     chunks = tuple((1,) * len(own) if i in axes else own for i, own in enumerate(x.chunks))
@@ -57,7 +57,9 @@ def _states(
     return blockwise(call.task(start), arrays, labels, range(x.ndim), chunks, x.dtype)
 
 
-def _finished(call: Call, states: da.Array, axes: Axes, finish: Callable[[Any], Array]) -> da.Array:
+def _finished(
+    call: DaskCall, states: da.Array, axes: Axes, finish: Callable[[Any], Array]
+) -> da.Array:
     """The result, from one state along each of ``axes``."""
     dropped = () if states.ndim == call.out.ndim else axes
     kept = [i for i in range(states.ndim) if i not in dropped]
@@ -82,13 +84,13 @@ def _merge_by_kernel(name: str, options: dict[str, Any], *states: Array) -> Arra
     return _by_kernel(name, (0,), options, np.stack(states))[0, ...]
 
 
-def total(call: Call, x: da.Array, axes: Axes, name: str = "sum") -> da.Array:
+def total(call: DaskCall, x: da.Array, axes: Axes, name: str = "sum") -> da.Array:
     """The call's result, from partial results that a reduction merges along ``axes``."""
     states = merged(call, x, axes, partial(_merge_by_kernel, name, {}))
     return _finished(call, states, axes, np.asarray)
 
 
-def _in_parts(call: Call, x: da.Array, axes: Axes) -> da.Array:
+def _in_parts(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     """For a reduction of which the parts' results are reduced in the same way, or summed."""
     name, options = call.plan.op.name, {"ord": call["ord"]} if "ord" in call.values else {}
     if "dtype" in call.values:
@@ -113,14 +115,14 @@ def _divide_by(count: int, sums: Array) -> Array:
     return sums / count
 
 
-def _mean_of(call: Call, x: da.Array, axes: Axes, count: int) -> da.Array:
+def _mean_of(call: DaskCall, x: da.Array, axes: Axes, count: int) -> da.Array:
     """The sum along ``axes`` over a count, as the call's result."""
     states = _states(call, x, axes, partial(_double_sum, axes))
     sums = merged(call, states, axes, partial(_merge_by_kernel, "sum", {}))
     return _finished(call, sums, axes, partial(_divide_by, count))
 
 
-def _mean(call: Call, x: da.Array, axes: Axes) -> da.Array:
+def _mean(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     return _mean_of(call, x, axes, math.prod(x.shape[axis] for axis in axes))
 
 
@@ -153,7 +155,7 @@ def _finish_variance(correction: float, power: int, state: Moments) -> Array:
     return (deviation * factor**0.5) ** power  # type: ignore[no-any-return]
 
 
-def _variance(call: Call, x: da.Array, axes: Axes) -> da.Array:
+def _variance(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     states = _states(call, x, axes, partial(_moments, axes))
     finish = partial(_finish_variance, call["correction"], 2 if call.plan.op.name == "var" else 1)
     return _finished(call, merged(call, states, axes, partial(_fold, _merge_moments)), axes, finish)
@@ -183,7 +185,7 @@ def _merge_extremes(
     return np.where(takes_b, value_b, value_a), np.where(takes_b, index_b, index_a)
 
 
-def _arg_extremum(call: Call, x: da.Array, axes: Axes) -> da.Array:
+def _arg_extremum(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     name = call.plan.op.name
     starts = [(da.from_array(np.array(starts_of(x.chunks[i])[:-1]), 1), [i]) for i in axes]
     states = _states(
@@ -207,7 +209,7 @@ def _scan_block(
     return ufunc.accumulate(terms, axis, terms.dtype, out=terms)
 
 
-def _scan(ufunc: np.ufunc, call: Call, x: da.Array, axes: Axes) -> da.Array:
+def _scan(ufunc: np.ufunc, call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     (axis,), dtype, has_initial = axes, call["dtype"], call["include_initial"]
     x, task = converted(call, x, dtype), call.task(partial(_scan_block, ufunc, axis, has_initial))
 
@@ -231,7 +233,7 @@ def _divide(dtype: Number, summed: Array, divisor: Array) -> Array:
     return _finish_block(np.asarray, (), dtype, summed / divisor)
 
 
-def _loss(call: Call) -> Any:
+def _loss(call: DaskCall) -> Any:
     """Each item's loss, and then their sum or their mean."""
     if call["reduction"] == "none" or all(each.npartitions == 1 for each in call.arrays):
         return along_free_axes(call)
@@ -257,7 +259,7 @@ def _loss(call: Call) -> Any:
 
 _IN_PARTS = "sum prod max min any all count_nonzero logsumexp linalg.vector_norm"
 _LOSSES = "cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits"
-TECHNIQUES: dict[str, Technique] = {
+LOWERING_RULES: dict[str, LoweringRule] = {
     **dict.fromkeys(_IN_PARTS.split(), _if_axes_are_cut(_in_parts)),
     **dict.fromkeys(["var", "std"], _if_axes_are_cut(_variance)),
     **dict.fromkeys(["argmax", "argmin"], _if_axes_are_cut(_arg_extremum)),

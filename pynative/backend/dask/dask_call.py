@@ -112,7 +112,7 @@ class _OnBlocks:
 
 
 @attrs.frozen
-class Call:
+class DaskCall:
     """A plan, with its values by the names of the op's parameters."""
 
     plan: Plan
@@ -159,7 +159,7 @@ class Call:
         ]
         return _OnBlocks(NumpyCall(self.plan), values)
 
-    def altered(self, dtype: Number | None = None, **attributes: Any) -> "Call":
+    def altered(self, dtype: Number | None = None, **attributes: Any) -> "DaskCall":
         """With other attributes. A ``dtype`` of float32 leaves a 16-bit result unrounded."""
         plan, infer = self.plan, self.plan.op.infer_call
         assert infer is not None
@@ -167,8 +167,8 @@ class Call:
         out: TensorSpec = infer.run(plan.input_specs, static, self.out.dtype)
         out_specs = (out.with_dtype(dtype or out.dtype),)
         plan = attrs.evolve(plan, attributes=static, out_specs=out_specs)
-        return Call(plan, self.values | attributes, self.location)
+        return DaskCall(plan, self.values | attributes, self.location)
 
 
-Technique = Callable[[Call], Any]
-"""How one op builds its graph. It gives the call's result, or an ``Outcome``."""
+LoweringRule = Callable[[DaskCall], Any]
+"""A function that adds one call to a graph, and returns the call's result or an ``Outcome``."""
