@@ -1,4 +1,4 @@
-"""Plain-text tables."""
+"""Plain text for reports: tables, counts, and a user's names."""
 
 from collections.abc import Sequence
 
@@ -18,3 +18,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def printable(text: str) -> str:
     """Return a user's text on one line, with control characters escaped."""
     return text if text.isprintable() else repr(text)[1:-1]
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as ``1 call`` or ``1,024 calls``."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ops.casting import Array
 from pynative.foreign import is_torchs
 
 
@@ -40,12 +39,3 @@ def is_untracked_half(value: Any) -> bool:
     from pynative.torch.storages import find_torch_storage, why_not_followed
 
     return bool(why_not_followed(value)) or find_torch_storage(value) is None
-
-
-def held_by_python(roots: list[Array]) -> set[int]:
-    """Return the ``id`` of each torch storage that is held by more than autograd's graph."""
-    if not roots:
-        return set()
-    from pynative.torch import storages
-
-    return storages.held_by_python(roots)

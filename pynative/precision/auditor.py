@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -10,20 +11,20 @@ from typing import Any, TypeVar
 from ops.casting import without_fp_warnings
 from ops.device import CPU
 from ops.dtype import HALVES, NARROW, float32
-from ops.errors import DispatchValueError, a_or_an
+from ops.errors import DispatchTypeError, DispatchValueError, a_or_an, shown
 from ops.op_def import AnyOp
 from pynative.backend.executable import RUNNING
 from pynative.call_site import caller
-from pynative.context import Call, Frame, Proceed, current_settings, untraced
-from pynative.debug.torch_objects import as_ours, held_by_python, is_untracked_half
+from pynative.context import Call, Frame, Interceptor, Proceed, current_settings, untraced
+from pynative.debug.torch_objects import as_ours, is_untracked_half, wrap_if_torch
 from pynative.events import BackwardBegins, BackwardEnds, DataReplaced, Event, TrackingLost
 from pynative.precision.escapes import EscapeTracker, is_opaque, leaves
+from pynative.precision.findings import Gap
 from pynative.precision.gradients import GradientTracker
 from pynative.precision.report import Report
 from pynative.precision.shadow_call import ShadowCall, narrowest
 from pynative.precision.shadows import ShadowStorage
 from pynative.precision.state import AuditState
-from pynative.precision.threads import OtherThreads, Tracking
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope, intercepting
@@ -32,6 +33,18 @@ from pynative.storage import ExternalMemory
 from pynative.tensor import COPY, READ, Tensor
 
 T = TypeVar("T")
+
+
+def call_through(
+    name: str, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Return ``fn``'s result. A generator is run to its end, and gives a list."""
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise DispatchTypeError(
+            f"{name}: fn must be a plain function or a generator, not {shown(fn)}."
+        )
+    result = wrap_if_torch(fn)(*args, **kwargs)
+    return list(result) if inspect.isgenerator(result) else result
 
 
 def check_on_cpu(tool: str, info: FrontendOpRunInfo) -> None:
@@ -50,6 +63,25 @@ def has_16_bit_weights(info: FrontendOpRunInfo) -> bool:
         each.given.dtype in HALVES and getattr(each.value, "_storage", None) is not None
         for each in info.operands
     )
+
+
+class Tracking(Interceptor):
+    """The base of the interceptors whose calls are not reported by ``OtherThreads``."""
+
+
+class OtherThreads(Interceptor):
+    """A process-wide interceptor, which lists a gap for each thread with untracked calls."""
+
+    def __init__(self) -> None:
+        self.gaps: dict[str, Gap] = {}
+
+    def call(self, call: Call, proceed: Proceed) -> Any:
+        name = threading.current_thread().name
+        is_tracked = any(isinstance(each, Tracking) for each in call.context.stack.interceptors)
+        if not is_tracked and name not in self.gaps:
+            reason = f"ops ran in the thread {name!r}, which did not inherit the scopes"
+            self.gaps[name] = Gap(call.info.location, reason)
+        return proceed(call)
 
 
 class Auditor(Scope[None], Tracking):
@@ -215,9 +247,11 @@ class Auditor(Scope[None], Tracking):
         if wrong:
             gc.collect()
         owners = {each: each.owner() for each in wrong}
-        held = held_by_python(
-            [each for each in owners.values() if isinstance(each, ExternalMemory)]
-        )
+        held = set()
+        if external := [each for each in owners.values() if isinstance(each, ExternalMemory)]:
+            from pynative.torch.storages import held_by_python
+
+            held = held_by_python(external)
         reason = "a wrong tensor that was made here outlives the function, outside its result"
         for storage, owner in owners.items():
             is_kept = id(owner) in held if isinstance(owner, ExternalMemory) else owner is not None

@@ -7,10 +7,10 @@ import numpy as np
 
 from ops.casting import Array, cast
 from ops.dtype import FLOATS, NARROW, Number
-from pynative.precision.elements import finding_in, out_of_range, wrong_elements
 from pynative.precision.faults import Fault, Inaccuracy
-from pynative.precision.findings import Finding, Kind, Range
+from pynative.precision.findings import TOLERANCE, Finding, Kind, Range
 from pynative.precision.measures import (
+    far_from,
     finite_difference,
     is_exact,
     magnitudes,
@@ -57,9 +57,9 @@ def _in_cast(
             return [attrs.evolve(each, arg=name, harmful=False, **call) for each in known]
     real = values_of(value) if isinstance(value, Tensor) else np.array(float(value))  # type: ignore[arg-type]
     found = []
-    for kind, mask in out_of_range(real, dtype).items():
+    for kind, mask in _out_of_range(real, dtype).items():
         reference = state.storages.reference_values(value) if isinstance(value, Tensor) else real
-        finding = finding_in(info, kind, dtype, mask, actual=real, reference=reference, arg=name)
+        finding = _finding_in(info, kind, dtype, mask, actual=real, reference=reference, arg=name)
         finding.value = float(cast(np.asarray(real[finding.index]), dtype))
         found.append(finding)
     if key is not None:
@@ -106,12 +106,12 @@ def _start_faults(
     """Start a fault for each cause of wrong elements, and return the call's remaining error."""
     actual, reference = result.actual, result.reference
     rounding = finite_difference(actual, result.expected)
-    for cause, mask in wrong_elements(actual, result.expected, low_dtype, in_casts):
+    for cause, mask in _wrong_elements(actual, result.expected, low_dtype, in_casts):
         if isinstance(cause, Kind):
             mask = mask & ~_comes_from_inputs(cause, result, low_dtype)
             if not mask.any():
                 continue
-            cause = [finding_in(info, cause, low_dtype, mask, actual=actual, reference=reference)]
+            cause = [_finding_in(info, cause, low_dtype, mask, actual=actual, reference=reference)]
             state.findings[cause[0]] = None
         result.faulty[Fault(cause)] = np.where(mask, actual, reference)
         rounding = np.where(mask, 0, rounding)
@@ -151,10 +151,96 @@ def _note_inaccuracy(
         wrong = np.asarray(actual != reference) if own_error is None or not own else own_error != 0
         if not wrong.any():
             return
-        finding = finding_in(
+        finding = _finding_in(
             info, Kind.INACCURATE, state.dtype, wrong, actual=actual, reference=reference
         )
         inaccuracy = Inaccuracy(finding, absolute, relative, is_large=relative > state.tolerance)
     is_part = result.index is not None or not storage.is_covered_by(result.tensor)
     if not is_part or storage.inaccuracy is None or absolute >= storage.inaccuracy.absolute:
         storage.inaccuracy = inaccuracy
+
+
+def _finding_in(
+    info: FrontendOpRunInfo,
+    kind: Kind,
+    dtype: Number,
+    mask: Array,
+    *,
+    actual: Array,
+    reference: Array,
+    arg: str | None = None,
+) -> Finding:
+    """Describe the masked elements. The worst has the largest error, or magnitude out of range."""
+    is_by_error = kind is Kind.INACCURATE and not is_exact(reference)
+    worst, count = _greatest(actual - reference if is_by_error else reference, mask)
+    return Finding(
+        kind=kind,
+        op_name=info.op_name,
+        scope=info.scope,
+        location=info.location,
+        arg=arg,
+        dtype=dtype,
+        index=worst,
+        count=count,
+        true_value=reference[worst].item(),
+        value=actual[worst].item(),
+        serial=info.serial,
+        op_grad_info=info.op_grad_info,
+        is_torchs=info.op_def.tags.external,
+    )
+
+
+def _greatest(values: Array, mask: Array) -> tuple[tuple[int, ...], int]:
+    """Return the index of the largest masked magnitude (or of a NaN), and the masked count."""
+    if mask.flags.f_contiguous and not mask.flags.c_contiguous:  # Such as a transposed weight.
+        index, count = _greatest(values.T, mask.T)
+        return index[::-1], count
+    count = int(np.count_nonzero(mask))
+    if count > mask.size // 16 and not is_exact(values):
+        position = np.argmax(np.where(mask, np.abs(values), -1))
+    else:
+        positions = np.flatnonzero(mask)
+        position = positions[np.argmax(np.abs(np.asarray(values).flat[positions]))]
+    return tuple(map(int, np.unravel_index(position, mask.shape))), count
+
+
+def _out_of_range(values: Array, dtype: Number) -> dict[Kind, Array]:
+    """Return masks of the elements that overflow or become 0 in a cast to a narrow float."""
+    limits = FLOATS[dtype]
+    sizes = np.abs(values.astype(np.float64) if is_exact(values) else values)
+    masks = {}
+    if not sizes.max(initial=0) < limits.overflows:
+        masks[Kind.OVERFLOW] = np.isfinite(sizes) & (sizes >= limits.overflows)
+    if (tiny := sizes <= limits.smallest / 2).any():
+        masks[Kind.UNDERFLOW] = tiny & (sizes > 0)
+    return {kind: np.asarray(mask) for kind, mask in masks.items() if mask.any()}
+
+
+ElementCause = Kind | list[Finding]
+"""The kind of error in some elements, or the findings in the input casts that caused it."""
+
+
+def _wrong_elements(
+    actual: Array, expected: Array, dtype: Number, in_casts: list[Finding]
+) -> list[tuple[ElementCause, Array]]:
+    """Return a mask for each reason why a result differs from what its own inputs should give."""
+    limits, finite, sizes = FLOATS[dtype], np.isfinite(expected), np.abs(expected)
+    far = far_from(actual, expected, TOLERANCE[dtype])
+    zeroed = (actual == 0) & (expected != 0) & finite
+    if not far.any() and not zeroed.any():
+        return []
+    masks: list[tuple[ElementCause, Array]]
+    if overflowed := [each for each in in_casts if each.kind is Kind.OVERFLOW]:
+        masks = [(overflowed, far | zeroed)]
+    else:
+        infinite = (np.isinf(actual) if limits.has_inf else np.isnan(actual)) & finite
+        too_large = infinite & (sizes >= limits.overflows) if in_casts else infinite
+        too_small = zeroed & (sizes <= limits.smallest / 2)
+        rest = (far | zeroed if in_casts else far) & ~too_large & ~too_small
+        masks = [(Kind.OVERFLOW, too_large), (Kind.UNDERFLOW, too_small)]
+        if in_casts:
+            masks.append((in_casts, rest))
+        elif not is_exact(expected):  # For ints and bools, only the share that differs counts.
+            is_nan = np.isnan(actual)
+            masks += [(Kind.NAN, rest & is_nan), (Kind.INACCURATE, rest & ~is_nan)]
+    return [(cause, np.asarray(mask)) for cause, mask in masks if mask.any()]

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 from ops.dtype import FLOATS, Number
 from pynative.debug.markup import document, table, text
-from pynative.precision.findings import Finding, Kind, format_number
+from pynative.debug.tables import counted
+from pynative.precision.findings import Finding, Gap, Kind, Range, format_number
 from pynative.precision.grouping import Group, grouped
-from pynative.precision.verdict import Verdict
 
 VERSION = 2
 """Version 1 had no gaps, and a row for each finding."""
 
+PAGE_ROWS, NOTEBOOK_ROWS = 200, 10
+
 _HEIGHT, _MARGIN = 360, 14  # In pixels. The width follows the page, so text keeps its size.
-_MAX_BARS, _MAX_MARKS, _MAX_ROWS = 400, 900, 200
+_MAX_BARS, _MAX_MARKS = 400, 900
 _LOW, _FULL, _HARMFUL, _HARMLESS = "#3b7ddd", "#9aa5b1", "#d92d20", "#c77c02"
 _MARKS = {
     True: f'<path d="M0 -8L8 0L0 8L-8 0Z" fill="{_HARMFUL}" stroke="Canvas" stroke-width="1.5"/>',
@@ -22,38 +24,37 @@ _MARKS = {
 }
 
 
-def page_html(report: Verdict) -> str:
-    """Return a self-contained page."""
-    body = _body(report, _MAX_ROWS)
+def page_html(body: str) -> str:
+    """Return a self-contained page around the result of ``body``."""
     return document("pynative audit", body, format_name="pynative-audit", version=VERSION)
 
 
-def notebook_html(report: Verdict) -> str:
-    """Return a fragment with no script and no style sheet."""
-    return f"<div>{_body(report, 10)}</div>"
-
-
-def _body(report: Verdict, max_rows: int) -> str:
-    ranked = sorted(report.findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
+def body(
+    diagnosis: str,
+    findings: Sequence[Finding],
+    gaps: Sequence[Gap],
+    ranges: Sequence[Range],
+    dtype: Number,
+    max_rows: int,
+) -> str:
+    """Return a report as a fragment with no script and no style sheet."""
+    ranked = sorted(findings, key=lambda x: (not x.harmful, x.kind is Kind.UNDERFLOW))
     style = "font-family:monospace;white-space:pre-wrap;word-break:normal;overflow-wrap:anywhere"
-    parts = [f'<pre style="{style}">{text(report)}</pre>']
-    if report.gaps:
-        items = [f"<li>{text(each)}</li>" for each in report.gaps[:max_rows]]
+    parts = [f'<pre style="{style}">{text(diagnosis)}</pre>']
+    if gaps:
+        items = [f"<li>{text(each)}</li>" for each in gaps[:max_rows]]
         parts += ["<h2>Gaps</h2>", f"<ul>{''.join(items)}</ul>"]
-        parts += _more(len(report.gaps) - max_rows, "report.gaps")
-    if report.ranges:
-        parts += [
-            "<h2>Reference magnitudes, op by op</h2>",
-            _svg(report, ranked[:_MAX_MARKS]),
-            _LEGEND,
-        ]
+        parts += _more(len(gaps) - max_rows, "report.gaps")
+    if ranges:
+        svg = _svg(ranges, dtype, ranked[:_MAX_MARKS])
+        parts += ["<h2>Reference magnitudes, op by op</h2>", svg, _LEGEND]
     if groups := grouped(ranked):
         header = ("verdict", "kind", "where", "line", "should be", "became", "times", "scope")
         rows = map(_row, groups[:max_rows])
-        findings = table((*header, "index", "count"), rows, figures=(*header[4:7], "count"))
+        listing = table((*header, "index", "count"), rows, figures=(*header[4:7], "count"))
         parts += [
             "<h2>Findings</h2>",
-            f'<div style="overflow-x:auto;white-space:nowrap">{findings}</div>',
+            f'<div style="overflow-x:auto;white-space:nowrap">{listing}</div>',
         ]
         parts += _more(len(groups) - max_rows, "report.findings")
     return "\n".join(parts)
@@ -83,14 +84,10 @@ _LEGEND = "<p>{}</p>".format(
 )
 
 
-def _limits(dtype: Number) -> dict[str, float]:
+def _svg(ranges: Sequence[Range], dtype: Number, marked: Sequence[Finding]) -> str:
     facts = FLOATS[dtype]
-    return {"greatest": facts.max, "least normal": facts.smallest_normal, "least": facts.smallest}
-
-
-def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
-    ranges, limits = report.ranges, _limits(report.dtype)
-    if report.dtype.name == "bfloat16":  # Its two lower limits would overlap in the plot.
+    limits = {"greatest": facts.max, "least normal": facts.smallest_normal, "least": facts.smallest}
+    if dtype.name == "bfloat16":  # Its two lower limits would overlap in the plot.
         del limits["least normal"]
     greatest = max(limits["greatest"], *(each.most for each in ranges))
     top = min(math.ceil(math.log10(greatest) + 0.5), math.ceil(math.log10(limits["greatest"])) + 6)
@@ -135,8 +132,7 @@ def _svg(report: Verdict, marked: Sequence[Finding]) -> str:
     for name, size in limits.items():
         parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="-2">{name}</text>')
         parts.append(f'<text x="100%" dx="10" y="{y(size)}" dy="11">{format_number(size)}</text>')
-    results = "result" if len(ranges) == 1 else "results"
-    caption = f"{len(ranges):,} {results}, in the order of the run, against {report.dtype}"
+    caption = f"{counted(len(ranges), 'result')}, in the order of the run, against {dtype}"
     return (
         f'<div style="padding:0 84px 0 44px"><svg width="100%" height="{_HEIGHT}" role="img" '
         f'aria-label="{caption}" style="overflow:visible" font-size="12" fill="currentColor">'

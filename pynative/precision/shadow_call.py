@@ -62,9 +62,8 @@ class ShadowCall:
             self._sync_external_writes()
         for each in self._read:
             self.state.unused.pop(self._storages.find(each.value), None)
-        hides_casts = (
-            self.op.tags.external and not self.op.tags.reproducible
-        )  # The kernel's ops are not seen.
+        # The ops inside an unknown kernel of torch's are not seen, and may round.
+        hides_casts = self.op.tags.external and not self.op.tags.reproducible
         is_full_precision = self.low_dtype is None and not hides_casts
         if not self._inputs() and (is_full_precision or self._only_moves_data()):
             return
@@ -75,9 +74,8 @@ class ShadowCall:
 
         if not results or self.op.random:
             what = "is random" if results else "returns no tensor"
-            is_gap = (
-                self.low_dtype and not self.op.tags.reproducible
-            )  # Built-ins only read or sample.
+            # A built-in that is random or returns no tensor only samples or reads.
+            is_gap = self.low_dtype and not self.op.tags.reproducible
             reason = f"{what}, and computes in {self.low_dtype}" if is_gap else None
             self._report_gap(results, reason)
         else:
@@ -149,9 +147,8 @@ class ShadowCall:
         has_faults = any(each.is_serious or each.parts for each in faults)
         if self.low_dtype or has_faults:
             self._unclamped = unclamped_bounds(self.info, has_faults)
-        rounds = (
-            self.low_dtype is not None or not self.op.tags.reproducible
-        ) and not self._only_moves_data()
+        may_round = self.low_dtype is not None or not self.op.tags.reproducible
+        rounds = may_round and not self._only_moves_data()
         actuals = [each.actual for each in results]
         expected = self._from_real_inputs(results) if rounds else actuals
 
@@ -276,10 +273,7 @@ class ShadowCall:
             for fault, values in result.faulty.items():
                 result.store_fault(fault, values)
             # Torch's ops also return statistics and indices, which few programs use.
-            is_auxiliary = self.op.tags.external and (
-                self.info.op_grad_info or result is not results[0]
-            )
-            if is_auxiliary:
+            if self.op.tags.external and (self.info.op_grad_info or result is not results[0]):
                 continue
             cause = self.state.find_cause(
                 result.actual, result.reference, result.faulty, storage.inaccuracy

@@ -80,7 +80,6 @@ class AuditState:
         self.repeats_passed: Counter[object] = Counter()
         """For a user's op on one line, how many repeats agreed, or -1 if a repeat differed."""
         self._written: dict[ShadowStorage, _Written] = {}
-        self._reasons: set[str] = set()
         self._marked_faults: set[Fault] = set()
 
     @property
@@ -93,11 +92,9 @@ class AuditState:
         """The relative error that rounding may cause."""
         return max(TOLERANCE[each] for each in self.low_dtypes or [float16])
 
-    def add_gap(self, location: Location, reason: str, once: bool = False) -> None:
-        """Note that a value could not be tracked. With ``once``, a repeated reason is ignored."""
-        if not (once and reason in self._reasons):
-            self._reasons.add(reason)
-            self.gaps[Gap(location, reason)] = None
+    def add_gap(self, location: Location, reason: str) -> None:
+        """Note that a value could not be tracked."""
+        self.gaps[Gap(location, reason)] = None
 
     def sync_external_writes(self, tensor: Tensor, location: Location) -> None:
         """Before a tensor is used, copy what NumPy has written into it to every shadow."""

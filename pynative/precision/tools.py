@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from ops.dtype import float16
+from ops.attributes import check_for
+from ops.dtype import HALVES, as_dtype, float16
+from ops.errors import DispatchValueError, errors_of
+from pynative.call_site import caller
 from pynative.scopes import autocast
+from pynative.tree import copy_containers
 
 if TYPE_CHECKING:
     from pynative.precision.report import Report
@@ -17,9 +21,18 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
     ``report.culprit`` or ``report.gaps``. Tensors that ``fn`` writes end up as after one plain
     call. ``fn`` may be a ``torch.nn.Module``, or come from ``pn.torch.wrap``.
     """
-    from pynative.precision import running
+    from pynative.precision.auditor import Auditor, call_through
 
-    return running.audit(fn, args, kwargs)
+    auditor = Auditor(caller())
+    try:
+        with auditor.watching_threads, auditor:
+            result = call_through("audit", fn, args, kwargs)
+    except Exception as error:
+        report = auditor.conclude(None, has_returned=False)
+        if report.culprit:
+            error.add_note(f"The audit, up to this error:\n{report}")
+        raise
+    return auditor.conclude(result)
 
 
 def tune_autocast(
@@ -36,6 +49,18 @@ def tune_autocast(
     The policy keeps scopes, or ops where no scope is enough. It leaves no unabsorbed overflow, and
     prints as code to paste. ``fn`` is called several times, and its ops' writes are rolled back.
     """
+    from pynative.precision.auditor import call_through
     from pynative.precision.tuning import tune
 
-    return tune(fn, args, kwargs, dtype, rtol, level)
+    with errors_of("tune_autocast"):
+        low, rtol = as_dtype(dtype), check_for(float)("rtol", rtol)
+        check_for(Literal["auto", "all"])("level", level)
+        if low not in HALVES:
+            raise DispatchValueError(f"dtype must be float16 or bfloat16, not {low}.")
+        if not rtol >= 0:
+            raise DispatchValueError(f"rtol must be 0 or more, not {rtol}.")
+
+    def run() -> Any:  # The copies keep a trial from growing a cache that the caller passed.
+        return call_through("tune_autocast", fn, copy_containers(args), copy_containers(kwargs))
+
+    return tune(run, low, level, rtol)

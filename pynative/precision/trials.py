@@ -15,10 +15,15 @@ from pynative.context import Call, Frame, Proceed, current_settings
 from pynative.debug.torch_objects import as_ours
 from pynative.events import Event, StateWillChange
 from pynative.host_arrays import is_array
-from pynative.precision.auditor import Auditor, check_on_cpu, has_16_bit_weights
+from pynative.precision.auditor import (
+    Auditor,
+    OtherThreads,
+    Tracking,
+    check_on_cpu,
+    has_16_bit_weights,
+)
 from pynative.precision.escapes import leaves
 from pynative.precision.measures import is_exact, magnitudes, relative_error, values_of
-from pynative.precision.threads import OtherThreads, Tracking
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope, intercepting

@@ -2,46 +2,25 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from ops.attributes import check_for
-from ops.dtype import FLOATS, HALVES, as_dtype
-from ops.errors import DispatchValueError, errors_of, listed
+from ops.dtype import FLOATS, Number
+from ops.errors import DispatchValueError, listed
 from pynative.precision.findings import format_number
-from pynative.precision.patterns import exact_patterns, pattern_for, sibling_groups
-from pynative.precision.running import call_through
+from pynative.precision.grouping import exact_patterns, pattern_for, sibling_groups
 from pynative.precision.trials import Candidate, ScopedOp, Trials, progress
 from pynative.scopes import autocast
 from pynative.settings import covering, literal_pattern
-from pynative.tree import copy_containers
 
 _TRIALS_TO_NARROW = 24  # Per pattern. After that, the whole pattern is kept in float32.
 _MAX_PROVEN = 4  # Up to this many overflowing scopes are each proved to be needed.
 _LISTED = 5
 
 
-def tune(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dtype: Any,
-    rtol: float,
-    level: str,
-) -> autocast:
-    """Implement ``pn.tune_autocast``."""
-    with errors_of("tune_autocast"):
-        low, rtol = as_dtype(dtype), check_for(float)("rtol", rtol)
-        check_for(Literal["auto", "all"])("level", level)
-        if low not in HALVES:
-            raise DispatchValueError(f"dtype must be float16 or bfloat16, not {low}.")
-        if not rtol >= 0:
-            raise DispatchValueError(f"rtol must be 0 or more, not {rtol}.")
-
-    def run() -> Any:  # The copies keep a trial from growing a cache that the caller passed.
-        return call_through("tune_autocast", fn, copy_containers(args), copy_containers(kwargs))
-
+def tune(run: Callable[[], Any], low: Number, level: str, rtol: float) -> autocast:
+    """Find the policy for a function of no arguments, and print any warnings about it."""
     try:
         with autocast(low):  # This spans all trials, so that each weight is cast only once.
             trials = Trials(run, low, level, rtol)
