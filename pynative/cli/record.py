@@ -6,6 +6,7 @@ from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import REFUSED, Parser
 from pynative.debug.recording import Recorder
+from pynative.debug.tables import counted
 from pynative.debug.tools import RECORDING_LIMIT
 
 
@@ -30,7 +31,7 @@ def run(parser: Parser, words: list[str]) -> int:
         code = script.run()
 
     if path is not None and saved(calls.save, path, parser):
-        count = f"{len(calls):,} call{'' if len(calls) == 1 else 's'}"
+        count = counted(len(calls), "call")
         print(f"Saved {count} to {options.output}. {calls.dropped_note}".rstrip(), file=sys.stderr)
         return code
     show(f"{calls}\n\n{calls.casts()}", stdout)  # Also if saving failed, so the run is not lost.

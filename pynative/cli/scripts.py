@@ -96,10 +96,6 @@ def _run_file(path: Path, source: bytes) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
-def _run_module(name: str) -> None:
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
 def _find_module(parser: Parser, name: str) -> str:
     """The file of a module's outermost package. Looking deeper would run that package unseen."""
     if not sys.flags.safe_path:
@@ -128,10 +124,11 @@ def read_script(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, S
         "argv", metavar="SCRIPT [ARG...]", nargs=argparse.REMAINDER, help="as given to python"
     )
     options = parser.parse_args(words)
+    start: Callable[[], object]
     bridge = _torch_bridge(parser) if options.torch else contextlib.nullcontext()
     if options.module:
         argv, name = options.module + options.argv, options.module[0]  # argparse parts them at --.
-        start = functools.partial(_run_module, name)
+        start = functools.partial(runpy.run_module, name, run_name="__main__", alter_sys=True)
         return options, Script(argv, _find_module(parser, name), start, bridge)
     argv = options.argv[1:] if options.argv[:1] == ["--"] else options.argv
     if not argv:

@@ -29,9 +29,8 @@ def nonfinite(info: FrontendOpRunInfo) -> bool:
 
     ``break_on(when=pn.nonfinite)`` stops after the kernel of such a call.
     """
-    if info.device is META or (
-        info.op_def.tags.reproducible and info.op_def.random
-    ):  # As torch.empty is.
+    is_uninitialized = info.op_def.tags.reproducible and info.op_def.random  # As torch.empty is.
+    if info.device is META or is_uninitialized:
         return False
     written = [each.value for each in info.operands if each.input_rule.write]
     read = [each.value for each in info.operands if not each.input_rule.write]

@@ -1,19 +1,19 @@
 """A finished call as a recording stores it: a run-info with timing, and without data."""
 
 import enum
-from collections.abc import Iterator, Sequence
+import weakref
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any, Protocol
+from typing import Any
 
 import attrs
 import numpy as np
 
 from ops.dtype import Number
 from ops.spec import TensorSpec
-from pynative.debug.origins import origin_of, set_origin
 from pynative.host_arrays import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
+from pynative.storage import Storage, find_storage, storage_of, weak_key
 from pynative.tensor import Tensor, wrap
 
 _SMALL = (
@@ -31,14 +31,26 @@ class RecordedCall(FrontendOpRunInfo):
     thread: int = 0
 
 
-class RecordingLike(Protocol):
-    """The part of a recording that reports read."""
+_origins: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
+"""For each live tensor, the serial number of the recorded call that made it."""
+_origins_by_storage: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
+"""For another framework's tensors, which get a new ``Tensor`` in each call."""
 
-    @property
-    def dropped_note(self) -> str: ...
-    def __len__(self) -> int: ...
-    def __iter__(self) -> Iterator[RecordedCall]: ...
-    def casts(self) -> Sequence[Any]: ...
+
+def origin_of(tensor: Tensor, is_external: bool = False) -> int | None:
+    """The serial number of the call that made a tensor, if a recording saw that call."""
+    if is_external:
+        storage = find_storage(tensor._data)
+        return None if storage is None else _origins_by_storage.get(storage)
+    return _origins.get(id(tensor), (None,))[0]
+
+
+def set_origin(tensor: Tensor, serial: int, is_external: bool = False) -> None:
+    """Note the call that made a tensor."""
+    if is_external:
+        _origins_by_storage[storage_of(tensor._data)] = serial
+    else:
+        _origins[id(tensor)] = serial, weak_key(tensor, _origins)
 
 
 def recorded(info: FrontendOpRunInfo) -> RecordedCall:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import attrs
 
@@ -59,9 +60,7 @@ class CastSummary(tuple[CastRow, ...]):
 
 def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
     """Count the calls' casts, and the bytes that the casts produced."""
-    counts: Counter[
-        tuple[Location, str, str, Number | Format | Device, Number | Format | Device]
-    ] = Counter()
+    counts: Counter[tuple[Location, str, str, Any, Any]] = Counter()
     made = counts.copy()
     for call in calls:
         specs = {each.name: each.spec for each in call.operands} if call.casts else {}

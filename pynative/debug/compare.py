@@ -116,12 +116,12 @@ def _run(
     unfinished: dict[int, FrontendOpRunInfo] = {}
     failure = None
 
-    def watch(info: FrontendOpRunInfo) -> None:  # This also sees the errors that fn catches.
+    def note_stage(info: FrontendOpRunInfo) -> None:  # This also sees errors that fn catches.
         unfinished[info.serial] = info
         if info.stage == "execute":
             del unfinished[info.serial]
 
-    with promotion(name), Recorder(None) as calls, observe(watch):
+    with promotion(name), Recorder(None) as calls, observe(note_stage):
         try:
             fn(*args, **kwargs)
         except Exception as error:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pynative.debug.calls import RecordedCall, RecordingLike
+from pynative.debug.calls import RecordedCall
+from pynative.debug.cast_summary import summarise_casts
 from pynative.debug.markup import asset, data_block, document, encodable, table, text
+from pynative.debug.tables import counted
 from pynative.debug.trace import inputs_text, outputs_text, timeline
 
 FORMAT = "pynative-recording"
@@ -18,13 +20,13 @@ _NOTEBOOK_ROWS = 10  # The number of casts, and of calls at each end.
 _NOTEBOOK_CELL = 120  # The most characters in a cell.
 
 
-def page_html(calls: RecordingLike) -> str:
+def page_html(calls: Sequence[RecordedCall], dropped_note: str) -> str:
     """Return a self-contained page: the cast summary, a timeline by scope and a call table."""
     casts = _cast_rows(calls)
     summary = _cast_table(casts) if casts else '<p class="quiet">No implicit casts.</p>'
     body = [
         f'<p class="quiet">{_headline(calls)}</p>',
-        _dropped(calls),
+        _notice(dropped_note),
         f'<h2>Implicit casts, costliest first</h2>\n<div id="casts" class="panel">{summary}</div>',
         asset("recording.html"),
         data_block(_data(calls)),
@@ -39,13 +41,13 @@ def page_html(calls: RecordingLike) -> str:
     )
 
 
-def notebook_html(calls: RecordingLike) -> str:
+def notebook_html(calls: Sequence[RecordedCall], dropped_note: str) -> str:
     """Return the first and last calls and the costliest casts, with no script or style sheet."""
     most, count = _NOTEBOOK_ROWS, len(calls)
     shown = range(count) if count <= 2 * most else {*range(most), *range(count - most, count)}
     rows = [_clipped((i, *_cells(call))) for i, call in enumerate(calls) if i in shown]
     casts = _cast_rows(calls)
-    parts = [f"<p><b>Recording</b>: {_headline(calls)}</p>", _dropped(calls)]
+    parts = [f"<p><b>Recording</b>: {_headline(calls)}</p>", _notice(dropped_note)]
     if len(rows) < count:
         rows.insert(most, ["…"] * len(_COLUMNS))
     if rows:
@@ -59,19 +61,19 @@ def notebook_html(calls: RecordingLike) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _headline(calls: RecordingLike) -> str:
-    counts = {"call": len(calls), "implicit cast": sum(len(call.casts) for call in calls)}
-    return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+def _headline(calls: Sequence[RecordedCall]) -> str:
+    casts = sum(len(call.casts) for call in calls)
+    return f"{counted(len(calls), 'call')}, {counted(casts, 'implicit cast')}"
 
 
-def _dropped(calls: RecordingLike) -> str:
-    return f'<p class="notice">{text(calls.dropped_note)}</p>' if calls.dropped_note else ""
+def _notice(note: str) -> str:
+    return f'<p class="notice">{text(note)}</p>' if note else ""
 
 
-def _cast_rows(calls: RecordingLike) -> list[Sequence[object]]:
+def _cast_rows(calls: Sequence[RecordedCall]) -> list[Sequence[object]]:
     return [
         (c.location, c.op_name, c.arg, c.source, c.target, f"{c.count:,}", f"{c.bytes:,}", c.note)
-        for c in calls.casts()
+        for c in summarise_casts(calls)
     ]
 
 
@@ -81,14 +83,8 @@ def _cast_table(rows: Sequence[Sequence[object]]) -> str:
 
 def _cells(call: RecordedCall) -> tuple[str, ...]:
     casts = ", ".join([f"{cast.arg}: {cast.source} → {cast.target}" for cast in call.casts])
-    return (
-        call.op_name,
-        call.scope,
-        str(call.location),
-        inputs_text(call),
-        outputs_text(call),
-        casts,
-    )
+    inputs, outputs = inputs_text(call), outputs_text(call)
+    return call.op_name, call.scope, str(call.location), inputs, outputs, casts
 
 
 def _clipped(row: Sequence[object]) -> list[str]:
@@ -96,7 +92,7 @@ def _clipped(row: Sequence[object]) -> list[str]:
     return [cell if len(cell) <= most else cell[: most - 1] + "…" for cell in map(str, row)]
 
 
-def _data(calls: RecordingLike) -> dict[str, Any]:
+def _data(calls: Sequence[RecordedCall]) -> dict[str, Any]:
     """Return the data that the page's scripts read.
 
     A loop makes the same call many times, so each distinct call is stored once, as a *kind*. That

@@ -9,10 +9,9 @@ from ops.attributes import check_for
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from ops.op_def import AnyOp
 from pynative.context import Call, Frame, Interceptor, Proceed
-from pynative.debug.calls import RecordedCall, recorded
+from pynative.debug.calls import RecordedCall, origin_of, recorded, set_origin
 from pynative.debug.cast_summary import CastSummary, summarise_casts
-from pynative.debug.origins import origin_of, set_origin
-from pynative.debug.tables import table
+from pynative.debug.tables import counted, table
 from pynative.debug.torch_objects import as_ours
 from pynative.debug.why import Why, trace_back
 from pynative.foreign import name_of_op
@@ -64,7 +63,7 @@ class Recording(Sequence[RecordedCall]):
         whole = self._whole
         ops = ", ".join(f"{count:,} {name}" for name, count in whole._dropped.most_common(5))
         return (
-            f"Dropped {_calls(self.dropped)} past the limit of {whole._limit:,} "
+            f"Dropped {counted(self.dropped, 'call')} past the limit of {whole._limit:,} "
             f"({ops}{', ...' if len(whole._dropped) > 5 else ''}). Raise it with record(limit=...)."
         )
 
@@ -102,21 +101,21 @@ class Recording(Sequence[RecordedCall]):
         from pynative.debug.trace import trace_json
 
         write = trace_json if checked_suffix(path, ".json", ".html") == ".json" else page_html
-        write_whole(path, write(self).encode(errors="backslashreplace"))
+        write_whole(path, write(self, self.dropped_note).encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:
         body = self._listing() if len(self) <= _LISTED else self._summary()
-        head = _calls(len(self))
+        head = counted(len(self), "call")
         return "\n".join(part for part in (head, body if self else "", self.dropped_note) if part)
 
     def _repr_html_(self) -> str:
         from pynative.debug.page import notebook_html
 
-        return notebook_html(self)
+        return notebook_html(self, self.dropped_note)
 
     def _listing(self) -> str:
         rows = [
-            (i, call.op_name, _inputs(call), _outputs(call), call.scope, call.location)
+            (i, call.op_name, _inputs(call), _few(call.outputs), call.scope, call.location)
             for i, call in enumerate(self)
         ]
         return table(("#", "op", "inputs", "outputs", "scope", "line"), rows)
@@ -140,29 +139,16 @@ class Recording(Sequence[RecordedCall]):
         return part
 
 
-def _calls(count: int) -> str:
-    return "1 call" if count == 1 else f"{count:,} calls"
-
-
 def _inputs(call: RecordedCall) -> str:
-    texts = [
-        f"{each.given}"
-        + (
-            ""
-            if each.given.weak or each.spec.dtype is each.given.dtype
-            else f" -> {each.spec.dtype}"
-        )
-        for each in call.operands
-    ]
+    texts = []
+    for each in call.operands:
+        is_cast = not each.given.weak and each.spec.dtype is not each.given.dtype
+        texts.append(f"{each.given} -> {each.spec.dtype}" if is_cast else each.given)
     return _few(texts)
 
 
-def _outputs(call: RecordedCall) -> str:
-    return _few(list(map(str, call.outputs)))
-
-
-def _few(texts: list[str]) -> str:
-    return ", ".join(texts if len(texts) <= 3 else [*texts[:2], f"{len(texts) - 2} more"])
+def _few(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items if len(items) <= 3 else [*items[:2], f"{len(items) - 2} more"]))
 
 
 class _RecordingInterceptor(Interceptor):

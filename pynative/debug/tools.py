@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ops.attributes import check_for
-from ops.errors import DispatchValueError, errors_of, shown
+from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
+from ops.registry import get_op_def
 
 if TYPE_CHECKING:
     from pynative.debug.compare import Comparison
@@ -60,6 +61,21 @@ def check_op(
     ``reference`` is a function on NumPy arrays that gives the right values. With ``low_precision``,
     the op's results in float16 and bfloat16 must be close to its results in float32.
     """
-    from pynative.debug.check import Comparisons, check
+    from pynative.debug.check import Comparisons, check_sample
 
-    check(op, samples, Comparisons(reference, low_precision))
+    op_def = get_op_def(op)
+    with errors_of("check_op"):
+        check_for(Callable | None)("reference", reference)
+        check_for(bool)("low_precision", low_precision)
+    if not samples or not all(isinstance(each, tuple) for each in samples):
+        raise DispatchTypeError(
+            f"check_op: {op_def.name} needs samples that are tuples, not {shown(samples)}."
+        )
+    problems = [
+        f"sample {number}, {problem}"
+        for number, sample in enumerate(samples, 1)
+        for problem in check_sample(op_def, sample, Comparisons(reference, low_precision))
+    ]
+    if problems:
+        count = "1 check" if len(problems) == 1 else f"{len(problems)} checks"
+        raise AssertionError("\n  ".join([f"{op_def.name} fails {count}:", *problems]))

@@ -3,12 +3,12 @@
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
-from pynative.debug.calls import RecordedCall, RecordingLike
+from pynative.debug.calls import RecordedCall
 from pynative.debug.markup import encodable
 
 FORMAT = "pynative-trace"
@@ -28,14 +28,14 @@ class Span:
     """The call's index in the recording. None for a scope."""
 
 
-def timeline(calls: RecordingLike) -> dict[str, list[Span]]:
+def timeline(calls: Sequence[RecordedCall]) -> dict[str, list[Span]]:
     """Return each thread's spans by label, outer before inner, timed from the first call."""
     origin = min((call.started for call in calls), default=0)
     threads = defaultdict(list)
     # A call that a kernel makes is recorded before the call around it, which finishes later.
     for index, call in sorted(enumerate(calls), key=lambda c: (c[1].started, -c[1].duration)):
         threads[call.thread].append((index, call))
-    return {encodable(f"thread {name}"): _nest(own, origin) for name, own in threads.items()}
+    return {f"thread {name}": _nest(own, origin) for name, own in threads.items()}
 
 
 def _nest(calls: Iterable[tuple[int, RecordedCall]], origin: int) -> list[Span]:
@@ -72,17 +72,16 @@ def outputs_text(call: RecordedCall) -> str:
     return ", ".join(map(str, call.out_specs or ()))
 
 
-def trace_json(calls: RecordingLike) -> str:
+def trace_json(calls: Sequence[RecordedCall], dropped_note: str) -> str:
     """Return the recording as a Chrome trace, with a complete event for each call and scope."""
     encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-    about = encode({"format": FORMAT, "version": VERSION, "dropped": calls.dropped_note})
+    about = encode({"format": FORMAT, "version": VERSION, "dropped": dropped_note})
     events = ",\n".join(map(encode, _events(calls)))
     return f'{{"traceEvents":[\n{events}\n],"displayTimeUnit":"ns","otherData":{about}}}\n'
 
 
-def _events(calls: RecordingLike) -> Iterator[dict[str, Any]]:
+def _events(calls: Sequence[RecordedCall]) -> Iterator[dict[str, Any]]:
     yield {"name": "process_name", "ph": "M", "pid": 1, "args": {"name": "pynative"}}
-    by_index = list(calls)
     # Threads are numbered afresh: the system's ids do not fit the 32 bits that viewers allow.
     for tid, (label, spans) in enumerate(timeline(calls).items(), start=1):
         yield {"name": "thread_name", "ph": "M", "pid": 1, "tid": tid, "args": {"name": label}}
@@ -90,7 +89,7 @@ def _events(calls: RecordingLike) -> Iterator[dict[str, Any]]:
             if span.call is None:
                 what: dict[str, Any] = {"name": encodable(span.scope), "cat": "scope"}
             else:
-                call = by_index[span.call]
+                call = calls[span.call]
                 what = {"name": encodable(call.op_name), "cat": "op", "args": _args(call)}
             start, end = _microseconds(span.start), _microseconds(span.end)
             when = {"ts": start, "dur": end - start}

@@ -108,22 +108,19 @@ class TorchCall:
     def _run_kernel(self, info: FrontendOpRunInfo) -> Any:
         self.result = self.kernel()
         written = [each for each in info.operands if each.input_rule.write]
-        targets = tensors_in([self.values[i] for i in info.op_def.written_positions])
+        targets = list(tensors_in([self.values[i] for i in info.op_def.written_positions]))
         for operand, target in zip(written, targets, strict=True):
             operand.value = tensor_over(target)  # An `out=` may have been resized.
             if operand.value._storage is not None:
                 operand.value._storage.note_write()
-        info.outputs = tuple(map(tensor_over, self._outputs(info)))
+        made = outputs_in(self.result, targets)
+        info.outputs = tuple(tensor_over(each) for each in made if not why_not_followed(each))
         info.out_specs = tuple(each.spec for each in info.outputs)
         is_one = len(info.outputs) == 1
         info.out_type = TENSOR if is_one else OPEN_TUPLE if info.outputs else None
         info.result = info.outputs[0] if is_one else info.outputs or None
         info.stage = "execute"
         return info.result
-
-    def _outputs(self, info: FrontendOpRunInfo) -> list[torch.Tensor]:
-        written = [self.values[i] for i in info.op_def.written_positions]
-        return [each for each in outputs_in(self.result, written) if not why_not_followed(each)]
 
 
 def signature_cast(info: FrontendOpRunInfo, settings: Settings) -> None:

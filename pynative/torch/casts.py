@@ -4,9 +4,8 @@ Autograd needs each cast to be an op, but a run-info shows a cast as a decision 
 the cast is hidden from observers, and the ops that use the copy show its source instead.
 """
 
-import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -53,8 +52,7 @@ class CastTracker:
     def _new(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
         if is_observed and not _is_dense(tensor):
             tensor = tensor.clone()  # The clone has the same memory layout as its cast.
-        with self._hidden():
-            cast = tensor.to(dtype)
+        cast = self._hidden(lambda: tensor.to(dtype))
         if is_observed:
             source = operand_for(tensor, self._name_of)
             if source._storage is not None and source._storage.name:
@@ -88,18 +86,17 @@ class CastTracker:
         cast_of = CAST_OF.pop(storage, None)
         theirs = None if storage.owner is None else storage.owner.handle()
         if cast_of is not None and theirs is not None:
-            data = cast_of.source._data
+            data, dtype = cast_of.source._data, TORCH_DTYPES[cast_of.dtype]
             strides = [each // data.itemsize for each in data.strides]
-            with self._hidden():
-                cast = torch.empty(0, dtype=TORCH_DTYPES[cast_of.dtype], device="cpu")
-                cast.set_(theirs, 0, data.shape, strides)
+            empty = self._hidden(lambda: torch.empty(0, dtype=dtype, device="cpu"))
+            cast = self._hidden(lambda: empty.set_(theirs, 0, data.shape, strides))
             self._show(cast_of.source, cast)
 
-    @contextlib.contextmanager
-    def _hidden(self) -> Iterator[None]:
+    def _hidden(self, make_cast: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Call a function whose ops the bridge passes straight to torch."""
         try:
             self.is_casting = True
-            yield
+            return make_cast()
         finally:
             self.is_casting = False
 

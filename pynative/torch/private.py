@@ -57,11 +57,11 @@ OpOverload = _find("torch._ops:OpOverload")
 _has_kernel = _find("torch._C:_dispatch_has_kernel")
 _has_kernel_for = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 is_functorch_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
+is_zero_tensor = _find("torch:Tensor._is_zerotensor")  # As in forward-mode gradients.
 _frames = _find("torch._C:_dynamo.eval_frame")
 _SKIP = _find("_FrameAction", _frames).SKIP
 _SKIP_ALL = _find("_FrameExecStrategy", _frames)(_SKIP, _SKIP)
 _set_strategy = _find("set_code_exec_strategy", _frames)
-_find("torch:Tensor._is_zerotensor")
 _find("torch:Tensor._version")
 _find("_enabled", torch.autocast("cpu", enabled=False))
 _find("torch.autograd.graph:Node._sequence_nr")
@@ -88,11 +88,6 @@ def schema_of(func: Any) -> Any:
 def number_of(node: Any) -> int:
     """Return an autograd node's sequence number."""
     return int(node._sequence_nr())
-
-
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether a tensor represents zeros and has no memory, as in forward-mode gradients."""
-    return bool(tensor._is_zerotensor())
 
 
 def is_composite(func: Any) -> bool:

@@ -134,7 +134,7 @@ def as_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def held_by_python(roots: list[Array]) -> set[int]:
+def held_by_python(roots: list[ExternalMemory]) -> set[int]:
     """Return the ``id`` of each root that Python code holds, and not only autograd's graph."""
     wanted = set(map(id, roots))
 

@@ -3,16 +3,17 @@
 import itertools
 import json
 import re
+import tempfile
 import threading
 from html.parser import HTMLParser
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import ops
 import pynative as pn
-from pynative.debug.page import notebook_html, page_html
-from pynative.debug.trace import timeline, trace_json
+from pynative.debug.trace import timeline
 
 MARKUP = ["<script>", "</script>", "<!--<script>", '"><img src=x>', "&amp;", "</td></table>"]
 
@@ -33,8 +34,15 @@ class Parsed(HTMLParser):
             self.data = json.loads(text)
 
 
+def saved(calls, suffix):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / f"calls{suffix}"
+        calls.save(path)
+        return path.read_text(encoding="utf-8")
+
+
 def events(calls, category):
-    trace = json.loads(trace_json(calls), parse_constant=pytest.fail)
+    trace = json.loads(saved(calls, ".json"), parse_constant=pytest.fail)
     return [event for event in trace["traceEvents"] if event.get("cat") == category]
 
 
@@ -122,7 +130,7 @@ def test_both_files_name_their_format(tmp_path):
 
 
 def test_the_page_refers_to_nothing_outside_itself():
-    source = page_html(adds())
+    source = saved(adds(), ".html")
     assert not any({"src", "href"} & set(each) for each in Parsed(source).attributes)
     assert not re.search(r"https?:|url\(|@import", source)
     headers = {each.get("http-equiv"): each.get("content") for each in Parsed(source).attributes}
@@ -131,7 +139,7 @@ def test_the_page_refers_to_nothing_outside_itself():
 
 def test_the_page_stores_a_repeated_call_once_with_its_reasons():
     calls = adds(50)
-    page = Parsed(page_html(calls))
+    page = Parsed(saved(calls, ".html"))
     (kind,) = page.data["kinds"]
     assert len(page.data["calls"]) == 50
     assert calls[0].casts[0].reason in kind[-1]
@@ -141,9 +149,9 @@ def test_the_page_stores_a_repeated_call_once_with_its_reasons():
 @pytest.mark.parametrize("name", MARKUP)
 def test_names_stay_text(name):
     calls, plain = named(name), named("plain")
-    page, fragment = Parsed(page_html(calls)), Parsed(notebook_html(calls))
-    assert page.tags == Parsed(page_html(plain)).tags
-    assert fragment.tags == Parsed(notebook_html(plain)).tags
+    page, fragment = Parsed(saved(calls, ".html")), Parsed(calls._repr_html_())
+    assert page.tags == Parsed(saved(plain, ".html")).tags
+    assert fragment.tags == Parsed(plain._repr_html_()).tags
     assert page.data["kinds"][0][:2] == [name, name]
     assert name in page.texts
     assert name in fragment.texts
@@ -153,24 +161,24 @@ def test_names_stay_text(name):
 def test_lone_surrogates_are_spelled_out():
     calls, spelled = named("é😀\udc80"), "é😀\\udc80"
     assert events(calls, "scope")[0]["name"] == spelled
-    assert spelled in Parsed(notebook_html(calls)).texts
-    for data in (json.loads(trace_json(calls)), Parsed(page_html(calls)).data):
+    assert spelled in Parsed(calls._repr_html_()).texts
+    for data in (json.loads(saved(calls, ".json")), Parsed(saved(calls, ".html")).data):
         assert "\udc80" not in json.dumps(data, ensure_ascii=False)
 
 
 def test_an_empty_recording():
     calls = adds(0)
     assert events(calls, "op") == []
-    assert Parsed(page_html(calls)).data == {"kinds": [], "calls": [], "threads": {}}
-    assert "0 calls" in notebook_html(calls)
+    assert Parsed(saved(calls, ".html")).data == {"kinds": [], "calls": [], "threads": {}}
+    assert "0 calls" in calls._repr_html_()
 
 
 def test_every_form_says_what_was_dropped():
     calls = adds(5, limit=2)
     assert calls.dropped_note
-    assert json.loads(trace_json(calls))["otherData"]["dropped"] == calls.dropped_note
-    assert calls.dropped_note in Parsed(page_html(calls)).texts
-    assert calls.dropped_note in Parsed(notebook_html(calls)).texts
+    assert json.loads(saved(calls, ".json"))["otherData"]["dropped"] == calls.dropped_note
+    assert calls.dropped_note in Parsed(saved(calls, ".html")).texts
+    assert calls.dropped_note in Parsed(calls._repr_html_()).texts
 
 
 def test_the_notebook_fragment_is_bounded_and_has_no_script():

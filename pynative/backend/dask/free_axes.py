@@ -9,7 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ops.casting import Array
+from ops.casting import Array, without_fp_warnings
 from ops.errors import DefinitionError, reraise_if_from_signal, shown
 from ops.infer import tensors_in
 from ops.spec import TensorSpec, shape_text, spec_of
@@ -92,9 +92,9 @@ def _specs_by_trying(call: DaskCall) -> list[TensorSpec]:
         return []
     shape = np.broadcast_shapes(*(each.shape for each in call.arrays))
     try:
-        with np.errstate(all="ignore"):
-            result, _ = call.on_blocks()(*(np.ones((1,) * x.ndim, x.dtype) for x in call.arrays))
-    except Exception as error:  # It may refuse ones, so it gets the first real elements.
+        ones = [np.ones((1,) * x.ndim, x.dtype) for x in call.arrays]
+        result, _ = without_fp_warnings(call.on_blocks(), *ones)
+    except Exception as error:  # The kernel may reject ones, so try the first real elements.
         reraise_if_from_signal(error)
         firsts = da.compute(*(x[(slice(1),) * x.ndim] for x in call.arrays))
         result, _ = call.on_blocks()(*firsts)

@@ -151,17 +151,8 @@ def operand(call: DaskCall, index: int = 0) -> da.Array:
     return converted(call, x, *call.dtypes(index)[1:])
 
 
-def merged(
-    call: DaskCall, states: da.Array, axes: Sequence[int], merge: Callable[..., Any]
-) -> da.Array:
-    """One block along each of ``axes``, by ``merge`` on a few neighbours at a time."""
-    for axis in axes:
-        while states.numblocks[axis] > 1:
-            states = _merged_once(call.task(merge), states, axis)
-    return states
-
-
-def _merged_once(task: Task, states: da.Array, axis: int) -> da.Array:
+def merged(task: Task, states: da.Array, axis: int) -> da.Array:
+    """One level of a tree: ``task`` merges each few neighbouring blocks along an axis."""
     blocks = range(states.numblocks[axis])
     groups = [blocks[start : start + _BRANCHES] for start in blocks[::_BRANCHES]]
 

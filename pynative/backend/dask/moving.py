@@ -36,7 +36,7 @@ def _reshape_block(block: Array, *shape: int) -> Array:
 
 
 def reshaped(call: DaskCall, x: da.Array, shape: Shape) -> da.Array:
-    """Reshape by way of a vector of contiguous blocks, since Dask refuses uneven splits."""
+    """Reshape by way of a vector of contiguous blocks, since Dask rejects uneven splits."""
     if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:
         bare = x[tuple(0 if n == 1 else slice(None) for n in x.shape)]
         return bare[tuple(None if n == 1 else slice(None) for n in shape)]

@@ -57,10 +57,17 @@ def _states(
     return blockwise(call.task(start), arrays, labels, range(x.ndim), chunks, x.dtype)
 
 
-def _finished(
-    call: DaskCall, states: da.Array, axes: Axes, finish: Callable[[Any], Array]
+def _reduced(
+    call: DaskCall,
+    states: da.Array,
+    axes: Axes,
+    merge: Callable[..., Any],
+    finish: Callable[[Any], Array] = np.asarray,
 ) -> da.Array:
-    """The result, from one state along each of ``axes``."""
+    """The call's result: merge the states along ``axes``, and finish each state that is left."""
+    for axis in axes:
+        while states.numblocks[axis] > 1:
+            states = merged(call.task(merge), states, axis)
     dropped = () if states.ndim == call.out.ndim else axes
     kept = [i for i in range(states.ndim) if i not in dropped]
     task = call.task(partial(_finish_block, finish, dropped, call.out.dtype))
@@ -86,8 +93,7 @@ def _merge_by_kernel(name: str, options: dict[str, Any], *states: Array) -> Arra
 
 def total(call: DaskCall, x: da.Array, axes: Axes, name: str = "sum") -> da.Array:
     """The call's result, from partial results that a reduction merges along ``axes``."""
-    states = merged(call, x, axes, partial(_merge_by_kernel, name, {}))
-    return _finished(call, states, axes, np.asarray)
+    return _reduced(call, x, axes, partial(_merge_by_kernel, name, {}))
 
 
 def _in_parts(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
@@ -98,7 +104,7 @@ def _in_parts(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     is_count = name == "count_nonzero" or options == {"ord": 0}
     merge = partial(_merge_by_kernel, "sum" if is_count else name, options)
     states = _states(call, x, axes, partial(_by_kernel, name, axes, options))
-    return _finished(call, merged(call, states, axes, merge), axes, np.asarray)
+    return _reduced(call, states, axes, merge)
 
 
 def _to_double(block: Array) -> Array:
@@ -118,8 +124,8 @@ def _divide_by(count: int, sums: Array) -> Array:
 def _mean_of(call: DaskCall, x: da.Array, axes: Axes, count: int) -> da.Array:
     """The sum along ``axes`` over a count, as the call's result."""
     states = _states(call, x, axes, partial(_double_sum, axes))
-    sums = merged(call, states, axes, partial(_merge_by_kernel, "sum", {}))
-    return _finished(call, sums, axes, partial(_divide_by, count))
+    merge = partial(_merge_by_kernel, "sum", {})
+    return _reduced(call, states, axes, merge, partial(_divide_by, count))
 
 
 def _mean(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
@@ -158,7 +164,7 @@ def _finish_variance(correction: float, power: int, state: Moments) -> Array:
 def _variance(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     states = _states(call, x, axes, partial(_moments, axes))
     finish = partial(_finish_variance, call["correction"], 2 if call.plan.op.name == "var" else 1)
-    return _finished(call, merged(call, states, axes, partial(_fold, _merge_moments)), axes, finish)
+    return _reduced(call, states, axes, partial(_fold, _merge_moments), finish)
 
 
 def _extremes_of_block(
@@ -191,8 +197,8 @@ def _arg_extremum(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
     states = _states(
         call, x, axes, partial(_extremes_of_block, name, call["axis"], x.shape), *starts
     )
-    best = merged(call, states, axes, partial(_fold, partial(_merge_extremes, name)))
-    return _finished(call, best, axes, operator.itemgetter(1))
+    merge = partial(_fold, partial(_merge_extremes, name))
+    return _reduced(call, states, axes, merge, operator.itemgetter(1))
 
 
 def _scan_block(
@@ -224,7 +230,7 @@ def _scan(ufunc: np.ufunc, call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
 
 
 def _label_weights(ignore_index: int, labels: Array, weight: Array | None = None) -> Array:
-    """What each item adds to the divisor of a mean. A bad label is refused with its loss."""
+    """What each item adds to the divisor of a mean. The loss checks the labels."""
     weights = 1.0 if weight is None else weight.take(labels.astype(np.intp), mode="clip")
     return np.where(labels != ignore_index, weights, 0).astype(np.float64)
 

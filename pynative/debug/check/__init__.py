@@ -6,19 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ops.args import MAIN_GROUP
-from ops.attributes import check_for
 from ops.casting import Array, cast
 from ops.dtype import DTYPES, Kind, Number, bfloat16
-from ops.errors import (
-    DefinitionError,
-    DispatchError,
-    DispatchTypeError,
-    MissingExtraError,
-    errors_of,
-    shown,
-)
+from ops.errors import DefinitionError, DispatchError, MissingExtraError
 from ops.op_def import AnyOp
-from ops.registry import get_op_def
 from ops.spec import TensorSpec
 from pynative import pipeline
 from pynative.context import current_context
@@ -42,27 +33,8 @@ class Comparisons(NamedTuple):
     low_precision: bool
 
 
-def check(op: Any, samples: tuple[tuple[Any, ...], ...], comparisons: Comparisons) -> None:
-    """Implement ``pn.check_op``."""
-    op_def = get_op_def(op)
-    with errors_of("check_op"):
-        check_for(Callable | None)("reference", comparisons.reference)
-        check_for(bool)("low_precision", comparisons.low_precision)
-    if not samples or not all(isinstance(each, tuple) for each in samples):
-        raise DispatchTypeError(
-            f"check_op: {op_def.name} needs samples that are tuples, not {shown(samples)}."
-        )
-    problems = [
-        f"sample {number}, {problem}"
-        for number, sample in enumerate(samples, 1)
-        for problem in _check_sample(op_def, sample, comparisons)
-    ]
-    if problems:
-        count = "1 check" if len(problems) == 1 else f"{len(problems)} checks"
-        raise AssertionError("\n  ".join([f"{op_def.name} fails {count}:", *problems]))
-
-
-def _check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) -> Iterator[str]:
+def check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) -> Iterator[str]:
+    """Describe each way in which the op fails on a sample or on a variant of it."""
     has_keywords = bool(sample) and isinstance(sample[-1], dict)
     args, kwargs = (sample[:-1], sample[-1]) if has_keywords else (sample, {})
     try:

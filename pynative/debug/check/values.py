@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, cast
+from ops.casting import Array, cast, without_fp_warnings
 from ops.dtype import (
     FLOATS,
     HALVES,
@@ -21,7 +21,7 @@ from ops.dtype import (
     real_part,
 )
 from ops.out_type import TENSOR
-from pynative.dispatch import run_op
+from pynative.replay import function_of
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
 from pynative.scopes import autocast
 from pynative.tensor import Tensor
@@ -50,8 +50,8 @@ def against_reference(
         return _values_after_casts(call, each, wide or each.spec.dtype)
 
     try:
-        with np.errstate(all="ignore"), autocast(None):
-            expected = _results(call, reference, in_double)
+        with autocast(None):
+            expected = without_fp_warnings(_results, call, reference, in_double)
     except Exception as error:
         if must_run:  # The reference may fail on variants, such as 0-d and empty inputs.
             yield f"the reference raised {error!r}"
@@ -70,15 +70,11 @@ def against_float32(call: FrontendOpRunInfo) -> Iterator[str]:
         return
     try:
         with autocast(None):
-            expected = _results(call, _function(call), in_float32)
+            expected = _results(call, function_of(call.op_def), in_float32)
     except Exception as error:
         yield f"in float32, to compare with, the call raised {error!r}"
         return
     yield from _differences(call, expected, "float32")
-
-
-def _function(call: FrontendOpRunInfo) -> Callable[..., Any]:
-    return lambda *args, **kwargs: run_op(call.op_def, *args, **kwargs)
 
 
 def _values_after_casts(call: FrontendOpRunInfo, operand: Operand, dtype: Number) -> Any:
@@ -112,39 +108,38 @@ def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) ->
     def copied(each: Operand) -> Any:
         return each.value.copy() if isinstance(each.value, Tensor) else each.value
 
-    got = _results(call, _function(call), copied)
-    if len(got) != len(expected):
-        yield f"it gives {len(got)} results, where {source} gives {len(expected)}"
+    results = _results(call, function_of(call.op_def), copied)
+    if len(results) != len(expected):
+        yield f"it gives {len(results)} results, where {source} gives {len(expected)}"
         return
-    for number, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
-        name = "the result" if len(got) == 1 else f"result {number}"
-        if ours.shape != theirs.shape:
-            yield f"{name} has shape {ours.shape}, where {source} gives {theirs.shape}"
-        elif (is_wrong := _wrong(ours, theirs, call.operands)).any():
+    for number, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        name = "the result" if len(results) == 1 else f"result {number}"
+        if actual.shape != wanted.shape:
+            yield f"{name} has shape {actual.shape}, where {source} gives {wanted.shape}"
+        elif (is_wrong := without_fp_warnings(_wrong, actual, wanted, call.operands)).any():
             first = tuple(np.argwhere(is_wrong)[0].tolist())
             yield (
-                f"{name} is {ours[first]} at {list(first)}, where {source} gives {theirs[first]}; "
-                f"{is_wrong.sum()} of {ours.size} elements differ"
+                f"{name} is {actual[first]} at {list(first)}, where {source} gives "
+                f"{wanted[first]}; {is_wrong.sum()} of {actual.size} elements differ"
             )
 
 
-def _wrong(ours: Array, theirs: Array, operands: Sequence[Operand]) -> Array:
+def _wrong(actual: Array, wanted: Array, operands: Sequence[Operand]) -> Array:
     """Return the wrong elements. Floats may be off by ``tolerance * (abs(exact) + typical)``."""
-    dtype = from_numpy(ours.dtype)
-    if dtype.category < Kind.FLOAT or theirs.dtype.kind in "OSU":
-        return np.asarray(ours != theirs)
+    dtype = from_numpy(actual.dtype)
+    if dtype.category < Kind.FLOAT or wanted.dtype.kind in "OSU":
+        return np.asarray(actual != wanted)
     dtypes = [dtype, *(each.spec.dtype for each in operands)]
     tolerance = max(_TOLERANCES.get(real_part(each), 0) for each in dtypes)
-    got, exact = cast(ours, complex128), cast(theirs, complex128)
-    rounded = cast(cast(theirs, dtype), complex128)  # A result past the dtype's limit is inf.
+    got, exact = cast(actual, complex128), cast(wanted, complex128)
+    rounded = cast(cast(wanted, dtype), complex128)  # A result past the dtype's limit is inf.
     typical = _median_size(exact)
     # Cap it by the inputs, or a result that is mostly a mask's large fill would hide any error.
     inputs = [each.value.numpy() for each in operands if isinstance(each.value, Tensor)]
     typical = min(typical, max(map(_median_size, inputs), default=0) or typical)
-    with np.errstate(all="ignore"):
-        allowed = tolerance * (np.abs(exact) + typical) + FLOATS[real_part(dtype)].smallest
-        is_close = np.isfinite(exact) & (np.abs(got - exact) <= allowed)
-    is_rounded = (got == rounded) & (np.iscomplexobj(ours) | (exact.imag == 0))
+    allowed = tolerance * (np.abs(exact) + typical) + FLOATS[real_part(dtype)].smallest
+    is_close = np.isfinite(exact) & (np.abs(got - exact) <= allowed)
+    is_rounded = (got == rounded) & (np.iscomplexobj(actual) | (exact.imag == 0))
     return np.asarray(~(is_close | is_rounded | (np.isnan(got) & np.isnan(exact))))
 
 
