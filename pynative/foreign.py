@@ -6,7 +6,7 @@ from typing import Any
 from ops.registry import UnknownOpError, get_op_def
 
 
-def is_torchs(value: Any, class_name: str) -> bool:
+def is_torch_instance(value: Any, class_name: str) -> bool:
     """Whether a value is an instance of one of torch's classes, such as ``nn.Module``."""
     kind: Any = sys.modules.get("torch")
     for part in class_name.split("."):

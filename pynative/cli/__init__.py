@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pynative
 from ops.errors import DispatchError
 from pynative.cli import audit, convert, definitions, explain, record, table
-from pynative.cli.usage import REFUSED, Parser, complain, unknown
+from pynative.cli.usage import BAD_INPUT, Parser, complain, unknown
 
 # The exit codes that a shell reports for a program that SIGINT or SIGPIPE has ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except (DispatchError, OSError, MemoryError) as error:
         complain(name, error)
-        return REFUSED
+        return BAD_INPUT
 
 
 def _run(words: list[str]) -> int:

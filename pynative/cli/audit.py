@@ -7,7 +7,7 @@ import threading
 from pynative.cli.names import dtype_named
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
-from pynative.cli.usage import REFUSED, Parser
+from pynative.cli.usage import BAD_INPUT, Parser
 from pynative.precision.auditor import Auditor
 from pynative.run_info import Location
 from pynative.scopes import autocast
@@ -32,7 +32,7 @@ def run(parser: Parser, words: list[str]) -> int:
         parser.error("--level needs --autocast")
     stdout, auditor = sys.stdout, Auditor(Location(script.path, 1))
     before = threading.enumerate()
-    with scope, auditor.watching_threads, auditor:
+    with scope, auditor.noting_other_threads, auditor:
         code = script.run()
     for thread in threading.enumerate():
         if not thread.daemon and thread not in before:
@@ -41,5 +41,5 @@ def run(parser: Parser, words: list[str]) -> int:
     report = auditor.conclude(None, has_returned=False)
     show(str(report), stdout)
     if path is not None and not saved(report.save, path, parser):
-        return code or REFUSED
+        return code or BAD_INPUT
     return code or int(options.check and not report.ok)

@@ -4,7 +4,7 @@ import sys
 
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
-from pynative.cli.usage import REFUSED, Parser
+from pynative.cli.usage import BAD_INPUT, Parser
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import counted
 from pynative.debug.tools import RECORDING_LIMIT
@@ -35,4 +35,4 @@ def run(parser: Parser, words: list[str]) -> int:
         print(f"Saved {count} to {options.output}. {calls.dropped_note}".rstrip(), file=sys.stderr)
         return code
     show(f"{calls}\n\n{calls.casts()}", stdout)  # Also if saving failed, so the run is not lost.
-    return code if path is None else code or REFUSED
+    return code if path is None else code or BAD_INPUT

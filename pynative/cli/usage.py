@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ops.errors import DispatchValueError, listed, shown, suggest
 from pynative.debug.tables import printable
 
-REFUSED = 2
+BAD_INPUT = 2
 """The exit code for bad input, the same as argparse's."""
 
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)

@@ -1,1 +1,1 @@
-"""Debugging tools. They are built on observers, and the core never imports them."""
+"""Debugging tools. Most of them are interceptors, and the core never imports them."""

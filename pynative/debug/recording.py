@@ -12,7 +12,7 @@ from pynative.context import Call, Frame, Interceptor, Proceed
 from pynative.debug.calls import RecordedCall, origin_of, recorded, set_origin
 from pynative.debug.cast_summary import CastSummary, summarise_casts
 from pynative.debug.tables import counted, table
-from pynative.debug.torch_objects import as_ours
+from pynative.debug.torch_objects import as_pynative
 from pynative.debug.why import Why, trace_back
 from pynative.foreign import name_of_op
 from pynative.scopes.base import Scope
@@ -81,7 +81,7 @@ class Recording(Sequence[RecordedCall]):
 
     def why(self, tensor: Any) -> Why:
         """The call that decided a tensor's dtype: its rule, its argument and its line."""
-        given, tensor = tensor, as_ours(tensor)
+        given, tensor = tensor, as_pynative(tensor)
         if not isinstance(tensor, Tensor):
             raise DispatchTypeError(f"why: tensor must be a Tensor, not {shown(tensor)}.")
         by_serial: dict[Any, RecordedCall] = {call.serial: call for call in self._whole}

@@ -16,7 +16,7 @@ from ops.op_def import AnyOp
 from pynative.backend.executable import RUNNING
 from pynative.call_site import caller
 from pynative.context import Call, Frame, Interceptor, Proceed, current_settings, untraced
-from pynative.debug.torch_objects import as_ours, is_untracked_half, wrap_if_torch
+from pynative.debug.torch_objects import as_pynative, is_untracked_half, wrap_if_torch
 from pynative.events import BackwardBegins, BackwardEnds, DataReplaced, Event, TrackingLost
 from pynative.precision.escapes import EscapeTracker, is_opaque, leaves
 from pynative.precision.findings import Gap
@@ -104,7 +104,7 @@ class Auditor(Scope[None], Tracking):
         self._gradients = GradientTracker(self.state)
         self._escapes = EscapeTracker(self.state)
         self._other_threads = OtherThreads()
-        self.watching_threads = intercepting(self._other_threads, is_process_wide=True)
+        self.noting_other_threads = intercepting(self._other_threads, is_process_wide=True)
         """A scope to open around this one. It finds the ops in threads that inherit neither."""
         self._lock = threading.RLock()  # For the threads that inherit this scope.
 
@@ -126,7 +126,7 @@ class Auditor(Scope[None], Tracking):
         return True
 
     def call(self, call: Call, proceed: Proceed) -> Any:
-        if not self._is_watching():
+        if not self._is_tracking():
             result = proceed(call)
             if not self._is_over and not call.op.tags.internal:
                 self._note_call_in_kernel(call.info)
@@ -150,7 +150,7 @@ class Auditor(Scope[None], Tracking):
     def _finish(self, shadow_call: ShadowCall) -> None:
         self._running_calls.pop(threading.get_ident(), None)
         shadow_call.finish()
-        self._gradients.follow(shadow_call.info)
+        self._gradients.track(shadow_call.info)
 
     def _note_call_in_kernel(self, info: FrontendOpRunInfo) -> None:
         """A user's kernel is audited as a whole, but the ops in it show whether it rounds."""
@@ -160,7 +160,7 @@ class Auditor(Scope[None], Tracking):
             outer.low_dtype = narrowest(inputs + [each.dtype for each in info.outputs])
 
     def event(self, event: Event) -> None:
-        if not self._is_watching():
+        if not self._is_tracking():
             return
         match event:
             case BackwardBegins(seeds):
@@ -173,7 +173,7 @@ class Auditor(Scope[None], Tracking):
                 self.state.add_gap(caller(), reason)
 
     def after_stage(self, info: FrontendOpRunInfo) -> None:
-        if not self._is_watching():
+        if not self._is_tracking():
             return
         try:
             check_on_cpu("audit", info)
@@ -189,7 +189,7 @@ class Auditor(Scope[None], Tracking):
                 if not self._is_matched.get(pattern):
                     self._is_matched[pattern] = covering((pattern,), info.scope) is not None
 
-    def _is_watching(self) -> bool:
+    def _is_tracking(self) -> bool:
         """False after the run, and inside a user's kernel, which is audited as a whole."""
         return not self._is_over and RUNNING.get() is self._outer_call
 
@@ -199,7 +199,7 @@ class Auditor(Scope[None], Tracking):
         if any(map(is_untracked_half, found)):
             reason = "the result holds a 16-bit torch tensor that no wrapped function made"
             state.add_gap(state.location, reason)
-        found = list(map(as_ours, found))
+        found = list(map(as_pynative, found))
         tensors = [each for each in found if isinstance(each, Tensor) and each.device is CPU]
         state.gaps.update(dict.fromkeys(self._other_threads.gaps.values()))
         self._untraced(self._check_results, tensors, has_returned)

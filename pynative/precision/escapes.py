@@ -20,7 +20,7 @@ from ops.spec import TensorSpec
 from pynative import pickling
 from pynative.call_site import caller
 from pynative.dispatch import explain, run_op
-from pynative.foreign import is_torchs
+from pynative.foreign import is_torch_instance
 from pynative.host_arrays import is_array
 from pynative.plan import index_parts
 from pynative.precision.shadow_call import ShadowCall
@@ -48,7 +48,9 @@ def is_opaque(leaf: Any) -> bool:
 
 
 def _is_known_leaf(value: Any) -> bool:
-    is_torch_value = any(is_torchs(value, each) for each in ("dtype", "device", "Generator"))
+    is_torch_value = any(
+        is_torch_instance(value, each) for each in ("dtype", "device", "Generator")
+    )
     return isinstance(value, _WITHOUT_TENSORS) or is_array(value) or is_torch_value
 
 
@@ -71,7 +73,7 @@ class EscapeTracker:
             self._pickled_as(tensor, pickling.to_bytes(buffer))
             return
         if kind is ReadKind.INTEGER and tensor.dtype.category is Kind.FLOAT:
-            state.check_output(self._follow("trunc", tensor))  # A small error can become 1.
+            state.check_output(self._track("trunc", tensor))  # A small error can become 1.
         if kind is ReadKind.NUMPY_FUNCTION and tensor.dtype in NARROW:
             state.add_gap(caller(), f"{reader} computed on a {tensor.dtype} tensor")
         state.sync_external_writes(tensor, caller())
@@ -86,7 +88,7 @@ class EscapeTracker:
         storage = self._state.storages.find(tensor)
         if storage is not None and storage.reference is not None:
             self._check_unless_restored(data)
-            self._pickled[data] = self._follow("asarray", tensor, copy=True)
+            self._pickled[data] = self._track("asarray", tensor, copy=True)
 
     def copied(self, data: Any, tensor: Tensor) -> None:
         """Track ``Tensor(data)``, or a restored pickle, as the equivalent call of ``asarray``."""
@@ -94,10 +96,10 @@ class EscapeTracker:
             return
         if not isinstance(data, bytes):
             self.check_numpy_results(data, caller())
-            self._follow_copy(data, tensor)
+            self._track_copy(data, tensor)
         elif (original := self._pickled.get(data)) is not None and original.spec == tensor.spec:
             self._restored.add(data)
-            self._follow_copy(original, tensor)
+            self._track_copy(original, tensor)
 
     def finish(self) -> None:
         """At the end of the run, treat each tensor that was pickled and never restored as read."""
@@ -132,7 +134,7 @@ class EscapeTracker:
                 pairs = list(zip(bound, members, strict=False))
             for operand, member in pairs:
                 if isinstance(operand, Operand) and tree_contains(member, Tensor):
-                    self._follow_copy(member, operand.value)
+                    self._track_copy(member, operand.value)
 
     def check_numpy_results(self, values: Any, location: Location, is_result: bool = False) -> None:
         """Add a gap for floats that NumPy may have computed from exported 16-bit values."""
@@ -148,7 +150,7 @@ class EscapeTracker:
                 reason = "floats came back from NumPy, which had been given 16-bit values"
                 self._state.add_gap(location, reason)
 
-    def _follow(self, op: str, *args: Any, **attributes: Any) -> Tensor:
+    def _track(self, op: str, *args: Any, **attributes: Any) -> Tensor:
         """Call an op, and track it as if the audited function had called it."""
         info = explain(op, *args, **attributes)
         call = ShadowCall(info, self._state)
@@ -156,7 +158,7 @@ class EscapeTracker:
         call.finish()
         return info.outputs[0]  # type: ignore[no-any-return]
 
-    def _follow_copy(self, data: Any, tensor: Tensor) -> None:
+    def _track_copy(self, data: Any, tensor: Tensor) -> None:
         if tree_contains(data, Tensor):
             try:
                 data = self._stacked(data)
@@ -172,7 +174,7 @@ class EscapeTracker:
 
     def _stacked(self, members: Any) -> Tensor:
         rows = [self._stacked(x) if tree_contains(x, Tensor) else x for x in members]
-        return self._follow("stack", rows)
+        return self._track("stack", rows)
 
 
 def _digest(values: np.ndarray) -> bytes:

@@ -68,7 +68,7 @@ class GradientTracker:
         """Mark these tensors as gradients."""
         self._storages.update(map(self._state.storages.of, tensors))
 
-    def follow(self, info: FrontendOpRunInfo) -> None:
+    def track(self, info: FrontendOpRunInfo) -> None:
         """Mark a call's results as gradients if it reads one. Other factors do not scale."""
         if info.op_def.answers_to("ones_like"):  # The seed of a backward pass.
             self.note_gradients(list(info.outputs))

@@ -70,7 +70,7 @@ def rerun(
         is_tensor = op.tags.external and isinstance(each.value, Tensor)
         values[each] = wrap(np.array(bound, np.float32)) if is_tensor else bound
     attributes = {
-        name: _widen_attribute(value) if name == "dtype" or op.tags.external else value
+        name: _with_compute_dtypes(value) if name == "dtype" or op.tags.external else value
         for name, value in info.attrs.items()
     }
     try:
@@ -87,5 +87,5 @@ def rerun(
     return list(tree_leaves(result, Tensor))
 
 
-def _widen_attribute(attribute: Any) -> Any:
+def _with_compute_dtypes(attribute: Any) -> Any:
     return tree_map(lambda x: compute_dtype(x) if isinstance(x, Number) else x, attribute)

@@ -13,7 +13,7 @@ from pynative.precision.faults import Fault, FaultRun, runs_for, runs_for_write
 from pynative.precision.measures import is_negligible, relative_error, same, values_of
 from pynative.precision.outputs import ShadowOutput
 from pynative.precision.reruns import RerunError, reads_numbers, rerun, unclamped_bounds
-from pynative.precision.shadows import ShadowStorage, widen_tensor
+from pynative.precision.shadows import ShadowStorage, upcast_tensor
 from pynative.precision.state import AuditState, ErrorCause
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.storage import same_storage, storage_of
@@ -49,14 +49,14 @@ class ShadowCall:
             written = {storage_of(each.value._data) for each in self._targets}
             for each in self._read:
                 if storage_of(each.value._data) in written:
-                    self._real_inputs[each] = widen_tensor(each.value, copy=True)
+                    self._real_inputs[each] = upcast_tensor(each.value, copy=True)
 
     def finish(self) -> None:
         """Compute the call's results in the shadow runs, and detect what goes wrong in the call."""
         self.low_dtype = narrowest([self.low_dtype, *(each.dtype for each in self.info.outputs)])
         results, views = self._results()
         if views and not results:
-            self._follow_views(views)
+            self._track_views(views)
             return
         if self.op.view and not self.op.writes:  # The op made a copy this time.
             self._sync_external_writes()
@@ -80,7 +80,7 @@ class ShadowCall:
             self._report_gap(results, reason)
         else:
             try:
-                self._follow(results)
+                self._track(results)
             except RerunError as error:
                 self._report_gap(results, str(error))
         for result in results:
@@ -121,7 +121,7 @@ class ShadowCall:
                 results.append(ShadowOutput(tensor, storage, position))
         return results, views
 
-    def _follow_views(self, views: list[Tensor]) -> None:
+    def _track_views(self, views: list[Tensor]) -> None:
         """Track views. They apply to each shadow, unless a user's kernel chose them by value."""
         state, storage = self.state, self._storages.find(views[0])
         if state.unused.pop(storage, None):  # The views are now the unused tensors.
@@ -141,7 +141,7 @@ class ShadowCall:
         if len(found) != len(expected) or not all(map(_are_equal, found, expected)):
             self._add_gap("gives another view of the float32 run's values")
 
-    def _follow(self, results: list[ShadowOutput]) -> None:
+    def _track(self, results: list[ShadowOutput]) -> None:
         inputs = self._inputs()
         faults = list(dict.fromkeys(fault for each in inputs for fault in each.faulty))
         has_faults = any(each.is_serious or each.parts for each in faults)
@@ -201,14 +201,14 @@ class ShadowCall:
         if storage is not None and storage.reference is not None:
             return storage.in_run(operand.value, faults)
         # A gather must not pay for widening its whole table.
-        return operand.value if self._only_moves_data() else widen_tensor(operand.value)
+        return operand.value if self._only_moves_data() else upcast_tensor(operand.value)
 
     def _from_real_inputs(self, results: list[ShadowOutput]) -> list[Array]:
         def real(operand: Operand) -> Tensor:
             if self._is_setitem and operand in self._targets:  # Only written parts are read.
                 return wrap(np.empty(operand.value.shape, compute_dtype(operand.value.dtype).dtype))
             tensor = self._real_inputs.get(operand, operand.value)
-            return widen_tensor(tensor, copy=operand.input_rule.write)
+            return upcast_tensor(tensor, copy=operand.input_rule.write)
 
         return self._run(results, real)
 

@@ -71,7 +71,7 @@ class ShadowStorage:
         """Return the view of a shadow that corresponds to a tensor."""
         data, dtype = tensor._data, compute_dtype(tensor.dtype)
         if not data.size:
-            return widen_tensor(tensor, copy=True)
+            return upcast_tensor(tensor, copy=True)
         scale = dtype.nbits // tensor.dtype.nbits
         offset = (data.ctypes.data - self._start) * scale
         strides = [stride * scale for stride in data.strides]
@@ -81,7 +81,7 @@ class ShadowStorage:
     def in_run(self, tensor: Tensor, faults: Sequence[Fault] = ()) -> Tensor:
         """Return a tensor's values in the reference run, with these faults injected."""
         if self.reference is None:
-            return widen_tensor(tensor)
+            return upcast_tensor(tensor)
         shadows = [self.faulty[each] for each in faults if each in self.faulty]
         if len(shadows) < 2:
             return self.view(shadows[0] if shadows else self.reference, tensor)
@@ -122,7 +122,7 @@ def _spec_in(spec: TensorSpec, dtype: Number) -> TensorSpec:
     return TensorSpec(spec.shape, dtype, spec.format, spec.c0, spec.groups)  # The same tiles.
 
 
-def widen_tensor(tensor: Tensor, copy: bool = False) -> Tensor:
+def upcast_tensor(tensor: Tensor, copy: bool = False) -> Tensor:
     """Return a tensor as float32 if its dtype is narrower."""
     if not copy and tensor.dtype not in NARROW:
         return wrap(tensor._data, tensor.spec)  # Not a Parameter, so its casts are not cached.

@@ -25,7 +25,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Report":
 
     auditor = Auditor(caller())
     try:
-        with auditor.watching_threads, auditor:
+        with auditor.noting_other_threads, auditor:
             result = call_through("audit", fn, args, kwargs)
     except Exception as error:
         report = auditor.conclude(None, has_returned=False)

@@ -12,7 +12,7 @@ from ops.dtype import FLOATS, HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.call_site import caller
 from pynative.context import Call, Frame, Proceed, current_settings
-from pynative.debug.torch_objects import as_ours
+from pynative.debug.torch_objects import as_pynative
 from pynative.events import Event, StateWillChange
 from pynative.host_arrays import is_array
 from pynative.precision.auditor import (
@@ -157,7 +157,7 @@ class Trials:
         arrays: list[Array] = []
         counts: list[Array] = []
         with scope, _Rollback(on_call):
-            for leaf in map(as_ours, leaves(self.run())):
+            for leaf in map(as_pynative, leaves(self.run())):
                 if is_array(leaf) or isinstance(leaf, int | float | complex):
                     array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)
                     (counts if array.ndim == 0 and is_exact(array) else arrays).append(array)

@@ -4,7 +4,7 @@ Inside a wrapped function, torch still runs its own kernels on its own tensors. 
 op on both sides of autograd:
 
 - above autograd, ``autocasting.py`` makes the casts that CUDA's autocast would make;
-- below autograd, ``calls.py`` takes each op through the five stages, for any observers.
+- below autograd, ``calls.py`` takes each op through the five stages, for any interceptors.
 
 Read ``bridge.py`` first.
 """

@@ -23,7 +23,7 @@ from pynative.torch.casts import CastTracker
 from pynative.torch.definitions import Schema, schema_for
 from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.sites import OpSite, SiteResolver, note_forward_call
-from pynative.torch.storages import tensors_in, why_not_followed
+from pynative.torch.storages import tensors_in, why_untracked
 
 
 def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -122,7 +122,7 @@ def is_in_wrapped_call() -> bool:
     )
 
 
-def _is_observed() -> bool:
+def _is_intercepted() -> bool:
     """Whether any interceptor may want torch's ops."""
     interceptors = current_context().stack.in_force().interceptors
     return any(each.sees_external_ops for each in interceptors)
@@ -170,10 +170,10 @@ class Bridge(private.TorchDispatchMode):
 
     def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an op that autocast may cast."""
-        site, is_observed, outer = self.sites.here(), _is_observed(), self._enclosing_op
+        site, is_intercepted, outer = self.sites.here(), _is_intercepted(), self._enclosing_op
 
         def make_cast(tensor: torch.Tensor, dtype: Any, name: str, reason: str) -> Any:
-            cast = self._casts.make(tensor, dtype, reason, is_observed)
+            cast = self._casts.make(tensor, dtype, reason, is_intercepted)
             self._note_node(site, schema.name, name)
             return cast
 
@@ -181,7 +181,7 @@ class Bridge(private.TorchDispatchMode):
             self._enclosing_op = schema, site
             with private.without_function_modes():
                 result = autocasting.call_with_casts(schema, args, kwargs, site, make_cast)
-                if is_observed:
+                if is_intercepted:
                     self._casts.before_return(tensors_in(result))
             return result
         finally:
@@ -198,7 +198,7 @@ class Bridge(private.TorchDispatchMode):
                 self._report_gap(f"{func} runs ops of its own", [*args, *kwargs.values()])
                 return func(*args, **kwargs)
             schema = schema_for(func)
-            if schema.is_composite and not any(map(why_not_followed, tensors_in(args))):
+            if schema.is_composite and not any(map(why_untracked, tensors_in(args))):
                 return self._decompose(schema, args, kwargs)
             return self._call(schema, args, kwargs)
 
@@ -221,19 +221,19 @@ class Bridge(private.TorchDispatchMode):
         elif written := schema.written_in(values):
             self._casts.before_write(tensors_in([values[i] for i in written]))
 
-        is_observed = _is_observed()
+        is_intercepted = _is_intercepted()
         has_new_node = private.next_node_number() != self._next_node
-        if not has_new_node and not is_observed:
+        if not has_new_node and not is_intercepted:
             return kernel()
         site = self._enclosing_op[1] if self._enclosing_op else self.sites.here()
         part_of = self._enclosing_op[0].name if self._enclosing_op else None
         if has_new_node:
             self._note_forward(schema, values, site, part_of)
-        if not is_observed:
+        if not is_intercepted:
             return kernel()
         self._note_training_state(site)
         call = TorchCall(schema, values, kernel, self.sites.name_of)
-        return self._observed(call, site, part_of)
+        return self._intercept(call, site, part_of)
 
     def _kernel_for(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any]:
         if self._has_key and schema.stem in lists.PRODUCTS:
@@ -243,14 +243,14 @@ class Bridge(private.TorchDispatchMode):
             return functools.partial(autocasting.run_under_autocast, kernel)
         return kernel
 
-    def _observed(self, call: TorchCall, site: OpSite, part_of: str | None) -> Any:
+    def _intercept(self, call: TorchCall, site: OpSite, part_of: str | None) -> Any:
         schema, values = call.schema, call.values
-        if not self._can_follow(schema, values):
+        if not self._can_track(schema, values):
             return call.kernel()
         if schema.is_view and self._casts.is_hidden_cast(values[0]):
             return call.kernel()
         result = call.run(site, part_of)
-        if not self._can_follow(schema, [result]):
+        if not self._can_track(schema, [result]):
             self.escapes.read(values)
         return result
 
@@ -279,20 +279,20 @@ class Bridge(private.TorchDispatchMode):
             self._next_node = private.next_node_number()
             note_forward_call(site, op_name, arg)
 
-    def _can_follow(self, schema: Schema, values: list[Any]) -> bool:
+    def _can_track(self, schema: Schema, values: list[Any]) -> bool:
         """Whether the tensors can be tracked. If not, torch runs the op and an audit has a gap."""
         tensors = list(tensors_in(values))
-        unfollowed = [(each, why) for each in tensors if (why := why_not_followed(each))]
-        if why := next((why for each, why in unfollowed if not each.is_meta), None):
+        untracked = [(each, why) for each in tensors if (why := why_untracked(each))]
+        if why := next((why for each, why in untracked if not each.is_meta), None):
             self._report_gap(f"{schema.name} works on {why}", tensors)
-        return not unfollowed
+        return not untracked
 
     def _report_gap(self, reason: str, inputs: list[Any]) -> None:
         emit(TrackingLost(reason))
         self.escapes.read(inputs)
 
     def _show_cast(self, source: Tensor, cast: torch.Tensor) -> None:
-        if _is_observed():
+        if _is_intercepted():
             schema = schema_for(torch.ops.aten._to_copy.default)
             values = schema.bind([source], {"dtype": cast.dtype})
             call = TorchCall(schema, values, lambda: cast, self.sites.name_of)

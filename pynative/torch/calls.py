@@ -34,7 +34,7 @@ from pynative.torch.storages import (
     tensor_over,
     tensors_in,
     torch_storage_of,
-    why_not_followed,
+    why_untracked,
 )
 from pynative.tree import tree_map
 
@@ -114,7 +114,7 @@ class TorchCall:
             if operand.value._storage is not None:
                 operand.value._storage.note_write()
         made = outputs_in(self.result, targets)
-        info.outputs = tuple(tensor_over(each) for each in made if not why_not_followed(each))
+        info.outputs = tuple(tensor_over(each) for each in made if not why_untracked(each))
         info.out_specs = tuple(each.spec for each in info.outputs)
         is_one = len(info.outputs) == 1
         info.out_type = TENSOR if is_one else OPEN_TUPLE if info.outputs else None

@@ -1,7 +1,7 @@
 """Autocast's copies of tensors.
 
 Autograd needs each cast to be an op, but a run-info shows a cast as a decision about an input. So
-the cast is hidden from observers, and the ops that use the copy show its source instead.
+the cast is hidden from interceptors, and the ops that use the copy show its source instead.
 """
 
 import weakref
@@ -20,7 +20,7 @@ from pynative.torch.storages import (
     CastOf,
     find_torch_storage,
     torch_storage_of,
-    why_not_followed,
+    why_untracked,
 )
 
 
@@ -35,25 +35,26 @@ class CastTracker:
         self._copies: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Storage]]
         self._copies = weakref.WeakKeyDictionary()
 
-    def make(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
+    def make(self, tensor: torch.Tensor, dtype: Any, reason: str, is_intercepted: bool) -> Any:
         """Cast a tensor. A Parameter is cast only once, as in torch's autocast."""
-        if why_not_followed(tensor):
+        if why_untracked(tensor):
             return tensor.to(dtype)
         if not isinstance(tensor, torch.nn.Parameter) or not torch.is_autocast_cache_enabled():
-            return self._new(tensor, dtype, reason, is_observed)
+            return self._new(tensor, dtype, reason, is_intercepted)
         storage = tensor.untyped_storage()
         cached = self._cached.setdefault(id(storage), {})
         has_grad = tensor.requires_grad and torch.is_grad_enabled()
-        key = (id(tensor), dtype, reason, is_observed, has_grad, torch.is_inference_mode_enabled())
+        is_inference = torch.is_inference_mode_enabled()
+        key = (id(tensor), dtype, reason, is_intercepted, has_grad, is_inference)
         if key not in cached:
-            cached[key] = self._new(tensor, dtype, reason, is_observed), tensor, storage
+            cached[key] = self._new(tensor, dtype, reason, is_intercepted), tensor, storage
         return cached[key][0]
 
-    def _new(self, tensor: torch.Tensor, dtype: Any, reason: str, is_observed: bool) -> Any:
-        if is_observed and not _is_dense(tensor):
+    def _new(self, tensor: torch.Tensor, dtype: Any, reason: str, is_intercepted: bool) -> Any:
+        if is_intercepted and not _is_dense(tensor):
             tensor = tensor.clone()  # The clone has the same memory layout as its cast.
         cast = self._hidden(lambda: tensor.to(dtype))
-        if is_observed:
+        if is_intercepted:
             source = operand_for(tensor, self._name_of)
             if source._storage is not None and source._storage.name:
                 reason = f"Parameter {source._storage.name!r}, {reason}"
@@ -69,7 +70,7 @@ class CastTracker:
     def before_write(self, targets: Iterable[torch.Tensor]) -> None:
         """Unlink a cast from its source when either is about to be written."""
         for target in targets:
-            if why_not_followed(target):
+            if why_untracked(target):
                 continue
             self._cached.pop(id(target.untyped_storage()), None)
             if storage := find_torch_storage(target):
@@ -79,17 +80,17 @@ class CastTracker:
     def before_return(self, tensors: Iterable[torch.Tensor]) -> None:
         """Unlink the casts that an op returns, since the user's code now holds them as tensors."""
         for tensor in tensors:
-            if not why_not_followed(tensor) and (storage := find_torch_storage(tensor)):
+            if not why_untracked(tensor) and (storage := find_torch_storage(tensor)):
                 self._detach_from_source(storage)
 
     def _detach_from_source(self, storage: Storage) -> None:
         cast_of = CAST_OF.pop(storage, None)
-        theirs = None if storage.owner is None else storage.owner.handle()
-        if cast_of is not None and theirs is not None:
+        torch_storage = None if storage.owner is None else storage.owner.handle()
+        if cast_of is not None and torch_storage is not None:
             data, dtype = cast_of.source._data, TORCH_DTYPES[cast_of.dtype]
             strides = [each // data.itemsize for each in data.strides]
             empty = self._hidden(lambda: torch.empty(0, dtype=dtype, device="cpu"))
-            cast = self._hidden(lambda: empty.set_(theirs, 0, data.shape, strides))
+            cast = self._hidden(lambda: empty.set_(torch_storage, 0, data.shape, strides))
             self._show(cast_of.source, cast)
 
     def _hidden(self, make_cast: Callable[[], torch.Tensor]) -> torch.Tensor:

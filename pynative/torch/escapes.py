@@ -13,7 +13,7 @@ from pynative.events import BackwardBegins, BackwardEnds, Cleanups, DataReplaced
 from pynative.tensor import COPY, READ, ReadKind, Tensor
 from pynative.torch import private
 from pynative.torch.calls import NameOf, operand_for
-from pynative.torch.storages import TORCH_HALVES, tensors_in, why_not_followed
+from pynative.torch.storages import TORCH_HALVES, tensors_in, why_untracked
 
 _T = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__reduce_ex__, _T.__deepcopy__}
@@ -72,7 +72,7 @@ class EscapeReporter(TorchFunctionMode):
         ):
             options = {"dtype": args[0].dtype, "device": "cpu"}  # Torch makes this tensor too.
             args = (*args[:2], self._from_data(torch.tensor, args[2:], options))
-        elif func == _T.data.__set__ and len(pair := self._our_tensors(args)) == 2:
+        elif func == _T.data.__set__ and len(pair := self._as_pynative(args)) == 2:
             emit(DataReplaced(*pair))
         elif func is _T.__int__ and args[0].is_floating_point() and args[0].numel() == 1:
             self.read(args[0], ReadKind.INTEGER)
@@ -80,7 +80,7 @@ class EscapeReporter(TorchFunctionMode):
 
     def read(self, tensors: Any, kind: ReadKind = ReadKind.PYTHON) -> None:
         """Report that the values of some tensors are read outside any op."""
-        for tensor in self._our_tensors(tensors) if wants_reads() else ():
+        for tensor in self._as_pynative(tensors) if wants_reads() else ():
             tensor._buffer(kind)
 
     def _from_data(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -92,12 +92,12 @@ class EscapeReporter(TorchFunctionMode):
             return result
         if list(tensors_in(data)):
             self.read(data)
-        elif result.dtype in TORCH_HALVES and (ours := self._our_tensors(result)):
-            intercept(COPY, (data, None), lambda: ours[0])
+        elif result.dtype in TORCH_HALVES and (made := self._as_pynative(result)):
+            intercept(COPY, (data, None), lambda: made[0])
         return result
 
     def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        emit(BackwardBegins(self._our_tensors([kwargs.get(each) for each in _SEEDS])))
+        emit(BackwardBegins(self._as_pynative([kwargs.get(each) for each in _SEEDS])))
         with self:  # A hook or a custom backward may read values too.
             result = private.redispatch_function(func, types, args, kwargs)
         if private.running_node() is not None:  # This pass is nested in another backward pass.
@@ -115,22 +115,22 @@ class EscapeReporter(TorchFunctionMode):
         for leaf, gradient in pairs:
             path, _, name = (self._name_of(leaf) or "").rpartition(".")
             layer = (path, name.replace("bias", "weight")) if name else id(leaf)
-            layers.setdefault(layer, []).extend(self._our_tensors(gradient))
+            layers.setdefault(layer, []).extend(self._as_pynative(gradient))
         return list(layers.values())
 
-    def _our_tensors(self, tensors: Any) -> list[Tensor]:
+    def _as_pynative(self, tensors: Any) -> list[Tensor]:
         with private.without_function_modes():
-            followed = [each for each in tensors_in(tensors) if not why_not_followed(each)]
-            return [operand_for(each, self._name_of) for each in followed]
+            tracked = [each for each in tensors_in(tensors) if not why_untracked(each)]
+            return [operand_for(each, self._name_of) for each in tracked]
 
 
 def _notice_other_threads() -> Any:
     """Add a global hook that reports 16-bit modules in other threads, and return its handle."""
-    ours, context = threading.current_thread(), current_context()
+    own_thread, context = threading.current_thread(), current_context()
 
     def hook(module: torch.nn.Module, args: Any, result: Any) -> None:
         thread = threading.current_thread()
-        if thread is ours or wants_reads():
+        if thread is own_thread or wants_reads():
             return
         if any(each.dtype in TORCH_HALVES for each in tensors_in(result)):
             reason = f"a module ran in 16 bits in the thread {thread.name!r}"

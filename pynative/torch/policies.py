@@ -24,7 +24,7 @@ class Handle:
 
     def remove(self) -> None:
         """Restore the model to its state before ``apply``."""
-        if any(vars(module).get("forward") is not ours for module, _, ours in self._changes):
+        if any(vars(module).get("forward") is not new for module, _, new in self._changes):
             raise DispatchValueError(
                 "remove: a module's forward has been replaced since apply. Undo that first."
             )
@@ -81,24 +81,25 @@ def snippet(cure: autocast) -> str:
     )
 
 
-def _patterns_of(tool: str, cure: autocast) -> list[str]:
-    if not isinstance(cure, autocast):
+def _patterns_of(tool: str, policy: autocast) -> list[str]:
+    if not isinstance(policy, autocast):
         raise DispatchTypeError(
-            f"{tool}: cure must be a pn.autocast, as pn.tune_autocast gives, not {shown(cure)}."
+            f"{tool}: cure must be a pn.autocast, as pn.tune_autocast gives, not {shown(policy)}."
         )
-    if cure.dtype not in HALVES:
+    if policy.dtype not in HALVES:
         raise DispatchValueError(
-            f"{tool}: {cure} has no 16-bit dtype, so there is nothing to apply."
+            f"{tool}: {policy} has no 16-bit dtype, so there is nothing to apply."
         )
-    if cure.level == "all":
+    if policy.level == "all":
         raise DispatchValueError(
             f"{tool}: torch.autocast has nothing like level='all'. Tune at level='auto'."
         )
-    if cure.rules:
+    if policy.rules:
         raise DispatchValueError(
-            f"{tool}: this policy has rules for {listed(cure.rules, 'and')}, and torch.autocast's "
-            "lists cannot be changed. The tuner gives rules for ops outside any submodule.\n"
+            f"{tool}: this policy has rules for {listed(policy.rules, 'and')}, and "
+            "torch.autocast's lists cannot be changed. "
+            "The tuner gives rules for ops outside any submodule.\n"
             "Move the line that pn.audit names into a submodule and tune again, or put it inside "
             "torch.autocast(device, enabled=False), with .float() on its inputs."
         )
-    return list(cure.keep_float32)
+    return list(policy.keep_float32)

@@ -21,7 +21,7 @@ _DTYPE_NAMES = (
     "float16 bfloat16 float32 float64 complex64 complex128"
 )
 TORCH_DTYPES: dict[Number, Any] = {as_dtype(x): getattr(torch, x) for x in _DTYPE_NAMES.split()}
-OUR_DTYPES: dict[Any, Number] = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+OUR_DTYPES: dict[Any, Number] = {value: key for key, value in TORCH_DTYPES.items()}
 TORCH_HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -53,7 +53,7 @@ _roots: dict[int, ExternalMemory] = {}
 """By the ``id`` of torch's storage, the array over all of its memory."""
 
 
-def why_not_followed(tensor: torch.Tensor) -> str | None:
+def why_untracked(tensor: torch.Tensor) -> str | None:
     """Describe a tensor that NumPy cannot view as a strided array. Return None for any other."""
     if not tensor.is_cpu:
         return f"a tensor on {tensor.device}"
@@ -86,8 +86,8 @@ def torch_storage_of(tensor: torch.Tensor) -> Storage:
     """Return the ``Storage`` of a torch tensor's memory. Resized memory gets a new one."""
     if known := find_torch_storage(tensor):
         return known
-    theirs = tensor.untyped_storage()
-    address, size, handle = theirs.data_ptr(), theirs.nbytes(), weak_key(theirs, _roots)
+    untyped = tensor.untyped_storage()
+    address, size, handle = untyped.data_ptr(), untyped.nbytes(), weak_key(untyped, _roots)
 
     def has_moved() -> bool:
         now = handle()
@@ -95,7 +95,7 @@ def torch_storage_of(tensor: torch.Tensor) -> Storage:
 
     root = np.asarray(_ExportedMemory(address, size)).view(ExternalMemory)
     root.has_moved, root.handle = has_moved, handle
-    _roots[id(theirs)] = root
+    _roots[id(untyped)] = root
     return storage_of(root)
 
 
@@ -105,9 +105,9 @@ def tensor_over(tensor: torch.Tensor) -> Tensor:
     root = storage.owner
     buffer = np.asarray(_ExportedMemory(storage.address, root.size, root.handle(), root))
     start = tensor.storage_offset() * tensor.element_size()
-    ours = _strided_like(tensor, buffer, start, OUR_DTYPES[tensor.dtype])
-    ours._storage = storage if storage in PARAMETERS else None
-    return ours
+    view = _strided_like(tensor, buffer, start, OUR_DTYPES[tensor.dtype])
+    view._storage = storage if storage in PARAMETERS else None
+    return view
 
 
 def source_view(cast: torch.Tensor, source: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def held_by_python(roots: list[ExternalMemory]) -> set[int]:
     wanted = set(map(id, roots))
 
     def root_of(each: Any) -> int | None:
-        if not issubclass(type(each), torch.Tensor) or why_not_followed(each):
+        if not issubclass(type(each), torch.Tensor) or why_untracked(each):
             return None
         storage = find_torch_storage(each)
         return None if storage is None else id(storage.owner)

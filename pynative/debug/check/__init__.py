@@ -40,7 +40,7 @@ def check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) -
     try:
         given = explain(op, *args, **kwargs)
     except Exception as error:
-        yield f"as given: it is refused: {error}"
+        yield f"as given: it is rejected: {error}"
         return
     for label, change in _variants(given):
         trial = _Trial(given, change, comparisons, must_run=label == "as given")
