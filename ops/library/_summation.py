@@ -37,7 +37,7 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     has_long_rows = is_along_rows and x.size and x.shape[-1] >= LONG_ROW
     if has_long_rows and x.dtype == _FLOAT32 and (dtype is None or dtype == _FLOAT32):
         return _sum_rows(x)[..., None] if keepdims else _sum_rows(x)
-    if x.size <= SHORT_SUM or axis == ():
+    if x.size <= SHORT_SUM or axis == () or (is_along_rows and dtype is None):
         return add_reduce(x, axis, dtype, None, keepdims)
     if is_narrow(x) and dtype == _FLOAT32:
         sums = reduce_terms(lambda part, _: part, x, NO_OPERAND, axis)

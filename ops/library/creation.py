@@ -163,7 +163,9 @@ def zeros_like(x: Template, /, *, dtype: DType = None, device: Device | None = N
 @builtin(LIKE, aliases=["OnesLike"])
 def ones_like(x: Template, /, *, dtype: DType = None, device: Device | None = None) -> Array:
     """Ones in the shape of x, and by default in its dtype."""
-    return np.ones(x.shape, dtype.dtype)
+    result = np.empty(x.shape, dtype.dtype)
+    result.fill(1)  # np.ones takes twice as long on the scalar that starts a backward pass.
+    return result
 
 
 @builtin(LIKE, aliases=["EmptyLike"])

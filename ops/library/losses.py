@@ -182,7 +182,8 @@ def _infer_cross_entropy(
 
 def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
     """Whether each label is a class, and none is ignored. As unsigned, a negative label is huge."""
-    greatest = int(np.maximum.reduce(target.view(UNSIGNED[target.itemsize]), initial=0))
+    unsigned = target.view(UNSIGNED[target.itemsize])
+    greatest = unsigned.item(unsigned.argmax())  # On a small batch, max() takes twice as long.
     sign_bit = 2 ** (8 * target.itemsize - 1)
     return not 0 <= ignore_index < classes and greatest < min(classes, sign_bit)
 

@@ -47,9 +47,9 @@ def _is_small_matrix(x: TensorSpec) -> bool:
     return x.ndim == 2 and 1 < (x.size or 0) <= _SMALL
 
 
-def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array] | None:
+def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
     """For two small matrices, dot reaches the same BLAS routine in half the time."""
-    return np.ndarray.dot if _is_small_matrix(x1) and _is_small_matrix(x2) else None
+    return np.ndarray.dot if _is_small_matrix(x1) and _is_small_matrix(x2) else np.matmul
 
 
 def _as_rows(xp: Namespace, x: Tensor) -> Tensor:
