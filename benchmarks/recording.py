@@ -1,4 +1,4 @@
-"""What a recording costs: time and memory for each call, and saving a long one.
+"""What a recording costs for each call and to save, and what a breakpoint costs other ops.
 
 Run as `python benchmarks/recording.py`.
 """
@@ -56,6 +56,21 @@ def cost_row(label, other):
     return [f"`{label}`", f"{plain:.2f}", f"{slow:.1f}", f"{slow / plain:.1f}", f"{held:.0f}"]
 
 
+def beside_a_breakpoint(other, count):
+    with pn.break_on("conv2d"):
+        adds(other, count)
+
+
+def breakpoint_ratio():
+    other = OPERANDS["a + b"]
+    timers = {
+        "plain": Timer(lambda: adds(other, 10 * BATCH)),
+        "beside": Timer(lambda: beside_a_breakpoint(other, 10 * BATCH)),
+    }
+    best = interleaved(timers)
+    return best["beside"] / best["plain"]
+
+
 def saving_rows():
     start = time.perf_counter()
     calls = recorded(OPERANDS["a + i"], CALLS)
@@ -74,6 +89,7 @@ def main() -> None:
     header = ["Call", "Unrecorded, µs", "Recorded, µs", "Ratio", "Bytes kept"]
     print(table(header, [cost_row(*each) for each in OPERANDS.items()]), end="\n\n")
     print(table([f"{CALLS:,} calls", "Save, s", "Save / record", "File, MB"], list(saving_rows())))
+    print(f'\nUnder break_on("conv2d"), an add takes {breakpoint_ratio():.2f} replays.')
 
 
 if __name__ == "__main__":

@@ -163,11 +163,10 @@ class InterceptorStack:
         stack = self.in_force()
         if not stack.frames:  # The empty stack lives for ever, so it must not hold on to ops.
             return None
-        if op not in stack.chains:
-            stack.chains[op] = stack._chain(op)
-        return stack.chains[op]
+        return stack.chains[op] if op in stack.chains else stack.add_chain(op)
 
-    def _chain(self, op: AnyOp) -> Chain | None:
+    def add_chain(self, op: AnyOp) -> Chain | None:
+        """Ask each interceptor whether it wants an op, and cache the outcome."""
         chain = None
         for i, each in enumerate(self.interceptors):
             if each.intercepts(op) and (each.sees_external_ops or not op.tags.external):
@@ -177,6 +176,7 @@ class InterceptorStack:
                 else:
                     needs_stages = chain.needs_stages or bool(each.stages)
                     chain = Chain(each, older, chain.run, (*chain.interceptors, each), needs_stages)
+        self.chains[op] = chain
         return chain
 
 
@@ -280,8 +280,7 @@ def intercept(
 ) -> T:
     """Take a call through the interceptors that want it, and then call ``kernel()``."""
     context = CONTEXT.get()
-    is_plain = not context.stack.frames and (context.stack.is_isolated or not PROCESS_WIDE)
-    if is_plain or (chain := context.stack.chain_for(op)) is None:
+    if not is_intercepted() or (chain := context.stack.chain_for(op)) is None:
         return kernel()
     return chain.run(_DirectCall(op, plan, values, context, None, kernel, info))  # type: ignore[no-any-return]
 
@@ -289,7 +288,7 @@ def intercept(
 def is_intercepted() -> bool:
     """Whether any interceptor is in force."""
     stack = CONTEXT.get().stack
-    return bool(stack.frames or (PROCESS_WIDE and not stack.is_isolated))
+    return stack.frames != () or (not stack.is_isolated and len(PROCESS_WIDE) > 0)
 
 
 def emit(event: Event) -> None:

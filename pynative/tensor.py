@@ -53,10 +53,9 @@ class ReadKind(enum.Enum):
     PICKLE = enum.auto()
     """As the bytes of a pickle, which ``copy.copy`` and ``copy.deepcopy`` make too."""
 
-    @property
-    def is_export(self) -> bool:
-        """Whether the reader may keep an array over the tensor's memory."""
-        return self in (ReadKind.EXPORT, ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION)
+
+EXPORTS = (ReadKind.EXPORT, ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION)
+"""The reads after which the reader may keep an array over the tensor's memory."""
 
 
 class Hints:
@@ -141,15 +140,12 @@ class Tensor(Hints):
     def _buffer(self, kind: ReadKind, reader: str = "") -> Any:
         """Call ``READ``. Error messages use ``reader`` to say who wants the values."""
         buffer = intercept(READ, (self, kind, reader), lambda: _read(self, kind, reader))
-        if kind.is_export and buffer.flags.writeable and self._spec.device is CPU:
+        if kind in EXPORTS and buffer.flags.writeable and self._spec.device is CPU:
             storage_of(buffer).is_exported = True
         return buffer
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        return self._item(ReadKind.PYTHON)
-
-    def _item(self, kind: ReadKind) -> Any:
         spec = self._spec
         if spec.size != 1:
             raise DispatchValueError(
@@ -157,7 +153,7 @@ class Tensor(Hints):
             )
         if spec.device is CPU and spec.layout is None and not is_intercepted():
             return self._data.item()  # With no view made, which is most of the cost.
-        return self._values(kind).item()
+        return self._values().item()
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
@@ -179,7 +175,8 @@ class Tensor(Hints):
         return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self._item(ReadKind.INTEGER))
+        is_seen = self.size == 1 and is_intercepted()
+        return int(self._values(ReadKind.INTEGER).item() if is_seen else self.item())
 
     def __float__(self) -> float:
         return float(self.item())
@@ -376,7 +373,7 @@ def _named_storage(data: Any, name: str | None) -> Storage:
 
 def _read(x: Tensor, kind: ReadKind, reader: str) -> Any:
     """A tensor's buffer as an ndarray. The pickle of a meta tensor has no buffer."""
-    if kind is ReadKind.PICKLE and x._spec.device is META:
+    if x._spec.device is META and kind is ReadKind.PICKLE:
         return None
     view = BACKENDS[x._spec.device].to_numpy(x._data).view()
     if x._storage is not None:

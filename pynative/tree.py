@@ -14,20 +14,28 @@ from typing import Any
 
 import attrs
 
+_SEQUENCES = (list, tuple)
 
-def tree_map(function: Callable[[Any], Any], tree: Any, *, dicts: bool = False) -> Any:
-    """The same structure in new containers, with ``function(leaf)`` in place of each leaf."""
-    if isinstance(tree, (list, tuple)):
-        members = [tree_map(function, each, dicts=dicts) for each in tree]
+
+def tree_map(function: Callable[[Any], Any], tree: Any, dicts: bool = False, leaf: Any = ()) -> Any:
+    """The same structure in new containers, with ``function(leaf)`` in place of each leaf.
+
+    ``leaf`` may name the class of most leaves, which makes a long list of them faster.
+    """
+    if isinstance(tree, _SEQUENCES):
+        members = [
+            function(each) if isinstance(each, leaf) else tree_map(function, each, dicts, leaf)
+            for each in tree
+        ]
         return members if isinstance(tree, list) else getattr(tree, "_make", tuple)(members)
-    if dicts and _is_mapping(tree):
-        return {key: tree_map(function, each, dicts=True) for key, each in tree.items()}
+    if dicts and hasattr(tree, "items") and isinstance(tree, Mapping):  # The last test is slow.
+        return {key: tree_map(function, each, dicts, leaf) for key, each in tree.items()}
     return None if tree is None else function(tree)
 
 
 def tree_leaves(tree: Any, kind: Any = object) -> Iterator[Any]:
     """The leaves of nested lists and tuples that are instances of ``kind``, in order."""
-    if isinstance(tree, (list, tuple)):
+    if isinstance(tree, _SEQUENCES):
         for each in tree:
             yield from tree_leaves(each, kind)
     elif tree is not None and isinstance(tree, kind):
@@ -36,12 +44,12 @@ def tree_leaves(tree: Any, kind: Any = object) -> Iterator[Any]:
 
 def tree_contains(tree: Any, kind: type) -> bool:
     """Whether a value is a list or a tuple that holds an instance of ``kind``, at any depth."""
-    return isinstance(tree, (list, tuple)) and next(tree_leaves(tree, kind), None) is not None
+    return isinstance(tree, _SEQUENCES) and next(tree_leaves(tree, kind), None) is not None
 
 
 def tree_map_with_path(function: Callable[[Any, str], Any], tree: Any, path: str) -> Any:
     """Nested lists of ``function(leaf, path)``, with paths such as ``tensors[0]``."""
-    if isinstance(tree, (list, tuple)):
+    if isinstance(tree, _SEQUENCES):
         return [tree_map_with_path(function, x, f"{path}[{i}]") for i, x in enumerate(tree)]
     return None if tree is None else function(tree, path)
 
@@ -60,7 +68,7 @@ def leaves_by_path(tree: Any, path: str = "") -> dict[str, Any]:
 
 def leaves_like(template: Any, tree: Any, path: str = "") -> dict[str, Any]:
     """The value of ``tree`` at each path where ``template`` has a leaf, if ``tree`` has one."""
-    if _is_mapping(template) and _is_mapping(tree):
+    if isinstance(template, Mapping) and isinstance(tree, Mapping):
         pairs = [(f"[{key!r}]", each, tree.get(key)) for key, each in template.items()]
     elif isinstance(template, list | tuple) and isinstance(tree, list | tuple):
         if len(template) != len(tree):
@@ -123,7 +131,3 @@ def _attributes_of(value: Any) -> list[Any]:
         if inspect.ismemberdescriptor(each)
     ]
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, x, None) for x in slots)]
-
-
-def _is_mapping(tree: Any) -> bool:
-    return hasattr(tree, "items") and isinstance(tree, Mapping)  # The second test is slow.

@@ -109,8 +109,11 @@ class FlatMemory:
         dtype = gradient_spec(like.spec).dtype
         self._spec = spec_of((self._size,), dtype).with_device(like.spec.device)
         self._node: Node | None = None
-        self.last_write = 0
-        """The tape's count of writes, at the last write into this memory."""
+        self._last_write = 0
+
+    def was_written_after(self, node: Node) -> bool:
+        """Whether a node is older than the last write, and so may be out of date."""
+        return node.order > self._last_write
 
     def write(self, node: Node, target: Placed) -> None:
         """Give the part under ``target`` the value of ``node``."""
@@ -121,6 +124,7 @@ class FlatMemory:
             edges.append((_KEPT, self._node, saved))
             is_unrelated = is_unrelated and self._node.is_unrelated
         self._node = Node(self._spec, edges, node.site, is_unrelated)
+        self._last_write = node.order
 
     def read(self, tensor: Placed, site: CallSite) -> Node:
         """A new node for the current value of a tensor in this memory."""

@@ -1,5 +1,6 @@
 """A backward pass: each rule in reverse order, with broadcasting and casts undone around it."""
 
+import functools
 from collections.abc import Container
 from heapq import heappop, heappush
 from typing import Any
@@ -7,19 +8,18 @@ from typing import Any
 import attrs
 
 from ops.device import Device
-from ops.dtype import HALVES, Kind, Number, float32
+from ops.dtype import HALVES, Number, float32
 from ops.errors import DefinitionError, DispatchError, DispatchTypeError, reworded, shown
 from ops.spec import TensorSpec, shape_text
 from pynative.api import functions
 from pynative.cast_cache import CastCache
-from pynative.context import Context, Frame, current_context, run_in
-from pynative.grad.graph import MultiOutputNode, Node, OutputNode
-from pynative.grad.vjp_plan import VjpEdge
+from pynative.context import Context, current_context, run_in
+from pynative.grad.graph import MultiOutputNode, Node
+from pynative.grad.vjp_plan import OUTPUT, VjpEdge, missing_rule
 from pynative.run_info import OpGradInfo
 from pynative.settings import AutocastPolicy, Settings
 from pynative.tensor import Tensor
 
-_POLICIES = {each: AutocastPolicy(each) for each in HALVES}
 _SHAPES_KEPT = 16
 
 
@@ -41,67 +41,68 @@ class Backward:
     """One pass over a graph. Call ``run`` with ``context`` as the current context."""
 
     def __init__(self, cast_cache: CastCache | None) -> None:
-        self._outer, self._cast_cache, self._cursor = current_context(), cast_cache, _Cursor()
-        self._contexts: dict[object, Context] = {}
+        self._outer, self._cursor = current_context(), _Cursor()
+        self._cast_cache = self._outer.cast_cache or cast_cache
         self.context = self._context_for(None, None)
         self._gradients: dict[Node, Any] = {}
         self._waiting: list[tuple[int, Node]] = []
-        """A heap of the nodes that have a gradient, which gives the latest node first."""
+        """A heap of the nodes whose gradient is still to be passed on, latest node first."""
 
     def _context_for(self, low: Number | None, device: Device | None) -> Context:
         """The default rules, with autocast off unless the rule is a 16-bit product's."""
-        if (low, device) not in self._contexts:
-            policy = None if low is None else _POLICIES[low]
-            settings = Settings(autocast=policy, scope=self._outer.settings.scope, device=device)
-            frame = Frame(None, update=lambda _: settings, cast_cache=self._cast_cache)
-            context = self._contexts[low, device] = self._outer.pushed(frame)
-            context.forward_call = self._cursor.forward_call
-        return self._contexts[low, device]
+        outer = self._outer
+        settings, key = _settings_for(low, outer.settings.scope, device)
+        forward_call = self._cursor.forward_call
+        return Context(settings, outer.key and key, outer.stack, self._cast_cache, forward_call)
 
     def run(
-        self, seeds: list[tuple[Node, Tensor]], wanted: Container[Node], is_last_pass: bool
+        self, seeds: list[tuple[Node | None, Tensor]], wanted: Container[Node], is_last_pass: bool
     ) -> dict[Node, Tensor]:
-        """The gradient of each wanted node that has one."""
-        found: dict[Node, Tensor] = {}
-        for node, seed in seeds:
-            self._add(node, seed)
-        while self._waiting:
-            _, node = heappop(self._waiting)
-            g = self._gradients.pop(node)
+        """The gradient of each wanted node that has one. A sum of 16-bit terms is in float32."""
+        gradients, waiting, cursor = self._gradients, self._waiting, self._cursor
+        for output, seed in seeds:
+            if output is not None:
+                self._add(output, seed)
+        while waiting:
+            node = heappop(waiting)[1]
+            g = gradients[node] if node in wanted else gradients.pop(node)
             if type(node) is MultiOutputNode:
                 g = _with_zeros(g, node.output_specs)
-            elif g._spec is not node.spec:  # It may be a sum in float32.
+            elif g._spec is not node.spec:
                 g = g.astype(node.spec.dtype, copy=False)
-            if node in wanted:
-                found[node] = g
-            if type(node) is OutputNode:
-                self._add_output(node, g)
-            else:
-                self._propagate(node, g)
+            cursor.node = node
+            for edge, parent, saved in node.edges:
+                cursor.edge = edge
+                try:
+                    if edge.settings is None:
+                        result = edge.rule(g, *saved)
+                    else:
+                        result = run_in(self._context_for(*edge.settings), edge.rule, g, *saved)
+                except Exception as error:
+                    raise _with_note(error, edge, node) from error.__cause__
+                if edge.may_be_ready and result._spec is parent.spec:
+                    self._add(parent, result)
+                elif edge is OUTPUT:
+                    self._add_output(parent, saved[0], g)
+                    cursor.edge = parent.edges[0][0]
+                elif edge.is_sequence:
+                    self._add_each(edge, node, parent, result)
+                else:
+                    self._add(parent, _fitted(edge, node, result, parent.spec))
             if is_last_pass:  # The saved tensors are freed now.
                 node.edges = []
-        return found
+        return gradients
 
-    def _propagate(self, node: Node, g: Any) -> None:
-        """Call the rule of each edge, and add its result to the gradient of that edge's input."""
-        for edge, parent, saved in node.edges:
-            self._cursor.edge = edge
-            self._cursor.node = node
-            if edge.rule is None:
-                raise _no_rule(edge, node)
-            try:
-                if edge.low is None and edge.device is None:
-                    result = edge.rule(g, *saved)
-                else:
-                    result = run_in(self._context_for(edge.low, edge.device), edge.rule, g, *saved)
-            except Exception as error:
-                raise _with_note(error, edge, node) from error.__cause__
-            if edge.is_sequence:
-                self._add_each(edge, node, parent, result)
-            elif edge.is_builtin and result._spec is parent.spec and edge.rounded_to is None:
-                self._add(parent, result)
-            else:
-                self._add(parent, _fitted(edge, node, result, parent.spec))
+    def _add(self, node: Node, gradient: Any) -> None:
+        gradients = self._gradients
+        if node not in gradients:
+            gradients[node] = gradient
+            if node.edges:
+                heappush(self._waiting, (node.order, node))
+        elif gradients[node]._spec.dtype in HALVES:
+            gradients[node] = gradients[node].astype(float32) + gradient
+        else:
+            gradients[node] = gradients[node] + gradient
 
     def _add_each(self, edge: VjpEdge, node: Node, parents: list[Any], results: Any) -> None:
         if not isinstance(results, list | tuple) or len(results) != len(parents):
@@ -111,22 +112,18 @@ class Backward:
             if parent is not None:
                 self._add(parent, _fitted(edge, node, result, parent.spec))
 
-    def _add(self, node: Node, gradient: Tensor) -> None:
-        so_far = self._gradients.get(node)
-        if so_far is None:
-            self._gradients[node] = gradient
-            heappush(self._waiting, (node.order, node))
-        elif so_far._spec.dtype in HALVES:
-            self._gradients[node] = so_far.astype(float32) + gradient
-        else:
-            self._gradients[node] = so_far + gradient
-
-    def _add_output(self, node: OutputNode, gradient: Tensor) -> None:
+    def _add_output(self, call: Node, index: int, g: Tensor) -> None:
         """The gradient of a call with several outputs is a dict by the index of the output."""
-        if node.call not in self._gradients:
-            self._gradients[node.call] = {}
-            heappush(self._waiting, (node.call.order, node.call))
-        self._gradients[node.call][node.index] = gradient
+        if call not in self._gradients:
+            self._add(call, {})
+        self._gradients[call][index] = g
+
+
+@functools.lru_cache(maxsize=256)
+def _settings_for(low: Number | None, scope: str, device: Device | None) -> tuple[Settings, str]:
+    policy = None if low is None else AutocastPolicy(low)
+    settings = Settings(autocast=policy, scope=scope, device=device)
+    return settings, settings.key
 
 
 def _with_zeros(given: dict[int, Tensor], specs: list[TensorSpec | None]) -> tuple[Any, ...]:
@@ -150,15 +147,13 @@ def laid_out_as(tensor: Tensor, spec: TensorSpec) -> Tensor:
     return functions.to_format(tensor.to_device(spec.device), spec.format, c0, spec.groups)
 
 
-def _no_rule(edge: VjpEdge, node: Node) -> DispatchError:
-    return DispatchTypeError(
-        f"{edge.op_name}: it has no gradient rule for {edge.arg}, which the call at "
-        f"{node.location} needs.\nGive the op one with grad=, or pass {edge.arg} through "
-        "pn.stop_gradient."
-    )
-
-
 def _with_note(error: Exception, edge: VjpEdge, node: Node) -> Exception:
+    if edge.rule is missing_rule:
+        return DispatchTypeError(
+            f"{edge.op_name}: it has no gradient rule for {edge.arg}, which the call at "
+            f"{node.location} needs.\nGive the op one with grad=, or pass {edge.arg} through "
+            "pn.stop_gradient."
+        )
     note = f"In the gradient of {edge.op_name} for {edge.arg}, called at {node.location}."
     if isinstance(error, DispatchError):
         return reworded(error, after=f"\n{note}")
@@ -176,14 +171,14 @@ def _fitted(edge: VjpEdge, node: Node, gradient: Any, spec: TensorSpec) -> Tenso
     """A rule's result in the shape and the dtype of its input, as the caller gave it."""
     if not isinstance(gradient, Tensor):
         raise _bad_rule(edge, node, f"must give a Tensor, not {shown(gradient)}")
-    if gradient.dtype.category is Kind.COMPLEX and spec.dtype.category is not Kind.COMPLEX:
+    if gradient._spec.dtype.category > spec.dtype.category:  # A complex gradient of a real input.
         gradient = gradient.real
-    if gradient.shape != spec.shape:
+    if gradient._spec.shape != spec.shape:
         gradient = _unbroadcast(edge, node, gradient, spec)
     if edge.rounded_to is not None and gradient.dtype is not edge.rounded_to:
         gradient = gradient.astype(edge.rounded_to)
     # A user's rule may give a tensor that the user holds, so that is copied.
-    is_ready = edge.is_builtin and gradient.dtype is spec.dtype
+    is_ready = edge.is_builtin and gradient._spec.dtype is spec.dtype
     return gradient if is_ready else gradient.astype(spec.dtype)  # type: ignore[no-any-return]
 
 
@@ -199,7 +194,9 @@ def _unbroadcast(edge: VjpEdge, node: Node, gradient: Tensor, spec: Any) -> Tens
         gradient = functions.sum(gradient, axis=axes)
     elif axes:  # The input was never in 16 bits, so its sum need not fit them.
         gradient = functions.sum(gradient, axis=axes, dtype=spec.dtype)
-    return gradient if gradient.shape == spec.shape else functions.reshape(gradient, spec.shape)
+    return (
+        gradient if gradient._spec.shape == spec.shape else functions.reshape(gradient, spec.shape)
+    )
 
 
 def _repeated_axes(edge: VjpEdge, node: Node, gradient: Tensor, spec: Any) -> tuple[int, ...]:

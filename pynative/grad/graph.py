@@ -1,12 +1,13 @@
 """The graph of a forward pass. A node points only to its inputs, so a result owns its graph."""
 
 import itertools
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from ops.dtype import FLOAT8, float32
 from ops.spec import TensorSpec, spec_of
-from pynative.grad.vjp_plan import VjpEdge
+from pynative.grad.vjp_plan import OUTPUT, VjpEdge
 from pynative.run_info import Location
 from pynative.tree import tree_leaves
 
@@ -27,7 +28,10 @@ def gradient_spec(spec: TensorSpec) -> TensorSpec:
 class Node:
     """One value that depends on what is being differentiated. It does not hold its tensor."""
 
-    __slots__ = ("__weakref__", "edges", "is_unrelated", "order", "site", "spec")
+    __slots__ = ("__weakref__", "edges", "is_unrelated", "order", "site", "spec", "tensor")
+
+    tensor: weakref.ref[Any]
+    """A weak reference, which takes the node out of the tape's table when its tensor dies."""
 
     def __init__(
         self, spec: TensorSpec, edges: list[Edge], site: CallSite, is_unrelated: bool = False
@@ -41,32 +45,22 @@ class Node:
         """A later node has a smaller number, so the backward pass goes in ascending order."""
 
     @property
+    def op_name(self) -> str:
+        """The op that made the value."""
+        edge, parent, _ = self.edges[0]
+        return parent.op_name if edge is OUTPUT else edge.op_name
+
+    @property
     def location(self) -> Location:
         """The line of the call that made the value."""
         return Location(*self.site[1:])
 
-    @property
-    def parents(self) -> list["Node"]:
-        """The nodes that the gradient flows to."""
-        return parents_in(self.edges)
-
 
 class MultiOutputNode(Node):
-    """A call with several outputs, each of which has an ``OutputNode``."""
+    """A call with several outputs. Each output has a node of its own, with an edge to this one."""
 
     output_specs: list[TensorSpec | None]
     """The spec of each output's gradient. None for an output that is no float."""
-
-
-class OutputNode(Node):
-    """One of the several outputs of a call."""
-
-    call: MultiOutputNode
-    index: int
-
-    @property
-    def parents(self) -> list[Node]:
-        return [self.call]
 
 
 def parents_in(edges: list[Edge]) -> list[Node]:
@@ -80,5 +74,5 @@ def reachable_from(nodes: Iterable[Node]) -> list[Node]:
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += node.parents
+            waiting += parents_in(node.edges)
     return sorted(found, key=lambda node: -node.order)

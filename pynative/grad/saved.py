@@ -6,7 +6,7 @@ by NumPy or another library, so it copies memory that such code can reach as soo
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ops.casting import Array
 from ops.device import CPU
 from pynative.context import intercept, is_intercepted
 from pynative.grad.graph import Edge, Node, reachable_from
+from pynative.grad.vjp_plan import VjpEdge
 from pynative.storage import Storage, is_shared, storage_of, view_of
 from pynative.tensor import COPY, Tensor, wrap
 from pynative.tree import tree_leaves, tree_map
@@ -53,30 +54,45 @@ class SavedTensors:
 
     def __init__(self, live_nodes: Callable[[], list[Node]]) -> None:
         self._live_nodes = live_nodes
-        self._index: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Node]] | None = None
+        self.index: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Node]] | None = None
         """The nodes that saved part of each storage. It is None until the first write."""
         self._snapshots: weakref.WeakValueDictionary[object, Array] | None = None
         self._lock = threading.RLock()
 
-    def save_input(self, value: Any) -> Any:
-        """An input as it is, with a copy of any tensor that outside code can write."""
-        if not isinstance(value, Tensor):
-            return tree_map(self.save_input, value) if type(value) is tuple else value
-        data = value._data
-        if value._storage is not None or not is_shared(data):
-            return value
-        if value._spec.device is not CPU:
-            return value.copy()
-        return as_copy_of(value, data.copy("K") if data.nbytes <= _SMALL else self._large(data))
+    def save(self, edge: VjpEdge, values: Sequence[Any], result: Any) -> list[Any]:
+        """The values that an edge's rule needs of a call."""
+        saved = [*edge.constants]
+        for index, position, normalize in edge.saved_arguments:
+            value = values[position]
+            if normalize is not None:
+                value = normalize(value)
+                value = tree_map(self._protected, value) if type(value) is tuple else value
+            elif isinstance(value, Tensor) and value._storage is None and is_shared(value._data):
+                value = self._snapshot(value)
+            saved[index] = value
+        if edge.saved_result is not None:
+            saved[edge.saved_result] = self._alias(result)
+        return saved
 
-    def save_output(self, value: Any) -> Any:
-        """An alias of a result. A node that held its own tensor would never be freed."""
-        if isinstance(value, Tensor):
-            if value._storage is None and is_shared(value._data):
-                return self.save_input(value)
-            return as_copy_of(value, value._data, value._storage)
-        outputs = tuple(value) if isinstance(value, list) else value  # A list may be changed.
-        return tree_map(self.save_output, outputs) if isinstance(outputs, tuple) else outputs
+    def _protected(self, value: Any) -> Any:
+        """A value as it is, or a copy if it is a tensor that outside code can write."""
+        is_at_risk = isinstance(value, Tensor) and value._storage is None and is_shared(value._data)
+        return self._snapshot(value) if is_at_risk else value
+
+    def _alias(self, result: Any) -> Any:
+        """Another Tensor for each output. A node that held its own tensor would never be freed."""
+        if not isinstance(result, Tensor):
+            outputs = tuple(result) if isinstance(result, list) else result  # A list may change.
+            return tree_map(self._alias, outputs) if isinstance(outputs, tuple) else outputs
+        if result._storage is None and is_shared(result._data):
+            return self._snapshot(result)
+        return as_copy_of(result, result._data, result._storage)
+
+    def _snapshot(self, tensor: Tensor) -> Tensor:
+        if tensor._spec.device is not CPU:
+            return tensor.copy()
+        data = tensor._data
+        return as_copy_of(tensor, data.copy("K") if data.nbytes <= _SMALL else self._large(data))
 
     def _large(self, data: Array) -> Array:
         """A copy that all uses share while the values stay the same. A broadcast stays compact."""
@@ -91,18 +107,18 @@ class SavedTensors:
 
     def add(self, node: Node) -> None:
         """Enter a new node in the index, if there is one yet."""
-        if self._index is not None:
+        if self.index is not None:
             with self._lock:
                 for each in saved_tensors(node.edges):
-                    self._index.setdefault(storage_of(each._data), weakref.WeakSet()).add(node)
+                    self.index.setdefault(storage_of(each._data), weakref.WeakSet()).add(node)
 
     def copy_before_write(self, storage: Storage, running: list[Edge]) -> None:
         """Copy what the nodes, and the edges of the running call, have saved of a storage."""
         with self._lock:
-            if self._index is None:
-                self._index = weakref.WeakKeyDictionary()
+            if self.index is None:
+                self.index = weakref.WeakKeyDictionary()
                 for node in reachable_from(self._live_nodes()):
                     self.add(node)
-            nodes = sorted(self._index.pop(storage, ()), key=lambda node: -node.order)
+            nodes = sorted(self.index.pop(storage, ()), key=lambda node: -node.order)
             edges = [edge for node in nodes for edge in node.edges] + running
             copy_saved(edges, lambda each: storage_of(each._data) is storage)

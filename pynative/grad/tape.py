@@ -6,7 +6,7 @@ from threading import get_ident
 from typing import Any
 
 from ops.device import CPU
-from ops.dtype import Kind
+from ops.dtype import FLOATS, complex64, complex128
 from ops.errors import DispatchTypeError, DispatchValueError
 from ops.op_def import AnyOp
 from pynative.backend.buffer_ref import BufferRef
@@ -17,19 +17,18 @@ from pynative.grad.graph import (
     Edge,
     MultiOutputNode,
     Node,
-    OutputNode,
     gradient_spec,
     parents_in,
 )
 from pynative.grad.saved import SavedTensors
 from pynative.grad.tracker import Tracker
-from pynative.grad.vjp_plan import VJP_PLANS, VjpEdge, VjpPlan, make_vjp_plan
+from pynative.grad.vjp_plan import OUTPUT, VJP_PLANS, VjpEdge, VjpPlan, make_vjp_plan
 from pynative.plan import written_in
 from pynative.storage import same_storage, storage_of
-from pynative.tensor import READ, ReadKind, Tensor
+from pynative.tensor import EXPORTS, READ, ReadKind, Tensor
 from pynative.tree import tree_leaves
 
-_FLOAT = Kind.FLOAT
+_FLOATS = frozenset([*FLOATS, complex64, complex128])
 _COPY = VjpEdge("Tensor", "data", lambda g: g)
 _LOSES_GRADIENT = (ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION, ReadKind.PICKLE)
 
@@ -43,7 +42,6 @@ class Tape(Interceptor):
         self.tracker = Tracker()
         self._saved = SavedTensors(self.tracker.live_nodes)
         self._thread = get_ident()
-        self._is_closed = False
         self._users_globals: object = None
         """The globals of the last frame that was found to be the user's."""
 
@@ -51,12 +49,11 @@ class Tape(Interceptor):
         return True
 
     def call(self, call: Call, proceed: Proceed) -> Any:
-        plan, op = call.plan, call.op
-        if self._is_closed:  # An asyncio task has outlived the function.
-            return proceed(call)
-        if plan is None:
-            return self._read(call, proceed) if op is READ else self._copy(call, proceed)
-        vjp = VJP_PLANS.get(plan) or make_vjp_plan(plan)
+        vjp = VJP_PLANS.get(id(call.plan))
+        if vjp is None:
+            if call.plan is None:
+                return self._read(call, proceed) if call.op is READ else self._copy(call, proceed)
+            vjp = make_vjp_plan(call.plan)
         for position, name in vjp.attributes:
             if isinstance(call.values[position], Tensor):
                 self._check_is_constant(call, call.values[position], f"{name} is an attribute, and")
@@ -64,19 +61,21 @@ class Tape(Interceptor):
             return self._write(call, proceed, vjp)
 
         result = proceed(call)
-        viewed = call.values[op.input_positions[0]] if op.view else None
-        if not op.tags.memory_safe:
+        viewed = None if vjp.viewed is None else call.values[vjp.viewed]
+        if vjp.kernel_may_keep_result:
             _note_kernel_may_keep(result, viewed)
         edges = self._edges(call, vjp, result)
         if not edges:
-            self._note_constants(op, result, viewed)
+            self._note_constants(call.op, result, viewed)
         elif type(result) is not Tensor:
             self._add_several(call, edges, result, viewed)
-        elif result is not viewed and result._spec.dtype.category >= _FLOAT:
-            is_unrelated = get_ident() != self._thread and self._is_unrelated(call, edges)
-            node = Node(result._spec, edges, self._site_of(call), is_unrelated)
+        elif result is not viewed and result._spec.dtype in _FLOATS:
+            node = Node(result._spec, edges, self._site_of(call))
+            if get_ident() != self._thread:
+                node.is_unrelated = self._is_unrelated(call, edges)
             self.tracker.set(result, node, viewed)
-            self._saved.add(node)
+            if self._saved.index is not None:
+                self._saved.add(node)
         return result
 
     def _site_of(self, call: Call) -> CallSite:
@@ -88,22 +87,14 @@ class Tape(Interceptor):
 
     def _edges(self, call: Call, vjp: VjpPlan, result: Any) -> list[Edge]:
         """An edge for each input that a gradient flows to, with the values that its rule needs."""
-        values = call.values
+        values, find = call.values, self.tracker.find
         edges: list[Edge] = []
         for edge in vjp.edges:
             value = values[edge.position]
-            parent = self._find_each(value) if edge.is_sequence else self.tracker.find(value)
-            if parent is None:
-                continue
-            saved = edge.constants
-            if edge.saved_arguments or edge.saved_result is not None:
-                saved = [*saved]
-                for index, position, normalize in edge.saved_arguments:
-                    value = normalize(values[position]) if normalize else values[position]
-                    saved[index] = self._saved.save_input(value)
-                if edge.saved_result is not None:
-                    saved[edge.saved_result] = self._saved.save_output(result)
-            edges.append((edge, parent, saved))
+            parent = self._find_each(value) if edge.is_sequence else find(value)
+            if parent is not None:
+                saved = self._saved.save(edge, values, result) if edge.constants else edge.constants
+                edges.append((edge, parent, saved))
         return edges
 
     def _find_each(self, members: Sequence[Any]) -> list[Node | None] | None:
@@ -118,8 +109,7 @@ class Tape(Interceptor):
         whole.output_specs = [gradient_spec(x.spec) if _is_float(x) else None for x in result]
         for index, output in enumerate(result):
             if _is_float(output):
-                node = OutputNode(output.spec, [], site, is_unrelated)
-                node.call, node.index = whole, index
+                node = Node(output.spec, [(OUTPUT, whole, [index])], site, is_unrelated)
                 self.tracker.set(output, node, viewed)
         self._saved.add(whole)
 
@@ -151,7 +141,7 @@ class Tape(Interceptor):
         tensor, kind, reader = call.values
         if kind in _LOSES_GRADIENT:
             self._check_is_constant(call, tensor, reader)
-        if not kind.is_export:
+        if kind not in EXPORTS:
             return proceed(call)
         if self.follows(tensor, call):
             copy = proceed(call).copy()
@@ -193,7 +183,7 @@ class Tape(Interceptor):
         differentiated = self._differentiated_targets(call, targets, edges)
         has_other_outputs = call.plan.out_type is not None and not op.view
         if len(targets) > 1 or has_other_outputs:  # No rule could say which gradient it gets.
-            edges = [(VjpEdge(op.name, edge.arg, None), parent, []) for edge, parent, _ in edges]
+            edges = [(VjpEdge(op.name, edge.arg), parent, []) for edge, parent, _ in edges]
         for each in targets:
             self._saved.copy_before_write(storage_of(each._data), edges)
 
@@ -235,14 +225,9 @@ class Tape(Interceptor):
                 )
         return floats
 
-    def close(self) -> None:
-        """Stop recording. The graph lives on in the nodes that the caller holds."""
-        self._is_closed = True
-        self.tracker.clear()
-
 
 def _is_float(tensor: Tensor) -> bool:
-    return tensor._spec.dtype.category >= _FLOAT
+    return tensor._spec.dtype in _FLOATS
 
 
 def _note_kernel_may_keep(result: Any, viewed: Any) -> None:

@@ -15,67 +15,63 @@ from pynative.grad.graph import CallSite, Node
 from pynative.storage import Storage, find_storage, import_of, same_storage, storage_of, weak_key
 from pynative.tensor import Tensor
 
-Base = tuple[Node, Any, TensorSpec]
+Base = tuple[Node | None, Any, TensorSpec]
 """The node, the data and the spec of the first tensor in a chain of views."""
 
 
-Tracked = tuple[Node, int, Base | None, weakref.ref[Tensor]]
-"""A tensor's node, the count of writes when it had that value, its base, and the tensor."""
-
-_UNTRACKED = (None, 0, None, None)
+_NO_SITE = ("", "", 0)
 
 
 class Tracker:
     """Finds nodes by tensor, and by storage where memory is shared. It keeps no tensor alive."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, Tracked] = {}
-        self._sources: dict[Storage, list[Tensor]] = {}
-        """The arguments and the weights that are differentiated."""
-        self._weights: dict[Storage, list[tuple[Tensor, Node]]] = {}
-        self._writes = 0
+        self._nodes: dict[int, Node] = {}
+        """By the ``id`` of each live tensor."""
+        self._bases: dict[int, tuple[Base, weakref.ref[Tensor]]] = {}
+        """By the ``id`` of each live view."""
+        self._sources: dict[Storage, list[tuple[Tensor, Node]]] = {}
+        """The arguments and the weights that are differentiated, which this table keeps alive."""
         self._written: weakref.WeakKeyDictionary[Storage, FlatMemory] | None = None
         self._made: weakref.WeakSet[Storage] | None = None
         """The memory of the constants that the function made."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
+        node = self._nodes.setdefault(id(tensor), Node(tensor._spec, [], _NO_SITE, is_weight))
         storage = tensor._storage or storage_of(tensor._data)
-        self._sources.setdefault(storage, []).append(tensor)
-        if known := self._by_id.get(id(tensor)):
-            return known[0]
-        node = Node(tensor._spec, [], ("", "", 0), is_unrelated=is_weight)
-        self.set(tensor, node)
-        if is_weight:
-            self._weights.setdefault(storage, []).append((tensor, node))
+        self._sources.setdefault(storage, []).append((tensor, node))
         return node
 
     def set(self, tensor: Tensor, node: Node, viewed: Any = None) -> None:
         """Say that a tensor has the value of a node. It may be a view of the tensor ``viewed``."""
-        base = None
-        if viewed is not None and id(viewed) in self._by_id:
-            viewed_node, _, viewed_base, _ = self._by_id[id(viewed)]
-            if same_storage(tensor._data, viewed._data):
-                base = viewed_base or (viewed_node, viewed._data, viewed._spec)
-        self._by_id[id(tensor)] = node, self._writes, base, weak_key(tensor, self._by_id)
+        node.tensor = weak_key(tensor, self._nodes)
+        self._nodes[id(tensor)] = node
+        if viewed is not None and same_storage(tensor._data, viewed._data):
+            self._bases[id(tensor)] = self._base_of(viewed), weak_key(tensor, self._bases)
+
+    def _base_of(self, tensor: Tensor) -> Base:
+        if id(tensor) in self._bases:
+            return self._bases[id(tensor)][0]
+        return self._nodes.get(id(tensor)), tensor._data, tensor._spec
 
     def find(self, tensor: Tensor) -> Node | None:
         """The node of a tensor's current value. None for a constant."""
-        node, writes, _, _ = self._by_id.get(id(tensor), _UNTRACKED)
-        if self._written is None and (node is not None or not self._weights):
+        node = self._nodes.get(id(tensor))
+        if node is not None and self._written is None:
             return node
         storage = find_storage(tensor._data)
         if storage is not None and tensor._spec.dtype.category >= Kind.FLOAT:
             memory = None if self._written is None else self._written.get(storage)
-            if memory is not None and writes < memory.last_write:
+            if memory is not None and (node is None or memory.was_written_after(node)):
                 return self._read(memory, tensor, _placed_on_cpu(tensor._data, tensor._spec))
-            if node is None and storage in self._weights:
-                return self._find_in_weights(tensor, self._weights[storage])
+            if node is None and storage in self._sources:
+                return self._find_in_weights(tensor, self._sources[storage])
         return node
 
-    def _find_in_weights(self, view: Tensor, weights: list[tuple[Tensor, Node]]) -> Node | None:
+    def _find_in_weights(self, view: Tensor, sources: list[tuple[Tensor, Node]]) -> Node | None:
         """The node for a view that was made before the function, such as a tied output layer."""
-        weights = [(weight, node) for weight, node in weights if _is_view_of(view, weight)]
+        weights = [(x, node) for x, node in sources if node.is_unrelated and _is_view_of(view, x)]
         if not weights or (of_view := placed(view._data, view._spec)) is None:
             return None
         parts = [(part, node) for x, node in weights if (part := placed(x._data, x._spec))]
@@ -94,29 +90,23 @@ class Tracker:
 
     def write(self, target: Tensor, node: Node) -> None:
         """Say that a write has given a tensor, and so all of its views, the value of a node."""
-        old, _, base, _ = self._by_id.get(id(target), _UNTRACKED)
-        self._writes += 1
+        old, data, spec = self._base_of(target)
         self.set(target, node)
         if target.device is not CPU:  # Elsewhere, a tensor that is written has no live view.
             return
         if self._written is None:
             self._written = weakref.WeakKeyDictionary()
-        storage, position = storage_of(target._data), _placed_on_cpu(target._data, target._spec)
-        memory = self._written.get(storage)
-        if memory is None:
-            whole = position
-            if base is not None:
-                old, data, spec = base
-                whole = _placed_on_cpu(data, spec)
-            memory = self._written[storage] = FlatMemory(0, storage.nbytes, like=whole)
+        storage = storage_of(data)
+        if storage not in self._written:
+            base = _placed_on_cpu(data, spec)
+            self._written[storage] = FlatMemory(0, storage.nbytes, like=base)
             if old is not None:
-                memory.write(old, whole)
-        memory.write(node, position)
-        memory.last_write = self._writes
+                self._written[storage].write(old, base)
+        self._written[storage].write(node, _placed_on_cpu(target._data, target._spec))
 
     def live_nodes(self) -> list[Node]:
         """The nodes of the tensors that are alive."""
-        return [node for node, *_ in list(self._by_id.values())]
+        return list(self._nodes.values())
 
     def note_constant(self, tensor: Tensor) -> None:
         """Note that the function made a constant's memory, and so may write gradients into it."""
@@ -127,13 +117,13 @@ class Tracker:
 
     def is_source(self, tensor: Tensor) -> bool:
         """Whether a tensor shares memory with an argument or a weight that is differentiated."""
-        storage = storage_of(tensor._data)
+        data, storage = tensor._data, storage_of(tensor._data)
         if tensor.device is not CPU:
             return storage in self._sources
         sources = self._sources.get(storage, [])
         if storage.owner.base is not None:  # Several arrays may be made over one foreign buffer.
             sources = [each for group in self._sources.values() for each in group]
-        return any(x.device is CPU and np.may_share_memory(x._data, tensor._data) for x in sources)
+        return any(x.device is CPU and np.may_share_memory(x._data, data) for x, _ in sources)
 
     def is_made_here(self, tensor: Tensor) -> bool:
         """Whether the function made a tensor's memory."""
@@ -144,8 +134,9 @@ class Tracker:
 
     def clear(self) -> None:
         """Forget every tensor."""
-        self._by_id.clear()
-        self._sources, self._weights, self._written, self._made = {}, {}, None, None
+        self._nodes.clear()
+        self._bases.clear()
+        self._sources, self._written, self._made = {}, None, None
 
 
 def _placed_on_cpu(data: Any, spec: TensorSpec) -> Placed:

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from ops.attributes import check_for
 from ops.device import CPU
-from ops.dtype import FLOAT8, Kind
+from ops.dtype import DTYPES, FLOAT8, Kind
 from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, errors_of, shown
 from pynative.api.functions import asarray, ones_like
 from pynative.call_site import caller
@@ -23,6 +23,8 @@ from pynative.scopes.base import Scope
 from pynative.storage import Storage, owner_of
 from pynative.tensor import Tensor
 from pynative.tree import leaves_by_path, leaves_like, tree_map
+
+_DIFFERENTIABLE = {each for each in DTYPES if each.category >= Kind.FLOAT and each not in FLOAT8}
 
 Positions = int | tuple[int, ...] | None
 _check_positions, _check_bool = check_for(Positions), check_for(bool)
@@ -61,7 +63,7 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     """
     _check_function("vjp", fn)
     run = _Run("vjp", _as_tree(weights), cast_cache=None)
-    out = run.forward(fn, args, {}, tuple(range(len(args))), lambda result: result)
+    out = run.forward(fn, args, {}, tuple(range(len(args))), run.tensors_in)
     nodes = reachable_from(node for _, node in run.outputs.values() if node is not None)
     edges = [edge for node in nodes for edge in node.edges]
     copy_saved(edges, lambda each: each._storage is None)  # The caller may write them meanwhile.
@@ -103,7 +105,9 @@ def _differentiated(
         cast_cache = CastCache()
         run = _Run(tool, weights, cast_cache)
         try:
-            value = run.forward(fn, args, kwargs, positions, run.loss_in(has_aux))
+            value = run.forward(
+                fn, args, kwargs, positions, functools.partial(run.loss_in, has_aux)
+            )
             _check_unwritten(tool, run.versions)
             ((loss, node),) = run.outputs.values()
             seed = ones_like(loss)
@@ -162,7 +166,7 @@ class _Run(Scope[None]):
         # A worker thread inherits no context, and a gradient through its ops must not be lost.
         frame.interceptor, frame.is_process_wide = self._tape, True
         frame.cast_cache = self._cast_cache
-        frame.cleanups.append(self._tape.close)
+        frame.cleanups.append(self._tape.tracker.clear)
 
     def forward(
         self,
@@ -170,35 +174,30 @@ class _Run(Scope[None]):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         positions: tuple[int, ...],
-        outputs_of: Callable[[Any], Any],
+        outputs_of: Callable[[Any], dict[str, Tensor]],
     ) -> Any:
-        """Call ``fn``, and find the nodes of ``outputs_of`` its result."""
+        """Call ``fn``, and find the node of each tensor that ``outputs_of(result)`` gives."""
         find, given = self._tape.tracker.find, list(args)
-        of_weights = tree_map(self._watch_weight, self._weights, dicts=True)
+        of_weights = tree_map(self._watch_weight, self._weights, dicts=True, leaf=Tensor)
         for position in positions:
             if not -len(args) <= position < len(args):
                 raise self._error(f"grad_position has {position}, but {len(args)} arguments came")
             if given[position] is args[position]:
                 self._trees[f"argument {position}"] = args[position]
                 given[position] = tree_map(self._watch_argument, args[position], dicts=True)
-        of_args = tuple(tree_map(find, given[each], dicts=True) for each in positions)
-        self._nodes = of_args, of_weights
+        self._nodes = [tree_map(find, given[each], dicts=True) for each in positions], of_weights
         with self:
             result = fn(*given, **kwargs)
-            outputs = outputs_of(result)
-            self._structure = tree_map(type, outputs, dicts=True)
-            for path, leaf in leaves_by_path(outputs).items():
-                if not isinstance(leaf, Tensor):
-                    raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
-                self.outputs[path] = leaf, find(leaf)
+            for path, output in outputs_of(result).items():
+                self.outputs[path] = output, find(output)
         return result
 
     def _watch_weight(self, weight: Any) -> Node:
-        if not isinstance(weight, Tensor) or not _has_gradient(weight):
+        if not isinstance(weight, Tensor) or weight._spec.dtype not in _DIFFERENTIABLE:
             raise self._not_floating(weight, weight)
-        if weight._storage is not None:
-            self.versions[weight._storage] = weight._storage.version
-        node = self._tape.tracker.watch(weight, is_weight=True)
+        if storage := weight._storage:
+            self.versions[storage] = storage.version
+        node = self._tape.tracker.watch(weight, True)
         self.sources[node] = weight
         return node
 
@@ -208,7 +207,7 @@ class _Run(Scope[None]):
             tensor = value if isinstance(value, Tensor) else asarray(value)
         except DispatchError:
             raise self._not_floating(value, value) from None
-        if not _has_gradient(tensor):
+        if tensor.dtype not in _DIFFERENTIABLE:
             raise self._not_floating(value, tensor)
         alias = as_copy_of(tensor, tensor._data, tensor._storage)
         if self._weights is not None:  # The argument may be a weight too.
@@ -227,25 +226,29 @@ class _Run(Scope[None]):
             return self._error(f"{path} is {read.spec}, and only floats have gradients")
         return self._error(f"{path} must be a tensor of floats, not {shown(leaf)}")
 
-    def loss_in(self, has_aux: bool) -> Callable[[Any], Tensor]:
-        """The function that checks ``fn``'s result, and gives the scalar in it."""
+    def loss_in(self, has_aux: bool, result: Any) -> dict[str, Tensor]:
+        """The scalar in ``fn``'s result, as its only output."""
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise self._error(f"with has_aux, fn must return (loss, aux), not {shown(result)}")
+        loss = result[0] if has_aux else result
+        if not isinstance(loss, Tensor):
+            hint = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
+            raise self._error(f"fn's result must be a Tensor, not {shown(loss)}", hint)
+        if loss.shape or loss.dtype.category is not Kind.FLOAT:
+            node, made = self._tape.tracker.find(loss), ""
+            if node is not None and node.edges:
+                made = f" from {node.op_name} at {node.location}"
+            problem = f"fn's result must be a real scalar, not the {loss.spec}{made}"
+            raise self._error(problem, " Reduce it first, or use pn.vjp.")
+        return {"": loss}
 
-        def loss_of(result: Any) -> Tensor:
-            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-                raise self._error(f"with has_aux, fn must return (loss, aux), not {shown(result)}")
-            loss = result[0] if has_aux else result
-            if not isinstance(loss, Tensor):
-                hint = " To return more, pass has_aux=True." if isinstance(loss, tuple) else ""
-                raise self._error(f"fn's result must be a Tensor, not {shown(loss)}", hint)
-            if loss.shape or loss.dtype.category is not Kind.FLOAT:
-                node, made = self._tape.tracker.find(loss), ""
-                if node is not None and node.edges:
-                    made = f" from {node.edges[0][0].op_name} at {node.location}"
-                problem = f"fn's result must be a real scalar, not the {loss.spec}{made}"
-                raise self._error(problem, " Reduce it first, or use pn.vjp.")
-            return loss
-
-        return loss_of
+    def tensors_in(self, result: Any) -> dict[str, Tensor]:
+        """Every leaf of ``fn``'s result, by its path."""
+        self._structure, leaves = tree_map(type, result, dicts=True), leaves_by_path(result)
+        for path, leaf in leaves.items():
+            if not isinstance(leaf, Tensor):
+                raise self._error(f"fn's result{path} must be a Tensor, not {shown(leaf)}")
+        return leaves
 
     def seeds_from(self, gradient: Any) -> list[tuple[Node | None, Tensor]]:
         """Pair the caller's gradient of the result with the result's nodes."""
@@ -268,47 +271,40 @@ class _Run(Scope[None]):
         if is_intercepted():
             emit(BackwardBegins([seed for _, seed in seeds]))
         backward = Backward(self._cast_cache)
-        followed = [(node, seed) for node, seed in seeds if node is not None]
-        owners: set[int] = set()
-        results: list[tuple[Node, Tensor]] = []
-
-        def gradient_for(node: Node, found: dict[Node, Tensor]) -> Tensor:
-            gradient = _owned(found[node], owners) if node in found else zeros_for(node.spec)
-            if gradient._spec is not node.spec:
-                gradient = laid_out_as(gradient, node.spec)
-            results.append((node, gradient))
-            return gradient
-
-        def run() -> Any:
-            found = backward.run(followed, self.sources, is_last_pass)
-            return tree_map(lambda node: gradient_for(node, found), self._nodes, dicts=True)
-
-        gradients = run_in(backward.context, run)
+        of_args, of_weights = run_in(
+            backward.context, self._gradients, backward, seeds, is_last_pass
+        )
         if is_intercepted():
             layers: dict[object, list[Tensor]] = {}
-            for node, gradient in results:
-                layers.setdefault(_layer_of(self.sources[node]), []).append(gradient)
+            nodes = leaves_by_path(self._nodes)
+            for path, gradient in leaves_by_path((of_args, of_weights)).items():
+                layers.setdefault(_layer_of(self.sources[nodes[path]]), []).append(gradient)
             emit(BackwardEnds(list(layers.values())))
-        return gradients
+        return tuple(of_args), of_weights
+
+    def _gradients(self, backward: Backward, seeds: Any, is_last_pass: bool) -> Any:
+        found = backward.run(seeds, self.sources, is_last_pass)
+        finish = functools.partial(_finished, found, set())
+        return tree_map(finish, self._nodes, dicts=True, leaf=Node)
 
     def _error(self, problem: str, hint: str = "") -> DispatchError:
         return DispatchTypeError(f"{self._tool}: {problem}, at {caller()}.{hint}")
 
 
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor._spec.dtype.category >= Kind.FLOAT and tensor._spec.dtype not in FLOAT8
-
-
-def _owned(gradient: Tensor, owners: set[int]) -> Tensor:
-    """The gradient if it fills writable memory that no other gradient has, and else a copy."""
-    data = gradient._data
-    if gradient._spec.device is not CPU:
-        return gradient.copy()
-    owner = owner_of(data)
-    if id(owner) in owners or owner.nbytes != data.nbytes or not data.flags.writeable:
-        return gradient.copy()
-    owners.add(id(owner))
-    return gradient
+def _finished(found: dict[Node, Tensor], owners: set[int], node: Node) -> Tensor:
+    """A gradient with the spec of its input, in writable memory that no other gradient shares."""
+    gradient, spec = found.get(node), node.spec
+    if gradient is None:
+        return laid_out_as(zeros_for(spec), spec)
+    if gradient._spec is not spec:
+        gradient = laid_out_as(gradient.astype(spec.dtype, copy=False), spec)
+    if spec.device is CPU:
+        data = gradient._data
+        owner = data if data.base is None else owner_of(data)
+        if id(owner) not in owners and owner.nbytes == data.nbytes and data.flags.writeable:
+            owners.add(id(owner))
+            return gradient
+    return laid_out_as(gradient.copy(), spec)
 
 
 def _layer_of(source: Tensor) -> object:

@@ -5,7 +5,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 
@@ -20,9 +20,15 @@ from pynative.api.methods import namespace
 from pynative.backend.inputs import unchanged
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.plan import OperandCasts, Plan, index_parts
+from pynative.storage import weak_key
 from pynative.tree import tree_map
 
 Convert = Callable[[Any], Any]
+
+
+def missing_rule(g: Any) -> NoReturn:
+    """Stands for a rule that the op lacks. The backward pass words the error."""
+    raise NotImplementedError
 
 
 @attrs.define(eq=False)
@@ -31,8 +37,8 @@ class VjpEdge:
 
     op_name: str
     arg: str
-    rule: Callable[..., Any] | None
-    """Called with the gradient and the saved values. None if the op has no rule."""
+    rule: Callable[..., Any] = missing_rule
+    """Called with the gradient and the saved values."""
     position: int = 0
     """The input's position among the call's values."""
     is_sequence: bool = False
@@ -47,14 +53,19 @@ class VjpEdge:
     saved_result: int | None = None
     """The index of the result in ``constants``, if the rule needs the result."""
 
-    low: Number | None = None
-    """For a product in 16 bits, that dtype. The rule then runs under autocast."""
+    settings: tuple[Number | None, Device | None] | None = None
+    """The autocast dtype and the default device for the rule, if it needs either. The rule of a
+    16-bit product runs under autocast, and a rule creates its tensors on the call's device."""
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
-    device: Device | None = None
-    """The call's device, if not the CPU. The tensors that the rule creates are made there."""
+    may_be_ready: bool = False
+    """Whether a result of the rule that has the input's spec needs no check, cast or copy."""
     summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
     """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
+
+
+OUTPUT = VjpEdge("an output", "result", lambda g, index: g)
+"""The edge from one output to its call with several outputs. The output's index is saved."""
 
 
 @attrs.frozen
@@ -64,11 +75,16 @@ class VjpPlan:
     edges: tuple[VjpEdge, ...]
     """One for each floating input whose rule is not None."""
     writes: bool
+    kernel_may_keep_result: bool
+    viewed: int | None
+    """The position of the input that the result may be a view of."""
     attributes: tuple[tuple[int, str], ...]
     """The position and the name of each attribute. A caller may pass a tensor there."""
+    plan: weakref.ref[Plan]
 
 
-VJP_PLANS: weakref.WeakKeyDictionary[Plan, VjpPlan] = weakref.WeakKeyDictionary()
+VJP_PLANS: dict[int, VjpPlan] = {}
+"""By the ``id`` of each live plan that has run under a tape."""
 
 
 def make_vjp_plan(plan: Plan) -> VjpPlan:
@@ -81,7 +97,10 @@ def make_vjp_plan(plan: Plan) -> VjpPlan:
         if has_gradient and any(map(_is_floating_tensor, members)):
             edges.append(_edge(plan, position, arg))
     attributes = tuple((i, arg.name) for i, arg in enumerate(op.args) if not arg.input)
-    return VJP_PLANS.setdefault(plan, VjpPlan(tuple(edges), op.writes, attributes))
+    viewed = op.input_positions[0] if op.view else None
+    may_keep, reference = not op.tags.memory_safe, weak_key(plan, VJP_PLANS)
+    vjp = VjpPlan(tuple(edges), op.writes, may_keep, viewed, attributes, reference)
+    return VJP_PLANS.setdefault(id(plan), vjp)
 
 
 def _normalizer(arg: Arg) -> Convert | None:
@@ -105,21 +124,28 @@ def _is_floating_tensor(casts: OperandCasts | None) -> bool:
 def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
     op, rule = plan.op, plan.op.grad_rules.get(arg.name)
     edge = VjpEdge(
-        op.name, arg.name, None, position, is_sequence=arg.many, is_builtin=op.tags.prevalidated
+        op.name,
+        arg.name,
+        missing_rule,
+        position,
+        is_sequence=arg.many,
+        is_builtin=op.tags.prevalidated,
     )
     if rule is None:
         return edge
-    edge.device = None if plan.device is CPU else plan.device
     specs = {each.name: spec for each, spec in zip(op.inputs, plan.input_specs, strict=True)}
     own = specs[arg.name][0] if arg.many else specs[arg.name]
     if own.dtype in HALVES:
         edge.rounded_to = own.dtype
     has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
-    widens = False
+    low, widens = None, False
     if op.tags.product:
-        edge.low = edge.rounded_to
+        low = edge.rounded_to
     elif has_halves:  # Also where the kernel widens by itself, as a mean's does.
         widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
+    if low is not None or plan.device is not CPU:
+        edge.settings = low, None if plan.device is CPU else plan.device
+    edge.may_be_ready = edge.is_builtin and not arg.many and edge.rounded_to is None
 
     edge.constants = [None] * len(rule.saves)
     recasts: dict[int, Convert] = {}
@@ -129,7 +155,7 @@ def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
         elif name in op.by_name:
             saved = op.by_name[name]
             edge.saved_arguments.append((index, op.args.index(saved), _normalizer(saved)))
-            if saved.input and (recast := _recast(plan, saved, edge.low, widens)):
+            if saved.input and (recast := _recast(plan, saved, low, widens)):
                 recasts[index] = recast
         elif name == OUT:
             edge.saved_result = index

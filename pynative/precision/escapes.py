@@ -26,7 +26,7 @@ from pynative.plan import index_parts
 from pynative.precision.shadow_call import ShadowCall
 from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
-from pynative.tensor import ReadKind, Tensor
+from pynative.tensor import EXPORTS, ReadKind, Tensor
 from pynative.tree import reachable_leaves, tree_contains
 
 _FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
@@ -78,7 +78,7 @@ class EscapeTracker:
             state.add_gap(caller(), f"{reader} computed on a {tensor.dtype} tensor")
         state.sync_external_writes(tensor, caller())
         state.check_output(tensor)
-        if kind.is_export:
+        if kind in EXPORTS:
             state.storages.of(tensor).mark_exported(is_writable=tensor._storage is None)
             if tensor.dtype in NARROW:
                 self._exported.add(_digest(tensor._values()))

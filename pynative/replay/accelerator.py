@@ -7,6 +7,7 @@ from ops.casting import FP_ERRORS_IGNORED
 from ops.extensions import load_extension
 from ops.spec import TensorSpec, spec_of
 from pynative.backend import inputs
+from pynative.backend.cpu.converting import NumberCast
 from pynative.backend.cpu.inputs import TensorCast
 from pynative.backend.cpu.outputs import wrap_plain_output
 from pynative.backend.executable import RUNNING, Executable
@@ -36,7 +37,7 @@ def _connect(module: ModuleType, function_class: type) -> bool:
 
     False if it already serves another import of pynative in this process.
     """
-    classes = [Tensor, TensorSpec, Context, InterceptorStack, Executable, TensorCast]
+    classes = [Tensor, TensorSpec, Context, InterceptorStack, Executable, TensorCast, NumberCast]
     classes += [Chain, Call, ReplayedCall, OpDispatcher, function_class]
     slots = {
         f"{each.__name__}_{name}": slot for each in classes for name, slot in vars(each).items()

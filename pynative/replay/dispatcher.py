@@ -145,7 +145,7 @@ class OpDispatcher:
 
     def fail(self, error: Exception, args: Args, kwargs: Kwargs) -> NoReturn:
         """Make a replay fail as a first call would."""
-        _fail(error, partial(_rebuild, self.op, current_context(), args, kwargs, None))
+        _fail(error, self.run_info_getter(args, kwargs))
 
 
 class ReplayedCall(Call):
@@ -155,7 +155,7 @@ class ReplayedCall(Call):
 
     executable: Executable
     args: Args
-    kwargs: Kwargs
+    kwargs: Kwargs | None
     built_info: FrontendOpRunInfo | None
     result: Any
 
@@ -188,10 +188,10 @@ class ReplayedCall(Call):
 
 
 def _rebuild(
-    op: AnyOp, context: Context, args: Args, kwargs: Kwargs, frame: FrameType | None
+    op: AnyOp, context: Context, args: Args, kwargs: Kwargs | None, frame: FrameType | None
 ) -> FrontendOpRunInfo:
     """The run-info that a replay did without, as it stands just before ``execute``."""
-    info = pipeline.begin(op, args, kwargs, context, caller(frame))
+    info = pipeline.begin(op, args, kwargs or {}, context, caller(frame))
     return pipeline.run_without_data(info, context.settings)
 
 

@@ -86,6 +86,8 @@ def attribute_key(value: Any, depth: int = 0) -> object:
     kind = type(value)
     if value is None or kind is int:
         return value
+    if kind is str:
+        return kind, value
     if kind is bool:
         return "True" if value else "False"
     if kind is tuple:

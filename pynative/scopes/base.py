@@ -35,7 +35,8 @@ class _InterruptSafeExit:
     def __get__(self, scope: "Scope[Any] | None", owner: type) -> Callable[..., None]:
         if scope is None:  # As ``contextlib.ExitStack`` looks it up.
             return lambda scope, *exception: _exit(Frame(scope), [], *exception)
-        frame, guards = Frame(scope), list[object]()
+        frame = Frame(scope)
+        guards: list[object] = []
         bound = functools.partial(_exit, frame, guards)
         guards.append(weakref.ref(bound, lambda _: pop(frame)))
         _next_entry.frame = weakref.ref(frame)

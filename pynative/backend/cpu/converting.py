@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import numpy as np
 
 from ops import halves
@@ -42,6 +43,20 @@ def numpy_scalar_converter(*dtypes: Number) -> Callable[[Any], Array]:
     return lambda scalar: convert(np.array(scalar))
 
 
+@attrs.frozen
+class NumberCast:
+    """Casts a Python number, or finds a constant's cached array. The compiled replay reads it."""
+
+    constants: dict[Any, Array]
+    number_type: type
+    convert: Callable[[Any], Any]
+
+    def unwrap(self, value: Any) -> Any:
+        """The number as a 0-d array."""
+        cached = self.constants.get(value) if type(value) is self.number_type else None
+        return self.convert(value) if cached is None else cached
+
+
 @functools.lru_cache(maxsize=1024)
 def number_converter(
     name: str, kind: Kind, dtype: Number, overflow: Overflow, may_share: bool
@@ -64,19 +79,14 @@ def number_converter(
     largest = FLOATS[real_part(dtype)].max if dtype.category >= Kind.FLOAT else 0.0
 
     def convert_float(value: Any) -> Any:
-        if type(value) is float:
-            if value in kept:
-                return kept[value]
-            if 1e-4 < abs(value) < largest:  # It cannot warn, and is no signed zero.
-                return convert_in_range(value)
+        if type(value) is float and 1e-4 < abs(value) < largest:  # No warning, no signed zero.
+            return convert_in_range(value)
         return ignore_fp_errors().run(np.array, float(value), numpy_dtype)
 
     safe = int(min(largest, 2**24))  # float32 holds these, so none is rounded twice on its way.
     low, high = int_range(dtype) if dtype.category is Kind.INT else (-safe, safe)
 
     def convert_int(value: Any) -> Any:
-        if type(value) is int and value in kept:
-            return kept[value]
         value = int(value)
         if low <= value <= high:
             return convert_in_range(value)
@@ -90,9 +100,9 @@ def number_converter(
     if kind is Kind.FLOAT and dtype.category is Kind.INT:
         return lambda value: cast(np.array(float(value)), dtype)
     if kind is Kind.FLOAT:
-        return convert_float
+        return NumberCast(kept, float, convert_float).unwrap
     if kind is Kind.INT and dtype.category is not Kind.BOOL:
-        return convert_int
+        return NumberCast(kept, int, convert_int).unwrap
     as_python: Callable[[Any], Any] = (bool, int, float, complex)[kind]
     return lambda value: ignore_fp_errors().run(np.array, as_python(value), numpy_dtype)
 

@@ -1,23 +1,26 @@
 /* A replay through interceptors: the easy cases of context.py and of `ReplayedCall`. */
 
-/* The interceptors that want an op: a `Chain`, or None. NULL, with no error, if Python must tell. */
+/* The interceptors that want an op: a `Chain` or None. NULL, with no error, if it is unknown. */
 static PyObject *
 chain_for(PyObject *context, PyObject *dispatcher)
 {
-    PyObject *stack = peek(context, Context_stack), *op = peek(dispatcher, OpDispatcher_op);
+    PyObject *stack = peek(context, Context_stack);
     PyObject *frames = peek_tuple(stack, InterceptorStack_frames);
-    if (!frames || !op)
+    Py_ssize_t lacking = PySet_GET_SIZE(PROCESS_WIDE);
+    if (!frames)
         return NULL;
-    Py_ssize_t lacking = PySet_Size(PROCESS_WIDE);
-    if (peek(stack, InterceptorStack_is_isolated) == Py_True)
+    if (lacking && peek(stack, InterceptorStack_is_isolated) == Py_True)
         lacking = 0;
-    for (Py_ssize_t i = 0; lacking > 0 && i < PyTuple_GET_SIZE(frames); i++)
+    for (Py_ssize_t i = 0; lacking && i < PyTuple_GET_SIZE(frames); i++)
         lacking -= PySet_Contains(PROCESS_WIDE, ITEMS(frames)[i]) == 1;
     if (lacking || !PyTuple_GET_SIZE(frames))
         return lacking ? NULL : Py_NewRef(Py_None);
     PyObject *chains = peek(stack, InterceptorStack_chains);
-    PyObject *known = chains && PyDict_Check(chains) ? PyDict_GetItemWithError(chains, op) : NULL;
-    return known ? Py_NewRef(known) : PyObject_CallMethodOneArg(stack, chain_for_name, op);
+    PyObject *op = peek(dispatcher, OpDispatcher_op);
+    if (!op || !chains || !PyDict_Check(chains))
+        return NULL;
+    PyObject *known = PyDict_GetItemWithError(chains, op);
+    return known ? Py_NewRef(known) : PyObject_CallMethodOneArg(stack, add_chain_name, op);
 }
 
 /* `ReplayedCall.run`, for a built-in on the CPU that writes nothing. */
@@ -57,9 +60,10 @@ intercept(PyObject *dispatcher, PyObject *context, PyObject *chain, PyObject *ex
     AT(call, Call_context) = Py_NewRef(context);
     AT(call, ReplayedCall_executable) = Py_NewRef(executable);
     AT(call, ReplayedCall_built_info) = Py_NewRef(Py_None);
-    int is_whole = (AT(call, Call_values) = tuple_of(values->items, values->count)) &&
-                   (AT(call, ReplayedCall_args) = tuple_of(given.args, given.count)) &&
-                   (AT(call, ReplayedCall_kwargs) = keywords_of(given));
+    AT(call, ReplayedCall_kwargs) = given.keywords ? keywords_of(given) : Py_NewRef(Py_None);
+    int is_whole = AT(call, ReplayedCall_kwargs) &&
+                   (AT(call, Call_values) = tuple_of(values->items, values->count)) &&
+                   (AT(call, ReplayedCall_args) = tuple_of(given.args, given.count));
     if (proceed == run_kernel && peek(dispatcher, OpDispatcher_numpy_kernel) == Py_True &&
         peek(dispatcher, OpDispatcher_writes) == Py_False &&
         peek(executable, Executable_wrap_outputs) == wrap_plain_output)

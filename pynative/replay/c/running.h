@@ -24,8 +24,14 @@ unwrap(PyObject *unwrapper, PyObject *value)
         return map_tensors(peek_data, value, unwrapper);
     if (unwrapper == index_parts && !PyTuple_CheckExact(value))
         return tuple_of(&value, 1);
-    if (PyMethod_Check(unwrapper) && peek(value, Tensor__storage) == Py_None) {
-        PyObject *dtype = peek(PyMethod_GET_SELF(unwrapper), TensorCast_astype);
+    PyObject *cast = PyMethod_Check(unwrapper) ? PyMethod_GET_SELF(unwrapper) : NULL;
+    if (peek(cast, NumberCast_number_type) == (PyObject *)Py_TYPE(value)) {
+        PyObject *constants = peek(cast, NumberCast_constants), *cached = NULL;
+        if (constants && PyDict_Check(constants) && (cached = PyDict_GetItem(constants, value)))
+            return Py_NewRef(cached);
+    }
+    else if (cast && peek(value, Tensor__storage) == Py_None) {
+        PyObject *dtype = peek(cast, TensorCast_astype);
         PyObject *data = peek_data(value);
         int is_few = data && PyArray_CheckExact(data) && PyArray_SIZE((PyArrayObject *)data) <= FEW;
         if (is_few && dtype && PyArray_DescrCheck(dtype))

@@ -13,14 +13,15 @@
     X(Context_last_variant) X(InterceptorStack_is_isolated) X(Chain_interceptor) X(Chain_older)    \
     X(Chain_proceed) X(Chain_needs_stages) X(Call_op) X(Call_plan) X(Call_values) X(Call_context)  \
     X(Call_frame) X(ReplayedCall_executable) X(ReplayedCall_args) X(ReplayedCall_kwargs)           \
-    X(ReplayedCall_built_info) X(ReplayedCall_result)
+    X(ReplayedCall_built_info) X(ReplayedCall_result)                                              \
+    X(NumberCast_constants) X(NumberCast_number_type)
 #define OBJECTS(X)                                                                                 \
     X(run_kernel) X(CONTEXT) X(PROCESS_WIDE) X(RUNNING) X(FP_ERRORS_IGNORED) X(REQUIRED) X(NO_KEY) \
     X(TRUE_KEY) X(FALSE_KEY) X(operand_key) X(sequence_key) X(index_key) X(attribute_key)          \
     X(dynamic_attribute_key) X(unwrap_data) X(unwrap_each_data) X(index_parts) X(spec_of)          \
     X(wrap_plain_output)
 #define METHODS(X)                                                                                 \
-    X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(chain_for) X(with_stack) X(call)   \
+    X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(add_chain) X(with_stack) X(call)   \
     X(raise_with_info)
 
 typedef struct {
