@@ -132,10 +132,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.html:
         report.save(args.html)
 
-    cure = pn.tune_autocast(encoder, ids, level=args.level)
-    with cure:
+    policy = pn.tune_autocast(encoder, ids, level=args.level)
+    with policy:
         mended = encoder(ids)
-    print(f"\nThe cure:\n{cure}\nUnder it the relative error is {error(mended, reference):.2g}.")
+    print(f"\nThe fix:\n{policy}\nUnder it the relative error is {error(mended, reference):.2g}.")
 
 
 if __name__ == "__main__":

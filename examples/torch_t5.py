@@ -1,4 +1,4 @@
-"""Audit and cure transformers' own T5 encoder, which returns NaN under torch.autocast in float16.
+"""Audit and fix transformers' own T5 encoder, which returns NaN under torch.autocast in float16.
 
 It needs the `torch` extra and transformers, and downloads google/flan-t5-small (310 MB).
 """
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", nargs="?", default=DEFAULT_PROMPT)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--snippet", action="store_true", help="print the cure as torch code")
+    parser.add_argument("--snippet", action="store_true", help="print the policy as torch code")
     args = parser.parse_args(argv)
     transformers.logging.set_verbosity_error()
     try:
@@ -41,9 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with pn.autocast(pn.float16):
         print(f"\nThe audit:\n{pn.audit(model, ids)}")
 
-    cure = pn.tune_autocast(model, ids)
-    pn.torch.apply(model, cure)
-    print(f"\nThe cure:\n{pn.torch.snippet(cure) if args.snippet else cure}")
+    policy = pn.tune_autocast(model, ids)
+    pn.torch.apply(model, policy)
+    print(f"\nThe fix:\n{pn.torch.snippet(policy) if args.snippet else policy}")
     print(f"Under torch.autocast the relative error is now {error_in_float16(model, ids):.2g}.")
 
 

@@ -1,4 +1,4 @@
-"""Train an MLP on scikit-learn's digits in three precisions, and cure a network that underflows.
+"""Train an MLP on scikit-learn's digits in three precisions, and fix a network that underflows.
 
 It needs the `examples` and `bf16` extras, and downloads nothing.
 """

@@ -65,7 +65,7 @@ class Interceptor:
     """The stages that ``after_stage`` is called for. With any, intercepted ops are not replayed."""
 
     sees_external_ops = True
-    """Whether ``pn.torch`` should show it PyTorch's ops."""
+    """Whether this interceptor sees PyTorch's ops, inside ``pn.torch.wrap``."""
 
     def intercepts(self, op: AnyOp) -> bool:
         """Whether to see the calls of an op. The answer is cached, and other ops stay fast."""
@@ -98,7 +98,7 @@ class Frame:
     serial: int | None = None
     """It orders the frames by the time of their push. None before the push."""
     is_removed: bool = False
-    """Whether it ended out of order, and so was taken out of the contexts over it."""
+    """Whether the scope ended while a scope inside it was still open."""
 
     def close(self) -> None:
         """Run the cleanups that have not finished yet."""
@@ -141,26 +141,26 @@ class InterceptorStack:
     chains: dict[AnyOp, Chain | None]
     """The cache of ``chain_for``. The compiled replay reads it."""
     _members: frozenset[Frame]
-    _with_process_wide: "InterceptorStack | None"
+    _merged: "InterceptorStack | None"
 
     def __init__(self, frames: tuple[Frame, ...] = (), is_isolated: bool = False) -> None:
         self.frames, self.is_isolated, self._members = frames, is_isolated, frozenset(frames)
         self.interceptors = tuple([each.interceptor for each in frames if each.interceptor])
-        self.chains, self._with_process_wide = {}, None
+        self.chains, self._merged = {}, None
 
-    def in_force(self) -> "InterceptorStack":
+    def with_process_wide(self) -> "InterceptorStack":
         """This stack, merged with the process-wide interceptors that it lacks."""
         if self.is_isolated or self._members.issuperset(PROCESS_WIDE):
             return self
-        merged = self._with_process_wide
+        merged = self._merged
         if merged is None or merged._members != self._members | PROCESS_WIDE:
             frames = sorted(self._members | PROCESS_WIDE, key=operator.attrgetter("serial"))
-            merged = self._with_process_wide = InterceptorStack(tuple(frames))
+            merged = self._merged = InterceptorStack(tuple(frames))
         return merged
 
     def chain_for(self, op: AnyOp) -> Chain | None:
         """The interceptors in force that want an op's calls. None if there are none."""
-        stack = self.in_force()
+        stack = self.with_process_wide()
         if not stack.frames:  # The empty stack lives for ever, so it must not hold on to ops.
             return None
         return stack.chains[op] if op in stack.chains else stack.add_chain(op)
@@ -196,7 +196,7 @@ class Context:
     """In a backward pass, it gives the forward call whose gradient is being computed."""
     frame: Frame | None = None
     outer: "Context | None" = None
-    last_variant: "Context | None" = None
+    cached_with_stack: "Context | None" = None
     """The last result of ``with_stack``."""
 
     def pushed(self, frame: Frame) -> "Context":
@@ -213,10 +213,10 @@ class Context:
 
     def with_stack(self, stack: InterceptorStack) -> "Context":
         """This context with other interceptors, for the time that an interceptor runs."""
-        variant = self.last_variant
+        variant = self.cached_with_stack
         if variant is None or variant.stack is not stack:
             variant = Context(self.settings, self.key, stack, self.cast_cache, self.forward_call)
-            self.last_variant = variant
+            self.cached_with_stack = variant
         return variant
 
 
@@ -251,7 +251,7 @@ def untraced(function: Callable[..., T], *args: Any) -> T:
 
 
 def run_kernel(call: Call) -> Any:
-    """A user's kernel may call ops, and all of the caller's interceptors see those calls."""
+    """Run the kernel. If a user's kernel calls ops, all of the caller's interceptors see them."""
     if call.op.tags.numpy_kernel and call.plan and call.plan.device is CPU:
         return call.run()
     return run_in(call.context, call.run)
@@ -293,5 +293,5 @@ def is_intercepted() -> bool:
 
 def emit(event: Event) -> None:
     """Tell every interceptor in force of an event."""
-    for interceptor in CONTEXT.get().stack.in_force().interceptors:
+    for interceptor in CONTEXT.get().stack.with_process_wide().interceptors:
         untraced(interceptor.event, event)

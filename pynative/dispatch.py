@@ -34,7 +34,7 @@ def explain(op: Any, /, *args: Any, **attrs: Any) -> FrontendOpRunInfo:
         is_int = each.given.weak and each.given.dtype.category is Kind.INT
         has_value = each.value is not each.given
         overflow = overflow_rule(info.op_def, each.input_rule, each.spec.dtype)
-        if is_int and has_value and overflow == "refuse":
+        if is_int and has_value and overflow == "raise":
             try:
                 check_holds(each.spec.dtype, int(each.value), each.name)
             except DispatchError as error:

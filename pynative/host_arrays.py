@@ -85,7 +85,7 @@ def would_copy(value: Any) -> bool:
     return False
 
 
-def has_room(nbytes: int) -> bool:
+def fits_in_memory(nbytes: int) -> bool:
     """Whether the system would grant this much memory. Asking touches none of it."""
     try:
         if nbytes > _SURELY_FITS:
@@ -194,7 +194,7 @@ def _first_sizes(value: Any) -> list[int]:
     if len(sizes) > MAX_RANK:
         raise DispatchValueError(f"it contains itself, or is nested more than {MAX_RANK} deep.")
     # A few lists can stand for any number of items. Ask for their memory before walking them.
-    if not has_room(8 * pointers + math.prod(sizes)):
+    if not fits_in_memory(8 * pointers + math.prod(sizes)):
         raise MemoryError
     return sizes
 

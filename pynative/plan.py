@@ -13,7 +13,7 @@ from ops.out_type import ANY, TENSOR, OutType
 from ops.spec import TensorSpec
 from pynative.tree import tree_leaves
 
-Overflow = Literal["refuse", "saturate", "exact"]
+Overflow = Literal["raise", "saturate", "exact"]
 """What happens to a Python int that an integer dtype cannot hold."""
 
 
@@ -63,12 +63,12 @@ class Plan:
         return specs is not None and all(x.shape is not None and None not in x.shape for x in specs)
 
     @property
-    def gives_one_tensor(self) -> bool:
+    def returns_one_tensor(self) -> bool:
         """Whether the result is predicted to be a tensor, and not a sequence of them."""
         return self.out_type is TENSOR or (self.out_type is ANY and len(self.out_specs or ()) == 1)
 
     @property
-    def gives_view(self) -> bool:
+    def returns_view(self) -> bool:
         """Whether the outputs share the first input's memory, as far as specs can tell."""
         op = self.op
         if not op.view or not self.out_specs:
@@ -82,9 +82,9 @@ class Plan:
         return not (is_converted or changes_dtype or gathers or self.attributes.get("copy"))
 
     @property
-    def gives_back_input(self) -> bool:
+    def returns_input(self) -> bool:
         """Whether the result is the first input itself: as for a write or a needless cast."""
-        if not self.gives_view:
+        if not self.returns_view:
             return False
         op = self.op
         if op.writes and op.tags.memory_safe:
@@ -105,7 +105,7 @@ def written_in(op: AnyOp, values: Sequence[Any]) -> list[Any]:
 def overflow_rule(op: AnyOp, rule: Input, dtype: Number) -> Overflow:
     """What happens to a Python int that an input's dtype cannot hold."""
     if dtype.category is not Kind.INT:
-        return "refuse"
+        return "raise"
     if rule.reads == "bound":
         return "saturate"
-    return "exact" if op.promote == "compare" else "refuse"
+    return "exact" if op.promote == "compare" else "raise"

@@ -121,8 +121,8 @@ class FrontendOpRunInfo:
     result: Any = None
     """What the caller gets: the outputs, in the structure of ``out_type``."""
 
-    refusal: str | None = None
-    """The message of the error, if a stage refused the call."""
+    error_message: str | None = None
+    """The message of the error, if a stage rejected the call."""
     op_grad_info: OpGradInfo | None = field(default=None, kw_only=True)
     """In a backward pass, the forward call. Its scope and location are then this call's too."""
 

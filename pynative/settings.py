@@ -38,22 +38,22 @@ class Settings:
     """The device of new tensors, if ``pn.device`` has set one."""
 
     @property
-    def kept_by(self) -> str | None:
+    def keep_float32_match(self) -> str | None:
         """The ``keep_float32`` pattern that covers the scope, if there is one."""
         patterns = self.autocast and self.autocast.keep_float32
-        return covering(patterns, self.scope) if patterns and self.scope else None
+        return match_scope(patterns, self.scope) if patterns and self.scope else None
 
     @property
     def key(self) -> str:
         """The part of a plan's key that comes from the settings. It leaves out the scope's name."""
         key = self.rules.name
         if self.autocast is not None:
-            key = f"{key} {self.autocast.key}{'' if self.kept_by is None else ' kept'}"
+            key = f"{key} {self.autocast.key}{'' if self.keep_float32_match is None else ' kept'}"
         return key if self.device is None else f"{key} on {self.device}"
 
 
 @functools.lru_cache(maxsize=1024)
-def covering(patterns: tuple[str, ...], scope: str) -> str | None:
+def match_scope(patterns: tuple[str, ...], scope: str) -> str | None:
     """The first pattern that matches a scope, or a scope above it."""
     for path in itertools.accumulate(scope.split("."), lambda outer, name: f"{outer}.{name}"):
         for pattern in patterns:

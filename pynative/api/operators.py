@@ -1,4 +1,4 @@
-"""Gives ``Tensor`` its operators. Each is a function of its op, so it costs no extra call."""
+"""Gives ``Tensor`` its operators. Each is its op's replay function, with no wrapper."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ _PLAIN = {
     "getitem": "getitem",
     "setitem": "setitem",
 }
-# Each with the method that Python tries on the other operand, if ours declines.
+# Each op, and the reflected method that Python tries on the other operand if ours defers.
 _COMPARISONS = {
     "lt": ("less", "gt"),
     "le": ("less_equal", "ge"),
@@ -45,28 +45,28 @@ _ARITHMETIC = {
 }
 
 
-def _leaves_to(method: str) -> Callable[..., bool]:
-    """Decline an operand that is not data and may know what to do with a Tensor.
+def _defers_to(method: str) -> Callable[..., bool]:
+    """Return a test for an operand that is not data, and whose own method may take a Tensor.
 
-    So ``x == None`` is False, and ``x + "a"`` gets our error, which says what would do.
+    So ``x == None`` is False, and ``x + "a"`` gets our error, which lists the accepted types.
     """
 
-    def declines(*operands: Any) -> bool:
+    def defers(*operands: Any) -> bool:
         other = operands[-1]
         if isinstance(other, _DATA):
             return False
-        if getattr(other, "__array_ufunc__", False) is None:  # It asks to answer, by NEP 13.
+        if getattr(other, "__array_ufunc__", False) is None:  # NEP 13's request to defer.
             return True
         if is_array(other):
             return False
         foreign = type(other).__module__ != "builtins" and hasattr(other, f"__{method}__")
         return foreign or method in ("eq", "ne")
 
-    return declines
+    return defers
 
 
-def _bind(method: str, op: str, mirror: str | None = None) -> Callable[..., Any]:
-    function = function_by_name(get_op_def(op), _leaves_to(mirror) if mirror else None)
+def _bind(method: str, op: str, reflected: str | None = None) -> Callable[..., Any]:
+    function = function_by_name(get_op_def(op), _defers_to(reflected) if reflected else None)
     setattr(Tensor, f"__{method}__", function)
     return function
 
@@ -84,8 +84,8 @@ def install() -> None:
     """Bind every operator that ``Tensor`` declares."""
     for method, op in _PLAIN.items():
         _bind(method, op)
-    for method, (op, mirror) in _COMPARISONS.items():
-        _bind(method, op, mirror)
+    for method, (op, reflected) in _COMPARISONS.items():
+        _bind(method, op, reflected)
     for method, op in _ARITHMETIC.items():
         setattr(Tensor, f"__r{method}__", _reflected(_bind(method, op, f"r{method}")))
         _bind(f"i{method}", f"assign_{op}", f"r{method}")

@@ -96,7 +96,7 @@ def _by_kernel(
         if result is NotImplemented:
             return fallback(given)
         written = written_in(op, values)
-        has_no_other_output = plan.gives_back_input or plan.out_type is None
+        has_no_other_output = plan.returns_input or plan.out_type is None
         if len(written) == 1 and has_no_other_output and backend.describe(result):  # Its new value.
             return Outcome(None, (rounded(result, _spec_on_device(library, plan, written[0])),))
         if specs and not isinstance(result, list | tuple):

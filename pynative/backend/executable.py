@@ -41,9 +41,9 @@ class Executable:
     keywords: tuple[str, ...]
     """The names of the last arguments, which are passed by keyword."""
     out_spec: TensorSpec
-    """The spec of the only output. It is set only where ``out_dtype`` may be."""
+    """The spec of the only output. It is set only for a CPU plan with one output and no format."""
     out_dtype: Any
-    """If a result of this NumPy dtype and the predicted shape needs no other check, the dtype."""
+    """The NumPy dtype that a result needs for the fast path. None if there is no fast path."""
     casts_in_kernel: bool
     """Whether the kernel makes the casts of the tensors, so that ``unwrap_inputs`` does not."""
 

@@ -57,14 +57,14 @@ class FunctionalBackend:
         """A function with the op's signature, which takes references and gives references."""
         op, library, describe = plan.op, self._library, self.describe
         compute = computation_for(library, plan)
-        is_view, gives_back = _is_view(plan), plan.gives_back_input
+        is_view, returns_input = _is_view(plan), plan.returns_input
         is_setitem = op.tags.standard_name and op.name == "setitem"
 
         def run(*args: Any, **kwargs: Any) -> Any:
             values = bind(op, args, kwargs)
             first = values[op.input_positions[0]] if op.inputs else None
-            if (gives_back and not op.writes) or (is_setitem and _is_same_part(*values)):
-                return first if gives_back else None
+            if (returns_input and not op.writes) or (is_setitem and _is_same_part(*values)):
+                return first if returns_input else None
             targets = written_in(op, values)
             read = _references_read(plan, values, targets) if targets else set()
             outdated = [_views_outdated_by_write(plan, each, read) for each in targets]
@@ -84,7 +84,7 @@ class FunctionalBackend:
                 reference.write(array)
             for view in itertools.chain(*outdated):
                 view.invalidate()
-            if gives_back:
+            if returns_input:
                 return first
             if not is_view:
                 return tree_map(lambda x: BufferRef(x) if describe(x) else x, result)
@@ -112,7 +112,7 @@ def _is_view(plan: Plan) -> bool:
     if not specs:
         return True
     is_part = first.dtypes[0].category is Kind.COMPLEX and specs[0].dtype.category is Kind.FLOAT
-    return plan.gives_view or is_part
+    return plan.returns_view or is_part
 
 
 def _array_of(value: Any) -> Any:

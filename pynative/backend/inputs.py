@@ -77,7 +77,7 @@ def _uncast(plan: Plan, casts: OperandCasts) -> Unwrap:
         return unwrap_data if casts.device is plan.device else moving_to(plan.device, casts)
     dtype = casts.dtypes[-1]
     is_int = casts.kind == "number" and casts.dtypes[0].category is Kind.INT
-    if not is_int or overflow_rule(plan.op, casts.input_rule, dtype) != "refuse":
+    if not is_int or overflow_rule(plan.op, casts.input_rule, dtype) != "raise":
         return unchanged
 
     def check_range(value: int) -> int:

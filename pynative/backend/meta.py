@@ -68,13 +68,13 @@ def _kernel(plan: Plan) -> Kernel:
         raise _needs_values("it has no infer, so only its kernel knows the result's shape")
     if specs is None or not plan.has_known_shapes:
         raise _needs_values("the size of its result depends on values")
-    is_single, gives_back = plan.gives_one_tensor, plan.gives_back_input
+    is_single, returns_input = plan.returns_one_tensor, plan.returns_input
 
     def run(*args: Any, **kwargs: Any) -> Any:
         outputs = [MetaArray(each.device_shape, each.dtype) for each in specs]
         if not is_single:
             return tuple(outputs)
-        return [*args, *kwargs.values()][op.input_positions[0]] if gives_back else outputs[0]
+        return [*args, *kwargs.values()][op.input_positions[0]] if returns_input else outputs[0]
 
     return run
 

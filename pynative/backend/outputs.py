@@ -80,7 +80,7 @@ def _device_output(
         return wrap(data, spec)
     if data is first._data and spec == first._spec:
         return first
-    return wrap(data, spec, first._storage if plan.gives_view else None)
+    return wrap(data, spec, first._storage if plan.returns_view else None)
 
 
 def default_prediction(op: AnyOp, dtype: Number, first: Tensor | None) -> TensorSpec:

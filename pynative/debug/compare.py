@@ -87,7 +87,7 @@ def _differences(runs: Mapping[str, Mapping[object, _Event]]) -> list[Difference
     diverged = set()
     for call_key in dict.fromkeys(itertools.chain(*runs.values())):
         events = {name: run[call_key] for name, run in runs.items() if call_key in run}
-        failed = [each.info for each in events.values() if each.info.refusal]
+        failed = [each.info for each in events.values() if each.info.error_message]
         if len({each.outcome for each in events.values()}) == 1 and not failed:
             continue
         diverged.add(call_key)
@@ -133,12 +133,12 @@ def _run(
     events: dict[object, _Event] = {}
     call_keys: dict[int, object] = {}
     repeats: Counter[object] = Counter()
-    failed = [each for each in unfinished.values() if each.refusal]
+    failed = [each for each in unfinished.values() if each.error_message]
     for info in sorted([*calls, *failed], key=lambda each: each.serial):
         repeats[line := (info.location, info.op_name)] += 1
         call_key = call_keys[info.serial] = (line, repeats[line])
-        if info.refusal:
-            events[call_key] = _Event(info, f"refuses: {info.refusal.splitlines()[0]}", ())
+        if info.error_message:
+            events[call_key] = _Event(info, f"refuses: {info.error_message.splitlines()[0]}", ())
         else:
             outcome = ", ".join(spec.dtype.name for spec in info.outputs)
             sources = tuple(call_keys.get(each.value) for each in info.operands)

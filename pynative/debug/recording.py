@@ -16,7 +16,7 @@ from pynative.debug.torch_objects import as_pynative
 from pynative.debug.why import Why, trace_back
 from pynative.foreign import name_of_op
 from pynative.scopes.base import Scope
-from pynative.settings import covering
+from pynative.settings import match_scope
 from pynative.tensor import COPY, READ, Tensor
 from pynative.writing import checked_suffix, write_whole
 
@@ -76,7 +76,7 @@ class Recording(Sequence[RecordedCall]):
             call
             for call in self
             if (name is None or call.op_def.answers_to(name))
-            and (scope is None or covering((scope,), call.scope) is not None)
+            and (scope is None or match_scope((scope,), call.scope) is not None)
         )
 
     def why(self, tensor: Any) -> Why:

@@ -21,7 +21,7 @@ from pynative.storage import View, view_of
 from pynative.tensor import Tensor
 
 
-class Placed(NamedTuple):
+class StridedView(NamedTuple):
     """A tensor's spec, and the position of its elements in their storage."""
 
     spec: TensorSpec
@@ -37,10 +37,10 @@ class Placed(NamedTuple):
         return start, offset + sum(each for each in reaches if each > 0) + self.itemsize
 
 
-def placed(data: Any, spec: TensorSpec) -> Placed | None:
+def strided_view(data: Any, spec: TensorSpec) -> StridedView | None:
     """Where a tensor lies. None for a tensor off the CPU that on the CPU would be a copy."""
     array = data if spec.device is CPU else data.stand_in(spec)
-    return None if array is None else Placed(spec, view_of(array), array.itemsize)
+    return None if array is None else StridedView(spec, view_of(array), array.itemsize)
 
 
 class _Region(NamedTuple):
@@ -104,7 +104,7 @@ _KEPT = VjpEdge("a write", "x", _rest_of_flat)
 class FlatMemory:
     """The bytes of a storage from ``start`` to ``stop``, as a vector in the dtype of ``like``."""
 
-    def __init__(self, start: int, stop: int, like: Placed) -> None:
+    def __init__(self, start: int, stop: int, like: StridedView) -> None:
         self._start, self._size = start, (stop - start) // like.itemsize
         dtype = gradient_spec(like.spec).dtype
         self._spec = spec_of((self._size,), dtype).with_device(like.spec.device)
@@ -115,24 +115,24 @@ class FlatMemory:
         """Whether a node is older than the last write, and so may be out of date."""
         return node.order > self._last_write
 
-    def write(self, node: Node, target: Placed) -> None:
+    def write(self, node: Node, target: StridedView) -> None:
         """Give the part under ``target`` the value of ``node``."""
         saved = [self._region_of(target)]
         edges: list[Edge] = [(_WRITTEN, node, saved)]
-        is_unrelated = node.is_unrelated
+        is_from_weights = node.is_from_weights
         if self._node is not None:
             edges.append((_KEPT, self._node, saved))
-            is_unrelated = is_unrelated and self._node.is_unrelated
-        self._node = Node(self._spec, edges, node.site, is_unrelated)
+            is_from_weights = is_from_weights and self._node.is_from_weights
+        self._node = Node(self._spec, edges, node.site, is_from_weights)
         self._last_write = node.order
 
-    def read(self, tensor: Placed, site: CallSite) -> Node:
+    def read(self, tensor: StridedView, site: CallSite) -> Node:
         """A new node for the current value of a tensor in this memory."""
         assert self._node is not None
         edge = (_READ, self._node, [self._region_of(tensor)])
-        return Node(tensor.spec, [edge], site, self._node.is_unrelated)
+        return Node(tensor.spec, [edge], site, self._node.is_from_weights)
 
-    def _region_of(self, tensor: Placed) -> _Region:
+    def _region_of(self, tensor: StridedView) -> _Region:
         spec, (offset, shape, strides), itemsize = tensor
         problem = None
         if gradient_spec(spec).dtype is not self._spec.dtype:

@@ -48,10 +48,10 @@ class Backward:
         self._waiting: list[tuple[int, Node]] = []
         """A heap of the nodes whose gradient is still to be passed on, latest node first."""
 
-    def _context_for(self, low: Number | None, device: Device | None) -> Context:
-        """The default rules, with autocast off unless the rule is a 16-bit product's."""
+    def _context_for(self, autocast_dtype: Number | None, device: Device | None) -> Context:
+        """The default promotion rules. Autocast is off, except in the rule of a 16-bit product."""
         outer = self._outer
-        settings, key = _settings_for(low, outer.settings.scope, device)
+        settings, key = _settings_for(autocast_dtype, outer.settings.scope, device)
         forward_call = self._cursor.forward_call
         return Context(settings, outer.key and key, outer.stack, self._cast_cache, forward_call)
 
@@ -80,7 +80,7 @@ class Backward:
                         result = run_in(self._context_for(*edge.settings), edge.rule, g, *saved)
                 except Exception as error:
                     raise _with_note(error, edge, node) from error.__cause__
-                if edge.may_be_ready and result._spec is parent.spec:
+                if edge.can_skip_checks and result._spec is parent.spec:
                     self._add(parent, result)
                 elif edge is OUTPUT:
                     self._add_output(parent, saved[0], g)
@@ -88,7 +88,7 @@ class Backward:
                 elif edge.is_sequence:
                     self._add_each(edge, node, parent, result)
                 else:
-                    self._add(parent, _fitted(edge, node, result, parent.spec))
+                    self._add(parent, _match_input_spec(edge, node, result, parent.spec))
             if is_last_pass:  # The saved tensors are freed now.
                 node.edges = []
         return gradients
@@ -110,7 +110,7 @@ class Backward:
             raise _bad_rule(edge, node, f"must give {wanted}, not {shown(results)}")
         for parent, result in zip(parents, results, strict=True):
             if parent is not None:
-                self._add(parent, _fitted(edge, node, result, parent.spec))
+                self._add(parent, _match_input_spec(edge, node, result, parent.spec))
 
     def _add_output(self, call: Node, index: int, g: Tensor) -> None:
         """The gradient of a call with several outputs is a dict by the index of the output."""
@@ -120,8 +120,10 @@ class Backward:
 
 
 @functools.lru_cache(maxsize=256)
-def _settings_for(low: Number | None, scope: str, device: Device | None) -> tuple[Settings, str]:
-    policy = None if low is None else AutocastPolicy(low)
+def _settings_for(
+    autocast_dtype: Number | None, scope: str, device: Device | None
+) -> tuple[Settings, str]:
+    policy = None if autocast_dtype is None else AutocastPolicy(autocast_dtype)
     settings = Settings(autocast=policy, scope=scope, device=device)
     return settings, settings.key
 
@@ -167,7 +169,7 @@ def _bad_rule(edge: VjpEdge, node: Node, problem: str) -> DefinitionError:
     )
 
 
-def _fitted(edge: VjpEdge, node: Node, gradient: Any, spec: TensorSpec) -> Tensor:
+def _match_input_spec(edge: VjpEdge, node: Node, gradient: Any, spec: TensorSpec) -> Tensor:
     """A rule's result in the shape and the dtype of its input, as the caller gave it."""
     if not isinstance(gradient, Tensor):
         raise _bad_rule(edge, node, f"must give a Tensor, not {shown(gradient)}")

@@ -28,19 +28,19 @@ def gradient_spec(spec: TensorSpec) -> TensorSpec:
 class Node:
     """One value that depends on what is being differentiated. It does not hold its tensor."""
 
-    __slots__ = ("__weakref__", "edges", "is_unrelated", "order", "site", "spec", "tensor")
+    __slots__ = ("__weakref__", "edges", "is_from_weights", "order", "site", "spec", "tensor")
 
     tensor: weakref.ref[Any]
     """A weak reference, which takes the node out of the tape's table when its tensor dies."""
 
     def __init__(
-        self, spec: TensorSpec, edges: list[Edge], site: CallSite, is_unrelated: bool = False
+        self, spec: TensorSpec, edges: list[Edge], site: CallSite, is_from_weights: bool = False
     ) -> None:
         self.spec = gradient_spec(spec) if spec.dtype in FLOAT8 else spec
         self.edges = edges
         self.site = site
-        self.is_unrelated = is_unrelated
-        """True for a weight, and for what another thread computes from weights alone."""
+        self.is_from_weights = is_from_weights
+        """True for a weight, and for a value that another thread computes only from weights."""
         self.order = next(_orders)
         """A later node has a smaller number, so the backward pass goes in ascending order."""
 

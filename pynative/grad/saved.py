@@ -61,7 +61,7 @@ class SavedTensors:
 
     def save(self, edge: VjpEdge, values: Sequence[Any], result: Any) -> list[Any]:
         """The values that an edge's rule needs of a call."""
-        saved = [*edge.constants]
+        saved = [*edge.saved_template]
         for index, position, normalize in edge.saved_arguments:
             value = values[position]
             if normalize is not None:

@@ -34,7 +34,7 @@ _LOSES_GRADIENT = (ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION, ReadKind.PICKLE
 
 
 class Tape(Interceptor):
-    """Follows one call of a function that is differentiated, in every thread."""
+    """Records one call of a function that is differentiated, in every thread."""
 
     sees_external_ops = False
 
@@ -72,7 +72,7 @@ class Tape(Interceptor):
         elif result is not viewed and result._spec.dtype in _FLOATS:
             node = Node(result._spec, edges, self._site_of(call))
             if get_ident() != self._thread:
-                node.is_unrelated = self._is_unrelated(call, edges)
+                node.is_from_weights = self._is_from_weights(call, edges)
             self.tracker.set(result, node, viewed)
             if self._saved.index is not None:
                 self._saved.add(node)
@@ -93,7 +93,7 @@ class Tape(Interceptor):
             value = values[edge.position]
             parent = self._find_each(value) if edge.is_sequence else find(value)
             if parent is not None:
-                saved = self._saved.save(edge, values, result) if edge.constants else edge.constants
+                saved = self._saved.save(edge, values, result) if edge.saved_template else []
                 edges.append((edge, parent, saved))
         return edges
 
@@ -104,12 +104,12 @@ class Tape(Interceptor):
     def _add_several(self, call: Call, edges: list[Edge], result: Any, viewed: Any) -> None:
         if not isinstance(result, list | tuple) or not result or not isinstance(result[0], Tensor):
             return
-        site, is_unrelated = self._site_of(call), self._is_unrelated(call, edges)
-        whole = MultiOutputNode(result[0].spec, edges, site, is_unrelated)
+        site, is_from_weights = self._site_of(call), self._is_from_weights(call, edges)
+        whole = MultiOutputNode(result[0].spec, edges, site, is_from_weights)
         whole.output_specs = [gradient_spec(x.spec) if _is_float(x) else None for x in result]
         for index, output in enumerate(result):
             if _is_float(output):
-                node = Node(output.spec, [(OUTPUT, whole, [index])], site, is_unrelated)
+                node = Node(output.spec, [(OUTPUT, whole, [index])], site, is_from_weights)
                 self.tracker.set(output, node, viewed)
         self._saved.add(whole)
 
@@ -122,28 +122,33 @@ class Tape(Interceptor):
 
     def _copy(self, call: Call, proceed: Proceed) -> Any:
         copy = proceed(call)
-        self.note_copy(call.values[0], copy, self._site_of(call), self._is_ours(call))
+        self.note_copy(call.values[0], copy, self._site_of(call), self._is_from_function(call))
         return copy
 
-    def note_copy(self, source: Any, copy: Tensor, site: CallSite, is_ours: bool = True) -> None:
+    def note_copy(
+        self, source: Any, copy: Tensor, site: CallSite, is_from_function: bool = True
+    ) -> None:
         """Let the gradient of a copy, which may share the memory of its source, flow to it."""
         parent = self.tracker.find(source) if isinstance(source, Tensor) else None
         if parent is not None and _is_float(copy):
             node = Node(
-                copy._spec, [(_COPY, parent, [])], site, parent.is_unrelated and not is_ours
+                copy._spec,
+                [(_COPY, parent, [])],
+                site,
+                parent.is_from_weights and not is_from_function,
             )
             self.tracker.set(copy, node, source)
         elif copy._data is not getattr(source, "_data", None):
             self.tracker.note_constant(copy)
 
     def _read(self, call: Call, proceed: Proceed) -> Any:
-        """Values that leave the dispatcher are constants, and their reader cannot write ours."""
+        """Values that are read are constants. A tensor that requires grad is exported as a copy."""
         tensor, kind, reader = call.values
         if kind in _LOSES_GRADIENT:
             self._check_is_constant(call, tensor, reader)
         if kind not in EXPORTS:
             return proceed(call)
-        if self.follows(tensor, call):
+        if self.requires_grad(tensor, call):
             copy = proceed(call).copy()
             copy.setflags(write=False)
             return copy
@@ -153,27 +158,29 @@ class Tape(Interceptor):
 
     def _check_is_constant(self, call: Call, tensor: Tensor, reader: str) -> None:
         """Raise an error where values would leave with their gradient silently lost."""
-        if self.follows(tensor, call):
+        if self.requires_grad(tensor, call):
             raise DispatchTypeError(
                 f"{reader} would lose the gradient of this {tensor.spec}, at {caller()}.\n"
                 "Use our ops, such as pn.stack for a list and x.copy() for a copy. If it is meant "
                 "as a constant, pass it through pn.stop_gradient."
             )
 
-    def follows(self, tensor: Tensor, call: Call | None = None) -> bool:
+    def requires_grad(self, tensor: Tensor, call: Call | None = None) -> bool:
         """Whether a gradient flows through a tensor. Another thread is free to use a weight."""
         node = self.tracker.find(tensor)
-        return node is not None and (self._is_ours(call) or not node.is_unrelated)
+        return node is not None and (self._is_from_function(call) or not node.is_from_weights)
 
-    def _is_ours(self, call: Call | None) -> bool:
+    def _is_from_function(self, call: Call | None) -> bool:
         """Whether a call comes from the function's own thread, or has inherited its context."""
         if get_ident() == self._thread:
             return True
         return self in (call.context if call else current_context()).stack.interceptors
 
-    def _is_unrelated(self, call: Call, edges: list[Edge]) -> bool:
-        """Whether another thread makes a call from nothing of ours but weights."""
-        return not self._is_ours(call) and all(each.is_unrelated for each in parents_in(edges))
+    def _is_from_weights(self, call: Call, edges: list[Edge]) -> bool:
+        """Whether a call comes from another thread, and depends only on weights."""
+        return not self._is_from_function(call) and all(
+            each.is_from_weights for each in parents_in(edges)
+        )
 
     def _write(self, call: Call, proceed: Proceed, vjp: VjpPlan) -> Any:
         """An op that writes one input is differentiated as if it returned the input's new value."""
@@ -188,16 +195,19 @@ class Tape(Interceptor):
             self._saved.copy_before_write(storage_of(each._data), edges)
 
         result = proceed(call)
-        site, is_unrelated = self._site_of(call), bool(edges) and self._is_unrelated(call, edges)
+        site, is_from_weights = (
+            self._site_of(call),
+            bool(edges) and self._is_from_weights(call, edges),
+        )
         for target in differentiated:
             for edge, _, saved in edges:
                 if edge.saved_result is not None:
                     saved[edge.saved_result] = target.copy()
-            self.tracker.write(target, node := Node(target._spec, edges, site, is_unrelated))
+            self.tracker.write(target, node := Node(target._spec, edges, site, is_from_weights))
             self._saved.add(node)
         if has_other_outputs and edges:
             for each in tree_leaves(result, Tensor):
-                self.tracker.set(each, Node(each._spec, edges, site, is_unrelated))
+                self.tracker.set(each, Node(each._spec, edges, site, is_from_weights))
         return result
 
     def _differentiated_targets(
@@ -209,8 +219,8 @@ class Tape(Interceptor):
         if not edges and not any(nodes) and not any(map(tracker.is_source, floats)):
             return []
         name = call.op.args[call.op.written_positions[0]].name
-        if not all(map(tracker.is_made_here, floats)):
-            if self._is_unrelated(call, edges):
+        if not all(map(tracker.was_created_by_function, floats)):
+            if self._is_from_weights(call, edges):
                 return []
             raise DispatchValueError(
                 f"cannot differentiate the write into {name} at {caller()}, since the function did "

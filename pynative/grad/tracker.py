@@ -10,7 +10,7 @@ from ops.dtype import Kind
 from ops.spec import TensorSpec
 from pynative.call_site import caller
 from pynative.context import current_settings
-from pynative.grad.aliasing import FlatMemory, Placed, placed
+from pynative.grad.aliasing import FlatMemory, StridedView, strided_view
 from pynative.grad.graph import CallSite, Node
 from pynative.storage import Storage, find_storage, import_of, same_storage, storage_of, weak_key
 from pynative.tensor import Tensor
@@ -64,17 +64,19 @@ class Tracker:
         if storage is not None and tensor._spec.dtype.category >= Kind.FLOAT:
             memory = None if self._written is None else self._written.get(storage)
             if memory is not None and (node is None or memory.was_written_after(node)):
-                return self._read(memory, tensor, _placed_on_cpu(tensor._data, tensor._spec))
+                return self._read(memory, tensor, _strided_view_on_cpu(tensor._data, tensor._spec))
             if node is None and storage in self._sources:
                 return self._find_in_weights(tensor, self._sources[storage])
         return node
 
     def _find_in_weights(self, view: Tensor, sources: list[tuple[Tensor, Node]]) -> Node | None:
         """The node for a view that was made before the function, such as a tied output layer."""
-        weights = [(x, node) for x, node in sources if node.is_unrelated and _is_view_of(view, x)]
-        if not weights or (of_view := placed(view._data, view._spec)) is None:
+        weights = [
+            (x, node) for x, node in sources if node.is_from_weights and _is_view_of(view, x)
+        ]
+        if not weights or (of_view := strided_view(view._data, view._spec)) is None:
             return None
-        parts = [(part, node) for x, node in weights if (part := placed(x._data, x._spec))]
+        parts = [(part, node) for x, node in weights if (part := strided_view(x._data, x._spec))]
         if not parts:
             return None
         starts, stops = zip(of_view.bounds, *(part.bounds for part, _ in parts), strict=True)
@@ -83,7 +85,7 @@ class Tracker:
             memory.write(node, part)
         return self._read(memory, view, of_view)
 
-    def _read(self, memory: FlatMemory, tensor: Tensor, position: Placed) -> Node:
+    def _read(self, memory: FlatMemory, tensor: Tensor, position: StridedView) -> Node:
         site: CallSite = (current_settings().scope, *caller())
         self.set(tensor, node := memory.read(position, site))
         return node
@@ -98,11 +100,11 @@ class Tracker:
             self._written = weakref.WeakKeyDictionary()
         storage = storage_of(data)
         if storage not in self._written:
-            base = _placed_on_cpu(data, spec)
+            base = _strided_view_on_cpu(data, spec)
             self._written[storage] = FlatMemory(0, storage.nbytes, like=base)
             if old is not None:
                 self._written[storage].write(old, base)
-        self._written[storage].write(node, _placed_on_cpu(target._data, target._spec))
+        self._written[storage].write(node, _strided_view_on_cpu(target._data, target._spec))
 
     def live_nodes(self) -> list[Node]:
         """The nodes of the tensors that are alive."""
@@ -125,7 +127,7 @@ class Tracker:
             sources = [each for group in self._sources.values() for each in group]
         return any(x.device is CPU and np.may_share_memory(x._data, data) for x, _ in sources)
 
-    def is_made_here(self, tensor: Tensor) -> bool:
+    def was_created_by_function(self, tensor: Tensor) -> bool:
         """Whether the function made a tensor's memory."""
         storage = storage_of(tensor._data)
         if storage in self._sources or self.is_source(tensor):
@@ -139,8 +141,8 @@ class Tracker:
         self._sources, self._written, self._made = {}, None, None
 
 
-def _placed_on_cpu(data: Any, spec: TensorSpec) -> Placed:
-    return placed(data, spec)  # type: ignore[return-value]  # On the CPU it is never None.
+def _strided_view_on_cpu(data: Any, spec: TensorSpec) -> StridedView:
+    return strided_view(data, spec)  # type: ignore[return-value]  # On the CPU it is never None.
 
 
 def _is_view_of(view: Tensor, weight: Tensor) -> bool:

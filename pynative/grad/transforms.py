@@ -33,10 +33,11 @@ _check_positions, _check_bool = check_for(Positions), check_for(bool)
 def value_and_grad(
     fn: Callable[..., Any], grad_position: Positions = 0, weights: Any = None, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function that gives ``fn``'s result, which is a real scalar, and its gradients.
+    """Return a function that gives ``fn``'s result, which is a real scalar, and its gradients.
 
-    They are for the arguments at ``grad_position``, for ``weights``, or the pair of both. Either
-    may be nested lists, tuples and dicts. With ``has_aux``, ``fn`` returns ``(loss, aux)``.
+    The gradients are for the arguments at ``grad_position``, or for ``weights``, or a pair if both
+    are given. Arguments and weights may be nested lists, tuples and dicts. With ``has_aux``, ``fn``
+    returns ``(loss, aux)``.
     """
     return _differentiated("value_and_grad", fn, grad_position, weights, has_aux)
 
@@ -45,24 +46,24 @@ def grad(
     fn: Callable[..., Any], grad_position: Positions = 0, weights: Any = None, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like ``value_and_grad``, for the gradients alone. With ``has_aux``, ``(gradients, aux)``."""
-    both = _differentiated("grad", fn, grad_position, weights, has_aux)
+    value_and_gradients = _differentiated("grad", fn, grad_position, weights, has_aux)
 
     @functools.wraps(fn, updated=())
     def gradients_of(*args: Any, **kwargs: Any) -> Any:
-        value, gradients = both(*args, **kwargs)
+        value, gradients = value_and_gradients(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
 
     return gradients_of
 
 
 def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, Callable[..., Any]]:
-    """``fn(*args)``, and the function from a gradient of that result to those of the arguments.
+    """Return ``fn(*args)`` and a pullback, which maps the result's gradient to the arguments'.
 
-    That pullback gives a tuple with one for each argument, or with ``weights`` the pair of that
-    tuple and the weights' gradients. It may be called many times.
+    The pullback returns a tuple with one gradient for each argument. With ``weights``, it returns
+    that tuple and the weights' gradients as a pair. It may be called many times.
     """
     _check_function("vjp", fn)
-    run = _Run("vjp", _as_tree(weights), cast_cache=None)
+    run = _Differentiation("vjp", _as_tree(weights), cast_cache=None)
     out = run.forward(fn, args, {}, tuple(range(len(args))), run.tensors_in)
     nodes = reachable_from(node for _, node in run.outputs.values() if node is not None)
     edges = [edge for node in nodes for edge in node.edges]
@@ -71,13 +72,13 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     versions = {x._storage: x._storage.version for x in saved if x._storage is not None}
     used = [*saved, *run.sources.values()] if saved else []
     parameters = [each for each in used if each._storage is not None]
-    outer_tapes = weakref.WeakSet(current_context().stack.in_force().interceptors)
+    outer_tapes = weakref.WeakSet(current_context().stack.with_process_wide().interceptors)
 
     def pullback(gradient: Any) -> Any:
         _check_unwritten("pullback", versions)
-        for tape in current_context().stack.in_force().interceptors:
+        for tape in current_context().stack.with_process_wide().interceptors:
             is_new = isinstance(tape, Tape) and tape not in outer_tapes
-            if is_new and any(map(cast(Tape, tape).follows, parameters)):
+            if is_new and any(map(cast(Tape, tape).requires_grad, parameters)):
                 raise DispatchValueError(
                     f"pullback: at {caller()} it is differentiated for a Parameter, but its "
                     "forward pass was not. Call pn.vjp inside the function that is differentiated."
@@ -101,9 +102,9 @@ def _differentiated(
     weights = _as_tree(weights)
 
     @functools.wraps(fn, updated=())
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_gradients(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         cast_cache = CastCache()
-        run = _Run(tool, weights, cast_cache)
+        run = _Differentiation(tool, weights, cast_cache)
         try:
             value = run.forward(
                 fn, args, kwargs, positions, functools.partial(run.loss_in, has_aux)
@@ -120,7 +121,7 @@ def _differentiated(
             return value, of_weights
         return value, of_args if weights is None else (of_args, of_weights)
 
-    return both
+    return value_and_gradients
 
 
 def _check_function(tool: str, fn: Any) -> None:
@@ -146,8 +147,8 @@ def _check_unwritten(tool: str, versions: dict[Storage, int]) -> None:
             )
 
 
-class _Run(Scope[None]):
-    """One forward pass, for which this is the scope that pushes the tape, and backward passes."""
+class _Differentiation(Scope[None]):
+    """Runs a forward pass under a tape, which this scope pushes, and then backward passes."""
 
     def __init__(self, tool: str, weights: Any, cast_cache: CastCache | None) -> None:
         self._tool, self._weights = tool, weights
@@ -284,14 +285,14 @@ class _Run(Scope[None]):
 
     def _gradients(self, backward: Backward, seeds: Any, is_last_pass: bool) -> Any:
         found = backward.run(seeds, self.sources, is_last_pass)
-        finish = functools.partial(_finished, found, set())
+        finish = functools.partial(_as_returned_gradient, found, set())
         return tree_map(finish, self._nodes, dicts=True, leaf=Node)
 
     def _error(self, problem: str, hint: str = "") -> DispatchError:
         return DispatchTypeError(f"{self._tool}: {problem}, at {caller()}.{hint}")
 
 
-def _finished(found: dict[Node, Tensor], owners: set[int], node: Node) -> Tensor:
+def _as_returned_gradient(found: dict[Node, Tensor], owners: set[int], node: Node) -> Tensor:
     """A gradient with the spec of its input, in writable memory that no other gradient shares."""
     gradient, spec = found.get(node), node.spec
     if gradient is None:

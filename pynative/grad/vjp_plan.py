@@ -45,20 +45,20 @@ class VjpEdge:
     is_builtin: bool = True
     """A user's rule gets a read-only gradient, and its result is checked and copied."""
 
-    constants: list[Any] = attrs.Factory(list)
+    saved_template: list[Any] = attrs.Factory(list)
     """The saved values that the plan knows, with None in place of those that come with a call."""
     saved_arguments: list[tuple[int, int, Convert | None]] = attrs.Factory(list)
-    """For each argument to save: its index in ``constants``, its position among the call's values,
-    and any function that brings it to the form that a kernel would get."""
+    """For each argument to save: its index in ``saved_template``, its position among the call's
+    values, and any function that brings it to the form that a kernel would get."""
     saved_result: int | None = None
-    """The index of the result in ``constants``, if the rule needs the result."""
+    """The index of the result in ``saved_template``, if the rule needs the result."""
 
     settings: tuple[Number | None, Device | None] | None = None
     """The autocast dtype and the default device for the rule, if it needs either. The rule of a
     16-bit product runs under autocast, and a rule creates its tensors on the call's device."""
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
-    may_be_ready: bool = False
+    can_skip_checks: bool = False
     """Whether a result of the rule that has the input's spec needs no check, cast or copy."""
     summed_axes: dict[tuple[object, ...], tuple[int, ...]] = attrs.Factory(dict)
     """By the shapes of a rule's result and of its input, the axes that undo broadcasting."""
@@ -138,31 +138,31 @@ def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
     if own.dtype in HALVES:
         edge.rounded_to = own.dtype
     has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
-    low, widens = None, False
+    autocast_dtype, widens = None, False
     if op.tags.product:
-        low = edge.rounded_to
+        autocast_dtype = edge.rounded_to
     elif has_halves:  # Also where the kernel widens by itself, as a mean's does.
         widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
-    if low is not None or plan.device is not CPU:
-        edge.settings = low, None if plan.device is CPU else plan.device
-    edge.may_be_ready = edge.is_builtin and not arg.many and edge.rounded_to is None
+    if autocast_dtype is not None or plan.device is not CPU:
+        edge.settings = autocast_dtype, None if plan.device is CPU else plan.device
+    edge.can_skip_checks = edge.is_builtin and not arg.many and edge.rounded_to is None
 
-    edge.constants = [None] * len(rule.saves)
+    edge.saved_template = [None] * len(rule.saves)
     recasts: dict[int, Convert] = {}
     for index, name in enumerate(rule.saves):
         if name in plan.attributes:
-            edge.constants[index] = plan.attributes[name]
+            edge.saved_template[index] = plan.attributes[name]
         elif name in op.by_name:
             saved = op.by_name[name]
             edge.saved_arguments.append((index, op.args.index(saved), _normalizer(saved)))
-            if saved.input and (recast := _recast(plan, saved, low, widens)):
+            if saved.input and (recast := _recast(plan, saved, autocast_dtype, widens)):
                 recasts[index] = recast
         elif name == OUT:
             edge.saved_result = index
             if widens:
                 recasts[index] = _in_float32
         else:
-            edge.constants[index] = specs[name.removesuffix(SPEC)]
+            edge.saved_template[index] = specs[name.removesuffix(SPEC)]
     edge.rule = _bound(rule)
     if recasts or widens or not edge.is_builtin:
         edge.rule = functools.partial(_call_prepared, edge.rule, recasts, widens, edge.is_builtin)
@@ -189,28 +189,28 @@ def _bound(rule: GradRule) -> Callable[..., Any]:
     return lambda g, *saved: function(g, **dict(zip(rule.saves, saved, strict=True)))
 
 
-def _recast(plan: Plan, arg: Arg, low: Number | None, widens: bool) -> Convert | None:
+def _recast(plan: Plan, arg: Arg, autocast_dtype: Number | None, widens: bool) -> Convert | None:
     """The function that repeats the forward casts of a saved input. None if it needs none."""
     op, index = plan.op, plan.op.inputs.index(arg)
     casts: Any = plan.casts[index]
     if casts is None or op.input_rules[index].reads == "index":
         return None
     if not arg.many:
-        return _cast_again(op, low, widens, casts, plan.input_specs[index])
+        return _cast_again(op, autocast_dtype, widens, casts, plan.input_specs[index])
     pairs = zip(casts, plan.input_specs[index], strict=True)
-    recasts = [_cast_again(op, low, widens, *pair) or unchanged for pair in pairs]
+    recasts = [_cast_again(op, autocast_dtype, widens, *pair) or unchanged for pair in pairs]
     return lambda values: tuple(map(operator.call, recasts, values))
 
 
 def _cast_again(
-    op: AnyOp, low: Number | None, widens: bool, casts: OperandCasts, spec: Any
+    op: AnyOp, autocast_dtype: Number | None, widens: bool, casts: OperandCasts, spec: Any
 ) -> Convert | None:
     dtype = compute_dtype(spec.dtype) if widens else spec.dtype
     if casts.kind == "number" and op.tags.prevalidated and op.widen == "scalars":
         return None  # These rules only multiply or divide by it.
-    if casts.kind != "tensor":  # Left a number, it might pass through float32 in the rule.
+    if casts.kind != "tensor":  # Convert a number now, so the rule cannot round it to float32.
         return lambda number: asarray(number, dtype=dtype)
-    if low is not None and casts.dtypes[0].category is Kind.FLOAT:
+    if autocast_dtype is not None and casts.dtypes[0].category is Kind.FLOAT:
         return None  # Autocast casts it again, and finds a Parameter's cached cast.
     if casts.dtypes[0] is spec.dtype is dtype:
         return None

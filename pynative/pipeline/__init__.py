@@ -94,5 +94,5 @@ def _run(
 def attach_run_info(error: DispatchError, info: FrontendOpRunInfo) -> DispatchError:
     """Give an error its op's name and its run-info."""
     reworded(error, before=f"{info.op_name}: ").run_info = info
-    info.refusal = str(error)
+    info.error_message = str(error)
     return error

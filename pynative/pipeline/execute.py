@@ -19,7 +19,7 @@ from ops.spec import TensorSpec
 from pynative.backend import compile_plan
 from pynative.backend.executable import Executable, run_executable
 from pynative.context import intercept
-from pynative.host_arrays import has_room
+from pynative.host_arrays import fits_in_memory
 from pynative.pipeline.planning import plan_of
 from pynative.run_info import FrontendOpRunInfo
 from pynative.settings import Settings
@@ -36,7 +36,7 @@ def execute(info: FrontendOpRunInfo, settings: Settings) -> Executable:
             raise DispatchTypeError(
                 f"{operand.name} is a spec, which has no data. pn.explain takes specs."
             )
-    check_room(op, info.out_specs)
+    check_fits_in_memory(op, info.out_specs)
     executable, values = compile_plan(plan_of(info)), _values_of(info)
 
     def run() -> Any:
@@ -82,13 +82,13 @@ def _tensors_in(result: Any) -> tuple[Tensor, ...]:
     return tuple(result) if is_several and all(isinstance(x, Tensor) for x in result) else ()
 
 
-def check_room(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
-    """Refuse a result that cannot be allocated, before a kernel spends hours on its way there."""
+def check_fits_in_memory(op: AnyOp, specs: tuple[TensorSpec, ...] | None) -> None:
+    """Raise an error if a result cannot be allocated, before the kernel spends time on it."""
     if op.view:
         return
     for spec in specs or ():
         may_not_fit = spec.device is CPU and (spec.size or 0) > _SURELY_FITS
-        if may_not_fit and not has_room((spec.size or 0) * spec.dtype.nbits // 8):
+        if may_not_fit and not fits_in_memory((spec.size or 0) * spec.dtype.nbits // 8):
             raise DispatchMemoryError(f"there is not enough memory for the result, a {spec}.")
 
 

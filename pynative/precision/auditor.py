@@ -28,7 +28,7 @@ from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope, intercepting
-from pynative.settings import AutocastPolicy, covering
+from pynative.settings import AutocastPolicy, match_scope
 from pynative.storage import ExternalMemory
 from pynative.tensor import COPY, READ, Tensor
 
@@ -187,7 +187,7 @@ class Auditor(Scope[None], Tracking):
             self._policy = self._policy or policy
             for pattern in policy.keep_float32:
                 if not self._is_matched.get(pattern):
-                    self._is_matched[pattern] = covering((pattern,), info.scope) is not None
+                    self._is_matched[pattern] = match_scope((pattern,), info.scope) is not None
 
     def _is_tracking(self) -> bool:
         """False after the run, and inside a user's kernel, which is audited as a whole."""

@@ -7,7 +7,7 @@ import attrs
 
 from pynative.debug.tables import printable
 from pynative.precision.findings import Finding
-from pynative.settings import covering, literal_pattern
+from pynative.settings import literal_pattern, match_scope
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -37,7 +37,7 @@ def exact_patterns(siblings: Sequence[str], others: Iterable[str]) -> tuple[str,
     A ``*`` also matches letters and dots. Where that covers too much, each digit becomes ``[0-9]``.
     """
     pattern, own = pattern_for(siblings), tuple(map(literal_pattern, siblings))
-    if all(covering(own, each) for each in others if covering((pattern,), each)):
+    if all(match_scope(own, each) for each in others if match_scope((pattern,), each)):
         return (pattern,)
     return tuple(dict.fromkeys(re.sub(r"\d", "[0-9]", each) for each in own))
 

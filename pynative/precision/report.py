@@ -16,7 +16,7 @@ from pynative.precision.gradients import Scales
 from pynative.precision.grouping import Group, exact_patterns, grouped
 from pynative.return_types import return_type
 from pynative.scopes import autocast
-from pynative.settings import AutocastPolicy, covering
+from pynative.settings import AutocastPolicy, match_scope
 from pynative.writing import checked_suffix, write_whole
 
 _LISTED = 3
@@ -108,7 +108,7 @@ class Report:
 
     def _unmatched_note(self, pattern: str) -> str:
         inner = f"*.{pattern}"
-        would_match = any(covering((inner,), scope) for scope in self.scopes)
+        would_match = any(match_scope((inner,), scope) for scope in self.scopes)
         hint = f" A pattern starts at the outermost scope: try {inner!r}." if would_match else ""
         return f"Note: the keep_float32 pattern {pattern!r} matched nothing.{hint}"
 

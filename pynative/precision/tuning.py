@@ -12,7 +12,7 @@ from pynative.precision.findings import format_number
 from pynative.precision.grouping import exact_patterns, pattern_for, sibling_groups
 from pynative.precision.trials import Candidate, ScopedOp, Trials, progress
 from pynative.scopes import autocast
-from pynative.settings import covering, literal_pattern
+from pynative.settings import literal_pattern, match_scope
 
 _TRIALS_TO_NARROW = 24  # Per pattern. After that, the whole pattern is kept in float32.
 _MAX_PROVEN = 4  # Up to this many overflowing scopes are each proved to be needed.
@@ -88,7 +88,7 @@ class _Search:
     def _is_inside(self, inner: Candidate, outer: Candidate) -> bool:
         if inner.what != "scope" or inner == outer:
             return False
-        return all(covering(outer.names, scope) for scope in self.members[inner])
+        return all(match_scope(outer.names, scope) for scope in self.members[inner])
 
     def _minimal_candidates(self) -> list[Candidate]:
         trials = self.trials
@@ -169,7 +169,7 @@ def _needed(
 
 
 def _first_covered(candidate: Candidate, scopes: list[str]) -> int:
-    covered = (i for i, scope in enumerate(scopes) if covering(candidate.names, scope))
+    covered = (i for i, scope in enumerate(scopes) if match_scope(candidate.names, scope))
     return next(covered, len(scopes)) if candidate.what == "scope" else len(scopes)
 
 
@@ -178,7 +178,7 @@ def _notes(trials: Trials, policy: autocast) -> list[str]:
     left = [
         (scope, op)
         for scope, op in trials.low_ops
-        if op not in policy.rules and not covering(policy.keep_float32, scope)
+        if op not in policy.rules and not match_scope(policy.keep_float32, scope)
     ]
     notes = [
         f"the policy does not apply at {each.location}: {each.reason}."

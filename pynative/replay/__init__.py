@@ -1,4 +1,4 @@
-"""A cache of plans, and nothing else: their keys, and the callable that users hold."""
+"""The cache of plans, and each op's public function, such as ``pn.add``, which replays them."""
 
 from ops import halves
 from pynative.replay.function import compiled, forget_plans, function_by_name, function_of

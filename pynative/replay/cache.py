@@ -64,7 +64,7 @@ class PlanCache:
         return executable
 
     def _store(self, key: Key, executable: Executable) -> bool:
-        # A list in a plan would carry a user's kernel's changes to it into later calls.
+        # A user's kernel could change a list attribute, and later calls would see the change.
         attributes = executable.plan.attributes
         if not self.op.tags.memory_safe and _holds_a_list(tuple(attributes.values())):
             return False

@@ -23,19 +23,18 @@ from pynative.run_info import FrontendOpRunInfo
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Declines = Callable[..., bool]
+Defers = Callable[..., bool]
 
 
 @attrs.define(init=False, eq=False, repr=False)
 class OpDispatcher:
-    """All that a function needs to serve one definition. A new definition gets a new dispatcher.
+    """Finds and runs the plans of one definition. A new definition gets a new dispatcher.
 
-    ``declines`` makes the function a Python operator, which answers NotImplemented for the
-    arguments that ``declines`` is true of.
+    For a Python operator, a call returns NotImplemented if ``defers(*args)`` is true.
     """
 
     op: AnyOp
-    declines: Declines | None
+    defers: Defers | None
     cache: PlanCache
     executables: dict[object, Any]
     key_functions: tuple[KeyFunction, ...]
@@ -52,8 +51,8 @@ class OpDispatcher:
     numpy_kernel: bool
     writes: bool
 
-    def __init__(self, op: AnyOp, declines: Declines | None) -> None:
-        self.op, self.declines = op, declines
+    def __init__(self, op: AnyOp, defers: Defers | None) -> None:
+        self.op, self.defers = op, defers
         self.cache = PlanCache(op)
         self.executables = self.cache.executables
         self.key_functions, self.readers = key_functions(op), readers(op)
@@ -69,7 +68,7 @@ class OpDispatcher:
         defaults = None if kwargs else self.defaults_after.get(len(args))
         return bind(self.op, args, kwargs) if defaults is None else args + defaults
 
-    def read(self, values: Sequence[Any]) -> Sequence[Any]:
+    def convert_host_arrays(self, values: Sequence[Any]) -> Sequence[Any]:
         """A call's values, with its arrays as tensors where that makes no difference."""
         settings = current_context().settings
         if settings.device is not None and self.op.takes_device:
@@ -93,11 +92,11 @@ class OpDispatcher:
         return None if NO_KEY in key else self.cache.find(key, values)
 
     def miss(self, chain: Chain | None, values: Sequence[Any], args: Args, kwargs: Kwargs) -> Any:
-        """Serve a call for which the first lookup found no executable."""
+        """Run a call for which the first lookup found no executable."""
         try:
             executable = self.find(values)
             if executable is None and NO_KEY in self._key(values):
-                values = self.read(values)
+                values = self.convert_host_arrays(values)
                 executable = self.find(values)
             if executable is not None and chain is None:
                 return self.run(executable, values, args, kwargs)
@@ -115,7 +114,7 @@ class OpDispatcher:
 
     def first_call(self, args: Args, kwargs: Kwargs, values: Sequence[Any] | None = None) -> Any:
         """Run the whole pipeline, and cache its executable under the key of ``values``."""
-        if self.declines and self.declines(*args):
+        if self.defers and self.defers(*args):
             return NotImplemented
         context = current_context()
         key = None if values is None else self._key(values)
@@ -190,7 +189,7 @@ class ReplayedCall(Call):
 def _rebuild(
     op: AnyOp, context: Context, args: Args, kwargs: Kwargs | None, frame: FrameType | None
 ) -> FrontendOpRunInfo:
-    """The run-info that a replay did without, as it stands just before ``execute``."""
+    """Build the run-info of a replayed call, by running the stages before ``execute``."""
     info = pipeline.begin(op, args, kwargs or {}, context, caller(frame))
     return pipeline.run_without_data(info, context.settings)
 

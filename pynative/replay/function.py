@@ -1,4 +1,4 @@
-"""The function that users hold for an op. It replays a plan, and holds no rule of its own."""
+"""An op's public function, such as ``pn.add``. It replays cached plans, and decides no casts."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ from ops.op_def import AnyOp
 from pynative.backend.executable import run_executable
 from pynative.context import PROCESS_WIDE, current_context
 from pynative.replay.accelerator import load_compiled
-from pynative.replay.dispatcher import Declines, OpDispatcher
+from pynative.replay.dispatcher import Defers, OpDispatcher
 from pynative.tensor import Tensor
 
 _lock = threading.RLock()
@@ -21,12 +21,12 @@ _by_name: dict[tuple[bool, str], list["OpFunction"]] = {}
 
 
 class OpFunction:
-    """An op's function, and the definition that it serves now."""
+    """An op's function, and the definition that the function uses now."""
 
-    __slots__ = ("op", "declines", "dispatcher", "callable", "__weakref__")
+    __slots__ = ("op", "defers", "dispatcher", "callable", "__weakref__")
 
-    def __init__(self, op: AnyOp, declines: Declines | None) -> None:
-        self.declines = declines
+    def __init__(self, op: AnyOp, defers: Defers | None) -> None:
+        self.defers = defers
         self.callable = python_replay(self)
         if compiled is not None:
             self.callable = compiled.Replay(self, self.callable)
@@ -36,7 +36,7 @@ class OpFunction:
             _functions.add(self)
 
     def define(self, op: AnyOp) -> None:
-        """Serve this definition from now on. A call that is running keeps the old one."""
+        """Use this definition from now on. A call that is running keeps the old one."""
         with _lock:
             self.op = op
             self.dispatcher: OpDispatcher | None = None
@@ -46,9 +46,9 @@ class OpFunction:
             vars(function).update(op_def=op, __wrapped__=op)
 
     def load(self) -> OpDispatcher:
-        """Read the definition. That waits for the first call, so that importing is quick."""
+        """Build the dispatcher. The first call does this, so that importing is quick."""
         with _lock:
-            self.dispatcher = dispatcher = self.dispatcher or OpDispatcher(self.op, self.declines)
+            self.dispatcher = dispatcher = self.dispatcher or OpDispatcher(self.op, self.defers)
             return dispatcher
 
 
@@ -100,10 +100,10 @@ def function_of(op: AnyOp) -> Callable[..., Any]:
     return OpFunction(op, None).callable
 
 
-def function_by_name(op: AnyOp, declines: Declines | None = None) -> Callable[..., Any]:
+def function_by_name(op: AnyOp, defers: Defers | None = None) -> Callable[..., Any]:
     """A new function for whichever definition is registered under this one's name."""
     with _lock:
-        op_function = OpFunction(registry.in_force(op) or op, declines)
+        op_function = OpFunction(registry.in_force(op) or op, defers)
         _by_name.setdefault((op.builtin, op.name), []).append(op_function)
     return op_function.callable
 

@@ -1,6 +1,6 @@
-"""Cache keys. A call's key is the settings', and then one part for each of the op's parameters.
+"""Cache keys. A call's key is ``Settings.key``, and then one part for each of the op's parameters.
 
-Wherever it stands, None is its own part. No attribute's part equals a tensor's.
+The part for a value of None is always None. An attribute's part never equals a tensor's part.
 """
 
 import enum

@@ -14,7 +14,7 @@ from ops.op_def import AnyOp
 from ops.spec import TensorSpec, spec_of
 from pynative.backend import compile_plan
 from pynative.backend.executable import Executable
-from pynative.pipeline.execute import check_room
+from pynative.pipeline.execute import check_fits_in_memory
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.pipeline.predict import infer_specs
 from pynative.plan import Plan, index_parts
@@ -71,7 +71,7 @@ class ShapeGenericPlan:
         for position in op.input_positions:
             inputs += (_reshaped(earlier.input_specs[len(inputs)], values[position]),)
         out_type, out_specs = infer_specs(op, inputs, attributes, self.result_dtype, device)
-        check_room(op, out_specs)
+        check_fits_in_memory(op, out_specs)
         plan = Plan(op, device, earlier.casts, inputs, attributes, out_type, out_specs)
         return compile_plan(plan, self.executable)
 

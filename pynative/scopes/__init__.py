@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+import attrs
+
 from ops.args import AutocastRule
 from ops.attributes import check_for
 from ops.device import CPU, Device
@@ -99,7 +101,7 @@ class autocast(Scope[None]):
         if self.dtype is not None:
             rules = tuple(self.rules.items()) if self.rules else ()
             policy = _policy(self.dtype, self.level, rules, tuple(self.keep_float32))
-        frame.update = lambda old: Settings(old.rules, policy, old.scope, old.device)
+        frame.update = lambda old: attrs.evolve(old, autocast=policy)
         if policy is not None:
             frame.cast_cache = CastCache()
             frame.cleanups.append(frame.cast_cache.release)
@@ -115,7 +117,7 @@ class promotion(Scope[None]):
             self._rules = get_rule_set(name)
 
     def _open(self, frame: Frame) -> None:
-        frame.update = lambda old: Settings(self._rules, old.autocast, old.scope, old.device)
+        frame.update = lambda old: attrs.evolve(old, rules=self._rules)
 
 
 class device(Scope[None]):
@@ -128,7 +130,7 @@ class device(Scope[None]):
 
     def _open(self, frame: Frame) -> None:
         default = None if self._device is CPU else self._device
-        frame.update = lambda old: Settings(old.rules, old.autocast, old.scope, default)
+        frame.update = lambda old: attrs.evolve(old, device=default)
 
 
 class scope(Scope[None]):
@@ -145,7 +147,7 @@ class scope(Scope[None]):
 
     def _update(self, old: Settings) -> Settings:
         path = f"{old.scope}.{self._name}" if old.scope else self._name
-        return Settings(old.rules, old.autocast, path, old.device)
+        return attrs.evolve(old, scope=path)
 
 
 class _Observer(Interceptor):

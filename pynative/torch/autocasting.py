@@ -10,7 +10,7 @@ from ops.dtype import HALVES, Number, float32
 from ops.errors import DispatchValueError
 from pynative.events import Cleanups
 from pynative.pipeline.mixed_precision import decide
-from pynative.settings import AutocastPolicy, covering
+from pynative.settings import AutocastPolicy, match_scope
 from pynative.torch import lists, private
 from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.definitions import Schema
@@ -98,8 +98,8 @@ def _dtype_for(
     """Return the dtype to cast the op's inputs to, if any, and the reason."""
     is_listed = schema in cuda_autocast_ops()
     rule = lists.AUTOCAST_RULES.get(schema.stem, "follow") if is_listed else "follow"
-    kept_by = covering(policy.keep_float32, scope) if scope else None
-    dtype, reason = decide(name_in_rules(schema, policy), rule, None, policy, kept_by)
+    pattern = match_scope(policy.keep_float32, scope) if scope else None
+    dtype, reason = decide(name_in_rules(schema, policy), rule, None, policy, pattern)
     is_low = dtype in HALVES or (policy.dtype is float32 and rule == "low")
     for device in filter(torch.is_autocast_enabled, _DEVICES):
         chosen = OUR_DTYPES[torch.get_autocast_dtype(device)]

@@ -124,7 +124,7 @@ def is_in_wrapped_call() -> bool:
 
 def _is_intercepted() -> bool:
     """Whether any interceptor may want torch's ops."""
-    interceptors = current_context().stack.in_force().interceptors
+    interceptors = current_context().stack.with_process_wide().interceptors
     return any(each.sees_external_ops for each in interceptors)
 
 

@@ -33,9 +33,9 @@ def test_flan_overflows_in_block_6_and_two_layers_mend_it():
         culprit = pn.audit(encoder, IDS).culprit
     assert (culprit.scope, culprit.op_name, culprit.index) == (wo(6), "linear", (1, 6))
     assert culprit.magnitude == pytest.approx(201_597.75, rel=1e-3)
-    cure, exact = pn.tune_autocast(encoder, IDS), encoder(IDS)
-    assert (cure.keep_float32, cure.rules) == ((wo(6), wo(7)), {})
-    with cure:
+    policy, exact = pn.tune_autocast(encoder, IDS), encoder(IDS)
+    assert (policy.keep_float32, policy.rules) == ((wo(6), wo(7)), {})
+    with policy:
         mended = encoder(IDS)
     assert t5_overflow.error(mended, exact) < 1e-3
 

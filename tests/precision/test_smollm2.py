@@ -85,12 +85,12 @@ def test_the_model_is_the_real_one():
 @pytest.mark.parametrize("tokens", [slice(None), -1], ids=["all logits", "the last token's"])
 def test_a_cure_from_one_input_holds_on_five_others(tokens):
     ids = encode(PROMPT)
-    cure = pn.tune_autocast(lambda: logits(ids)[tokens], level="all")
+    policy = pn.tune_autocast(lambda: logits(ids)[tokens], level="all")
     assert len(ids) == 8
-    assert len(cure.keep_float32) + len(cure.rules) <= 4
+    assert len(policy.keep_float32) + len(policy.rules) <= 4
     for other in map(encode, OTHERS):
         true = logits(other)[tokens].numpy()
-        with cure:
+        with policy:
             found = logits(other)[tokens].numpy()
         assert np.linalg.norm(found - true) < 0.02 * np.linalg.norm(true)
 

@@ -1,4 +1,4 @@
-"""A cure holds on other inputs, and is found in few runs."""
+"""A policy holds on other inputs, and is found in few runs."""
 
 import itertools
 import sys
@@ -21,15 +21,15 @@ def stack_of_norms(x, scales):
 
 
 def tuned(fn, *args, **options):
-    """The cure, and how often the function ran."""
+    """The policy, and how often the function ran."""
     calls = itertools.count()
-    cure = pn.tune_autocast(lambda: (next(calls), fn(*args))[1], **options)
-    return cure, next(calls)
+    policy = pn.tune_autocast(lambda: (next(calls), fn(*args))[1], **options)
+    return policy, next(calls)
 
 
 def test_siblings_that_all_overflow_give_their_pattern_in_few_runs():
-    cure, runs = tuned(stack_of_norms, f32([1, 2]), [512] * 32, level="all")
-    assert (cure.keep_float32, cure.rules) == (("layers.*.norm",), {})
+    policy, runs = tuned(stack_of_norms, f32([1, 2]), [512] * 32, level="all")
+    assert (policy.keep_float32, policy.rules) == (("layers.*.norm",), {})
     assert runs <= 20
 
 
@@ -53,8 +53,8 @@ def test_an_overflow_stays_only_if_it_is_absorbed():
 
 
 def test_an_overflow_that_no_autocast_can_cure_is_said(capsys):
-    cure, _ = tuned(lambda: 1 + 1 / f32([1e5]).astype(pn.float16))
-    assert repr(cure) == "pn.autocast(pn.float16)"
+    policy, _ = tuned(lambda: 1 + 1 / f32([1e5]).astype(pn.float16))
+    assert repr(policy) == "pn.autocast(pn.float16)"
     assert "no autocast can prevent the overflow in astype" in capsys.readouterr().err
 
 
@@ -104,8 +104,8 @@ def test_little_headroom_is_said(capsys):
 
 def test_several_inputs_are_a_list_of_results():
     model = pn.scope("out")(lambda x: x @ x)
-    cure, _ = tuned(lambda: [model(f32([1])), model(f32([300]))])
-    assert cure.keep_float32 == ("out",)
+    policy, _ = tuned(lambda: [model(f32([1])), model(f32([300]))])
+    assert policy.keep_float32 == ("out",)
 
 
 def test_a_pattern_covers_no_scope_but_the_siblings():
@@ -120,8 +120,8 @@ def test_a_pattern_covers_no_scope_but_the_siblings():
 
 
 def test_a_large_minority_of_siblings_is_named_in_few_runs():
-    cure, runs = tuned(stack_of_norms, f32([1, 2]), [512, 1, 1] * 11, level="all")
-    assert cure.keep_float32 == tuple(f"layers.{i}.norm" for i in range(0, 33, 3))
+    policy, runs = tuned(stack_of_norms, f32([1, 2]), [512, 1, 1] * 11, level="all")
+    assert policy.keep_float32 == tuple(f"layers.{i}.norm" for i in range(0, 33, 3))
     assert runs <= 20
 
 
@@ -141,10 +141,10 @@ def layers(x, hot=(5, 17)):
 
 
 def test_the_tuner_keeps_the_inner_scopes_that_overflow_and_prints_as_code():
-    cure, runs = tuned(layers, f32([[300]]))
-    assert cure.keep_float32 == ("block[[]5].up", "block[[]17].up")
+    policy, runs = tuned(layers, f32([[300]]))
+    assert policy.keep_float32 == ("block[[]5].up", "block[[]17].up")
     assert runs <= 30
-    with eval(repr(cure)):
+    with eval(repr(policy)):
         assert layers(f32([[300]])).item() == 300
     assert repr(pn.tune_autocast(layers, f32([[300]]), hot=())) == "pn.autocast(pn.float16)"
 

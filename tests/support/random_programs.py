@@ -1,4 +1,4 @@
-"""Random small programs, to hold the audit's verdict and the tuner's cure to real runs.
+"""Random small programs, to hold the audit's verdict and the tuner's policy to real runs.
 
 `python tests/support/random_programs.py 10000` prints the counts for that many, and any failure.
 """
@@ -189,33 +189,33 @@ def check(seed):
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             options = {"dtype": program.low, "level": program.level, "rtol": tolerance}
-            cure = pn.tune_autocast(program, *program.inputs(), **options)
+            policy = pn.tune_autocast(program, *program.inputs(), **options)
     except ValueError as error:
         if all(np.isfinite(each).all() for each in true_returned):
             problems.append(f"the tuner refuses: {error}")
         return runs, verdict, "refused", problems
     with np.errstate(all="ignore"):
-        error = max(map(l2_error, program.run(cure)[0], true_returned))
+        error = max(map(l2_error, program.run(policy)[0], true_returned))
     if not error <= tolerance * 1.001:
-        problems.append(f"{cure} leaves an error of {error}")
+        problems.append(f"{policy} leaves an error of {error}")
     return (
         runs,
         verdict,
-        "kept some" if cure.rules or cure.keep_float32 else "kept nothing",
+        "kept some" if policy.rules or policy.keep_float32 else "kept nothing",
         problems,
     )
 
 
 if __name__ == "__main__":
     seeds = range(int(sys.argv[1]))
-    verdicts, cures = Counter(), Counter()
+    verdicts, policies = Counter(), Counter()
     with ProcessPoolExecutor() as pool:
-        for seed, (runs, verdict, cure, problems) in zip(
+        for seed, (runs, verdict, policy, problems) in zip(
             seeds, pool.map(check, seeds, chunksize=50), strict=True
         ):
             verdicts[runs, verdict] += 1
-            cures[cure] += 1
+            policies[policy] += 1
             for problem in problems:
                 print(f"Seed {seed}: {problem}")
     print(*(f"{runs}, {verdict}: {n}" for (runs, verdict), n in sorted(verdicts.items())), sep="\n")
-    print(dict(cures))
+    print(dict(policies))

@@ -20,7 +20,7 @@ _Casts = dict[int, tuple[Number, ...]]
 
 
 def casting_kernel(plan: Plan) -> Kernel | None:
-    """A kernel on uncast tensors, with the same bits as casting first. None if that is quicker."""
+    """A kernel that casts for itself, with the same result. None if casting first is quicker."""
     op, specs = plan.op, plan.out_specs
     if not specs or (specs[0].size or 0) <= _LARGE or not op.tags.numpy_kernel:
         return None

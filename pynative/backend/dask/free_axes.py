@@ -33,7 +33,7 @@ def along_free_axes(call: DaskCall) -> Outcome:
     arrays, chunks = aligned(call.arrays, own)
 
     # The result of `x += y` is x itself, which is among the written inputs.
-    skipped = len(specs) if plan.gives_back_input and written else 0
+    skipped = len(specs) if plan.returns_input and written else 0
     per_output = _labels_of_outputs(call, labels, specs)
     outputs = [(at, x.shape, x.dtype.dtype) for at, x in zip(per_output, specs, strict=True)]
     del outputs[:skipped]
@@ -58,7 +58,7 @@ def along_free_axes(call: DaskCall) -> Outcome:
     made, new_values = results[: len(specs) - skipped], tuple(results[len(specs) - skipped :])
     if skipped or plan.out_type is None:
         return Outcome(None, new_values)
-    return Outcome(made[0] if plan.gives_one_tensor else tuple(made), new_values)
+    return Outcome(made[0] if plan.returns_one_tensor else tuple(made), new_values)
 
 
 def _run_block(

@@ -34,11 +34,11 @@ call_with_values(PyObject *dispatcher, PyObject *method, Values *values)
     return result;
 }
 
-/* Replace the values by `dispatcher.read(values)`. False, with an error set, if that fails. */
+/* Replace the values by `dispatcher.convert_host_arrays(values)`. False if that raises. */
 static int
 read_arrays(PyObject *dispatcher, Values *values)
 {
-    PyObject *read = call_with_values(dispatcher, read_name, values);
+    PyObject *read = call_with_values(dispatcher, convert_host_arrays_name, values);
     if (!read)
         return 0;
     release(values);

@@ -69,7 +69,7 @@ intercept(PyObject *dispatcher, PyObject *context, PyObject *chain, PyObject *ex
         peek(executable, Executable_wrap_outputs) == wrap_plain_output)
         proceed = run_call_function;
 
-    PyObject *inner = Py_XNewRef(peek(context, Context_last_variant));
+    PyObject *inner = Py_XNewRef(peek(context, Context_cached_with_stack));
     if (is_whole && peek(inner, Context_stack) != older)
         Py_XSETREF(inner, PyObject_CallMethodOneArg(context, with_stack_name, older));
     PyObject *token = is_whole && inner ? PyContextVar_Set(CONTEXT, inner) : NULL;

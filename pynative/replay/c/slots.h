@@ -3,26 +3,26 @@
 #define SLOTS(X)                                                                                   \
     X(Tensor__data) X(Tensor__spec) X(Tensor__storage) X(TensorSpec_key) X(TensorSpec_shape)       \
     X(TensorSpec_dtype) X(TensorCast_astype) X(Context_key) X(Context_stack)                       \
-    X(InterceptorStack_frames) X(InterceptorStack_chains) X(OpFunction_dispatcher)                 \
-    X(OpDispatcher_op) X(OpDispatcher_executables) X(OpDispatcher_key_functions)                   \
-    X(OpDispatcher_positional) X(OpDispatcher_defaults) X(OpDispatcher_keyword_positions)          \
-    X(OpDispatcher_numpy_kernel) X(OpDispatcher_writes) X(Executable_arguments)                    \
-    X(Executable_unwrap_inputs) X(Executable_keywords) X(Executable_kernel)                        \
-    X(Executable_wrap_outputs) X(Executable_out_spec) X(Executable_out_dtype)                      \
-    X(Executable_ignores_fp_errors) X(Executable_is_view) X(Executable_plan)                       \
-    X(Context_last_variant) X(InterceptorStack_is_isolated) X(Chain_interceptor) X(Chain_older)    \
-    X(Chain_proceed) X(Chain_needs_stages) X(Call_op) X(Call_plan) X(Call_values) X(Call_context)  \
-    X(Call_frame) X(ReplayedCall_executable) X(ReplayedCall_args) X(ReplayedCall_kwargs)           \
-    X(ReplayedCall_built_info) X(ReplayedCall_result)                                              \
-    X(NumberCast_constants) X(NumberCast_number_type)
+    X(Context_cached_with_stack) X(InterceptorStack_frames) X(InterceptorStack_chains)             \
+    X(InterceptorStack_is_isolated) X(OpFunction_dispatcher) X(OpDispatcher_op)                    \
+    X(OpDispatcher_executables) X(OpDispatcher_key_functions) X(OpDispatcher_positional)           \
+    X(OpDispatcher_defaults) X(OpDispatcher_keyword_positions) X(OpDispatcher_numpy_kernel)        \
+    X(OpDispatcher_writes) X(Executable_arguments) X(Executable_unwrap_inputs)                     \
+    X(Executable_keywords) X(Executable_kernel) X(Executable_wrap_outputs) X(Executable_out_spec)  \
+    X(Executable_out_dtype) X(Executable_ignores_fp_errors) X(Executable_is_view)                  \
+    X(Executable_plan) X(Chain_interceptor) X(Chain_older) X(Chain_proceed) X(Chain_needs_stages)  \
+    X(Call_op) X(Call_plan) X(Call_values) X(Call_context) X(Call_frame)                           \
+    X(ReplayedCall_executable) X(ReplayedCall_args) X(ReplayedCall_kwargs)                         \
+    X(ReplayedCall_built_info) X(ReplayedCall_result) X(NumberCast_constants)                      \
+    X(NumberCast_number_type)
 #define OBJECTS(X)                                                                                 \
     X(run_kernel) X(CONTEXT) X(PROCESS_WIDE) X(RUNNING) X(FP_ERRORS_IGNORED) X(REQUIRED) X(NO_KEY) \
     X(TRUE_KEY) X(FALSE_KEY) X(operand_key) X(sequence_key) X(index_key) X(attribute_key)          \
     X(dynamic_attribute_key) X(unwrap_data) X(unwrap_each_data) X(index_parts) X(spec_of)          \
     X(wrap_plain_output)
 #define METHODS(X)                                                                                 \
-    X(read) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(add_chain) X(with_stack) X(call)   \
-    X(raise_with_info)
+    X(convert_host_arrays) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(add_chain)          \
+    X(with_stack) X(call) X(raise_with_info)
 
 typedef struct {
     PyTypeObject *owner;

@@ -1,4 +1,4 @@
-"""Tuning a torch model, and carrying the cure back with `apply` and `snippet`."""
+"""Tuning a torch model, and carrying the policy back with `apply` and `snippet`."""
 
 import collections
 import copy
@@ -45,17 +45,17 @@ def error_under_autocast(model, *inputs):
         return ((model(*inputs)[0] - true).norm() / true.norm()).item()
 
 
-def paste(cure, model):
-    exec(pn.torch.snippet(cure), {"model": model})
+def paste(policy, model):
+    exec(pn.torch.snippet(policy), {"model": model})
 
 
-@pytest.mark.parametrize("carry", [lambda cure, model: pn.torch.apply(model, cure), paste])
+@pytest.mark.parametrize("carry", [lambda policy, model: pn.torch.apply(model, policy), paste])
 def test_a_cure_works_in_plain_torch_and_in_copies_of_the_model(model, carry):
-    cure = pn.tune_autocast(model, X)
-    assert cure.keep_float32 == ("1.down",)
+    policy = pn.tune_autocast(model, X)
+    assert policy.keep_float32 == ("1.down",)
     assert not error_under_autocast(model, X) < 1
     keys = list(model.state_dict())
-    carry(cure, model)
+    carry(policy, model)
     assert error_under_autocast(model, X) < 0.01
     assert list(model.state_dict()) == keys
     assert list(inspect.signature(model[1].down.forward).parameters) == ["input"]
@@ -135,15 +135,15 @@ def test_a_cure_holds_in_a_layer_that_has_a_fused_path():
 def test_a_snippet_needs_only_torch_and_keeps_names_as_text():
     name = 'it\'s "odd"[0]\n'
     model = nn.ModuleDict({name: nn.Linear(2, 2)})
-    cure = pn.autocast(keep_float32=[name])
-    paste(cure, model)
+    policy = pn.autocast(keep_float32=[name])
+    paste(policy, model)
     with torch.autocast("cpu"):
         assert model[name](torch.ones(2)).dtype is torch.float32
-    assert "pynative" not in pn.torch.snippet(cure)
+    assert "pynative" not in pn.torch.snippet(policy)
 
 
 @pytest.mark.parametrize(
-    ("cure", "words"),
+    ("policy", "words"),
     [
         (pn.autocast(level="all"), "level='all'"),
         (pn.autocast(rules={"matmul": "float32"}), "rules for matmul"),
@@ -151,10 +151,10 @@ def test_a_snippet_needs_only_torch_and_keeps_names_as_text():
         (["1.down"], "must be a pn.autocast"),
     ],
 )
-def test_what_cannot_be_carried_is_refused(model, cure, words):
-    for carry in (pn.torch.snippet, lambda cure: pn.torch.apply(model, cure)):
+def test_what_cannot_be_carried_is_refused(model, policy, words):
+    for carry in (pn.torch.snippet, lambda policy: pn.torch.apply(model, policy)):
         with pytest.raises(pn.DispatchError, match=words):
-            carry(cure)
+            carry(policy)
 
 
 def test_apply_changes_nothing_if_it_refuses(model):
@@ -166,8 +166,10 @@ def test_apply_changes_nothing_if_it_refuses(model):
 
 
 def test_an_op_outside_any_submodule_gets_a_rule():
-    cure = pn.tune_autocast(pn.torch.wrap(None, lambda x: (x @ x.T).log()), torch.full((2, 2), 3e2))
-    assert cure.rules == {"aten.matmul": "float32"}
+    policy = pn.tune_autocast(
+        pn.torch.wrap(None, lambda x: (x @ x.T).log()), torch.full((2, 2), 3e2)
+    )
+    assert policy.rules == {"aten.matmul": "float32"}
 
 
 def test_tuning_a_training_step_leaves_the_model_as_it_was(model):
@@ -217,9 +219,9 @@ def test_flan_t5():
     with torch.autocast("cpu", torch.float16):
         assert model(ids)[0].isnan().all()
 
-    cure, pasted = pn.tune_autocast(model, ids), copy.deepcopy(model)
-    paste(cure, pasted)
-    with pn.torch.apply(model, cure):
+    policy, pasted = pn.tune_autocast(model, ids), copy.deepcopy(model)
+    paste(policy, pasted)
+    with pn.torch.apply(model, policy):
         assert max(error_under_autocast(each, ids) for each in (model, pasted)) < 2e-3
 
     true = model(ids)[0]
