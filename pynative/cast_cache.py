@@ -7,6 +7,7 @@ import numpy as np
 
 from ops.casting import Array
 from pynative.storage import Storage, view_of
+from pynative.weak import WeakTable
 
 Convert = Callable[[Array], Array]
 
@@ -17,7 +18,9 @@ _SIZE_OF_PARTS = "size of parts"  # In a storage's cache, the total size of its 
 class CastCache:
     """The casts of one outermost ``autocast``. Each is held in its Parameter's ``Storage``."""
 
-    _storages: set[weakref.ref[Storage]] | None = None  # Most scopes never need the set.
+    def __init__(self) -> None:
+        self._storages: WeakTable[Storage, None] = WeakTable()
+        self._finalizer: weakref.finalize[..., CastCache] | None = None
 
     def cast(self, view: Array, storage: Storage, convert: Convert) -> Array:
         """``convert(view)``, read-only and cached.
@@ -53,20 +56,20 @@ class CastCache:
         return cast
 
     def _remember(self, storage: Storage) -> None:
-        if self._storages is None:
-            self._storages = set()
+        if self._finalizer is None:
             # An asyncio task may outlive the scope that it inherited, and cast after `release`.
-            weakref.finalize(self, _drop_casts, self._storages)
-        self._storages.add(weakref.ref(storage, self._storages.discard))
+            self._finalizer = weakref.finalize(self, _drop_casts, self._storages)
+        self._storages[storage] = None
 
     def release(self) -> None:
         """Drop the casts. MindSpore's ``CastOperation::ClearRes``."""
-        if self._storages:
+        if (finalizer := self._finalizer) is not None:
             _drop_casts(self._storages)
+            self._finalizer = None
+            finalizer.detach()  # It could swallow a Ctrl-C.
 
 
-def _drop_casts(storages: set[weakref.ref[Storage]]) -> None:
-    for reference in list(storages):
-        if (storage := reference()) is not None:
-            storage.drop_cache()
-        storages.discard(reference)
+def _drop_casts(storages: WeakTable[Storage, None]) -> None:
+    for storage in storages:
+        storage.drop_cache()
+    storages.clear()

@@ -2,18 +2,18 @@
 
 A ``Storage`` is made on the first request, since making one for each result would show in the cost
 of a small op. It lives as long as its memory does, and does not keep that memory alive. So a
-feature can keep what it knows about memory in a ``WeakKeyDictionary`` keyed by the storage.
+feature can keep what it knows about memory in a ``WeakTable`` keyed by the storage.
 """
 
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from ops.casting import Array
+from pynative.weak import weak_entry
 
 
 class ExternalMemory(np.ndarray):
@@ -26,6 +26,10 @@ class ExternalMemory(np.ndarray):
 
 class _Import(np.ndarray):
     """A link in a chain of ``base`` arrays, which marks where a caller's array came in."""
+
+
+class _Detached(_Import):
+    """Such a link for a view that a user's op made, and that no gradient flows through."""
 
 
 class Storage:
@@ -97,7 +101,8 @@ def storage_of(array: Any) -> Storage:
         return array.storage  # type: ignore[no-any-return]
     owner = owner_of(array)
     key = id(owner)
-    return _storages.get(key) or _storages.setdefault(key, Storage(weak_key(owner, _storages)))
+    known = _storages.get(key)
+    return known or _storages.setdefault(key, Storage(weak_entry(owner, _storages, key)))
 
 
 def find_storage(array: Any) -> Storage | None:
@@ -112,15 +117,6 @@ def same_storage(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return owner_of(a) is owner_of(b)
     return storage_of(a) is storage_of(b)
-
-
-def weak_key(value: Any, table: dict[int, Any]) -> "weakref.ref[Any]":
-    """A weak reference that removes ``table[id(value)]`` when the value dies.
-
-    Arrays and tensors have no hash, so they cannot be keys of a ``WeakKeyDictionary``. The entry
-    must hold this reference. The callback runs no Python code, so no interrupt can stop it.
-    """
-    return weakref.ref(value, MethodType(table.pop, id(value)))  # Faster than a partial.
 
 
 def owner_of(array: Array) -> Array:
@@ -139,18 +135,23 @@ def view_of(array: Array) -> View:
     return View(array.ctypes.data - storage_of(array).address, array.shape, array.strides)
 
 
-def imported(array: Array) -> Array:
+def imported(array: Array, is_detached: bool = False) -> Array:
     """A view of a caller's array, marked so that ``import_of`` recognises it and its views."""
     # NumPy skips a base whose own base has the new view's type, so it takes two links to keep one.
-    return array.view(_Import).view().view(np.ndarray)
+    return array.view(_Detached if is_detached else _Import).view().view(np.ndarray)
 
 
 def import_of(array: Any) -> object:
     """The object that all views of one imported array share. None if the memory is our own."""
     while (array := getattr(array, "base", None)) is not None:
-        if type(array) is _Import:
+        if isinstance(array, _Import):
             return array
     return None
+
+
+def is_detached(array: Any) -> bool:
+    """Whether an array is a view from an op whose gradient rule is None, or a view of that view."""
+    return type(import_of(array)) is _Detached
 
 
 def is_shared(array: Any) -> bool:

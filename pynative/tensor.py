@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, cast
 
@@ -130,7 +131,8 @@ class Tensor(Hints):
         """
         if self._spec.device is CPU:
             return self._buffer(ReadKind.EXPORT)
-        return BACKENDS[self._spec.device].export_array(self._data)
+        export = partial(BACKENDS[self._spec.device].export_array, self._data)
+        return intercept(READ, (self, ReadKind.EXPORT, ""), export)
 
     def _values(self, kind: ReadKind = ReadKind.PYTHON, reader: str = "") -> Array:
         """The elements as an ndarray in the plain format."""
@@ -140,8 +142,8 @@ class Tensor(Hints):
     def _buffer(self, kind: ReadKind, reader: str = "") -> Any:
         """Call ``READ``. Error messages use ``reader`` to say who wants the values."""
         buffer = intercept(READ, (self, kind, reader), lambda: _read(self, kind, reader))
-        if kind in EXPORTS and buffer.flags.writeable and self._spec.device is CPU:
-            storage_of(buffer).is_exported = True
+        if kind in EXPORTS and buffer.flags.writeable:
+            storage_of(self._data).is_exported = True
         return buffer
 
     def item(self) -> Any:

@@ -37,7 +37,7 @@ _RENAMED = {
 
 def _as_arrays(arguments: Any, function_name: str) -> Any:
     """The arguments of a NumPy function, with each tensor as its values."""
-    kind = ReadKind.EXPORT if function_name in _READ_NO_VALUES else ReadKind.NUMPY_FUNCTION
+    kind = ReadKind.PYTHON if function_name in _READ_NO_VALUES else ReadKind.NUMPY_FUNCTION
 
     def as_array(value: Any) -> Any:
         is_tensor = isinstance(value, Tensor)

@@ -9,8 +9,9 @@ from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.spec import TensorSpec
 from pynative.plan import Plan
-from pynative.storage import Storage
+from pynative.storage import Storage, same_storage
 from pynative.tree import tree_leaves
+from pynative.weak import WeakTable
 
 
 class ViewOp(NamedTuple):
@@ -34,9 +35,9 @@ class BufferRef:
     ) -> None:
         self._array, self.view_op = array, view_op
         self.storage: Storage = viewed.storage if viewed else Storage()
-        self.aliases: weakref.WeakSet[BufferRef] = viewed.aliases if viewed else weakref.WeakSet()
+        self.aliases: WeakTable[BufferRef, None] = viewed.aliases if viewed else WeakTable()
         """The live references that would share one storage on the CPU, this one included."""
-        self.aliases.add(self)
+        self.aliases[self] = None
         self.parent = weakref.ref(viewed) if viewed else None
         is_part = view_op and view_op.plan.op.tags.standard_name and view_op.plan.op.indexes
         self.key = view_op.values[1] if view_op and is_part else None
@@ -64,12 +65,12 @@ class BufferRef:
     def invalidate(self) -> None:
         """Note that the value has missed a write, so that it must not be read again."""
         self._array = None
-        self.aliases.discard(self)
+        self.aliases.pop(self, None)
 
-    def stand_in(self, spec: TensorSpec) -> Array | None:
+    def stand_in(self, spec: TensorSpec) -> tuple[Array, ViewOp | None]:
         """An uninitialised ndarray that lies in its storage as this buffer would on the CPU.
 
-        None if the CPU would have made a copy, and not a view.
+        The second result is the last call for which the CPU would have made a copy, if any.
         """
         calls, call = [], self.view_op
         while call is not None:
@@ -77,14 +78,16 @@ class BufferRef:
             call = call.previous
         root_spec: Any = calls[-1].plan.input_specs[0] if calls else spec
         dtype = calls[-1].plan.operands[0].dtypes[0] if calls else spec.dtype
-        array = root = np.empty(root_spec.shape, dtype.dtype)  # Untouched pages take no memory.
-        for plan, values, output, _ in reversed(calls):
-            op = plan.op
+        array = np.empty(root_spec.shape, dtype.dtype)  # Untouched pages take no memory.
+        last_copy = None
+        for call in reversed(calls):
+            plan, op, viewed = call.plan, call.plan.op, array
             if not op.tags.standard_name or any(each.layouts for each in plan.operands):
                 raise DispatchValueError(
                     f"cannot tell which elements of a weight on {plan.device} the view from "
                     f"{op.name} holds.\nMake the view inside the function that is differentiated."
                 )
-            args, kwargs = op.arrange([array, *values[1:]])
-            array = list(tree_leaves(op.kernel(*args, **kwargs)))[output]
-        return array if array is root or array.base is root else None
+            args, kwargs = op.arrange([array, *call.values[1:]])
+            array = list(tree_leaves(op.kernel(*args, **kwargs)))[call.output]
+            last_copy = last_copy if same_storage(array, viewed) else call
+        return array, last_copy

@@ -3,7 +3,7 @@
 import sys
 
 from pynative.cli.reports import report_path, saved, show
-from pynative.cli.scripts import read_script
+from pynative.cli.scripts import INTERRUPTED, read_script
 from pynative.cli.usage import BAD_INPUT, Parser
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import counted
@@ -27,8 +27,12 @@ def run(parser: Parser, words: list[str]) -> int:
     stdout = sys.stdout  # The script may redirect it.
     if options.limit < 0:
         parser.error(f"--limit must be 0 or more, not {options.limit}")
-    with Recorder(options.limit, all_threads=True) as calls, script.threads_included():
-        code = script.run()
+    with Recorder(options.limit, all_threads=True) as calls:
+        try:
+            with script.threads_included():
+                code = script.run()
+        except KeyboardInterrupt:  # It came during the wait for the script's threads.
+            code = INTERRUPTED
 
     if path is not None and saved(calls.save, path, parser):
         count = counted(len(calls), "call")

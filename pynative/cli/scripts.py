@@ -19,6 +19,9 @@ import attrs
 
 from pynative.cli.usage import Parser
 
+INTERRUPTED = 130
+"""The exit code after Ctrl-C."""
+
 
 @attrs.frozen
 class Script:
@@ -74,7 +77,7 @@ class Script:
             while scripts_frames and scripts_frames.tb_frame.f_globals is globals():
                 scripts_frames = scripts_frames.tb_next
             sys.excepthook(type(error), error.with_traceback(scripts_frames), scripts_frames)
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
+            return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
         return 0
 
 

@@ -1,7 +1,6 @@
 """A finished call as a recording stores it: a run-info with timing, and without data."""
 
 import enum
-import weakref
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
@@ -13,8 +12,9 @@ from ops.dtype import Number
 from ops.spec import TensorSpec
 from pynative.host_arrays import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
-from pynative.storage import Storage, find_storage, storage_of, weak_key
+from pynative.storage import find_storage, storage_of
 from pynative.tensor import Tensor, wrap
+from pynative.weak import WeakTable
 
 _SMALL = (
     *(int, float, complex, str, type(None), type(...), type, enum.Enum),
@@ -31,26 +31,19 @@ class RecordedCall(FrontendOpRunInfo):
     thread: int = 0
 
 
-_origins: dict[int, tuple[int, weakref.ref[Tensor]]] = {}
-"""For each live tensor, the serial number of the recorded call that made it."""
-_origins_by_storage: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
-"""For another framework's tensors, which get a new ``Tensor`` in each call."""
+_origins: WeakTable[object, int] = WeakTable()
+"""The serial number of the recorded call that made each live array. Another framework's tensor gets
+a new array in each call, so its key is its storage."""
 
 
 def origin_of(tensor: Tensor, is_external: bool = False) -> int | None:
     """The serial number of the call that made a tensor, if a recording saw that call."""
-    if is_external:
-        storage = find_storage(tensor._data)
-        return None if storage is None else _origins_by_storage.get(storage)
-    return _origins.get(id(tensor), (None,))[0]
+    return _origins.get(find_storage(tensor._data) if is_external else tensor._data)
 
 
 def set_origin(tensor: Tensor, serial: int, is_external: bool = False) -> None:
     """Note the call that made a tensor."""
-    if is_external:
-        _origins_by_storage[storage_of(tensor._data)] = serial
-    else:
-        _origins[id(tensor)] = serial, weak_key(tensor, _origins)
+    _origins[storage_of(tensor._data) if is_external else tensor._data] = serial
 
 
 def recorded(info: FrontendOpRunInfo) -> RecordedCall:

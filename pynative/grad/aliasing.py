@@ -37,10 +37,10 @@ class StridedView(NamedTuple):
         return start, offset + sum(each for each in reaches if each > 0) + self.itemsize
 
 
-def strided_view(data: Any, spec: TensorSpec) -> StridedView | None:
-    """Where a tensor lies. None for a tensor off the CPU that on the CPU would be a copy."""
-    array = data if spec.device is CPU else data.stand_in(spec)
-    return None if array is None else StridedView(spec, view_of(array), array.itemsize)
+def strided_view(data: Any, spec: TensorSpec) -> StridedView:
+    """Where a tensor lies in its storage, or for another device where it would lie on the CPU."""
+    array = data if spec.device is CPU else data.stand_in(spec)[0]
+    return StridedView(spec, view_of(array), array.itemsize)
 
 
 class _Region(NamedTuple):

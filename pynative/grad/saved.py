@@ -19,6 +19,7 @@ from pynative.grad.vjp_plan import VjpEdge
 from pynative.storage import Storage, is_shared, storage_of, view_of
 from pynative.tensor import COPY, Tensor, wrap
 from pynative.tree import tree_leaves, tree_map
+from pynative.weak import WeakTable, weak_entry
 
 _SMALL = 2**14  # Bytes. Copying less than this is faster than looking for an earlier copy.
 
@@ -49,14 +50,19 @@ def copy_saved(edges: Iterable[Edge], is_at_risk: Callable[[Tensor], bool]) -> N
         saved[:] = tree_map(copy, saved)
 
 
+def _bits_of(array: Array) -> Array:
+    """A view as unsigned ints, in which a NaN equals itself and 0.0 differs from -0.0."""
+    return array[..., None].view(f"u{min(array.itemsize, 8)}")
+
+
 class SavedTensors:
     """What the live nodes of one tape have saved. It keeps no node and no memory alive."""
 
     def __init__(self, live_nodes: Callable[[], list[Node]]) -> None:
         self._live_nodes = live_nodes
-        self.index: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Node]] | None = None
+        self.index: WeakTable[Storage, WeakTable[Node, None]] | None = None
         """The nodes that saved part of each storage. It is None until the first write."""
-        self._snapshots: weakref.WeakValueDictionary[object, Array] | None = None
+        self._snapshots: dict[object, weakref.ref[Array]] = {}
         self._lock = threading.RLock()
 
     def save(self, edge: VjpEdge, values: Sequence[Any], result: Any) -> list[Any]:
@@ -97,12 +103,12 @@ class SavedTensors:
     def _large(self, data: Array) -> Array:
         """A copy that all uses share while the values stay the same. A broadcast stays compact."""
         distinct = data[tuple(slice(None if stride else 1) for stride in data.strides)]
-        if self._snapshots is None:
-            self._snapshots = weakref.WeakValueDictionary()
         key = storage_of(data), view_of(distinct), data.dtype
-        copy = self._snapshots.get(key)
-        if copy is None or copy.tobytes() != distinct.tobytes():
-            copy = self._snapshots[key] = distinct.copy("K")
+        reference = self._snapshots.get(key)
+        copy = None if reference is None else reference()
+        if copy is None or not np.array_equal(_bits_of(copy), _bits_of(distinct)):
+            copy = distinct.copy("K")
+            self._snapshots[key] = weak_entry(copy, self._snapshots, key)
         return copy if copy.shape == data.shape else np.broadcast_to(copy, data.shape)
 
     def add(self, node: Node) -> None:
@@ -110,13 +116,13 @@ class SavedTensors:
         if self.index is not None:
             with self._lock:
                 for each in saved_tensors(node.edges):
-                    self.index.setdefault(storage_of(each._data), weakref.WeakSet()).add(node)
+                    self.index.setdefault(storage_of(each._data), WeakTable())[node] = None
 
     def copy_before_write(self, storage: Storage, running: list[Edge]) -> None:
         """Copy what the nodes, and the edges of the running call, have saved of a storage."""
         with self._lock:
             if self.index is None:
-                self.index = weakref.WeakKeyDictionary()
+                self.index = WeakTable()
                 for node in reachable_from(self._live_nodes()):
                     self.add(node)
             nodes = sorted(self.index.pop(storage, ()), key=lambda node: -node.order)

@@ -1,9 +1,12 @@
 """``Tape``: the interceptor that links the result of each call into the graph."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, NoReturn
+
+import numpy as np
 
 from ops.device import CPU
 from ops.dtype import FLOATS, complex64, complex128
@@ -11,7 +14,8 @@ from ops.errors import DispatchTypeError, DispatchValueError
 from ops.op_def import AnyOp
 from pynative.backend.buffer_ref import BufferRef
 from pynative.call_site import caller, users_frame
-from pynative.context import Call, Interceptor, Proceed, current_context
+from pynative.cast_cache import CastCache
+from pynative.context import Call, Frame, Interceptor, Proceed, current_context
 from pynative.grad.graph import (
     CallSite,
     Edge,
@@ -24,7 +28,9 @@ from pynative.grad.saved import SavedTensors
 from pynative.grad.tracker import Tracker
 from pynative.grad.vjp_plan import OUTPUT, VJP_PLANS, VjpEdge, VjpPlan, make_vjp_plan
 from pynative.plan import written_in
-from pynative.storage import same_storage, storage_of
+from pynative.run_info import Location
+from pynative.scopes.base import Scope
+from pynative.storage import is_detached, same_storage, storage_of
 from pynative.tensor import EXPORTS, READ, ReadKind, Tensor
 from pynative.tree import tree_leaves
 
@@ -33,17 +39,24 @@ _COPY = VjpEdge("Tensor", "data", lambda g: g)
 _LOSES_GRADIENT = (ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION, ReadKind.PICKLE)
 
 
-class Tape(Interceptor):
+class Tape(Scope[None], Interceptor):
     """Records one call of a function that is differentiated, in every thread."""
 
     sees_external_ops = False
 
-    def __init__(self) -> None:
+    def __init__(self, cast_cache: CastCache | None) -> None:
+        self._cast_cache = cast_cache
         self.tracker = Tracker()
         self._saved = SavedTensors(self.tracker.live_nodes)
         self._thread = get_ident()
         self._users_globals: object = None
         """The globals of the last frame that was found to be the user's."""
+
+    def _open(self, frame: Frame) -> None:
+        # A worker thread inherits no context, and a gradient through its ops must not be lost.
+        frame.interceptor, frame.is_process_wide = self, True
+        frame.cast_cache = self._cast_cache
+        frame.cleanups.append(self.tracker.clear)
 
     def intercepts(self, op: AnyOp) -> bool:
         return True
@@ -62,8 +75,6 @@ class Tape(Interceptor):
 
         result = proceed(call)
         viewed = None if vjp.viewed is None else call.values[vjp.viewed]
-        if vjp.kernel_may_keep_result:
-            _note_kernel_may_keep(result, viewed)
         edges = self._edges(call, vjp, result)
         if not edges:
             self._note_constants(call.op, result, viewed)
@@ -107,18 +118,22 @@ class Tape(Interceptor):
         site, is_from_weights = self._site_of(call), self._is_from_weights(call, edges)
         whole = MultiOutputNode(result[0].spec, edges, site, is_from_weights)
         whole.output_specs = [gradient_spec(x.spec) if _is_float(x) else None for x in result]
-        for index, output in enumerate(result):
-            if _is_float(output):
-                node = Node(output.spec, [(OUTPUT, whole, [index])], site, is_from_weights)
-                self.tracker.set(output, node, viewed)
+        outputs = [
+            (output, Node(output.spec, [(OUTPUT, whole, [index])], site, is_from_weights))
+            for index, output in enumerate(result)
+            if _is_float(output)
+        ]
+        self.tracker.set_outputs(outputs, viewed)
         self._saved.add(whole)
 
     def _note_constants(self, op: AnyOp, result: Any, viewed: Any) -> None:
         """``asarray`` counts as making its result, since its input may be a list's new array."""
         is_view = isinstance(viewed, Tensor) and viewed.device is CPU and op.name != "asarray"
         for each in tree_leaves(result, Tensor):
-            if _is_float(each) and not (is_view and same_storage(each._data, viewed._data)):
+            if not (is_view and same_storage(each._data, viewed._data)):
                 self.tracker.note_constant(each)
+            elif is_detached(each._data):
+                self.tracker.note_detached(viewed)
 
     def _copy(self, call: Call, proceed: Proceed) -> Any:
         copy = proceed(call)
@@ -148,13 +163,13 @@ class Tape(Interceptor):
             self._check_is_constant(call, tensor, reader)
         if kind not in EXPORTS:
             return proceed(call)
-        if self.requires_grad(tensor, call):
-            copy = proceed(call).copy()
-            copy.setflags(write=False)
-            return copy
-        if tensor._storage is None and tensor.device is CPU:  # The reader may write the array.
+        array = proceed(call)
+        if isinstance(array, np.ndarray) and self.requires_grad(tensor, call):
+            array = array.copy()
+            array.setflags(write=False)
+        elif tensor._storage is None:  # The reader may write the array.
             self._saved.copy_before_write(storage_of(tensor._data), [])
-        return proceed(call)
+        return array
 
     def _check_is_constant(self, call: Call, tensor: Tensor, reader: str) -> None:
         """Raise an error where values would leave with their gradient silently lost."""
@@ -215,19 +230,22 @@ class Tape(Interceptor):
     ) -> list[Tensor]:
         """The targets whose write changes a gradient. A write that cannot be followed raises."""
         tracker, floats = self.tracker, list(filter(_is_float, targets))
-        nodes = list(map(tracker.find, floats))
-        if not edges and not any(nodes) and not any(map(tracker.is_source, floats)):
+        if not edges and not any(tracker.is_tracked(x) or tracker.is_source(x) for x in floats):
             return []
         name = call.op.args[call.op.written_positions[0]].name
         if not all(map(tracker.was_created_by_function, floats)):
-            if self._is_from_weights(call, edges):
-                return []
-            raise DispatchValueError(
-                f"cannot differentiate the write into {name} at {caller()}, since the function did "
-                "not make that tensor.\nWrite into a copy. To keep a running statistic, pass the "
-                "value through pn.stop_gradient, and update weights after the gradient is taken."
-            )
+            reject = functools.partial(_reject_write, name, caller())
+            if not self._is_from_weights(call, edges):
+                reject()
+            # The thread may not be working for the function, so only a gradient raises the error.
+            edges[:] = [(VjpEdge(call.op.name, name, reject), x, []) for x in parents_in(edges)]
+            return [each for each in floats if edges and not tracker.is_source(each)]
         for each in floats:
+            if is_detached(each._data):
+                raise DispatchValueError(
+                    f"{name} is a view from an op whose gradient rule is None, so a write through "
+                    "it cannot be differentiated.\nWrite into the tensor that it views."
+                )
             if type(each._data) is BufferRef and each._data.write_through is not None:
                 raise DispatchValueError(
                     f"{name} shares its memory with another tensor, and on {each.device} a write "
@@ -240,9 +258,9 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor._spec.dtype in _FLOATS
 
 
-def _note_kernel_may_keep(result: Any, viewed: Any) -> None:
-    """A user's kernel may hold the array that it returned, and write it again in its next call."""
-    for each in tree_leaves(result, Tensor):
-        is_view = isinstance(viewed, Tensor) and same_storage(each._data, viewed._data)
-        if each.device is CPU and not is_view:
-            storage_of(each._data).is_exported = True
+def _reject_write(name: str, location: Location, gradient: object = None) -> NoReturn:
+    raise DispatchValueError(
+        f"cannot differentiate the write into {name} at {location}, since the function did "
+        "not make that tensor.\nWrite into a copy. To keep a running statistic, pass the "
+        "value through pn.stop_gradient, and update weights after the gradient is taken."
+    )

@@ -1,6 +1,5 @@
 """``Tracker``: the node of the current value of each tensor that a gradient flows through."""
 
-import weakref
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,9 @@ from pynative.call_site import caller
 from pynative.context import current_settings
 from pynative.grad.aliasing import FlatMemory, StridedView, strided_view
 from pynative.grad.graph import CallSite, Node
-from pynative.storage import Storage, find_storage, import_of, same_storage, storage_of, weak_key
+from pynative.storage import Storage, find_storage, import_of, is_detached, same_storage, storage_of
 from pynative.tensor import Tensor
+from pynative.weak import WeakTable, weak_entry
 
 Base = tuple[Node | None, Any, TensorSpec]
 """The node, the data and the spec of the first tensor in a chain of views."""
@@ -23,17 +23,21 @@ _NO_SITE = ("", "", 0)
 
 
 class Tracker:
-    """Finds nodes by tensor, and by storage where memory is shared. It keeps no tensor alive."""
+    """Finds nodes by tensor, and by storage where memory is shared. It keeps no tensor alive.
+
+    Another thread may still be in one of these methods when ``clear`` is called.
+    """
 
     def __init__(self) -> None:
         self._nodes: dict[int, Node] = {}
         """By the ``id`` of each live tensor."""
-        self._bases: dict[int, tuple[Base, weakref.ref[Tensor]]] = {}
-        """By the ``id`` of each live view."""
         self._sources: dict[Storage, list[tuple[Tensor, Node]]] = {}
         """The arguments and the weights that are differentiated, which this table keeps alive."""
-        self._written: weakref.WeakKeyDictionary[Storage, FlatMemory] | None = None
-        self._made: weakref.WeakSet[Storage] | None = None
+        self._bases: WeakTable[Tensor, list[Base]] = WeakTable()
+        """For each view on the CPU, its base. Several outputs in one storage are all bases."""
+        self._written: WeakTable[Storage, FlatMemory] = WeakTable()
+        self._has_writes = False
+        self._made: WeakTable[Storage, None] = WeakTable()
         """The memory of the constants that the function made."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
@@ -45,40 +49,53 @@ class Tracker:
 
     def set(self, tensor: Tensor, node: Node, viewed: Any = None) -> None:
         """Say that a tensor has the value of a node. It may be a view of the tensor ``viewed``."""
-        node.tensor = weak_key(tensor, self._nodes)
-        self._nodes[id(tensor)] = node
-        if viewed is not None and same_storage(tensor._data, viewed._data):
-            self._bases[id(tensor)] = self._base_of(viewed), weak_key(tensor, self._bases)
+        key = id(tensor)
+        node.tensor = weak_entry(tensor, self._nodes, key)
+        self._nodes[key] = node
+        may_view = viewed is not None and tensor._spec.device is CPU
+        if may_view and same_storage(tensor._data, viewed._data):
+            self._bases[tensor] = self._bases_of(viewed)
 
-    def _base_of(self, tensor: Tensor) -> Base:
-        if id(tensor) in self._bases:
-            return self._bases[id(tensor)][0]
-        return self._nodes.get(id(tensor)), tensor._data, tensor._spec
+    def set_outputs(self, outputs: list[tuple[Tensor, Node]], viewed: Any) -> None:
+        """Like ``set``, for the outputs of one call, which may be parts of one new storage."""
+        siblings: dict[Storage, list[Base]] = {}
+        for tensor, node in outputs:
+            self.set(tensor, node, viewed)
+            if tensor._spec.device is CPU and tensor not in self._bases:
+                self._bases[tensor] = bases = siblings.setdefault(storage_of(tensor._data), [])
+                bases.append((node, tensor._data, tensor._spec))
+
+    def _bases_of(self, tensor: Tensor) -> list[Base]:
+        return self._bases.get(tensor) or [
+            (self._nodes.get(id(tensor)), tensor._data, tensor._spec)
+        ]
 
     def find(self, tensor: Tensor) -> Node | None:
         """The node of a tensor's current value. None for a constant."""
         node = self._nodes.get(id(tensor))
-        if node is not None and self._written is None:
+        if node is not None and not self._has_writes:
             return node
         storage = find_storage(tensor._data)
         if storage is not None and tensor._spec.dtype.category >= Kind.FLOAT:
-            memory = None if self._written is None else self._written.get(storage)
+            memory = self._written.get(storage) if self._has_writes else None
+            if memory is not None and node is None and is_detached(tensor._data):
+                return None
             if memory is not None and (node is None or memory.was_written_after(node)):
-                return self._read(memory, tensor, _strided_view_on_cpu(tensor._data, tensor._spec))
-            if node is None and storage in self._sources:
-                return self._find_in_weights(tensor, self._sources[storage])
+                return self._read(memory, tensor, strided_view(tensor._data, tensor._spec))
+            if node is None and (sources := self._sources.get(storage)):
+                return self._find_in_weights(tensor, sources)
         return node
 
     def _find_in_weights(self, view: Tensor, sources: list[tuple[Tensor, Node]]) -> Node | None:
         """The node for a view that was made before the function, such as a tied output layer."""
-        weights = [
-            (x, node) for x, node in sources if node.is_from_weights and _is_view_of(view, x)
+        parts = [
+            (strided_view(source._data, source._spec), node)
+            for source, node in sources
+            if node.is_from_weights and _is_view_of(view, source)
         ]
-        if not weights or (of_view := strided_view(view._data, view._spec)) is None:
-            return None
-        parts = [(part, node) for x, node in weights if (part := strided_view(x._data, x._spec))]
         if not parts:
             return None
+        of_view = strided_view(view._data, view._spec)
         starts, stops = zip(of_view.bounds, *(part.bounds for part, _ in parts), strict=True)
         memory = FlatMemory(min(starts), max(stops), like=parts[0][0])
         for part, node in parts:
@@ -92,19 +109,27 @@ class Tracker:
 
     def write(self, target: Tensor, node: Node) -> None:
         """Say that a write has given a tensor, and so all of its views, the value of a node."""
-        old, data, spec = self._base_of(target)
+        if target.device is CPU:  # Elsewhere, a tensor that is written has no live view.
+            self._note_write(target, [(node, target._data, target._spec)])
         self.set(target, node)
-        if target.device is not CPU:  # Elsewhere, a tensor that is written has no live view.
-            return
-        if self._written is None:
-            self._written = weakref.WeakKeyDictionary()
-        storage = storage_of(data)
-        if storage not in self._written:
-            base = _strided_view_on_cpu(data, spec)
-            self._written[storage] = FlatMemory(0, storage.nbytes, like=base)
-            if old is not None:
-                self._written[storage].write(old, base)
-        self._written[storage].write(node, _strided_view_on_cpu(target._data, target._spec))
+
+    def note_detached(self, viewed: Tensor) -> None:
+        """If a tensor is tracked, make ``is_tracked`` true for its detached views too."""
+        if self.find(viewed) is not None and not self.is_source(viewed):
+            self._note_write(viewed, [])
+
+    def _note_write(self, tensor: Tensor, parts: list[Base]) -> None:
+        """Write parts of a tensor's storage. The first write starts from the storage's bases."""
+        storage = storage_of(tensor._data)
+        memory = self._written.get(storage)
+        if memory is None:
+            bases = self._bases_of(tensor)
+            memory = FlatMemory(0, storage.nbytes, like=strided_view(*bases[0][1:]))
+            parts = bases + parts
+        for node, data, spec in parts:
+            if node is not None:
+                memory.write(node, strided_view(data, spec))
+        self._written[storage], self._has_writes = memory, True
 
     def live_nodes(self) -> list[Node]:
         """The nodes of the tensors that are alive."""
@@ -112,10 +137,13 @@ class Tracker:
 
     def note_constant(self, tensor: Tensor) -> None:
         """Note that the function made a constant's memory, and so may write gradients into it."""
-        if tensor._storage is None and tensor._spec.device is CPU:
-            if self._made is None:
-                self._made = weakref.WeakSet()
-            self._made.add(storage_of(tensor._data))
+        spec = tensor._spec
+        if tensor._storage is None and spec.device is CPU and spec.dtype.category >= Kind.FLOAT:
+            self._made[storage_of(tensor._data)] = None
+
+    def is_tracked(self, tensor: Tensor) -> bool:
+        """Whether a gradient flows through a tensor, or through the memory that it is a view of."""
+        return self.find(tensor) is not None or find_storage(tensor._data) in self._written
 
     def is_source(self, tensor: Tensor) -> bool:
         """Whether a tensor shares memory with an argument or a weight that is differentiated."""
@@ -132,22 +160,20 @@ class Tracker:
         storage = storage_of(tensor._data)
         if storage in self._sources or self.is_source(tensor):
             return False
-        return tensor.device is not CPU or bool(self.find(tensor)) or storage in (self._made or ())
+        return tensor.device is not CPU or self.is_tracked(tensor) or storage in self._made
 
     def clear(self) -> None:
         """Forget every tensor."""
-        self._nodes.clear()
-        self._bases.clear()
-        self._sources, self._written, self._made = {}, None, None
-
-
-def _strided_view_on_cpu(data: Any, spec: TensorSpec) -> StridedView:
-    return strided_view(data, spec)  # type: ignore[return-value]  # On the CPU it is never None.
+        self._sources = {}
+        for table in (self._nodes, self._bases, self._written, self._made):
+            table.clear()
 
 
 def _is_view_of(view: Tensor, weight: Tensor) -> bool:
     """Each time that an ndarray is passed in, it counts as a new constant, as in PyTorch."""
+    if view.device is META:
+        return False
     if view.device is not CPU:
-        return view.device is not META
+        return view._data.stand_in(view._spec)[1] is weight._data.stand_in(weight._spec)[1]
     is_same_import = import_of(view._data) is import_of(weight._data)
     return is_same_import and np.shares_memory(view._data, weight._data)

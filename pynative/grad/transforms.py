@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, cast
 
@@ -13,16 +12,16 @@ from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, err
 from pynative.api.functions import asarray, ones_like
 from pynative.call_site import caller
 from pynative.cast_cache import CastCache
-from pynative.context import Frame, current_context, current_settings, emit, is_intercepted, run_in
+from pynative.context import current_context, current_settings, emit, is_intercepted, run_in
 from pynative.events import BackwardBegins, BackwardEnds
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
 from pynative.grad.graph import Node, gradient_spec, reachable_from
 from pynative.grad.saved import as_copy_of, copy_saved, saved_tensors
 from pynative.grad.tape import Tape
-from pynative.scopes.base import Scope
 from pynative.storage import Storage, owner_of
 from pynative.tensor import Tensor
 from pynative.tree import leaves_by_path, leaves_like, tree_map
+from pynative.weak import WeakTable
 
 _DIFFERENTIABLE = {each for each in DTYPES if each.category >= Kind.FLOAT and each not in FLOAT8}
 
@@ -72,7 +71,9 @@ def vjp(fn: Callable[..., Any], *args: Any, weights: Any = None) -> tuple[Any, C
     versions = {x._storage: x._storage.version for x in saved if x._storage is not None}
     used = [*saved, *run.sources.values()] if saved else []
     parameters = [each for each in used if each._storage is not None]
-    outer_tapes = weakref.WeakSet(current_context().stack.with_process_wide().interceptors)
+    outer_tapes: WeakTable[object, None] = WeakTable()
+    for interceptor in current_context().stack.with_process_wide().interceptors:
+        outer_tapes[interceptor] = None
 
     def pullback(gradient: Any) -> Any:
         _check_unwritten("pullback", versions)
@@ -147,14 +148,14 @@ def _check_unwritten(tool: str, versions: dict[Storage, int]) -> None:
             )
 
 
-class _Differentiation(Scope[None]):
-    """Runs a forward pass under a tape, which this scope pushes, and then backward passes."""
+class _Differentiation:
+    """Runs one forward pass under a tape, and then its backward passes."""
 
     def __init__(self, tool: str, weights: Any, cast_cache: CastCache | None) -> None:
         self._tool, self._weights = tool, weights
         self._cast_cache = cast_cache
         """It keeps the Parameters' casts for the backward pass, if no outer autocast does."""
-        self._tape = Tape()
+        self._tape = Tape(cast_cache)
         self.outputs: dict[str, tuple[Tensor, Node | None]] = {}
         self.versions: dict[Storage, int] = {}
         self.sources: dict[Node, Tensor] = {}
@@ -162,12 +163,6 @@ class _Differentiation(Scope[None]):
         self._trees = {"weights": weights}
         self._nodes: Any = None
         """The nodes of the arguments and of the weights, in their structure."""
-
-    def _open(self, frame: Frame) -> None:
-        # A worker thread inherits no context, and a gradient through its ops must not be lost.
-        frame.interceptor, frame.is_process_wide = self._tape, True
-        frame.cast_cache = self._cast_cache
-        frame.cleanups.append(self._tape.tracker.clear)
 
     def forward(
         self,
@@ -187,7 +182,7 @@ class _Differentiation(Scope[None]):
                 self._trees[f"argument {position}"] = args[position]
                 given[position] = tree_map(self._watch_argument, args[position], dicts=True)
         self._nodes = [tree_map(find, given[each], dicts=True) for each in positions], of_weights
-        with self:
+        with self._tape:
             result = fn(*given, **kwargs)
             for path, output in outputs_of(result).items():
                 self.outputs[path] = output, find(output)

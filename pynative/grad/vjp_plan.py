@@ -20,8 +20,8 @@ from pynative.api.methods import namespace
 from pynative.backend.inputs import unchanged
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.plan import OperandCasts, Plan, index_parts
-from pynative.storage import weak_key
 from pynative.tree import tree_map
+from pynative.weak import weak_entry
 
 Convert = Callable[[Any], Any]
 
@@ -75,7 +75,6 @@ class VjpPlan:
     edges: tuple[VjpEdge, ...]
     """One for each floating input whose rule is not None."""
     writes: bool
-    kernel_may_keep_result: bool
     viewed: int | None
     """The position of the input that the result may be a view of."""
     attributes: tuple[tuple[int, str], ...]
@@ -98,8 +97,8 @@ def make_vjp_plan(plan: Plan) -> VjpPlan:
             edges.append(_edge(plan, position, arg))
     attributes = tuple((i, arg.name) for i, arg in enumerate(op.args) if not arg.input)
     viewed = op.input_positions[0] if op.view else None
-    may_keep, reference = not op.tags.memory_safe, weak_key(plan, VJP_PLANS)
-    vjp = VjpPlan(tuple(edges), op.writes, may_keep, viewed, attributes, reference)
+    reference = weak_entry(plan, VJP_PLANS, id(plan))
+    vjp = VjpPlan(tuple(edges), op.writes, viewed, attributes, reference)
     return VJP_PLANS.setdefault(id(plan), vjp)
 
 

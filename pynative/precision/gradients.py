@@ -1,7 +1,6 @@
 """Checks the gradients that backward passes store, and finds a safe scale for the loss."""
 
 import math
-import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from pynative.precision.state import AuditState, ErrorCause, likeliest_cause
 from pynative.return_types import return_type
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
+from pynative.weak import WeakTable
 
 _ROUNDING_ERROR = 0.1  # A few flipped ReLUs cost a sound network several per cent, at any scale.
 _NOISE_RATIO = 10  # An error this many times the gradient means that the gradient is about 0.
@@ -45,7 +45,7 @@ class GradientTracker:
 
     def __init__(self, state: AuditState) -> None:
         self._state = state
-        self._storages: weakref.WeakSet[ShadowStorage] = weakref.WeakSet()
+        self._storages: WeakTable[ShadowStorage, None] = WeakTable()
         self.worst_error: float | None = None
         """The error of the worst layer's gradient, once there has been a backward pass."""
         self._greatest, self._least_typical = 0.0, math.inf
@@ -66,7 +66,7 @@ class GradientTracker:
 
     def note_gradients(self, tensors: list[Tensor]) -> None:
         """Mark these tensors as gradients."""
-        self._storages.update(map(self._state.storages.of, tensors))
+        self._storages.update((self._state.storages.of(each), None) for each in tensors)
 
     def track(self, info: FrontendOpRunInfo) -> None:
         """Mark a call's results as gradients if it reads one. Other factors do not scale."""

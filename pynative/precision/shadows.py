@@ -18,6 +18,7 @@ from pynative.precision.measures import same, values_of
 from pynative.run_info import Location
 from pynative.storage import Storage, storage_of, view_of
 from pynative.tensor import Tensor, wrap
+from pynative.weak import WeakTable
 
 
 class ShadowStorage:
@@ -140,8 +141,7 @@ class ShadowTable:
     """The shadow storages of the tensors that are alive."""
 
     def __init__(self) -> None:
-        self._shadows: weakref.WeakKeyDictionary[Storage, dict[Number | None, ShadowStorage]]
-        self._shadows = weakref.WeakKeyDictionary()
+        self._shadows: WeakTable[Storage, dict[Number | None, ShadowStorage]] = WeakTable()
 
     def __iter__(self) -> Iterator[ShadowStorage]:
         return iter([each for by_dtype in self._shadows.values() for each in by_dtype.values()])

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from ops.errors import DispatchTypeError, shown
-from pynative.context import CONTEXT, Frame, Interceptor
+from pynative.context import CONTEXT, Context, Frame, Interceptor
 from pynative.scopes.frames import newest_frame_of, pop, push, unwind_to
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +44,8 @@ class _InterruptSafeExit:
 
 
 def _exit(frame: Frame, guards: list[object], kind: object = None, *_: object) -> None:
-    entered = frame if frame.serial is not None else newest_frame_of(frame.owner)
+    is_own_entry = guards and frame.serial is not None  # A caller may keep and reuse `__exit__`.
+    entered = frame if is_own_entry else newest_frame_of(frame.owner)
     if entered is not None:
         pop(entered, is_abandoned=kind is GeneratorExit)
     guards.clear()
@@ -123,9 +124,10 @@ def _covered_generator(scope: Scope[Any], function: Callable[..., Any]) -> Any:
                     body.resume()
                     item = resume(argument)
                 finally:
-                    own_context = CONTEXT.get()
-                    CONTEXT.set(callers_context)  # First, as it runs no Python code.
-                    body.frames = unwind_to(callers_context, own_context)
+                    try:
+                        body.suspend(callers_context)
+                    finally:  # No interrupt can arrive before this call.
+                        CONTEXT.set(callers_context)
                 try:
                     resume, argument = steps.send, (yield item)
                 except BaseException as thrown:  # GeneratorExit too: cleanup runs inside.
@@ -149,9 +151,10 @@ def _covered_async_generator(scope: Scope[Any], function: Callable[..., Any]) ->
                     body.resume()
                     item = await resume(argument)
                 finally:
-                    own_context = CONTEXT.get()
-                    CONTEXT.set(callers_context)
-                    body.frames = unwind_to(callers_context, own_context)
+                    try:
+                        body.suspend(callers_context)
+                    finally:
+                        CONTEXT.set(callers_context)
                 try:
                     resume, argument = steps.asend, (yield item)
                 except BaseException as thrown:
@@ -197,3 +200,6 @@ class _Body:
     def resume(self) -> None:
         for frame in self.frames:
             push(frame)
+
+    def suspend(self, callers_context: Context) -> None:
+        self.frames = unwind_to(callers_context, CONTEXT.get())

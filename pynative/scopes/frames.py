@@ -42,7 +42,12 @@ def pop(frame: Frame, is_abandoned: bool = False) -> None:
 
 def newest_frame_of(owner: object) -> Frame | None:
     """A scope's innermost open frame in this context, or else its newest in any context."""
-    for context in itertools.chain(_outwards(CONTEXT.get()), reversed(_open_contexts())):
+    own = _first_frame_of(owner, _outwards(CONTEXT.get()))
+    return own or _first_frame_of(owner, reversed(_open_contexts()))
+
+
+def _first_frame_of(owner: object, contexts: Iterator[Context]) -> Frame | None:
+    for context in contexts:
         if context.frame and context.frame.owner is owner and not context.frame.is_removed:
             return context.frame
     return None

@@ -47,7 +47,7 @@ def operand_for(tensor: torch.Tensor, name_of: NameOf) -> Tensor:
     """Return a pynative Tensor for a torch tensor, and register a Parameter's storage."""
     if isinstance(tensor, torch.nn.Parameter):
         storage = torch_storage_of(tensor)
-        PARAMETERS.add(storage)
+        PARAMETERS[storage] = None
         storage.name = name_of(tensor) or storage.name
     return tensor_over(tensor)
 

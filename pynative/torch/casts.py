@@ -4,7 +4,6 @@ Autograd needs each cast to be an op, but a run-info shows a cast as a decision 
 the cast is hidden from interceptors, and the ops that use the copy show its source instead.
 """
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,6 +21,7 @@ from pynative.torch.storages import (
     torch_storage_of,
     why_untracked,
 )
+from pynative.weak import WeakTable
 
 
 class CastTracker:
@@ -32,8 +32,7 @@ class CastTracker:
         self.is_casting = False
         self._cached: dict[int, dict[object, tuple[Any, ...]]] = {}
         """Parameters' casts, by storage and use. An entry keeps alive the objects in its keys."""
-        self._copies: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Storage]]
-        self._copies = weakref.WeakKeyDictionary()
+        self._copies: WeakTable[Storage, WeakTable[Storage, None]] = WeakTable()
 
     def make(self, tensor: torch.Tensor, dtype: Any, reason: str, is_intercepted: bool) -> Any:
         """Cast a tensor. A Parameter is cast only once, as in torch's autocast."""
@@ -60,7 +59,7 @@ class CastTracker:
                 reason = f"Parameter {source._storage.name!r}, {reason}"
             storage = torch_storage_of(cast)
             CAST_OF[storage] = CastOf(source, OUR_DTYPES[dtype], reason)
-            self._copies.setdefault(torch_storage_of(tensor), weakref.WeakSet()).add(storage)
+            self._copies.setdefault(torch_storage_of(tensor), WeakTable())[storage] = None
         return cast
 
     def is_hidden_cast(self, tensor: torch.Tensor) -> bool:

@@ -17,6 +17,7 @@ from pynative.context import current_settings
 from pynative.run_info import Location, OpGradInfo
 from pynative.settings import AutocastPolicy, Settings
 from pynative.torch import private
+from pynative.weak import WeakTable
 
 _NODES_KEPT = 2**16
 _NODES_BACK = 8  # A write through a view makes further nodes after its op has run.
@@ -59,7 +60,7 @@ class SiteResolver:
     def __init__(self) -> None:
         self._unread: list[torch.nn.Module] = []
         self._has_model = False
-        self._paths: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._paths: WeakTable[torch.nn.Module, str] = WeakTable()
         self._parameters: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._last_forward: tuple[OpGradInfo, AutocastPolicy | None] | None = None
 

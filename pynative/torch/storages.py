@@ -1,7 +1,6 @@
 """pynative Tensors over torch's memory. Each storage has one root array, which tensors view."""
 
 import gc
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,10 +10,11 @@ import torch
 from ops.casting import Array
 from ops.dtype import Number, as_dtype, bfloat16, from_numpy
 from ops.spec import spec_of
-from pynative.storage import ExternalMemory, Storage, storage_of, weak_key
+from pynative.storage import ExternalMemory, Storage, storage_of
 from pynative.tensor import Tensor, wrap
 from pynative.torch import private
 from pynative.tree import tree_leaves
+from pynative.weak import WeakTable, weak_entry
 
 _DTYPE_NAMES = (
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
@@ -33,10 +33,10 @@ class CastOf(NamedTuple):
     reason: str
 
 
-PARAMETERS: weakref.WeakSet[Storage] = weakref.WeakSet()
+PARAMETERS: WeakTable[Storage, None] = WeakTable()
 """The storages of torch's Parameters."""
 
-CAST_OF: weakref.WeakKeyDictionary[Storage, CastOf] = weakref.WeakKeyDictionary()
+CAST_OF: WeakTable[Storage, CastOf] = WeakTable()
 """For a storage that holds one of autocast's copies, what it is a copy of."""
 
 
@@ -87,7 +87,8 @@ def torch_storage_of(tensor: torch.Tensor) -> Storage:
     if known := find_torch_storage(tensor):
         return known
     untyped = tensor.untyped_storage()
-    address, size, handle = untyped.data_ptr(), untyped.nbytes(), weak_key(untyped, _roots)
+    address, size = untyped.data_ptr(), untyped.nbytes()
+    handle = weak_entry(untyped, _roots, id(untyped))
 
     def has_moved() -> bool:
         now = handle()

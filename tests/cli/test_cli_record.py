@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 from subprocesses import run_python
@@ -127,3 +128,25 @@ def test_it_records_the_scripts_threads_until_they_end(tmp_path):
     result = record(tmp_path, THREADS)
     assert (result.returncode, result.stderr) == (0, "")
     assert [line.split()[1] for line in result.stdout.splitlines()[2:4]] == ["tanh", "cosh"]
+
+
+INTERRUPTED_WHILE_WAITING = """
+import signal, threading, time
+import pynative as pn
+
+def interrupt(main=threading.main_thread()):
+    main.join()
+    time.sleep(0.2)
+    signal.pthread_kill(main.ident, signal.SIGINT)
+    time.sleep(0.2)
+
+pn.tanh(1.0)
+threading.Thread(target=interrupt).start()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no pthread_kill.")
+def test_ctrl_c_during_the_wait_for_threads_still_gives_the_report(tmp_path):
+    result = record(tmp_path, INTERRUPTED_WHILE_WAITING)
+    assert result.returncode == 130
+    assert "tanh" in result.stdout

@@ -205,3 +205,10 @@ def test_nested_recordings_agree_on_an_array_that_came_from_outside():
         y = f32([1]) + pn.asarray(np.ones(1))
     assert str(outer.why(y)) == str(inner.why(y))
     assert "x2 comes from asarray" in str(inner.why(y))
+
+
+def test_why_knows_the_argument_of_a_later_gradient():
+    with pn.record() as calls:
+        half = pn.ones(2).astype(pn.float16)
+    _, why = pn.grad(lambda x: (x.sum(), calls.why(x)), has_aux=True)(half)
+    assert why.call.op_name == "astype"

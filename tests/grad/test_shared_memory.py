@@ -263,3 +263,145 @@ def test_a_long_chain_is_freed_without_recursion(is_used):
         return y
 
     assert pn.grad(loss)(2.0).item() == 1
+
+
+def in_a_new_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_a_users_kernel_reuses_a_buffer_that_it_returned_before_the_function():
+    buffer = np.zeros(2, np.float32)
+
+    @pn.op(replace=True)
+    def staged(x: In) -> Array:
+        buffer[:] = x
+        return buffer
+
+    c = staged([1.0, 2.0])
+    gradient = pn.grad(lambda x: ((x * c).sum(), staged([7.0, 8.0]))[0])(pn.ones(2))
+    assert gradient.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("exports_first", [True, False])
+@pytest.mark.parametrize("export", [pn.Tensor.numpy, lambda x: x.device_array().values])
+def test_numpy_refills_an_array_of_a_users_backend(export, exports_first):
+    c = pn.asarray([1.0, 2.0], device="shared_memory_tests")
+    earlier = export(c) if exports_first else None
+
+    def loss(x):
+        result = (x * c).sum()
+        (earlier if exports_first else export(c)).fill(9)
+        return result
+
+    assert pn.grad(loss)(pn.ones(2, device="shared_memory_tests")).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(("dtype", "new"), [(np.float32, -0.0), (np.complex128, 1 + 2j)])
+def test_a_large_array_is_copied_again_if_any_bit_has_changed(dtype, new):
+    array, x = np.zeros(2**13, dtype), pn.ones(2**13, dtype=dtype)
+
+    def products(x, y):
+        first = x * array
+        array.fill(new)
+        return first, y * array
+
+    of_x, of_y = pn.vjp(products, x, x)[1]((x, x))
+    assert not of_x.numpy().any()
+    assert of_y.numpy().tobytes() == array.conj().tobytes()
+
+
+def test_asking_numpy_for_a_shape_does_not_export_the_memory():
+    matrix = pn.ones((512, 512))
+    np.shape(matrix)
+    assert peak_of(lambda: pn.grad(lambda x: (matrix @ x).sum())(pn.ones(512))) < 2**19
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("view", [lambda y: y.reshape(-1), lambda y: y.T, lambda y: y[::-1]])
+def test_a_write_into_a_view_of_a_temporary(device, view):
+    def loss(x):
+        y = view(x * 3)
+        y *= 2
+        return y.sum()
+
+    assert pn.grad(loss)(pn.ones((2, 2), device=device)).tolist() == [[6, 6], [6, 6]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_view_of_a_weight_that_the_cpu_copied_from_another_view(device):
+    base = pn.ones((2, 2), device=device)
+    w = base.T.reshape(-1)
+    part, unrelated = w[:1], base[0]
+    assert pn.grad(lambda: part.sum() + unrelated.sum(), None, w)().tolist() == [1, 0, 0, 0]
+
+
+@pn.op(replace=True, grad={"x": lambda g: 2 * g[0] + 3 * g[1]})
+def doubled_and_tripled(x: In) -> tuple[Array, Array]:
+    both = np.stack([2 * x, 3 * x])
+    return both[0], both[1]
+
+
+@pytest.mark.parametrize(
+    ("parts_of", "expected"),
+    [
+        (lambda x: pn.split(pn.to_format(x, "FRACTAL_NZ"), 2), [[10, 10], [1, 1]]),
+        (doubled_and_tripled, [[23, 23], [23, 23]]),
+    ],
+)
+def test_a_write_into_one_of_two_outputs_in_one_buffer(parts_of, expected):
+    def loss(x):
+        first, second = parts_of(x)
+        first *= 10
+        return first.sum() + second.sum()
+
+    assert pn.grad(loss)(pn.ones((2, 2))).tolist() == expected
+
+
+@pn.op(replace=True, view=True, grad={"x": None})
+def detach(x: In) -> Array:
+    return x[...]
+
+
+@pytest.mark.parametrize("kind", [pn.Parameter, pn.Tensor])
+def test_a_view_with_no_gradient_is_a_constant(kind):
+    w = kind([1.0, 2.0])
+    older = detach(w)
+
+    def loss():
+        y = w * 1
+        y *= 1
+        return (w * (detach(w) + older + detach(y)[:])).sum()
+
+    assert pn.grad(loss, None, w)().tolist() == [3, 6]
+
+
+def test_a_write_through_a_view_with_no_gradient_is_an_error():
+    def loss(x):
+        y = x * 1
+        detach(y)[0] = 5.0
+        return y.sum()
+
+    with refused(ValueError, "gradient rule is None"):
+        pn.grad(loss)(pn.ones(2))
+
+
+def test_another_threads_write_from_weights_is_an_error_only_if_a_gradient_needs_it():
+    w, outer = pn.Parameter([1.0, 2.0]), pn.zeros(2)
+
+    def loss(result):
+        in_a_new_thread(lambda: pn.assign(outer, w * 2))
+        return result.sum()
+
+    assert pn.grad(lambda: loss(w), None, w)().tolist() == [1, 1]
+    with refused(ValueError, "did not make that tensor"):
+        pn.grad(lambda: loss(outer), None, w)()
+
+
+def test_a_tape_that_another_thread_has_seen_keeps_nothing_alive():
+    x = pn.ones(4)
+    data = weakref.ref(x._data)
+    pn.grad(lambda y: in_a_new_thread(lambda: pn.exp(y)).sum())(x)
+    del x
+    gc.collect()
+    assert data() is None

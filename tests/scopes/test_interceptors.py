@@ -1,6 +1,8 @@
 """The stack of interceptors: its order, what each interceptor sees, and what stays fast."""
 
 import contextvars
+import itertools
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from users_ops import lerp
 import ops
 import pynative as pn
 from ops.errors import DispatchValueError
-from pynative.context import Interceptor, emit
+from pynative.context import Interceptor, current_context, emit
 from pynative.events import TrackingLost
 from pynative.scopes.base import intercepting
 
@@ -170,3 +172,29 @@ def test_gradients_in_several_threads_at_once():
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(pn.grad(loss, 0, w), [1.0, 2.0, 3.0]))
     assert [(x.item(), w.item()) for x, w in found] == [(12, 3), (24, 12), (36, 27)]
+
+
+def test_a_tape_may_end_at_any_point_of_another_threads_write():
+    w = pn.Parameter([1.0, 2.0])
+
+    def write(tape, target):
+        entries = itertools.count()
+        sys.settrace(lambda *_: tape.tracker.clear() if next(entries) == target else None)
+        try:
+            y = w * 2 + pn.ones(2)
+            y *= w
+            y[0] += 1
+        finally:
+            sys.settrace(None)
+        assert y.tolist() == [4, 10]
+        return next(entries) > target
+
+    def loss(target):
+        (tape,) = current_context().stack.interceptors
+        return w.sum(), pool.submit(write, tape, target).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        target = 0
+        while pn.grad(loss, None, w, has_aux=True)(target)[1]:
+            target += 1
+    assert target > 50

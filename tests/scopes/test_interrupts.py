@@ -1,6 +1,7 @@
 """Ctrl-C at any function entry leaves no state behind."""
 
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -43,6 +44,12 @@ def loss():
     return pn.sum(decorated())
 
 
+def with_constants_and_writes(y):
+    y = y * (pn.ones(2) + 1)
+    y *= y[0]
+    return y.sum()
+
+
 def overflowing_step():
     counter.__iadd__(1)
     return (x * 1e5) @ w
@@ -67,6 +74,7 @@ def slow(call):
         pn.grad(loss, None, w),
         lambda: pn.vjp(pn.exp, x)[1](x),
         lambda: pn.grad(pn.grad(lambda y: y**3))(2.0),
+        lambda: pn.grad(with_constants_and_writes)(x),
         lambda: pn.audit(lambda: x),
         slow(lambda: pn.audit(pn.autocast(pn.float16)(overflowing_step))),
         slow(lambda: pn.audit(pn.grad(loss, None, w))),
@@ -85,6 +93,27 @@ def test_no_state_is_left(call):
 def test_the_casts_of_an_interrupted_autocast_are_dropped():
     for _ in interrupted_at_each_entry(bare_autocast):
         assert w._storage.cache == {}
+
+
+def test_an_interrupt_on_the_return_from_any_c_call_leaves_no_scope_of_a_generator():
+    """Python delivers signals there too."""
+    before, target, count = dispatcher_state(), 0, 1
+
+    def profile(frame, event, arg):
+        nonlocal count
+        if event == "c_return" and frame.f_code.co_name in ("generator", "suspend"):
+            count += 1
+            if count == target:
+                raise KeyboardInterrupt
+
+    while count >= target:
+        target, count = target + 1, 0
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(profile)
+            list(steps())
+        sys.setprofile(None)
+        assert dispatcher_state() == before, f"after call {target}"
+    assert target > 5
 
 
 @pytest.mark.slow

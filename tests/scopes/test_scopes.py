@@ -334,3 +334,13 @@ def test_a_scope_that_is_never_left_dies_with_its_context():
     contextvars.copy_context().run(pn.observe(callback).__enter__)
     del callback
     assert reference() is None
+
+
+def test_a_saved_exit_method_can_be_called_again():
+    scope, x = pn.autocast(pn.float16), pn.ones((1, 1))
+    enter, leave = scope.__enter__, scope.__exit__
+    for _ in range(2):
+        enter()
+        assert (x @ x).dtype is pn.float16
+        leave(None, None, None)
+        assert (x @ x).dtype is pn.float32

@@ -18,7 +18,7 @@ from pynative.backend.executable import Executable
 from pynative.backend.outputs import checked_spec, default_prediction, shape_fits, wrap_result
 from pynative.host_arrays import borrow, is_array, is_native_array
 from pynative.plan import Plan, written_in
-from pynative.storage import find_storage
+from pynative.storage import find_storage, imported
 from pynative.tensor import Tensor, wrap
 from pynative.tree import tree_leaves
 
@@ -43,7 +43,7 @@ def wrap_plain_output(executable: Executable, result: Any, values: Values) -> An
     if executable.out_dtype is not None:
         array = np.asarray(result)  # NumPy gives a 0-d result as a scalar.
     elif type(result) is np.ndarray and result.flags.writeable:
-        array = result.view()  # A user's kernel may keep the array itself.
+        array = imported(result)  # A user's kernel may keep the array, and write it later.
     else:
         return wrap_outputs(executable, result, values)
     shape = array.shape
@@ -92,10 +92,12 @@ def _output(
         if result is first._data and spec == first._spec:
             return first
         if is_safe or claim_view(array, first._data):
-            return _wrap_view(array, spec, first)
+            is_detached = not is_safe and op.grad_rules.get(op.inputs[0].name, True) is None
+            return _wrap_view(imported(array, True) if is_detached else array, spec, first)
+    if is_safe:
+        return wrap(array, spec)
     # A user's kernel sees the inputs that it does not write as read-only, and so are their views.
-    views_an_input = not is_safe and not array.flags.writeable
-    return wrap(array.copy() if views_an_input else array, spec)
+    return wrap(imported(array) if array.flags.writeable else array.copy(), spec)
 
 
 def _as_array(name: str, result: Any) -> Array:
