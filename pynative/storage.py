@@ -156,9 +156,11 @@ def is_detached(array: Any) -> bool:
 
 def is_shared(array: Any) -> bool:
     """Whether code outside the dispatcher may hold the memory, and so write it without an op."""
-    if type(array) is np.ndarray and array.base is None:  # Most results own their memory.
-        return id(array) in _storages and _storages[id(array)].is_exported
-    if import_of(array) is not None:
-        return True
+    if type(array) is np.ndarray:
+        base = array.base
+        if base is None:  # Most results own their memory.
+            return id(array) in _storages and _storages[id(array)].is_exported
+        if type(base) is _Import or import_of(base) is not None:
+            return True
     storage = find_storage(array)
     return storage is not None and storage.is_exported

@@ -1,12 +1,16 @@
 """The graph of a forward pass. A node points only to its inputs, so a result owns its graph."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 from ops.dtype import FLOAT8, float32
 from ops.spec import TensorSpec, spec_of
+from pynative.call_site import users_frame
+from pynative.context import current_settings
 from pynative.grad.vjp_plan import OUTPUT, VjpEdge
 from pynative.run_info import Location
 from pynative.tree import tree_leaves
@@ -14,10 +18,16 @@ from pynative.tree import tree_leaves
 Edge = tuple[VjpEdge, Any, list[Any]]
 """The rule, the input's node (for a sequence, a list of nodes and Nones), and the saved values."""
 
-CallSite = tuple[str, str, int]
-"""A scope, a file and a line. Making a ``Location`` would cost as much as a small op."""
+CallSite = tuple[str, CodeType, int]
+"""A scope, the caller's code and its bytecode offset. Finding the line costs as much as an op."""
 
 _orders = itertools.count(0, -1)
+
+
+def current_site() -> CallSite:
+    """The site of the user's call that is running."""
+    frame = users_frame(sys._getframe())
+    return current_settings().scope, frame.f_code, frame.f_lasti
 
 
 def gradient_spec(spec: TensorSpec) -> TensorSpec:
@@ -53,7 +63,9 @@ class Node:
     @property
     def location(self) -> Location:
         """The line of the call that made the value."""
-        return Location(*self.site[1:])
+        _, code, offset = self.site
+        line = next(line for _, end, line in code.co_lines() if offset < end)
+        return Location(code.co_filename, line or code.co_firstlineno)
 
 
 class MultiOutputNode(Node):

@@ -94,7 +94,7 @@ class Tape(Scope[None], Interceptor):
         if frame.f_globals is not self._users_globals:
             frame = users_frame(frame)
             self._users_globals = frame.f_globals
-        return call.context.settings.scope, frame.f_code.co_filename, frame.f_lineno
+        return call.context.settings.scope, frame.f_code, frame.f_lasti
 
     def _edges(self, call: Call, vjp: VjpPlan, result: Any) -> list[Edge]:
         """An edge for each input that a gradient flows to, with the values that its rule needs."""

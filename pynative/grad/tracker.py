@@ -7,10 +7,8 @@ import numpy as np
 from ops.device import CPU, META
 from ops.dtype import Kind
 from ops.spec import TensorSpec
-from pynative.call_site import caller
-from pynative.context import current_settings
 from pynative.grad.aliasing import FlatMemory, StridedView, strided_view
-from pynative.grad.graph import CallSite, Node
+from pynative.grad.graph import Node, current_site
 from pynative.storage import Storage, find_storage, import_of, is_detached, same_storage, storage_of
 from pynative.tensor import Tensor
 from pynative.weak import WeakTable, weak_entry
@@ -19,7 +17,7 @@ Base = tuple[Node | None, Any, TensorSpec]
 """The node, the data and the spec of the first tensor in a chain of views."""
 
 
-_NO_SITE = ("", "", 0)
+_NO_SITE = ("", current_site.__code__, 0)  # For an argument or a weight, which no call has made.
 
 
 class Tracker:
@@ -52,8 +50,7 @@ class Tracker:
         key = id(tensor)
         node.tensor = weak_entry(tensor, self._nodes, key)
         self._nodes[key] = node
-        may_view = viewed is not None and tensor._spec.device is CPU
-        if may_view and same_storage(tensor._data, viewed._data):
+        if viewed is not None and tensor.device is CPU and same_storage(tensor._data, viewed._data):
             self._bases[tensor] = self._bases_of(viewed)
 
     def set_outputs(self, outputs: list[tuple[Tensor, Node]], viewed: Any) -> None:
@@ -103,8 +100,7 @@ class Tracker:
         return self._read(memory, view, of_view)
 
     def _read(self, memory: FlatMemory, tensor: Tensor, position: StridedView) -> Node:
-        site: CallSite = (current_settings().scope, *caller())
-        self.set(tensor, node := memory.read(position, site))
+        self.set(tensor, node := memory.read(position, current_site()))
         return node
 
     def write(self, target: Tensor, node: Node) -> None:

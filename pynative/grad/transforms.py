@@ -12,10 +12,10 @@ from ops.errors import DispatchError, DispatchTypeError, DispatchValueError, err
 from pynative.api.functions import asarray, ones_like
 from pynative.call_site import caller
 from pynative.cast_cache import CastCache
-from pynative.context import current_context, current_settings, emit, is_intercepted, run_in
+from pynative.context import current_context, emit, is_intercepted, run_in
 from pynative.events import BackwardBegins, BackwardEnds
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
-from pynative.grad.graph import Node, gradient_spec, reachable_from
+from pynative.grad.graph import Node, current_site, gradient_spec, reachable_from
 from pynative.grad.saved import as_copy_of, copy_saved, saved_tensors
 from pynative.grad.tape import Tape
 from pynative.storage import Storage, owner_of
@@ -207,7 +207,7 @@ class _Differentiation:
             raise self._not_floating(value, tensor)
         alias = as_copy_of(tensor, tensor._data, tensor._storage)
         if self._weights is not None:  # The argument may be a weight too.
-            self._tape.note_copy(tensor, alias, (current_settings().scope, *caller()))
+            self._tape.note_copy(tensor, alias, current_site())
         self.sources[self._tape.tracker.watch(alias)] = tensor
         return alias
 
