@@ -24,7 +24,7 @@ from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
 CONTRACTION: Rules = {"dtypes": NUMERIC, "autocast": "low", "widen": True}
-_SMALL = 1024
+_SMALL, _MEDIUM = 2**10, 2**14  # Elements.
 _vecdot: Callable[..., Array] = np.vecdot  # NumPy's stubs leave out its axis.
 Pairs = int | tuple[int | tuple[int, ...], int | tuple[int, ...]]
 
@@ -43,13 +43,21 @@ def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *rows, *columns), x1.dtype)
 
 
-def _is_small_matrix(x: TensorSpec) -> bool:
-    return x.ndim == 2 and 1 < (x.size or 0) <= _SMALL
+def _has_vector(x1: TensorSpec, x2: TensorSpec) -> bool:
+    """With a strided row or column, dot and matmul may add the terms in different orders."""
+    return 1 in (*(x1.shape or ()), *(x2.shape or ()))
+
+
+def _is_quicker_by_dot(x1: TensorSpec, x2: TensorSpec) -> bool:
+    """For two small matrices, dot reaches the same BLAS routine as matmul with less overhead."""
+    if x1.ndim != 2 or x2.ndim != 2:
+        return False
+    limit = _SMALL if _has_vector(x1, x2) else _MEDIUM
+    return all(1 < (each.size or 0) <= limit for each in (x1, x2))
 
 
 def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
-    """For two small matrices, dot reaches the same BLAS routine in half the time."""
-    return np.ndarray.dot if _is_small_matrix(x1) and _is_small_matrix(x2) else np.matmul
+    return np.ndarray.dot if _is_quicker_by_dot(x1, x2) else np.matmul
 
 
 def _as_rows(xp: Namespace, x: Tensor) -> Tensor:
@@ -92,6 +100,17 @@ def _grad_linear_weight(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
     return g.mT @ conj(xp, x)
 
 
+def _linear_by_dot(x: Array, weight: Array, bias: Array | None) -> Array:
+    result: Array = x.dot(weight.T)
+    if bias is not None:
+        result += bias
+    return result
+
+
+def _variant_linear(x: TensorSpec, weight: TensorSpec, bias: object) -> Callable[..., Array] | None:
+    return _linear_by_dot if _is_quicker_by_dot(x, weight) and not _has_vector(x, weight) else None
+
+
 def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> TensorSpec:
     check_min_rank("x", x, 1)
     outputs, inputs = shape_of_rank("weight", weight, 2)
@@ -107,6 +126,7 @@ def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) ->
 @builtin(
     CONTRACTION,
     infer=_infer_linear,
+    variant=_variant_linear,
     aliases=["Dense"],
     product=True,
     grad={

@@ -137,6 +137,17 @@ def test_linear_takes_weight_as_out_by_in(twice):
     check(pn.linear(X[0], X[:2], X[0, :2]), "float64", X[:2] @ X[0] + X[0, :2], rtol=1e-12)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 128, 129])
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_products_of_matrices_have_the_bits_of_numpys_matmul(twice, rows, step):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, 128 * abs(step)), np.float32)[:, ::step]
+    weight = rng.standard_normal((32, 128 * abs(step)), np.float32)[:, ::step]
+    expected = np.matmul(x, weight.T)
+    np.testing.assert_array_equal(pn.matmul(x, weight.T).numpy(), expected)
+    np.testing.assert_array_equal(pn.linear(x, weight).numpy(), expected)
+
+
 def test_top_k(twice):
     best = pn.top_k(f32([[1, 5, 3], [9, 7, 8]]), 2)
     check(best.values, "float32", [[5, 3], [9, 8]])
