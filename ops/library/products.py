@@ -43,17 +43,16 @@ def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *rows, *columns), x1.dtype)
 
 
-def _has_vector(x1: TensorSpec, x2: TensorSpec) -> bool:
-    """With a strided row or column, dot and matmul may add the terms in different orders."""
-    return 1 in (*(x1.shape or ()), *(x2.shape or ()))
+def _may_round_apart(x1: TensorSpec, x2: TensorSpec) -> bool:
+    """On strided inputs, dot and matmul differ for one row or column, and for ``x @ x.T``."""
+    a, b = x1.shape or (), x2.shape or ()
+    return 1 in (*a, *b) or set(a) == set(b)
 
 
 def _is_quicker_by_dot(x1: TensorSpec, x2: TensorSpec) -> bool:
-    """For two small matrices, dot reaches the same BLAS routine as matmul with less overhead."""
-    if x1.ndim != 2 or x2.ndim != 2:
-        return False
-    limit = _SMALL if _has_vector(x1, x2) else _MEDIUM
-    return all(1 < (each.size or 0) <= limit for each in (x1, x2))
+    """For two small matrices, dot reaches BLAS with less overhead than matmul."""
+    limit = _SMALL if _may_round_apart(x1, x2) else _MEDIUM
+    return all(each.ndim == 2 and 1 < (each.size or 0) <= limit for each in (x1, x2))
 
 
 def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
@@ -108,7 +107,8 @@ def _linear_by_dot(x: Array, weight: Array, bias: Array | None) -> Array:
 
 
 def _variant_linear(x: TensorSpec, weight: TensorSpec, bias: object) -> Callable[..., Array] | None:
-    return _linear_by_dot if _is_quicker_by_dot(x, weight) and not _has_vector(x, weight) else None
+    is_by_dot = _is_quicker_by_dot(x, weight) and not _may_round_apart(x, weight)
+    return _linear_by_dot if is_by_dot else None
 
 
 def _infer_linear(x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None) -> TensorSpec:

@@ -19,6 +19,7 @@ from pynative.grad.graph import CallSite, Edge, Node, gradient_spec
 from pynative.grad.vjp_plan import VjpEdge
 from pynative.storage import View, view_of
 from pynative.tensor import Tensor
+from pynative.weak import WeakTable
 
 
 class StridedView(NamedTuple):
@@ -110,12 +111,14 @@ class FlatMemory:
         self._spec = spec_of((self._size,), dtype).with_device(like.spec.device)
         self._node: Node | None = None
         self._last_write = 0
+        self.imports: WeakTable[object, None] = WeakTable()
+        """The imported arrays that were written through. Any other import is a constant."""
 
     def was_written_after(self, node: Node) -> bool:
         """Whether a node is older than the last write, and so may be out of date."""
         return node.order > self._last_write
 
-    def write(self, node: Node, target: StridedView) -> None:
+    def write(self, node: Node, target: StridedView, site: CallSite) -> None:
         """Give the part under ``target`` the value of ``node``."""
         saved = [self._region_of(target)]
         edges: list[Edge] = [(_WRITTEN, node, saved)]
@@ -123,7 +126,7 @@ class FlatMemory:
         if self._node is not None:
             edges.append((_KEPT, self._node, saved))
             is_from_weights = is_from_weights and self._node.is_from_weights
-        self._node = Node(self._spec, edges, node.site, is_from_weights)
+        self._node = Node(self._spec, edges, site, is_from_weights)
         self._last_write = node.order
 
     def read(self, tensor: StridedView, site: CallSite) -> Node:

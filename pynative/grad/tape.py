@@ -49,6 +49,8 @@ class Tape(Scope[None], Interceptor):
         self.tracker = Tracker()
         self._saved = SavedTensors(self.tracker.live_nodes)
         self._thread = get_ident()
+        self._writers: list[int] = []
+        """The thread of each write that has been differentiated."""
         self._users_globals: object = None
         """The globals of the last frame that was found to be the user's."""
 
@@ -74,7 +76,15 @@ class Tape(Scope[None], Interceptor):
             return self._write(call, proceed, vjp)
 
         result = proceed(call)
-        viewed = None if vjp.viewed is None else call.values[vjp.viewed]
+        if vjp.viewed is None:
+            self._link(call, vjp, result, None)
+        else:
+            with self.tracker.lock:
+                self._link(call, vjp, result, call.values[vjp.viewed])
+        return result
+
+    def _link(self, call: Call, vjp: VjpPlan, result: Any, viewed: Any) -> None:
+        """Give a call's result its node. The result may be a view of the tensor ``viewed``."""
         edges = self._edges(call, vjp, result)
         if not edges:
             self._note_constants(call.op, result, viewed)
@@ -87,7 +97,6 @@ class Tape(Scope[None], Interceptor):
             self.tracker.set(result, node, viewed)
             if self._saved.index is not None:
                 self._saved.add(node)
-        return result
 
     def _site_of(self, call: Call) -> CallSite:
         frame = call.frame or sys._getframe()
@@ -131,7 +140,7 @@ class Tape(Scope[None], Interceptor):
         is_view = isinstance(viewed, Tensor) and viewed.device is CPU and op.name != "asarray"
         for each in tree_leaves(result, Tensor):
             if not (is_view and same_storage(each._data, viewed._data)):
-                self.tracker.note_constant(each)
+                self.tracker.note_constant(each, is_computed=not op.view)
             elif is_detached(each._data):
                 self.tracker.note_detached(viewed)
 
@@ -193,14 +202,15 @@ class Tape(Scope[None], Interceptor):
 
     def _is_from_weights(self, call: Call, edges: list[Edge]) -> bool:
         """Whether a call comes from another thread, and depends only on weights."""
-        return not self._is_from_function(call) and all(
-            each.is_from_weights for each in parents_in(edges)
-        )
+        is_outside = not self._is_from_function(call)
+        return is_outside and all(each.is_from_weights for each in parents_in(edges))
 
     def _write(self, call: Call, proceed: Proceed, vjp: VjpPlan) -> Any:
         """An op that writes one input is differentiated as if it returned the input's new value."""
         assert call.plan is not None
-        op, targets = call.op, written_in(call.op, call.values)
+        op, targets, writes_before = call.op, written_in(call.op, call.values), len(self._writers)
+        for each in targets:
+            self.tracker.before_write(each)
         edges = self._edges(call, vjp, None)
         differentiated = self._differentiated_targets(call, targets, edges)
         has_other_outputs = call.plan.out_type is not None and not op.view
@@ -209,21 +219,31 @@ class Tape(Scope[None], Interceptor):
         for each in targets:
             self._saved.copy_before_write(storage_of(each._data), edges)
 
-        result = proceed(call)
-        site, is_from_weights = (
-            self._site_of(call),
-            bool(edges) and self._is_from_weights(call, edges),
-        )
-        for target in differentiated:
-            for edge, _, saved in edges:
-                if edge.saved_result is not None:
-                    saved[edge.saved_result] = target.copy()
-            self.tracker.write(target, node := Node(target._spec, edges, site, is_from_weights))
-            self._saved.add(node)
+        result = proceed(call)  # Outside the lock, since a user's kernel may wait for a thread.
+        site = self._site_of(call)
+        with self.tracker.lock:
+            if differentiated and set(self._writers[writes_before:]) - {get_ident()}:
+                edges = self._with_current_parents(call, vjp, edges)
+            is_from_weights = bool(edges) and self._is_from_weights(call, edges)
+            for target in differentiated:
+                for edge, _, saved in edges:
+                    if edge.saved_result is not None:
+                        saved[edge.saved_result] = target.copy()
+                self.tracker.write(target, node := Node(target._spec, edges, site, is_from_weights))
+                self._writers.append(get_ident())
+                self._saved.add(node)
         if has_other_outputs and edges:
             for each in tree_leaves(result, Tensor):
                 self.tracker.set(each, Node(each._spec, edges, site, is_from_weights))
         return result
+
+    def _with_current_parents(self, call: Call, vjp: VjpPlan, edges: list[Edge]) -> list[Edge]:
+        """The edges of a write, after another thread has written other elements of its target."""
+        earlier = {edge: saved for edge, _, saved in edges}
+        if not earlier.keys() <= set(vjp.edges):  # These edges only raise an error.
+            return edges
+        current = self._edges(call, vjp, None)
+        return [(edge, parent, earlier.get(edge, saved)) for edge, parent, saved in current]
 
     def _differentiated_targets(
         self, call: Call, targets: list[Tensor], edges: list[Edge]
@@ -241,7 +261,7 @@ class Tape(Scope[None], Interceptor):
             edges[:] = [(VjpEdge(call.op.name, name, reject), x, []) for x in parents_in(edges)]
             return [each for each in floats if edges and not tracker.is_source(each)]
         for each in floats:
-            if is_detached(each._data):
+            if is_detached(each._data) and tracker.find(each) is None and tracker.is_tracked(each):
                 raise DispatchValueError(
                     f"{name} is a view from an op whose gradient rule is None, so a write through "
                     "it cannot be differentiated.\nWrite into the tensor that it views."

@@ -1,5 +1,6 @@
 """``Tracker``: the node of the current value of each tensor that a gradient flows through."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ class Tracker:
         self._has_writes = False
         self._made: WeakTable[Storage, None] = WeakTable()
         """The memory of the constants that the function made."""
+        self.lock = threading.RLock()
+        """Held while a view or a write gets its node, since threads may fill one buffer."""
 
     def watch(self, tensor: Tensor, is_weight: bool = False) -> Node:
         """Differentiate with respect to a tensor."""
@@ -75,9 +78,7 @@ class Tracker:
         storage = find_storage(tensor._data)
         if storage is not None and tensor._spec.dtype.category >= Kind.FLOAT:
             memory = self._written.get(storage) if self._has_writes else None
-            if memory is not None and node is None and is_detached(tensor._data):
-                return None
-            if memory is not None and (node is None or memory.was_written_after(node)):
+            if memory is not None and _must_be_read(tensor, node, memory):
                 return self._read(memory, tensor, strided_view(tensor._data, tensor._spec))
             if node is None and (sources := self._sources.get(storage)):
                 return self._find_in_weights(tensor, sources)
@@ -96,12 +97,20 @@ class Tracker:
         starts, stops = zip(of_view.bounds, *(part.bounds for part, _ in parts), strict=True)
         memory = FlatMemory(min(starts), max(stops), like=parts[0][0])
         for part, node in parts:
-            memory.write(node, part)
+            memory.write(node, part, current_site())
         return self._read(memory, view, of_view)
 
     def _read(self, memory: FlatMemory, tensor: Tensor, position: StridedView) -> Node:
-        self.set(tensor, node := memory.read(position, current_site()))
+        with self.lock:
+            self.set(tensor, node := memory.read(position, current_site()))
         return node
+
+    def before_write(self, target: Tensor) -> None:
+        """A write through an imported array, which is a constant, must keep the other elements."""
+        memory = self._written.get(find_storage(target._data))
+        is_float = target.dtype.category >= Kind.FLOAT
+        if memory and is_float and id(target) not in self._nodes and not is_detached(target._data):
+            self._read(memory, target, strided_view(target._data, target._spec))
 
     def write(self, target: Tensor, node: Node) -> None:
         """Say that a write has given a tensor, and so all of its views, the value of a node."""
@@ -124,18 +133,23 @@ class Tracker:
             parts = bases + parts
         for node, data, spec in parts:
             if node is not None:
-                memory.write(node, strided_view(data, spec))
+                memory.write(node, strided_view(data, spec), node.site)
+            if (link := import_of(data)) is not None:
+                memory.imports[link] = None
         self._written[storage], self._has_writes = memory, True
 
     def live_nodes(self) -> list[Node]:
         """The nodes of the tensors that are alive."""
         return list(self._nodes.values())
 
-    def note_constant(self, tensor: Tensor) -> None:
+    def note_constant(self, tensor: Tensor, is_computed: bool = False) -> None:
         """Note that the function made a constant's memory, and so may write gradients into it."""
         spec = tensor._spec
         if tensor._storage is None and spec.device is CPU and spec.dtype.category >= Kind.FLOAT:
-            self._made[storage_of(tensor._data)] = None
+            self._made[storage := storage_of(tensor._data)] = None
+            if is_computed and storage in self._written:  # A user's kernel has reused its buffer.
+                with self.lock:
+                    self._note_write(tensor, [(Node(spec, [], current_site()), tensor._data, spec)])
 
     def is_tracked(self, tensor: Tensor) -> bool:
         """Whether a gradient flows through a tensor, or through the memory that it is a view of."""
@@ -163,6 +177,14 @@ class Tracker:
         self._sources = {}
         for table in (self._nodes, self._bases, self._written, self._made):
             table.clear()
+
+
+def _must_be_read(tensor: Tensor, node: Node | None, memory: FlatMemory) -> bool:
+    """Whether a tensor in written memory needs a new node for its current value."""
+    if node is not None:
+        return memory.was_written_after(node)
+    link = import_of(tensor._data)
+    return link is None or link in memory.imports
 
 
 def _is_view_of(view: Tensor, weight: Tensor) -> bool:

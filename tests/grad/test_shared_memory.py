@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -405,3 +406,82 @@ def test_a_tape_that_another_thread_has_seen_keeps_nothing_alive():
     del x
     gc.collect()
     assert data() is None
+
+
+def write_row(buffer, i, x):
+    buffer[i] = x * (i + 1)
+
+
+def write_row_of_a_whole_view(buffer, i, x):
+    buffer.T[:, i] = x * (i + 1)
+
+
+def add_to_row(buffer, i, x):
+    buffer[i] += x * (i + 1)
+
+
+@pytest.mark.parametrize("write", [write_row, write_row_of_a_whole_view, add_to_row])
+@pytest.mark.parametrize("is_tracked_before", [False, True])
+def test_threads_fill_the_rows_of_one_buffer(write, is_tracked_before):
+    def loss(x):
+        buffer = pn.zeros((32, 2)) * (x if is_tracked_before else 1)
+        list(pool.map(lambda i: write(buffer, i, x), range(32)))
+        return buffer.sum()
+
+    interval = sys.getswitchinterval()
+    try:
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(4) as pool:
+            gradients = [pn.grad(loss)(pn.ones(2)).tolist() for _ in range(4)]
+    finally:
+        sys.setswitchinterval(interval)
+    assert gradients == [[32 * 33 / 2] * 2] * 4
+
+
+def test_an_ndarray_over_written_memory_is_a_constant_but_can_be_written_through():
+    def loss(x):
+        buffer = pn.zeros(2)
+        array = buffer.numpy()
+        buffer += x
+        product = (x * array).sum()
+        pn.asarray(array)[0] = 0
+        return product + 10 * buffer.sum() + (x * detach(x * 100).numpy()).sum()
+
+    assert pn.grad(loss)(pn.asarray([1.0, 2.0])).tolist() == [101, 212]
+
+
+@pytest.mark.parametrize("use", [lambda c: c, lambda c: c.__iadd__(1)])
+def test_a_constant_in_a_kernels_reused_buffer_has_no_gradient(use):
+    buffer = np.zeros(2, np.float32)
+
+    @pn.op(infer=broadcast, grad={"x": lambda g: 2 * g}, replace=True)
+    def doubled_in_buffer(x: In) -> Array:
+        return np.multiply(x, 2, out=buffer)
+
+    def loss(x):
+        y = doubled_in_buffer(x)
+        y *= x
+        return y.sum() + use(doubled_in_buffer(pn.ones(2))).sum()
+
+    assert pn.grad(loss)(pn.asarray([1.0, 2.0])).tolist() == [4, 8]
+
+
+def test_a_write_into_a_view_that_takes_its_gradient_from_another_input():
+    @pn.op(view=True, grad={"x": None, "y": lambda g: g}, replace=True)
+    def straight_through(x: In, y: In) -> Array:
+        return x[...]
+
+    def loss(x):
+        y = straight_through(pn.round(pn.stop_gradient(x)), x)
+        y *= 2
+        return y.sum()
+
+    assert pn.grad(loss)(pn.ones(2)).tolist() == [2, 2]
+
+
+def test_the_backward_calls_for_an_older_view_of_a_weight_have_the_users_line():
+    w = pn.Parameter([[1.0, 2.0], [3.0, 4.0]])
+    tied = w.T
+    with pn.record() as calls:
+        pn.grad(lambda: tied.sum(), None, w)()
+    assert {call.location.file for call in calls} == {__file__}

@@ -148,6 +148,12 @@ def test_products_of_matrices_have_the_bits_of_numpys_matmul(twice, rows, step):
     np.testing.assert_array_equal(pn.linear(x, weight).numpy(), expected)
 
 
+def test_a_slice_times_its_transpose_is_symmetric(twice):
+    x = pn.Tensor(np.random.default_rng(0).standard_normal((128, 128), np.float32))[:64, :48]
+    for product in (x @ x.T, pn.linear(x, x)):
+        np.testing.assert_array_equal(product.numpy(), product.numpy().T)
+
+
 def test_top_k(twice):
     best = pn.top_k(f32([[1, 5, 3], [9, 7, 8]]), 2)
     check(best.values, "float32", [[5, 3], [9, 8]])
