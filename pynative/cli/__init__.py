@@ -9,10 +9,7 @@ from typing import NamedTuple
 import pynative
 from ops.errors import DispatchError
 from pynative.cli import audit, convert, definitions, explain, record, table
-from pynative.cli.usage import BAD_INPUT, Parser, complain, unknown
-
-# The exit codes that a shell reports for a program that SIGINT or SIGPIPE has ended.
-_INTERRUPTED, _PIPE_CLOSED = 130, 141
+from pynative.cli.usage import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, Parser, complain, unknown
 
 
 class Command(NamedTuple):
@@ -42,9 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         finally:
             _flush()
     except BrokenPipeError:
-        return _PIPE_CLOSED
+        return PIPE_CLOSED
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except (DispatchError, OSError, MemoryError) as error:
         complain(name, error)
         return BAD_INPUT

@@ -3,8 +3,8 @@
 import sys
 
 from pynative.cli.reports import report_path, saved, show
-from pynative.cli.scripts import INTERRUPTED, read_script
-from pynative.cli.usage import BAD_INPUT, Parser
+from pynative.cli.scripts import read_script
+from pynative.cli.usage import BAD_INPUT, INTERRUPTED, Parser
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import counted
 from pynative.debug.tools import RECORDING_LIMIT

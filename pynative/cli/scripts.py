@@ -17,10 +17,7 @@ from typing import Any
 
 import attrs
 
-from pynative.cli.usage import Parser
-
-INTERRUPTED = 130
-"""The exit code after Ctrl-C."""
+from pynative.cli.usage import INTERRUPTED, Parser
 
 
 @attrs.frozen

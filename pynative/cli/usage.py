@@ -14,6 +14,9 @@ from pynative.debug.tables import printable
 BAD_INPUT = 2
 """The exit code for bad input, the same as argparse's."""
 
+INTERRUPTED, PIPE_CLOSED = 130, 141
+"""The exit codes that a shell reports for a program that SIGINT or SIGPIPE has ended."""
+
 _NEGATIVE = re.compile(r"-([\d.]|inf|nan)", re.IGNORECASE)
 
 
