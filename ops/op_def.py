@@ -86,7 +86,8 @@ class OpDef(Generic[P, R_co]):
     random: bool = attrs.field(default=False, kw_only=True)
     """The kernel gives other answers to the same inputs, so an audit does not run it again."""
     grad: Grad | None = attrs.field(default=None, kw_only=True)
-    """For each input by name, the function from the result's gradient to the input's."""
+    """For each input by name, the function from the result's gradient to the input's. A tuple of
+    names has one function, which returns a gradient for each."""
 
     tags: Tags = attrs.field(init=False)
     """Only ``with_tags`` sets any, so ``attrs.evolve`` does not pass them on to another kernel."""

@@ -46,7 +46,7 @@ class OpGradInfo(NamedTuple):
 
     op_name: str
     arg: str | None
-    """The input that the gradient is for. None where torch makes those of several at once."""
+    """The input that the gradient is for. None where one rule makes those of several inputs."""
     scope: str
     location: Location
 

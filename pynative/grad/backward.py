@@ -34,7 +34,9 @@ class _Cursor:
         edge, node = self.edge, self.node
         if edge is None or node is None:
             return None
-        return OpGradInfo(edge.op_name, edge.arg, node.site[0], node.location)
+        return OpGradInfo(
+            edge.op_name, None if edge.parts else edge.arg, node.site[0], node.location
+        )
 
 
 class Backward:
@@ -73,6 +75,9 @@ class Backward:
             cursor.node = node
             for edge, parent, saved in node.edges:
                 cursor.edge = edge
+                if edge.saved_needed is not None:
+                    saved = [*saved]
+                    saved[edge.saved_needed] = tuple(each is not None for each in parent)
                 try:
                     if edge.settings is None:
                         result = edge.rule(g, *saved)
@@ -85,7 +90,7 @@ class Backward:
                 elif edge is OUTPUT:
                     self._add_output(parent, saved[0], g)
                     cursor.edge = parent.edges[0][0]
-                elif edge.is_sequence:
+                elif edge.is_sequence or edge.parts:
                     self._add_each(edge, node, parent, result)
                 else:
                     self._add(parent, _match_input_spec(edge, node, result, parent.spec))
@@ -105,12 +110,19 @@ class Backward:
             gradients[node] = gradients[node] + gradient
 
     def _add_each(self, edge: VjpEdge, node: Node, parents: list[Any], results: Any) -> None:
+        """Pass on the gradients of a sequence's members, or of a joint rule's inputs."""
         if not isinstance(results, list | tuple) or len(results) != len(parents):
-            wanted = f"{len(parents)} gradients, one for each member"
+            wanted = f"{len(parents)} gradients, one for each {'input' if edge.parts else 'member'}"
             raise _bad_rule(edge, node, f"must give {wanted}, not {shown(results)}")
-        for parent, result in zip(parents, results, strict=True):
-            if parent is not None:
-                self._add(parent, _match_input_spec(edge, node, result, parent.spec))
+        parts = edge.parts or [edge] * len(parents)
+        for part, parent, result in zip(parts, parents, results, strict=True):
+            if part is None or parent is None:
+                continue
+            self._cursor.edge = part
+            if isinstance(parent, list):
+                self._add_each(part, node, parent, result)
+            else:
+                self._add(parent, _match_input_spec(part, node, result, parent.spec))
 
     def _add_output(self, call: Node, index: int, g: Tensor) -> None:
         """The gradient of a call with several outputs is a dict by the index of the output."""

@@ -16,7 +16,8 @@ from pynative.run_info import Location
 from pynative.tree import tree_leaves
 
 Edge = tuple[VjpEdge, Any, list[Any]]
-"""The rule, the input's node (for a sequence, a list of nodes and Nones), and the saved values."""
+"""The rule, the input's node, and the saved values. For a sequence or a joint rule, the node is a
+list, with None for each member that needs no gradient."""
 
 CallSite = tuple[str, CodeType, int]
 """A scope, the caller's code and its bytecode offset. Finding the line costs as much as an op."""

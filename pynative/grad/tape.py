@@ -127,15 +127,29 @@ class Tape(Scope[None], Interceptor):
         values, find = call.values, self.tracker.find
         edges: list[Edge] = []
         for edge in vjp.edges:
-            value = values[edge.position]
-            parent = self._find_each(value) if edge.is_sequence else find(value)
+            if edge.parts or edge.is_sequence:
+                parent = self._find_several(edge, values)
+            else:
+                parent = find(values[edge.position])
             if parent is not None:
                 saved = self._saved.save(edge, values, result) if edge.saved_template else []
                 edges.append((edge, parent, saved))
         return edges
 
-    def _find_each(self, members: Sequence[Any]) -> list[Node | None] | None:
-        nodes = [self.tracker.find(x) if isinstance(x, Tensor) else None for x in members]
+    def _find_several(self, edge: VjpEdge, values: Sequence[Any]) -> Any:
+        """The nodes of a sequence's members or of a joint rule's inputs. None if none has one."""
+
+        def find(value: Any) -> Node | None:
+            return self.tracker.find(value) if isinstance(value, Tensor) else None
+
+        def find_part(part: VjpEdge) -> Any:
+            is_sequence = part.is_sequence
+            return self._find_several(part, values) if is_sequence else find(values[part.position])
+
+        if edge.parts:
+            nodes = [part and find_part(part) for part in edge.parts]
+        else:
+            nodes = list(map(find, values[edge.position]))
         return nodes if any(nodes) else None
 
     def _add_several(self, call: Call, edges: list[Edge], result: Any, viewed: Any) -> None:

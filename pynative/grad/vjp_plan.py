@@ -13,7 +13,8 @@ from ops.args import Arg
 from ops.casting import compute_dtype
 from ops.device import CPU, Device
 from ops.dtype import HALVES, Kind, Number
-from ops.grad_rule import OUT, SPEC, GradRule
+from ops.errors import listed
+from ops.grad_rule import NEEDED, OUT, SPEC, GradRule
 from ops.op_def import AnyOp
 from pynative.api.functions import asarray, broadcast_to
 from pynative.api.methods import namespace
@@ -34,7 +35,7 @@ def missing_rule(g: Any) -> NoReturn:
 
 @attrs.define(eq=False)
 class VjpEdge:
-    """How to get the gradient of one input from the gradient of the call's result."""
+    """How to get the gradient of an input, or of a joint rule's inputs, from the result's."""
 
     op_name: str
     arg: str
@@ -45,6 +46,8 @@ class VjpEdge:
     is_sequence: bool = False
     is_builtin: bool = True
     """A user's rule gets a read-only gradient, and its result is checked and copied."""
+    parts: tuple["VjpEdge | None", ...] = ()
+    """For each input of a joint rule, an edge with no rule, or None if it can have no gradient."""
 
     saved_template: list[Any] = attrs.Factory(list)
     """The saved values that the plan knows, with None in place of those that come with a call."""
@@ -53,6 +56,8 @@ class VjpEdge:
     values, and any function that brings it to the form that a kernel would get."""
     saved_result: int | None = None
     """The index of the result in ``saved_template``, if the rule needs the result."""
+    saved_needed: int | None = None
+    """The index of ``needed`` in ``saved_template``. The backward pass fills it in."""
 
     settings: tuple[Number | None, Device | None] | None = None
     """The autocast dtype and the default device for the rule, if it needs either. The rule of a
@@ -77,7 +82,7 @@ class VjpPlan:
     """All that a tape needs to know about one plan."""
 
     edges: tuple[VjpEdge, ...]
-    """One for each floating input whose rule is not None."""
+    """One for each floating input whose rule is not None. A joint rule's inputs share one."""
     writes: bool
     viewed: int | None
     """The position of the input that the result may be a view of."""
@@ -92,17 +97,27 @@ VJP_PLANS: dict[int, VjpPlan] = {}
 
 def make_vjp_plan(plan: Plan) -> VjpPlan:
     """Make the VJP plan of a plan, at its first call under a tape, and cache it."""
-    op, edges = plan.op, []
+    op, by_input = plan.op, {}
     for position, arg, casts in zip(op.input_positions, op.inputs, plan.casts, strict=True):
         assert arg.input is not None
         members = casts if isinstance(casts, tuple) else (casts,)
         has_gradient = op.grad_rules.get(arg.name, True) and arg.input.reads != "shape"
         if has_gradient and any(map(_is_floating_tensor, members)):
-            edges.append(_edge(plan, position, arg))
+            by_input[arg.name] = _edge_of_input(plan, position, arg)
+    edges: dict[object, VjpEdge] = {}
+    for name, edge in by_input.items():
+        rule = op.grad_rules.get(name)
+        if rule is None:
+            edges[name] = edge
+        elif not rule.joint_inputs:
+            edges[name] = _with_rule(edge, plan, rule)
+        elif rule.joint_inputs not in edges:
+            joint = _joint_edge(op, rule.joint_inputs, by_input)
+            edges[rule.joint_inputs] = _with_rule(joint, plan, rule)
     attributes = tuple((i, arg.name) for i, arg in enumerate(op.args) if not arg.input)
     viewed = op.input_positions[0] if op.view else None
     reference = weak_entry(plan, VJP_PLANS, id(plan))
-    vjp = VjpPlan(tuple(edges), op.writes, viewed, attributes, reference)
+    vjp = VjpPlan(tuple(edges.values()), op.writes, viewed, attributes, reference)
     return VJP_PLANS.setdefault(id(plan), vjp)
 
 
@@ -126,22 +141,28 @@ def _is_floating_tensor(casts: OperandCasts | None) -> bool:
     return casts is not None and casts.kind == "tensor" and casts.dtypes[0].category >= Kind.FLOAT
 
 
-def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
-    op, rule = plan.op, plan.op.grad_rules.get(arg.name)
-    edge = VjpEdge(
-        op.name,
-        arg.name,
-        missing_rule,
-        position,
-        is_sequence=arg.many,
-        is_builtin=op.tags.prevalidated,
-    )
-    if rule is None:
-        return edge
+def _edge_of_input(plan: Plan, position: int, arg: Arg) -> VjpEdge:
+    """The edge to one input, as yet with no rule."""
+    op = plan.op
+    is_builtin = op.tags.prevalidated
+    edge = VjpEdge(op.name, arg.name, missing_rule, position, arg.many, is_builtin)
+    specs: Any = plan.input_specs[op.inputs.index(arg)]
+    if (dtype := specs[0].dtype if arg.many else specs.dtype) in HALVES:
+        edge.rounded_to = dtype
+    return edge
+
+
+def _joint_edge(op: AnyOp, names: tuple[str, ...], by_input: dict[str, VjpEdge]) -> VjpEdge:
+    parts = tuple(map(by_input.get, names))
+    edge = VjpEdge(op.name, listed(names, "and"), is_builtin=op.tags.prevalidated, parts=parts)
+    edge.rounded_to = next((each.rounded_to for each in parts if each and each.rounded_to), None)
+    return edge
+
+
+def _with_rule(edge: VjpEdge, plan: Plan, rule: GradRule) -> VjpEdge:
+    """Give an edge its rule, and the list of what to save for that rule."""
+    op = plan.op
     specs = {each.name: spec for each, spec in zip(op.inputs, plan.input_specs, strict=True)}
-    own = specs[arg.name][0] if arg.many else specs[arg.name]
-    if own.dtype in HALVES:
-        edge.rounded_to = own.dtype
     has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
     autocast_dtype, widens = None, False
     if op.tags.product:
@@ -150,7 +171,8 @@ def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
         widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
     if autocast_dtype is not None or plan.device is not CPU:
         edge.settings = autocast_dtype, None if plan.device is CPU else plan.device
-    edge.can_skip_checks = edge.is_builtin and not arg.many and edge.rounded_to is None
+    is_one_tensor = not edge.is_sequence and not edge.parts
+    edge.can_skip_checks = edge.is_builtin and is_one_tensor and edge.rounded_to is None
 
     edge.saved_template = [None] * len(rule.saves)
     recasts: dict[int, Convert] = {}
@@ -166,6 +188,8 @@ def _edge(plan: Plan, position: int, arg: Arg) -> VjpEdge:
             edge.saved_result = index
             if widens:
                 recasts[index] = _in_float32
+        elif name == NEEDED:
+            edge.saved_needed = index
         else:
             edge.saved_template[index] = specs[name.removesuffix(SPEC)]
     edge.rule = _bound(rule)

@@ -199,7 +199,7 @@ def test_to_first_and_second_order(name):
 def test_a_floating_op_has_a_rule_or_a_reason():
     def lacks_a_rule(op):
         return any(
-            arg.name not in (op.grad or {}) and arg.input.reads in ("operand", "data", "bound")
+            arg.name not in op.grad_rules and arg.input.reads in ("operand", "data", "bound")
             for arg in op.inputs
             if ops.dtype.accepts(arg.input.dtypes, pn.float32)
         )
