@@ -68,6 +68,15 @@ class Input:
     but a fill for ints that may not fit them is left for the kernel to check. An "index" is what
     may stand between square brackets. Of a "shape" the kernel reads no values, so none are moved
     between devices."""
+    contiguous: bool = attrs.field(default=False, validator=_checked(bool))
+    """The kernel gets aligned, C-ordered memory. If that takes a copy, a write is copied back."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A field that the release which pickled the marker did not have gets its default."""
+        Input.__init__(self, **state)
 
 
 In = Annotated[Any, Input()]
@@ -145,23 +154,29 @@ def _find_input(annotation: Any) -> tuple[Input | None, bool, bool]:
     """The Input in an annotation, whether it is inside a sequence, and whether None is allowed."""
     if isinstance(annotation, Input):
         return annotation, False, False
+    if isinstance(annotation, type) and hasattr(annotation, "_annotates_an_input"):  # pn.Tensor
+        return Input(), False, False
+    annotation = getattr(annotation, "__value__", annotation)  # See through `type X = ...`.
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         marker = next((each for each in reversed(members) if isinstance(each, Input)), None)
         inner, many, optional = _find_input(members[0])
         bare = typing.get_origin(members[0]) in _SEQUENCES
         return marker or inner, many or (bare and marker is not None), optional
-    if origin in _SEQUENCES and members:
-        marker, nested, optional = _find_input(members[0])
-        if marker and (nested or optional or members[1:] not in ((), (...,))):
+    if origin in _SEQUENCES and members and (found := _find_input(members[0]))[0]:
+        marker, nested, optional = found
+        if nested or optional or members[1:] not in ((), (...,)):
             raise DefinitionError(
                 "a sequence of inputs is Sequence[In]: flat, open and with no None."
             )
-        return marker, marker is not None, False
+        return marker, True, False
     if origin in (typing.Union, types.UnionType):
         for marker, many, _ in map(_find_input, members):
             if marker:
                 return marker, many, type(None) in members
+    is_container = isinstance(origin, type) and issubclass(origin, collections.abc.Iterable)
+    if is_container and any(_find_input(each)[0] for each in members):
+        raise DefinitionError(f"{annotation} cannot hold inputs. Use Sequence[In].")
     return None, False, False
 
 
@@ -196,14 +211,16 @@ def _signature(kernel: Callable[..., Any]) -> inspect.Signature:
 
 
 def _evaluated(annotation: Any, kernel: Callable[..., Any]) -> Any:
-    """The annotation itself, where it was written as a string."""
-    if not isinstance(annotation, str):
+    """The annotation itself, where all or part of it was written as a string."""
+    if not isinstance(annotation, str) and not typing.get_args(annotation):
         return annotation
     holder = types.SimpleNamespace(__annotations__={"hint": annotation})
     names = getattr(inspect.unwrap(kernel), "__globals__", {})
     try:
         return typing.get_type_hints(holder, names, include_extras=True)["hint"]
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
+        if not isinstance(annotation, str):
+            return annotation
         raise DefinitionError(
             f"cannot read the annotation {annotation!r}: {error}. "
             "The names in it must be defined at the top level of the module."

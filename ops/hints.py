@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ops.errors import DispatchError, listed, shown, suggest
 from ops.migration_hints import BY_NAME, CAVEATS, KEYWORDS
 from ops.op_def import AnyOp
-from ops.registry import get_op_def
+from ops.registry import find_op
 
 
 @functools.lru_cache(maxsize=1024)  # Libraries probe a namespace for the same names on each call.
@@ -15,10 +15,10 @@ def name_hint(name: str) -> str:
     if name in BY_NAME:
         return str(BY_NAME[name])
     try:
-        op = get_op_def(name)
+        op = find_op(name)
     except DispatchError:
         return ""
-    return f"Write pn.{op.name}, whose signature is {op.signature}." if op.builtin else ""
+    return f"Write pn.{op.name}, whose signature is {op.signature}." if op and op.builtin else ""
 
 
 def keyword_hint(op: AnyOp, name: str) -> str:

@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
 
 import attrs
+import numpy as np
 
+from ops import ufuncs
 from ops.args import (
     ANY_FORMAT,
     MAIN_GROUP,
@@ -140,7 +142,10 @@ class OpDef(Generic[P, R_co]):
     @cached_property
     def args(self) -> tuple[Arg, ...]:
         """The parameters, in order."""
-        return read_args(self.kernel) if self._args is None else tuple(self._args)
+        if self._args is not None:
+            return tuple(self._args)
+        kernel = self.kernel
+        return tuple(ufuncs.args_of(kernel)) if isinstance(kernel, np.ufunc) else read_args(kernel)
 
     @cached_property
     def inputs(self) -> tuple[Arg, ...]:
@@ -300,6 +305,8 @@ class OpDef(Generic[P, R_co]):
             return "view=True needs one tensor as the first input."
         if self.view and self.widen and not self.input_rules[0].write:
             return "a view cannot be of a widened copy: drop view or widen."
+        if self.view and self.input_rules[0].contiguous and not self.input_rules[0].write:
+            return "a view cannot be of a contiguous copy: drop view or contiguous."
         if self.infer and self.out_type is None and not self.writes:
             return "infer has no outputs to describe: the op returns no tensor."
         if self.promote != "same" and not has_main_group:

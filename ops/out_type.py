@@ -40,6 +40,10 @@ TENSOR = OutType("Tensor", 1)
 OPEN_TUPLE = OutType("Tuple")
 ANY = OutType("Any")
 
+NO_OPTIONAL_OUTPUTS = (
+    "an output cannot be optional. Return an empty array in place of None, or define two ops."
+)
+
 
 def declared_out_type(returns: Any) -> OutType | None:
     """What a return annotation says. None is for an op that returns no tensor.
@@ -53,6 +57,8 @@ def declared_out_type(returns: Any) -> OutType | None:
         return ANY
     if origin in (typing.Union, types.UnionType):
         options = {declared_out_type(each) for each in members}
+        if type(None) in members and options != {None}:
+            raise DefinitionError(NO_OPTIONAL_OUTPUTS)
         return options.pop() if len(options) == 1 else ANY
     if origin in (list, collections.abc.Sequence) or (origin is tuple and ... in members):
         members, out_type = members[:1], OutType("Tuple", None, list if origin is list else tuple)
@@ -68,6 +74,8 @@ def declared_out_type(returns: Any) -> OutType | None:
     tensors = [_is_tensor(each) or each is Any for each in members]
     if all(tensors):
         return out_type
+    for each in members:
+        declared_out_type(each)  # This raises an error for an optional tensor.
     if any(tensors):
         raise DefinitionError(f"the return annotation {returns} mixes tensors with other values.")
     return None

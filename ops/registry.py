@@ -1,12 +1,15 @@
 """The registry: every op by name, and the decorator that defines one."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 import attrs
+import numpy as np
 
+from ops import ufuncs
 from ops.args import AutocastRule, read_returns
 from ops.dtype import Number
 from ops.errors import (
@@ -22,6 +25,7 @@ from ops.grad_rule import Grad
 from ops.migration_hints import BY_NAME
 from ops.op_def import AnyOp, OpDef, Promote, Widen
 from ops.out_type import OutType
+from ops.plugins import BrokenPlugin, load_plugins
 from ops.tags import builtin_tags
 from ops.work import MultiplyAdds
 
@@ -71,7 +75,10 @@ def read_op(kernel: Callable[P, R], **rules: Unpack[Rules]) -> OpDef[P, R]:
         for unknown in rules.keys() - Rules.__annotations__.keys():
             hint = suggest(unknown, Rules.__annotations__)
             raise DefinitionError(f"op has no option {unknown}.{hint}")
-        returns = read_returns(kernel)
+        if isinstance(kernel, np.ufunc):
+            rules, returns = ufuncs.with_defaults(kernel, rules), ufuncs.returns_of(kernel)
+        else:
+            returns = read_returns(kernel)
     except DispatchError as error:
         raise DefinitionError(f"{name}: {error}") from None
     options: dict[str, Any] = {"doc": inspect.cleandoc(kernel.__doc__ or ""), **rules}
@@ -164,7 +171,8 @@ def in_force(op_def: AnyOp) -> AnyOp | None:
 def get_op_def(op: object) -> AnyOp:
     """The definition for a name, an alias or an op's function.
 
-    A bare name finds the built-in, else the one op that has it.
+    A bare name finds the built-in, else the one op that has it. The first unknown name loads the
+    installed plug-ins.
     """
     if not isinstance(op, str):
         op_def = getattr(op, "op_def", op)
@@ -173,12 +181,38 @@ def get_op_def(op: object) -> AnyOp:
         return op_def
     if found := _found.get(op):
         return found
-    with _lock:
-        found = _found[op] = _search(op)
+    found = find_op(op)
+    if found is None:
+        broken = _load_plugins()
+        found = find_op(op)
+        if found is None:
+            message = "\n".join([_unknown(op), *(each.message for each in broken)])
+            raise UnknownOpError(message) from (broken[0].error if broken else None)
     return found
 
 
-def _search(name: str) -> AnyOp:
+def find_op(name: str) -> AnyOp | None:
+    """The definition for a name among the ops that are registered so far. No plug-in is loaded."""
+    with _lock:
+        if found := _search(name):
+            _found[name] = found
+    return found
+
+
+def _load_plugins() -> tuple[BrokenPlugin, ...]:
+    """Call this without the lock, which a plug-in that another thread is importing may need."""
+    known = set(_users)
+    broken = load_plugins()
+    with _lock:
+        for name in _users.keys() - known if broken else ():
+            # The kernel may need a name that its module never got to define.
+            if (getattr(_users[name].kernel, "__module__", None) or "__main__") not in sys.modules:
+                del _users[name]
+                _found.clear()
+    return broken
+
+
+def _search(name: str) -> AnyOp | None:
     everything = [*_builtins.values(), *_users.values()]
     for each in everything:
         if name == each.name or name in each.aliases:
@@ -189,20 +223,31 @@ def _search(name: str) -> AnyOp:
         return matches[0]
     if matches:
         raise DispatchValueError(f"{name}: say which, {listed(each.name for each in matches)}.")
+    return None
+
+
+def _unknown(name: str) -> str:
     if name in BY_NAME:
-        raise UnknownOpError(f"there is no op named {name!r}. {BY_NAME[name]}")
+        return f"there is no op named {name!r}. {BY_NAME[name]}"
     known = [
         spelling
-        for each in everything
+        for each in registered_ops()
         for spelling in (each.name, each.name.rpartition(".")[2], *each.aliases)
     ]
-    raise UnknownOpError(f"there is no op named {name!r}.{suggest(name, known)}")
+    return f"there is no op named {name!r}.{suggest(name, known)}"
+
+
+def registered_ops() -> list[AnyOp]:
+    """The ops that are registered so far, sorted by name. No plug-in is loaded."""
+    with _lock:
+        return [each for _, each in sorted((_users | _builtins).items())]
 
 
 def list_ops() -> list[str]:
-    """The name of every registered op, sorted."""
-    with _lock:
-        return sorted({*_builtins, *_users})
+    """The name of every op, sorted. That includes the ops of installed plug-ins."""
+    if broken := _load_plugins():
+        raise DefinitionError("\n".join(each.message for each in broken)) from broken[0].error
+    return [each.name for each in registered_ops()]
 
 
 def predict_out_type(name: object, /, **attributes: Any) -> OutType | None:
@@ -212,7 +257,9 @@ def predict_out_type(name: object, /, **attributes: Any) -> OutType | None:
     """
     try:
         op_def = get_op_def(name)
-    except UnknownOpError:
+    except UnknownOpError as error:
+        if error.__cause__ is not None:  # A broken plug-in may be the one that has the op.
+            raise
         return None
     defaults = {arg.name: arg.default for arg in op_def.attributes if isinstance(arg.default, int)}
     try:

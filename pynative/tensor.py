@@ -76,6 +76,7 @@ class Tensor(Hints):
     """
 
     __slots__ = ("__weakref__", "_data", "_spec", "_storage")
+    _annotates_an_input = True  # To `ops`, which cannot import this class, `x: Tensor` is `x: In`.
 
     _data: Any  # On the CPU an ndarray, on meta a MetaArray, and elsewhere a BufferRef.
     _spec: TensorSpec

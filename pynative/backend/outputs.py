@@ -8,7 +8,7 @@ from numpy import ndarray
 from ops.dtype import Number, bool_
 from ops.errors import DefinitionError, shown
 from ops.op_def import AnyOp
-from ops.out_type import ANY, TENSOR, OutType
+from ops.out_type import ANY, NO_OPTIONAL_OUTPUTS, TENSOR, OutType
 from ops.spec import Shape, TensorSpec, shape_text, spec_of
 from pynative.backend.executable import Executable
 from pynative.devices import BACKENDS
@@ -31,6 +31,9 @@ def wrap_result(
     if result is None and out_type is None and not specs:
         return None
     is_several = isinstance(result, (list, tuple))
+    has_none = is_several and any(each is None for each in result)
+    if has_none and (specs or any(map(is_output, result))):
+        raise DefinitionError(f"the kernel gave None among its outputs, but {NO_OPTIONAL_OUTPUTS}")
     if out_type is ANY and is_several and all(map(is_output, result)):
         out_type = OutType("Tuple", None, type(result))
     elif out_type is ANY:

@@ -31,7 +31,7 @@ def needs_relayout(source: TensorSpec, target: TensorSpec) -> bool:
 
 @attrs.frozen
 class WriteTarget:
-    """A buffer that a kernel writes, but wants in another format or with clean padding."""
+    """A buffer that a kernel writes, but wants in another format, contiguous, or cleanly padded."""
 
     buffer: Array
     given: TensorSpec

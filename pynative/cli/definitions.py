@@ -1,11 +1,14 @@
 """``pynative ops``: list the registered ops, or show one definition."""
 
+import contextlib
+import sys
+
 from ops.args import ANY_FORMAT, Input
 from ops.dtype import Number
 from ops.errors import listed
 from ops.formats import Format
 from ops.op_def import AnyOp
-from ops.registry import get_op_def, list_ops
+from ops.registry import list_ops, registered_ops
 from pynative.cli.importing import read_and_import
 from pynative.cli.names import op_named
 from pynative.cli.usage import Parser
@@ -16,15 +19,19 @@ def run(parser: Parser, words: list[str]) -> int:
     """Print a row for every op, or one op's full definition."""
     parser.add_argument("name", metavar="NAME", nargs="?", help="an op's name or alias")
     name = read_and_import(parser, words).name
-    print(_listing() if name is None else _definition(op_named(name)))
+    if name is not None:
+        print(_definition(op_named(name)))
+        return 0
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            list_ops()  # This loads the plug-ins.
+    finally:  # A broken plug-in hides none of the other ops.
+        print(_listing())
     return 0
 
 
 def _listing() -> str:
-    rows = [
-        (op.name, op.promote, op.autocast, ", ".join(op.aliases))
-        for op in map(get_op_def, list_ops())
-    ]
+    rows = [(op.name, op.promote, op.autocast, ", ".join(op.aliases)) for op in registered_ops()]
     return table(("op", "promote", "autocast", "aliases"), rows)
 
 
@@ -54,6 +61,7 @@ def _input(mark: Input) -> str:
         f"input in dtype group {mark.group}" if mark.group else "input",
         _accepted(mark.dtypes),
         mark.write and "written",
+        mark.contiguous and "contiguous",
         mark.autocast and f"autocast {mark.autocast}",
         mark.format != Format.DEFAULT
         and ("in any format" if mark.format == ANY_FORMAT else f"in {mark.format}"),

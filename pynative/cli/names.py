@@ -1,11 +1,14 @@
 """Looks up dtypes, ops and rule sets by any name that a person would type."""
 
+import contextlib
+import sys
+
 from ops.dtype import ALL_DTYPES, Number, as_dtype, float16, float32, float64, int64
 from ops.errors import shown, suggest
 from ops.migration_hints import BY_NAME, PRIMITIVES
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet, get_rule_set
-from ops.registry import UnknownOpError, get_op_def, list_ops
+from ops.registry import UnknownOpError, get_op_def, registered_ops
 from pynative.cli.usage import UsageError
 
 DTYPE_NAMES: dict[str, Number] = {
@@ -32,13 +35,14 @@ def op_named(word: str) -> AnyOp:
     """Return the op for a name or an alias, in any letter case."""
     name = word.strip()
     try:
-        return get_op_def(name)
+        with contextlib.redirect_stdout(sys.stderr):  # A plug-in's output would corrupt the JSON.
+            return get_op_def(name)
     except UnknownOpError as error:
         if BY_NAME.get(name) not in PRIMITIVES:  # MindSpore's GeLU is not our gelu.
-            for op in map(get_op_def, list_ops()):
+            for op in registered_ops():
                 if name.lower() in map(str.lower, (op.name, *op.aliases)):
                     return op
-        if name in BY_NAME:
+        if name in BY_NAME or error.__cause__ is not None:
             raise UsageError(str(error)) from None
         hint = "" if str(error).endswith("?") else " 'pynative ops' lists them."
         raise UsageError(f"{error}{hint} For one of your own, give --import MODULE.") from None

@@ -7,7 +7,7 @@ from ops.device import Device
 from ops.dtype import Number
 from ops.errors import DefinitionError, as_dispatch_error, reraise_if_from_signal, reworded, shown
 from ops.op_def import AnyOp
-from ops.out_type import TENSOR, OutType
+from ops.out_type import NO_OPTIONAL_OUTPUTS, TENSOR, OutType
 from ops.spec import TensorSpec
 from pynative.run_info import FrontendOpRunInfo
 from pynative.settings import Settings
@@ -55,6 +55,8 @@ def infer_specs(
         specs = [specs]
     elif specs is None and (out_type is None or out_type.count is None):
         return out_type, None if out_type else ()  # How many there are depends on an unknown size.
+    elif isinstance(specs, list | tuple) and None in specs:
+        raise DefinitionError(f"infer gives None among its specs, but {NO_OPTIONAL_OUTPUTS}")
     elif not isinstance(specs, list | tuple) or not all(isinstance(x, TensorSpec) for x in specs):
         raise DefinitionError(f"infer must give a TensorSpec or several, not {shown(specs)}.")
     if (out_type.count if out_type else 0) not in (None, len(specs)):

@@ -47,7 +47,7 @@ def _own_kernel(plan: Plan) -> tuple[Kernel, tuple[str, ...]]:
             return variant, ()
     while keywords and op.tags.numpy_kernel and _has_default(plan, keywords[-1]):
         keywords = keywords[:-1]
-    if op.writes and any(each.layouts for each in plan.operands):
+    if op.writes and any(each.layouts or each.input_rule.contiguous for each in plan.operands):
         return writing_through(op.kernel), keywords
     return op.kernel, keywords
 

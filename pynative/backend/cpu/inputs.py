@@ -34,6 +34,8 @@ def operand_unwrapper(op: AnyOp, casts_in_kernel: bool, casts: OperandCasts) -> 
             unwrap = functools.partial(array_to_view, spec=wanted)
         else:
             unwrap = _then(unwrap, functools.partial(relayout, source=given, target=wanted))
+    if casts.input_rule.contiguous:
+        unwrap = _then(unwrap, converting.contiguous)
     if op.tags.memory_safe:
         return unwrap
     return _unwrap_read_only if unwrap is unwrap_data else _then(unwrap, converting.read_only)
@@ -108,4 +110,11 @@ def _target_unwrapper(casts: OperandCasts) -> Unwrap:
     if casts.layouts and needs_relayout(*casts.layouts):
         given, wanted = casts.layouts
         return lambda tensor: WriteTarget(unwrap(tensor), given, wanted)
-    return unwrap
+
+    def unwrap_contiguous(tensor: Tensor) -> Array | WriteTarget:
+        array = unwrap(tensor)
+        if array.flags.c_contiguous and array.flags.aligned:
+            return array
+        return WriteTarget(array, tensor._spec, tensor._spec)
+
+    return unwrap_contiguous if casts.input_rule.contiguous else unwrap

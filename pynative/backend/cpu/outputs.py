@@ -90,7 +90,7 @@ def _output(
     spec = checked_spec(op, name, found, predicted).with_device(CPU)
 
     if op.view and first is not None and first.device is CPU:
-        if result is first._data and spec == first._spec:
+        if result is first._data and (spec == first._spec or op.writes):
             return first
         if is_safe or any(claim_view(array, each) for each in _viewable_arrays(first)):
             is_detached = not is_safe and op.grad_rules.get(op.inputs[0].name, True) is None
