@@ -1,9 +1,36 @@
 """What the rest of the dispatcher needs to know of torch, without importing it."""
 
 import sys
+from types import FrameType
 from typing import Any
 
 from ops.registry import UnknownOpError, get_op_def
+
+WAY_TO_TORCH = (
+    "PyTorch does not take a pynative Tensor. Convert it with torch.from_dlpack(x), which carries "
+    "no gradient. To call an op on torch's tensors, with gradients, use pn.torch.custom_op(op)."
+)
+
+
+def why_torch_keeps(value: Any) -> str | None:
+    """For a torch tensor that NumPy has failed to read, the cause and the way across."""
+    if not is_torch_instance(value, "Tensor"):
+        return None
+    export = "To call an op on torch's tensors, with gradients, use pn.torch.custom_op(op)."
+    is_narrow = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
+    if not (value.requires_grad or is_narrow):
+        return None
+    cause = "requires grad" if value.requires_grad else f"is {value.dtype}, which NumPy lacks"
+    steps = ".detach()" * value.requires_grad + ".float()" * is_narrow
+    return (
+        f"this torch {type(value).__name__} {cause}.\n"
+        f"{export} For the values alone, pass pn.from_dlpack(t{steps})."
+    )
+
+
+def is_torch_frame(frame: FrameType) -> bool:
+    """Whether a frame runs torch's own code."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
 
 
 def is_torch_instance(value: Any, class_name: str) -> bool:

@@ -21,6 +21,7 @@ from ops.errors import (
 )
 from ops.promotion import RuleSet
 from ops.spec import MAX_RANK, TensorSpec, spec_of, weak_spec
+from pynative.foreign import why_torch_keeps
 from pynative.storage import imported
 
 PYTHON_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT, complex: Kind.COMPLEX}
@@ -166,8 +167,8 @@ def borrow(value: Any) -> Array:
             value = _as_ndarray(value)
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             reraise_if_from_signal(error)
-            kind = type(value).__name__
-            raise DispatchTypeError(f"this {kind} does not lend its data: {error}") from error
+            problem = f"this {type(value).__name__} does not lend its data: {error}"
+            raise DispatchTypeError(why_torch_keeps(value) or problem) from error
         if _is_masked(value):
             raise DispatchTypeError(
                 "a masked array would lose its mask. Pass array.filled(value) or array.data."

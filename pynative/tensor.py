@@ -259,6 +259,7 @@ class Tensor(Hints):
     __array_ufunc__: ClassVar[Callable[..., Any]]
     __array_function__: ClassVar[Callable[..., Any]]
     __array_namespace__: ClassVar[Callable[..., Any]]
+    __torch_function__: ClassVar[Any]
     __dlpack__: ClassVar[Callable[..., Any]]
     __dlpack_device__: ClassVar[Callable[["Tensor"], tuple[int, int]]]
 

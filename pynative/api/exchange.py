@@ -1,8 +1,10 @@
-"""Tensors among other libraries: NumPy's ufuncs and functions, and DLPack."""
+"""Tensors among other libraries: NumPy's ufuncs and functions, DLPack, and torch's functions."""
 
 import ctypes
+import opcode
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from ops.device import CPU
 from ops.dtype import FROM_ML_DTYPES, Number
 from ops.errors import (
     DispatchError,
+    DispatchTypeError,
     ExchangeError,
     NotDLPackError,
     reraise_if_from_signal,
@@ -18,7 +21,8 @@ from ops.errors import (
 )
 from pynative.api import functions
 from pynative.backend.writeback import writes_whole_buffer
-from pynative.foreign import is_torch_instance
+from pynative.call_site import users_frame
+from pynative.foreign import WAY_TO_TORCH, is_torch_instance, why_torch_keeps
 from pynative.host_arrays import NESTING, is_special_ndarray
 from pynative.tensor import ReadKind, Tensor
 from pynative.tree import tree_leaves, tree_map
@@ -117,6 +121,21 @@ def __array_function__(
             if np.may_share_memory(each, copy):  # A later write to this view would be lost.
                 each.setflags(write=False)
     return result
+
+
+def __torch_function__(
+    cls: type[Tensor], function: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> NoReturn:
+    """Torch calls this when one of its functions is given a Tensor.
+
+    For an operator, torch takes a TypeError as ``NotImplemented``. So ``t + x`` runs our op, as
+    ``x + t`` does. But ``t += x`` would then rebind ``t`` and write nothing.
+    """
+    name, frame = getattr(function, "__name__", "torch"), users_frame(sys._getframe())
+    is_operator = frame.f_code.co_code[frame.f_lasti] == opcode.opmap["BINARY_OP"]
+    writes = name.startswith("__i") if name.endswith("__") else name.endswith("_")
+    error = ExchangeError if is_operator and writes else DispatchTypeError
+    raise error(f"{name}: {WAY_TO_TORCH}")
 
 
 def __dlpack__(
@@ -223,7 +242,8 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         reraise_if_from_signal(error)
         name = str(getattr(x, "dtype", "")).rpartition(".")[2]
-        why = next((_way_round(each) for each in FROM_ML_DTYPES if each.name == name), error)
+        why = next((_way_round(each) for each in FROM_ML_DTYPES if each.name == name), None)
+        why = why or why_torch_keeps(x) or str(error)
         raise ExchangeError(f"from_dlpack: cannot read x: {why}") from error
     return functions.asarray(array, device=target, copy=copy)
 
@@ -232,3 +252,4 @@ def install() -> None:
     """Bind the protocols that ``Tensor`` declares."""
     for method in (__array_ufunc__, __array_function__, __dlpack__, __dlpack_device__):
         setattr(Tensor, method.__name__, method)
+    Tensor.__torch_function__ = classmethod(__torch_function__)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from ops.hints import name_hint, no_attribute
 from ops.migration_hints import BY_NAME, KEYWORDS
 from pynative import tensor
 from pynative.api import functions
+from pynative.foreign import WAY_TO_TORCH, is_torch_frame
 from pynative.tensor import Hints, Parameter, Tensor
 
 _HINTING_METHODS = (
@@ -19,6 +21,7 @@ _HINTING_METHODS = (
     (Tensor, "flatten"),
     (Tensor, "squeeze"),
 )
+_READ_BY_TORCH_MODULES = ("is_nested", "unflatten")
 
 
 def missing_in_module(module: str, name: str) -> NoReturn:
@@ -39,7 +42,8 @@ class _Hint:
         later_bases = super(Hints, owner if instance is None else instance)
         if hasattr(later_bases, self.name):
             return getattr(later_bases, self.name)
-        raise no_attribute(f"{owner.__name__!r} object", self.name, self.__doc__ or "")
+        hint = WAY_TO_TORCH if is_torch_frame(sys._getframe(1)) else self.__doc__ or ""
+        raise no_attribute(f"{owner.__name__!r} object", self.name, hint)
 
 
 def _without_hints(self: Tensor) -> list[str]:
@@ -74,10 +78,11 @@ def _hinting(owner: type, name: str) -> Callable[..., Any]:
             return method(*args, **kwargs)
         except TypeError as error:
             has_run = error.__traceback__ and error.__traceback__.tb_next
-            hint = BY_NAME.get(name)
+            hint: object = BY_NAME.get(name)
             hint = hint or next((each for each in KEYWORDS if each.name in kwargs), None)
             if has_run or hint is None:
                 raise
+            hint = WAY_TO_TORCH if is_torch_frame(sys._getframe(1)) else hint
             raise DispatchTypeError(f"{error}. {hint}") from None
 
     call.__module__, call.__qualname__ = owner.__module__, f"{owner.__name__}.{name}"  # For pickle.
@@ -88,6 +93,7 @@ def install(*namespaces: ModuleType) -> None:
     """Give the hints to ``Tensor``, once it has its methods, and to the namespaces under ``pn``."""
     hints = {name: f"It is a function: pn.{name}." for name in vars(functions) if name[0] != "_"}
     hints |= {name: str(hint) for name, hint in BY_NAME.items() if hint.theirs.startswith("x")}
+    hints = dict.fromkeys(_READ_BY_TORCH_MODULES, "") | hints
     for name, hint in hints.items():
         if name not in vars(Tensor):
             setattr(Hints, name, _Hint(name, hint))

@@ -14,6 +14,7 @@ from pynative.call_site import caller
 from pynative.cast_cache import CastCache
 from pynative.context import current_context, emit, is_intercepted, run_in
 from pynative.events import BackwardBegins, BackwardEnds
+from pynative.foreign import why_torch_keeps
 from pynative.grad.backward import Backward, laid_out_as, zeros_for
 from pynative.grad.graph import Node, current_site, gradient_spec, reachable_from
 from pynative.grad.saved import as_copy_of, copy_saved, saved_tensors
@@ -223,7 +224,8 @@ class _Differentiation:
             return self._error(f"{path} is {read.spec}, which is for storage", " Use pn.astype.")
         if isinstance(read, Tensor):
             return self._error(f"{path} is {read.spec}, and only floats have gradients")
-        return self._error(f"{path} must be a tensor of floats, not {shown(leaf)}")
+        hint = f"\nHere {why}" if (why := why_torch_keeps(leaf)) else ""
+        return self._error(f"{path} must be a tensor of floats, not {shown(leaf)}", hint)
 
     def loss_in(self, has_aux: bool, result: Any) -> dict[str, Tensor]:
         """The scalar in ``fn``'s result, as its only output."""
