@@ -95,7 +95,7 @@ def same_size(what: str, *sizes: Size) -> Size:
     """The one size that all of ``sizes`` must be. ``what`` names them in the error."""
     if not isinstance(what, str):
         raise DispatchTypeError(f"same_size: what must name the sizes, and is {shown(what)}.")
-    known = list(dict.fromkeys(size for size in sizes if size is not None))
+    known = [size for i, size in enumerate(sizes) if size is not None and size not in sizes[:i]]
     if len(known) > 1:
         raise DispatchValueError(f"{what} must be equal, not {listed(known, 'and')}.")
     return known[0] if known else None

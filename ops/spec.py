@@ -17,6 +17,9 @@ Size = int | None
 Shape = tuple[Size, ...]
 
 MAX_RANK = 64  # NumPy's own limit.
+SYMBOLIC_SIZES: set[type] = set()
+"""The types with which a compiler stands for sizes, such as torch's ``SymInt``. A spec keeps them.
+They have the arithmetic of ints, but no hash."""
 _SPECS_PER_DTYPE = 2048
 _check_c0, _check_groups = check_for(int | None), check_for(int)
 
@@ -182,7 +185,11 @@ _INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype i
 def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
     """The interned plain spec on the CPU. Unlike ``TensorSpec``, it trusts its arguments."""
     specs = _INTERNED[dtype]
-    spec = specs.get(shape)
+    try:
+        spec = specs.get(shape)
+    except TypeError as error:  # A size is symbolic.
+        reraise_if_from_signal(error)
+        return _build(TensorSpec, shape, dtype, None, CPU)
     if spec is None:
         if len(specs) >= _SPECS_PER_DTYPE:
             specs.clear()  # One step, so it is safe under threads.
@@ -210,7 +217,7 @@ def _checked_shape(shape: Iterable[Size] | None) -> Shape | None:
         return None
     try:
         first = itertools.islice(shape, MAX_RANK + 1)  # It may have no end.
-        sizes = [None if size is None else operator.index(size) for size in first]
+        sizes = [x if x is None or type(x) in SYMBOLIC_SIZES else operator.index(x) for x in first]
     except TypeError as error:
         reraise_if_from_signal(error)
         raise DispatchTypeError(

@@ -6,7 +6,8 @@ op on both sides of autograd:
 - above autograd, ``autocasting.py`` makes the casts that CUDA's autocast would make;
 - below autograd, ``calls.py`` takes each op through the five stages, for any interceptors.
 
-Read ``wrapping.py`` and ``bridge.py`` first. ``cuda/`` emulates a GPU on top of them.
+Read ``wrapping.py`` and ``bridge.py`` first. ``cuda/`` emulates a GPU on top of them. ``export/``
+goes the other way, and makes one of our ops into one of torch's.
 """
 
 from importlib.util import find_spec
@@ -19,8 +20,9 @@ if find_spec("torch") is None:
 
 from ops.public import set_public_module as _set_public_module
 from pynative.torch.cuda.emulation import emulate_cuda
+from pynative.torch.export.library import custom_op
 from pynative.torch.policies import apply, snippet
 from pynative.torch.wrapping import wrap
 
-__all__ = ["apply", "emulate_cuda", "snippet", "wrap"]
-_set_public_module(__name__, [apply, emulate_cuda, snippet, wrap])
+__all__ = ["apply", "custom_op", "emulate_cuda", "snippet", "wrap"]
+_set_public_module(__name__, [apply, custom_op, emulate_cuda, snippet, wrap])

@@ -20,6 +20,9 @@ from pynative.tree import tree_map
 _BOUNDS = ("min", "max", "min_val", "max_val")
 _NOT_PROMOTED = ("condition", "mask")
 
+EXPORTED_NAMES: dict[str, str] = {}
+"""For each op that ``custom_op`` has registered with torch, the name of our op."""
+
 
 @attrs.frozen(eq=False)
 class Schema:
@@ -126,6 +129,8 @@ def _definition(
     )
     plain = stem.lstrip("_").removeprefix("native_")
     aliases = [plain, f"aten.{plain}", *lists.OUR_NAMES.get(stem, ())] if stem else []
+    if schema.name in EXPORTED_NAMES:
+        aliases.append(EXPORTED_NAMES[schema.name])
     if part_of is not None and not schema.is_view:
         aliases += [part_of, part_of.removeprefix("aten.")]
     # A custom op's kernel is unknown, and an op that both samples and computes cannot be rerun.

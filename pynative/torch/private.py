@@ -2,6 +2,7 @@
 
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -82,6 +83,11 @@ for _owner, _name in (
 jit_optimizes = _find("torch._C:_get_graph_executor_optimize")
 set_jit_optimization = _find("torch._C:_set_graph_executor_optimize")
 has_real_gpu = torch.cuda.is_available
+
+# What an exported op is made of.
+CustomOpDef = _find("torch._library.custom_ops:CustomOpDef")
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
+is_in_torch_func = _find("torch._C:_are_functorch_transforms_active")
 
 OpOverload = _find("torch._ops:OpOverload")
 _has_kernel = _find("torch._C:_dispatch_has_kernel")
@@ -229,6 +235,18 @@ def distributed_wrappers() -> dict[type, str]:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a ``FakeTensor``, which has a shape and no values."""
     return isinstance(tensor, _FakeTensor)
+
+
+def is_recomputing() -> bool:
+    """Whether a checkpoint, eager or compiled, is running part of the forward pass again."""
+    frames = traceback.walk_stack(None) if running_node() is not None else ()
+    modules = ("torch.utils.checkpoint", "torch._prims.rng_prims")
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in frames)
+
+
+def example_of(size: Any) -> Any:
+    """Return a symbolic size's value in the traced call, or None if that value depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def call_cpu_kernel(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
