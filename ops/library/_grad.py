@@ -16,6 +16,10 @@ Namespace = Any
 Tensor = Any
 Spec = Any
 """A ``TensorSpec`` whose sizes are all known."""
+Needed = tuple[bool, ...]
+"""For each input of a joint rule, whether its gradient is needed."""
+Gradients = tuple[Tensor, ...]
+"""What a joint rule returns. It need not compute a gradient that is not needed."""
 
 _COMPLEX = frozenset({complex64, complex128})
 

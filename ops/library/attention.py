@@ -1,7 +1,6 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
 from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, with_size
 from ops.library._attention_kernel import attend
-from ops.library._grad import Namespace, Tensor
+from ops.library._grad import Gradients, Namespace, Needed, Tensor
 from ops.library.activations import grad_softmax
 from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
@@ -91,38 +90,38 @@ def _probabilities(
     return xp.where(sees_nothing, 0, xp.softmax(xp.where(sees_nothing, 0, scores)))
 
 
-def _grad_attention(name: str) -> Callable[..., Tensor]:
-    """The rule for one input."""
-
-    def rule(
-        xp: Namespace,
-        g: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor,
-        is_causal: bool,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> Tensor:
-        unrepeated = key if name == "key" else value
-        if enable_gqa:
-            key, value = (_repeat_heads(xp, each, query.shape[-3]) for each in (key, value))
-        scale = _scale_or_default(query, scale)
-        probabilities = _probabilities(xp, query * scale, key, attn_mask, is_causal)
-        if name == "value":
-            gradient = probabilities.mT @ g
-        else:  # What no query sees may be inf or NaN, which 0 would not cancel.
-            g_probabilities = xp.where(probabilities == 0, 0, g @ value.mT)
-            g_scores = grad_softmax(xp, g_probabilities, probabilities, axis=-1)
-            if name == "attn_mask":
-                return g_scores
-            if name == "query":
-                return g_scores @ xp.where(xp.isfinite(key), key * scale, 0)
-            gradient = g_scores.mT @ xp.where(xp.isfinite(query), query * scale, 0)
-        return _sum_over_groups(xp, gradient, unrepeated.shape[-3]) if enable_gqa else gradient
-
-    return rule
+def _grad_attention(
+    xp: Namespace,
+    g: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    needed: Needed,
+) -> Gradients:
+    needs_query, needs_key, needs_value, needs_mask = needed
+    g_query = g_key = g_value = g_scores = None
+    scale = _scale_or_default(query, scale)
+    scaled_query = query * scale
+    keys = _repeat_heads(xp, key, query.shape[-3]) if enable_gqa else key
+    probabilities = _probabilities(xp, scaled_query, keys, attn_mask, is_causal)
+    if needs_value:
+        g_value = probabilities.mT @ g
+        g_value = _sum_over_groups(xp, g_value, value.shape[-3]) if enable_gqa else g_value
+    # What no query sees may be inf or NaN, which 0 would not cancel.
+    if needs_query or needs_key or needs_mask:
+        values = _repeat_heads(xp, value, query.shape[-3]) if enable_gqa else value
+        g_probabilities = xp.where(probabilities == 0, 0, g @ values.mT)
+        g_scores = grad_softmax(xp, g_probabilities, probabilities, axis=-1)
+        if needs_query:
+            g_query = g_scores @ xp.where(xp.isfinite(keys), keys * scale, 0)
+        if needs_key:
+            g_key = g_scores.mT @ xp.where(xp.isfinite(query), scaled_query, 0)
+            g_key = _sum_over_groups(xp, g_key, key.shape[-3]) if enable_gqa else g_key
+    return g_query, g_key, g_value, g_scores
 
 
 def _whole_axes(attn_mask: Any, enable_gqa: bool) -> dict[str, tuple[int, ...]]:
@@ -139,7 +138,7 @@ def _whole_axes(attn_mask: Any, enable_gqa: bool) -> dict[str, tuple[int, ...]]:
     widen=True,
     multiply_adds=work.of_attention,
     whole_axes=_whole_axes,
-    grad={name: _grad_attention(name) for name in ("query", "key", "value", "attn_mask")},
+    grad={("query", "key", "value", "attn_mask"): _grad_attention},
 )
 def scaled_dot_product_attention(
     query: In,

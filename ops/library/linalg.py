@@ -12,7 +12,17 @@ from ops.dtype import NUMERIC, REAL, Number, int64, real_part
 from ops.errors import DispatchValueError, LinAlgError
 from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, shape_of_rank
 from ops.library import reductions
-from ops.library._grad import Namespace, Spec, Tensor, adjoint, conj, grad_of_copy, is_complex
+from ops.library._grad import (
+    Gradients,
+    Namespace,
+    Needed,
+    Spec,
+    Tensor,
+    adjoint,
+    conj,
+    grad_of_copy,
+    is_complex,
+)
 from ops.library._rules import MOVING
 from ops.library.products import CONTRACTION, align_vectors
 from ops.library.rearranging import clamp_diagonal
@@ -246,17 +256,13 @@ def _infer_solve(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return batched_spec(broadcast_shapes(batch, x2.shape[:-2]), x1.dtype, n, *columns)
 
 
-def _grad_solve_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec) -> Tensor:
-    if x2_spec.ndim == 1:
-        return xp.linalg.solve(adjoint(xp, x1), g[..., None])[..., 0]
-    return xp.linalg.solve(adjoint(xp, x1), g)
-
-
-def _grad_solve_x1(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Tensor) -> Tensor:
-    g_x2 = _grad_solve_x2(xp, g, x1, x2_spec)
-    if x2_spec.ndim == 1:
-        g_x2, out = g_x2[..., None], out[..., None]
-    return -g_x2 @ adjoint(xp, out)
+def _grad_solve(
+    xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Tensor, needed: Needed
+) -> Gradients:
+    is_vector = x2_spec.ndim == 1
+    g_x2 = xp.linalg.solve(adjoint(xp, x1), g[..., None] if is_vector else g)
+    g_x1 = -g_x2 @ adjoint(xp, out[..., None] if is_vector else out) if needed[0] else None
+    return g_x1, g_x2[..., 0] if is_vector and needed[1] else g_x2
 
 
 @builtin(
@@ -265,7 +271,7 @@ def _grad_solve_x1(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, out: Ten
     infer=_infer_solve,
     whole_axes=lambda x2: (-2, -1) if x2.ndim > 1 else {"x1": (-2, -1)},
     aliases=["MatrixSolve"],
-    grad={"x1": _grad_solve_x1, "x2": _grad_solve_x2},
+    grad={("x1", "x2"): _grad_solve},
 )
 def solve(x1: In, x2: In, /) -> Array:
     """The X for which x1 @ X is x2, which is one vector or a stack of matrices."""

@@ -1,6 +1,6 @@
 """Cumulative sums, cumulative products and differences between neighbours."""
 
-from collections.abc import Callable
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ops.casting import Array, cast, compute_dtype, upcast
 from ops.dtype import HALVES, NUMERIC, Kind, Number, complex128, float64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
-from ops.library._grad import Namespace, Spec, Tensor, along, conj
+from ops.library._grad import Gradients, Namespace, Needed, Spec, Tensor, along, conj
 from ops.library.joining import infer_concat
 from ops.library.reductions import (
     ACCUMULATION,
@@ -117,29 +117,31 @@ def _infer_diff(
     return spec_of(with_size(shape, axis, None if size is None else max(size - n, 0)), x.dtype)
 
 
-def _grad_diff(part: int) -> Callable[..., Tensor]:
-    """The rule for one of the three parts that are joined."""
-
-    def rule(
-        xp: Namespace,
-        g: Tensor,
-        prepend_spec: Spec,
-        x_spec: Spec,
-        append_spec: Spec,
-        axis: int,
-        n: int,
-    ) -> Tensor:
-        specs = (prepend_spec, x_spec, append_spec)
-        if n == 0:
-            return g if part == 1 else xp.zeros(specs[part].shape, dtype=g.dtype)
-        lengths = [0 if each is None else each.shape[axis] if each.shape else 1 for each in specs]
-        g = xp.moveaxis(g, axis, -1)
-        for _ in range(min(n, sum(lengths))):
-            g = -xp.diff(xp.pad(g, (1, 1)))
-        start = sum(lengths[:part])
-        return xp.moveaxis(g[..., start : start + lengths[part]], -1, axis)
-
-    return rule
+def _grad_diff(
+    xp: Namespace,
+    g: Tensor,
+    prepend_spec: Spec,
+    x_spec: Spec,
+    append_spec: Spec,
+    axis: int,
+    n: int,
+    needed: Needed,
+) -> Gradients:
+    specs = (prepend_spec, x_spec, append_spec)
+    if n == 0:
+        g_prepend, g_append = (
+            xp.zeros(specs[part].shape, dtype=g.dtype) if needed[part] else None for part in (0, 2)
+        )
+        return g_prepend, g, g_append
+    lengths = [0 if each is None else each.shape[axis] if each.shape else 1 for each in specs]
+    g = xp.moveaxis(g, axis, -1)
+    for _ in range(min(n, sum(lengths))):
+        g = -xp.diff(xp.pad(g, (1, 1)))
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return tuple(
+        xp.moveaxis(g[..., start:stop], -1, axis) if is_needed else None
+        for (start, stop), is_needed in zip(bounds, needed, strict=True)
+    )
 
 
 @builtin(
@@ -147,7 +149,7 @@ def _grad_diff(part: int) -> Callable[..., Tensor]:
     dtypes=NUMERIC,
     widen=True,
     whole_axes=along_axis,
-    grad={"prepend": _grad_diff(0), "x": _grad_diff(1), "append": _grad_diff(2)},
+    grad={("prepend", "x", "append"): _grad_diff},
 )
 def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In = None) -> Array:
     """The n-th differences of neighbours along an axis, after prepend and append are joined on.

@@ -6,7 +6,16 @@ import numpy as np
 
 from ops.casting import Array
 from ops.library import _erf
-from ops.library._grad import Namespace, Tensor, conj, safe_divide, slope_from_out, slope_from_x
+from ops.library._grad import (
+    Gradients,
+    Namespace,
+    Needed,
+    Tensor,
+    conj,
+    safe_divide,
+    slope_from_out,
+    slope_from_x,
+)
 from ops.library._rules import FLOATING, ON_REALS
 from ops.library._ufuncs import binary, unary
 from ops.registry import Rules
@@ -214,9 +223,14 @@ erf = unary(
 )
 
 
-def _over_squared_radius(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:
-    radius = xp.hypot(a, b)
-    return safe_divide(xp, safe_divide(xp, a, radius), radius)
+def _grad_atan2(xp: Namespace, g: Tensor, x1: Tensor, x2: Tensor, needed: Needed) -> Gradients:
+    radius = xp.hypot(x1, x2)
+
+    def over_squared_radius(x: Tensor) -> Tensor:
+        return safe_divide(xp, safe_divide(xp, x, radius), radius)
+
+    g_x1 = g * over_squared_radius(x2) if needed[0] else None
+    return g_x1, -g * over_squared_radius(x1) if needed[1] else None
 
 
 atan2 = binary(
@@ -225,10 +239,7 @@ atan2 = binary(
     "The angle of the point (x2, x1).",
     ON_REALS,
     aliases=["Atan2"],
-    grad={
-        "x1": lambda xp, g, x1, x2: g * _over_squared_radius(xp, x2, x1),
-        "x2": lambda xp, g, x1, x2: -g * _over_squared_radius(xp, x1, x2),
-    },
+    grad={("x1", "x2"): _grad_atan2},
 )
 hypot = binary(
     "hypot",
