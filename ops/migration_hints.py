@@ -130,6 +130,16 @@ ATTRIBUTES = {
         Hint("torch.randn(2, 3)", "rng.normal(size=(2, 3))", _ONE_GENERATOR),
         Hint("torch.rand(2, 3)", "rng.uniform(size=(2, 3))", _ONE_GENERATOR),
         Hint("torch.randint(9, (3,))", "rng.integers(9, size=3)", _ONE_GENERATOR),
+        Hint("torch.randperm(3)", "rng.permutation(3)", _ONE_GENERATOR),
+        Hint(
+            "torch.multinomial(x[0] / 8, 2)",
+            "rng.choice(3, 2, replace=False, p=x[0] / 8)",
+            _ONE_GENERATOR,
+        ),
+        Hint("np.random.choice(9, 3)", "rng.choice(9, 3)", _ONE_GENERATOR),
+        Hint("np.random.permutation(3)", "rng.permutation(3)", _ONE_GENERATOR),
+        Hint("np.random.standard_normal(3)", "rng.standard_normal(3)", _ONE_GENERATOR),
+        Hint("np.random.random(3)", "rng.random(3)", _ONE_GENERATOR),
         Hint("np.random.normal(size=3)", "rng.normal(size=3)", _ONE_GENERATOR),
         Hint("np.random.uniform(size=3)", "rng.uniform(size=3)", _ONE_GENERATOR),
         Hint("torch.manual_seed(0)", _GENERATOR, "Each generator has its own seed."),
@@ -247,6 +257,12 @@ KEYWORDS = (
     Hint("decimals=2", "", "Scale first, as in pn.round(x * 100) / 100."),
     Hint("out=y", "", "Write the result with y[...] = result."),
     Hint("inplace=True", "", "Write the result with x[...] = result."),
+    Hint(
+        "training=True",
+        "",
+        "Only the functions pn.batch_norm and pn.dropout take it. In pn.run_op and pn.explain, "
+        "batch_norm trains if its running statistics are None.",
+    ),
     Hint("requires_grad=True", "", f"{_NO_GRAPH} See pn.grad."),
 )
 

@@ -1,80 +1,198 @@
-"""Loss functions."""
+"""Losses that compare each element with its target."""
 
 import math
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from ops.args import In, Input
-from ops.blocks import BLOCK, block_keys
+from ops.args import In
 from ops.casting import Array
-from ops.device import CPU
-from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
-from ops.infer import Axes, broadcast, check_fits, check_min_rank, same_size, shape_of_rank
-from ops.library._grad import Namespace, Spec, Tensor
-from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
-from ops.library._summation import accurate_sum, without_overflow
-from ops.library.activations import grad_softmax, log_softmax
-from ops.library.indexing import check_bounds
-from ops.registry import builtin
-from ops.spec import TensorSpec, shape_text, spec_of
+from ops.infer import Axes, broadcast, check_fits, same_size
+from ops.library._grad import Gradients, Namespace, Needed, Tensor
+from ops.library._reducing_losses import Reduction, reduce_losses, weighted
+from ops.library._rules import IN_FLOAT32
+from ops.library._summation import accurate_sum
+from ops.registry import Rules, builtin
+from ops.spec import TensorSpec, spec_of
 
-Reduction = Literal["none", "mean", "sum"]
-
-
-def _reduce_losses(losses: Array, reduction: Reduction, count: Any) -> Array:
-    if reduction == "none":
-        return losses
-    summed = accurate_sum(np.asarray(losses), None)
-    if reduction == "sum":
-        return summed
-    mean: Array = summed / count
-    if math.isfinite(mean):
-        return mean
-    return without_overflow(lambda terms: accurate_sum(terms, None) / count, np.asarray(losses))
+DivergenceReduction = Literal["none", "mean", "sum", "batchmean"]
 
 
-def _weighted(costs: Array, weights: Any) -> Array:
-    """Their product, in which a weight of 0 cancels an infinite cost."""
-    product = costs * weights
-    if np.count_nonzero(np.isnan(product)):
-        return np.where((weights == 0) & np.isinf(costs), 0, product)
-    return product
-
-
-def _infer_mse_loss(x: TensorSpec, target: TensorSpec, reduction: Reduction) -> TensorSpec:
+def _infer_loss(x: TensorSpec, target: TensorSpec, reduction: str) -> TensorSpec:
     unreduced = broadcast(x, target)
     return unreduced if reduction == "none" else spec_of((), x.dtype)
 
 
-def _grad_mse_loss(g: Tensor, x: Tensor, target: Tensor, reduction: Reduction) -> Tensor:
-    difference = x - target
-    return difference * (g * (2 / max(difference.size, 1) if reduction == "mean" else 2))
+def _check_same_shape(x: TensorSpec, name: str, other: TensorSpec | None) -> None:
+    """For an input whose broadcasting would hide a mistake."""
+    if other is not None and x.shape is not None and other.shape is not None:
+        same_size(f"the ranks of x and {name}", len(x.shape), len(other.shape))
+        for axis, sizes in enumerate(zip(x.shape, other.shape, strict=True)):
+            same_size(f"the sizes of x and {name} along axis {axis}", *sizes)
 
 
-def _whole_if_reduced(reduction: Reduction) -> Axes:
+def _whole_if_reduced(reduction: str) -> Axes:
     return () if reduction == "none" else None
 
 
-@builtin(
-    IN_FLOAT32,
-    infer=_infer_mse_loss,
-    whole_axes=_whole_if_reduced,
-    aliases=["MSELoss"],
-    grad={
-        "x": _grad_mse_loss,
-        "target": lambda g, x, target, reduction: _grad_mse_loss(g, target, x, reduction),
-    },
-)
+LOSS: Rules = {**IN_FLOAT32, "whole_axes": _whole_if_reduced}
+
+
+def _over_count(xp: Namespace, g: Tensor, x: Tensor, target: Tensor) -> Tensor:
+    """The gradient of each loss, from the gradient of their mean."""
+    return g / max(math.prod(xp.broadcast_shapes(x.shape, target.shape)), 1)
+
+
+def _grad_mse_loss(
+    g: Tensor, x: Tensor, target: Tensor, reduction: Reduction, needed: Needed
+) -> Gradients:
+    difference = x - target
+    g_x = difference * (g * (2 / max(difference.size, 1) if reduction == "mean" else 2))
+    return g_x, -g_x if needed[1] else None
+
+
+@builtin(LOSS, infer=_infer_loss, aliases=["MSELoss"], grad={("x", "target"): _grad_mse_loss})
 def mse_loss(x: In, target: In, *, reduction: Reduction = "mean") -> Array:
     """(x - target) ** 2: for each element, or its mean or sum."""
     losses = np.square(x - target)
-    result = _reduce_losses(losses, reduction, losses.size)
+    result = reduce_losses(losses, reduction, losses.size)
     if reduction == "mean" and result == np.inf:  # A square may overflow where the mean does not.
         return accurate_sum(np.asarray(np.square((x - target) / losses.size**0.5)), None)
     return result
+
+
+def _infer_l1_loss(
+    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction
+) -> TensorSpec:
+    _check_same_shape(x, "weight", weight)
+    return _infer_loss(x, target, reduction)
+
+
+def _grad_l1_loss(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    reduction: Reduction,
+    needed: Needed,
+) -> Gradients:
+    needs_x, needs_target, needs_weight = needed
+    difference = x - target
+    if reduction == "mean":
+        g = g / (max(difference.size, 1) if weight is None else xp.sum(weight))
+    g_x = g_target = g_weight = None
+    if needs_x or needs_target:
+        g_x = xp.sign(difference) * (g if weight is None else g * weight)
+        g_target = -g_x if needs_target else None
+    if needs_weight:
+        losses = xp.abs(difference)
+        if reduction == "mean":  # Each weight is in the divisor once, however often it broadcasts.
+            repeats = max(losses.size, 1) / max(weight.size, 1)
+            losses = losses - xp.l1_loss(x, target, weight=weight) / repeats
+        g_weight = g * losses
+    return g_x, g_target, g_weight
+
+
+@builtin(LOSS, infer=_infer_l1_loss, grad={("x", "target", "weight"): _grad_l1_loss})
+def l1_loss(x: In, target: In, *, reduction: Reduction = "mean", weight: In = None) -> Array:
+    """abs(x - target): for each element, or its mean or sum.
+
+    weight has the shape of x and scales each loss. The mean then divides by the sum of weight.
+    """
+    losses = np.abs(x - target)
+    if weight is None:
+        return reduce_losses(losses, reduction, losses.size)
+    return reduce_losses(weighted(losses, weight), reduction, accurate_sum(weight, None))
+
+
+def _infer_huber_loss(
+    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction, delta: float
+) -> TensorSpec:
+    if not delta > 0:
+        raise DispatchValueError(f"delta must be above 0, not {delta}.")
+    return _infer_l1_loss(x, target, weight, reduction)
+
+
+def _grad_huber_loss(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    reduction: Reduction,
+    delta: float,
+    weight: Tensor,
+    needed: Needed,
+) -> Gradients:
+    needs_x, needs_target, needs_weight = needed
+    g = _over_count(xp, g, x, target) if reduction == "mean" else g
+    g_x = g_target = None
+    if needs_x or needs_target:
+        g_x = xp.clip(x - target, -delta, delta) * (g if weight is None else g * weight)
+        g_target = -g_x if needs_target else None
+    return g_x, g_target, g * xp.huber_loss(x, target, "none", delta) if needs_weight else None
+
+
+@builtin(LOSS, infer=_infer_huber_loss, grad={("x", "target", "weight"): _grad_huber_loss})
+def huber_loss(
+    x: In, target: In, reduction: Reduction = "mean", delta: float = 1.0, weight: In = None
+) -> Array:
+    """d ** 2 / 2 where d = abs(x - target) is below delta, and else delta * (d - delta / 2).
+
+    weight has the shape of x and scales each loss. The mean divides by the number of losses.
+    """
+    distances = np.abs(x - target)
+    losses = np.where(distances < delta, distances / 2 * distances, delta * (distances - delta / 2))
+    losses = losses if weight is None else weighted(losses, weight)
+    return reduce_losses(losses, reduction, losses.size)
+
+
+def batch_size(x: Any) -> int:
+    """The divisor of the reduction "batchmean"."""
+    return int(x.shape[0]) if x.shape else 1
+
+
+def _grad_kl_div(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    reduction: DivergenceReduction,
+    log_target: bool,
+    needed: Needed,
+) -> Gradients:
+    if reduction == "mean":
+        g = _over_count(xp, g, x, target)
+    elif reduction == "batchmean":
+        g = g / max(batch_size(x), 1)
+    probabilities = xp.exp(target) if log_target else target
+    g_x = g_target = None
+    if needed[0]:
+        shape = xp.broadcast_shapes(x.shape, target.shape)
+        g_x = xp.broadcast_to(-g * probabilities, shape)
+    if needed[1] and log_target:
+        is_masked = target == -math.inf
+        g_target = g * probabilities * xp.where(is_masked, 0, target - x + 1)
+    elif needed[1]:  # There is no derivative at a target of 0, and PyTorch gives NaN there too.
+        g_target = g * xp.where(target == 0, math.nan, xp.log(target) - x + 1)
+    return g_x, g_target
+
+
+@builtin(LOSS, infer=_infer_loss, grad={("x", "target"): _grad_kl_div})
+def kl_div(
+    x: In, target: In, *, reduction: DivergenceReduction = "mean", log_target: bool = False
+) -> Array:
+    """target * (log(target) - x), for log-probabilities x. It is 0 where target is 0.
+
+    With log_target, target holds log-probabilities too. The reduction "batchmean" divides the sum
+    by len(x), which gives the mean KL divergence of the rows. "mean" is over all elements.
+    """
+    probabilities = np.exp(target) if log_target else target
+    logs = np.where(probabilities == 0, 0, target if log_target else np.log(target))
+    losses = weighted(logs - x, probabilities)
+    count = batch_size(x) if reduction == "batchmean" else losses.size
+    return reduce_losses(losses, reduction, count)
 
 
 def _infer_binary_cross_entropy(
@@ -84,52 +202,50 @@ def _infer_binary_cross_entropy(
     pos_weight: TensorSpec | None,
     reduction: Reduction,
 ) -> TensorSpec:
-    if x.shape is not None and target.shape is not None:  # Broadcasting would hide a mistake.
-        same_size("the ranks of x and target", len(x.shape), len(target.shape))
-        for axis, sizes in enumerate(zip(x.shape, target.shape, strict=True)):
-            same_size(f"the sizes of x and target along axis {axis}", *sizes)
+    _check_same_shape(x, "target", target)
     for name, spec in (("weight", weight), ("pos_weight", pos_weight)):
         if spec is not None:
             check_fits(name, spec.shape, x.shape)
     return spec_of(x.shape if reduction == "none" else (), x.dtype)
 
 
-def _grad_binary_cross_entropy(name: str) -> Callable[..., Tensor]:
-    """The rule for one input."""
-
-    def rule(
-        xp: Namespace,
-        g: Tensor,
-        x: Tensor,
-        target: Tensor,
-        weight: Tensor,
-        pos_weight: Tensor,
-        reduction: Reduction,
-    ) -> Tensor:
-        g = g / max(x.size, 1) if reduction == "mean" else g
-        if name == "weight":
-            return g * xp.binary_cross_entropy_with_logits(
-                x, target, pos_weight=pos_weight, reduction="none"
-            )
-        g = g if weight is None else g * weight
-        pos_weight = 1 if pos_weight is None else pos_weight
-        if name == "x":
-            return g * ((1 - target) * xp.sigmoid(x) - pos_weight * target * xp.sigmoid(-x))
-        if name == "target":
-            return g * (pos_weight * xp.logaddexp(-x, 0) - xp.logaddexp(x, 0))
-        return g * target * xp.where(target == 0, 0, xp.logaddexp(-x, 0))
-
-    return rule
+def _grad_binary_cross_entropy(
+    xp: Namespace,
+    g: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    pos_weight: Tensor,
+    reduction: Reduction,
+    needed: Needed,
+) -> Gradients:
+    needs_x, needs_target, needs_weight, needs_pos_weight = needed
+    g_x = g_target = g_weight = g_pos_weight = None
+    g = g / max(x.size, 1) if reduction == "mean" else g
+    if needs_weight:
+        g_weight = g * xp.binary_cross_entropy_with_logits(
+            x, target, pos_weight=pos_weight, reduction="none"
+        )
+    if not (needs_x or needs_target or needs_pos_weight):
+        return None, None, g_weight, None
+    g = g if weight is None else g * weight
+    pos_weight, negated = 1 if pos_weight is None else pos_weight, -x
+    if needs_x:
+        g_x = g * ((1 - target) * xp.sigmoid(x) - pos_weight * target * xp.sigmoid(negated))
+    if needs_target or needs_pos_weight:
+        positive_costs = xp.logaddexp(negated, 0)
+    if needs_target:
+        g_target = g * (pos_weight * positive_costs - xp.logaddexp(x, 0))
+    if needs_pos_weight:
+        g_pos_weight = g * target * xp.where(target == 0, 0, positive_costs)
+    return g_x, g_target, g_weight, g_pos_weight
 
 
 @builtin(
-    IN_FLOAT32,
+    LOSS,
     infer=_infer_binary_cross_entropy,
-    whole_axes=_whole_if_reduced,
     aliases=["BCEWithLogitsLoss"],
-    grad={
-        name: _grad_binary_cross_entropy(name) for name in ("x", "target", "weight", "pos_weight")
-    },
+    grad={("x", "target", "weight", "pos_weight"): _grad_binary_cross_entropy},
 )
 def binary_cross_entropy_with_logits(
     x: In, target: In, weight: In = None, *, reduction: Reduction = "mean", pos_weight: In = None
@@ -140,324 +256,6 @@ def binary_cross_entropy_with_logits(
     """
     shared = np.log1p(np.exp(-np.abs(x)))
     positive = target if pos_weight is None else target * pos_weight
-    losses = _weighted(shared - np.minimum(x, 0), positive)
-    losses = losses + _weighted(shared + np.maximum(x, 0), 1 - target)
-    return _reduce_losses(
-        losses if weight is None else _weighted(losses, weight), reduction, x.size
-    )
-
-
-def _class_axis(x: Any) -> int:
-    """Logits are (N, C, ...), or (C,) for one item."""
-    return min(x.ndim - 1, 1)
-
-
-def _infer_cross_entropy(
-    x: TensorSpec,
-    target: TensorSpec,
-    weight: TensorSpec | None,
-    ignore_index: int,
-    reduction: Reduction,
-    label_smoothing: float,
-) -> TensorSpec:
-    if not 0 <= label_smoothing <= 1:
-        raise DispatchValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}.")
-    if ignore_index >= 0 and target.dtype.category is Kind.FLOAT:
-        raise DispatchValueError("ignore_index is for a target of int classes, not probabilities.")
-    check_min_rank("x", x, 1)
-    if x.shape is None:
-        return spec_of(None if reduction == "none" else (), x.dtype)
-    axis = _class_axis(x)
-    items = x.shape[:axis] + x.shape[axis + 1 :]
-    needed = x.shape if target.dtype.category is Kind.FLOAT else items
-    have = needed if target.shape is None else target.shape
-    if len(have) != len(needed) or any(
-        None not in (n, m) and n != m for n, m in zip(have, needed, strict=True)
-    ):
-        raise DispatchValueError(
-            f"a target of {target.dtype} must have shape {shape_text(needed)}."
-        )
-    if weight is not None:
-        same_size(
-            "the classes of x and the length of weight",
-            x.shape[axis],
-            *shape_of_rank("weight", weight, 1),
-        )
-    return spec_of(items if reduction == "none" else (), x.dtype)
-
-
-def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
-    """Whether each label is a class, and none is ignored. As unsigned, a negative label is huge."""
-    unsigned = target.view(UNSIGNED[target.itemsize])
-    greatest = unsigned.item(unsigned.argmax())  # On a small batch, max() takes twice as long.
-    sign_bit = 2 ** (8 * target.itemsize - 1)
-    return not 0 <= ignore_index < classes and greatest < min(classes, sign_bit)
-
-
-def _subtract_row_max(x: Array) -> tuple[Array, Array, Array]:
-    """x minus each row's maximum, and the flat indices of each row's start and of its maximum."""
-    starts = np.arange(0, x.size, x.shape[1])
-    maxima = starts + x.argmax(1)
-    return np.subtract(x, x.take(maxima)[:, None], order="C"), starts, maxima
-
-
-def _infer_label_residuals(x: TensorSpec, target: TensorSpec) -> TensorSpec:
-    rows, _ = shape_of_rank("x", x, 2)
-    same_size("the lengths of x and target", rows, *shape_of_rank("target", target, 1))
-    return x
-
-
-def _grad_label_residuals(
-    xp: Namespace, g: Tensor, x: Tensor, target: Tensor, ignore_index: int, is_mean: bool
-) -> Tensor:
-    is_counted = (target != ignore_index)[:, None]
-    g = g / xp.sum(is_counted) if is_mean else g
-    return xp.where(is_counted, grad_softmax(xp, g, xp.softmax(x), axis=-1), 0)
-
-
-@builtin(IN_FLOAT32, infer=_infer_label_residuals, grad={"x": _grad_label_residuals})
-def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /) -> Array:
-    """softmax(x) less 1 at each row's label: the gradient of the usual cross_entropy."""
-    if not x.size:
-        return x.copy()
-    residuals, starts, _ = _subtract_row_max(x)
-    np.exp(residuals, out=residuals)
-    residuals /= accurate_sum(residuals, -1, keepdims=True)
-    if not _are_all_counted(target, x.shape[1], ignore_index):
-        is_counted = target != ignore_index
-        residuals[~is_counted] = 0
-        starts, target = starts[is_counted], target[is_counted]
-        check_bounds("target", target, 1, x.shape[1], allow_negative=False)
-    residuals.ravel()[starts + target.astype(np.intp, copy=False)] -= 1
-    if is_mean and len(starts):
-        residuals /= len(starts)
-    return residuals
-
-
-def _on_class_axis(xp: Namespace, vector: Tensor, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along the class axis of x."""
-    return vector if x.ndim <= 2 else xp.reshape(vector, (-1, *[1] * (x.ndim - 2)))
-
-
-def _targets_and_grads(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    ignore_index: int,
-    reduction: Reduction,
-) -> tuple[Tensor, Tensor]:
-    """Each item's target as probabilities, and the gradient of its loss. Both broadcast to x."""
-    axis = _class_axis(x)
-    new_axis = (*[slice(None)] * axis, None)
-    g = g[new_axis] if reduction == "none" else g
-    if target.dtype.category is Kind.FLOAT:
-        count = x.size // max(x.shape[axis], 1)
-        return target, (g / count if reduction == "mean" else g)
-    labels = target[new_axis]
-    is_label = labels == _on_class_axis(xp, xp.arange(x.shape[axis]), x)
-    is_counted = labels != ignore_index
-    if reduction == "mean" and weight is None:
-        g = g / xp.sum(is_counted, dtype=g.dtype)
-    elif reduction == "mean":
-        g = g / xp.sum((is_label & is_counted) * _on_class_axis(xp, weight, x))
-    return is_label.astype(g.dtype), xp.where(is_counted, g, 0)
-
-
-def _smoothed(x: Tensor, probabilities: Tensor, label_smoothing: float) -> Tensor:
-    if not label_smoothing:
-        return probabilities
-    return (1 - label_smoothing) * probabilities + label_smoothing / x.shape[_class_axis(x)]
-
-
-def _grad_cross_entropy(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    ignore_index: int,
-    reduction: Reduction,
-    label_smoothing: float,
-) -> Tensor:
-    has_labels = x.ndim == 2 and target.dtype.category is Kind.INT
-    if has_labels and weight is None and not label_smoothing and x.device is CPU:
-        residuals = xp.run_op("label_residuals", x, target, ignore_index, reduction == "mean")
-        return residuals * (g[:, None] if reduction == "none" else g)
-    axis = _class_axis(x)
-    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
-    target_probs = _smoothed(x, target_probs, label_smoothing)
-    predicted = xp.softmax(x, axis)
-    if weight is not None:
-        target_probs = target_probs * _on_class_axis(xp, weight, x)
-    if weight is not None or target.dtype.category is Kind.FLOAT:  # Else they sum to 1.
-        predicted = predicted * xp.sum(target_probs, axis=axis, keepdims=True)
-    return (predicted - target_probs) * g
-
-
-def _grad_cross_entropy_target(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    reduction: Reduction,
-    label_smoothing: float,
-) -> Tensor:
-    _, g = _targets_and_grads(xp, g, x, target, weight, -1, reduction)
-    costs = xp.log_softmax(x, _class_axis(x)) * g * (label_smoothing - 1)
-    return costs if weight is None else costs * _on_class_axis(xp, weight, x)
-
-
-def _grad_cross_entropy_weight(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    ignore_index: int,
-    reduction: Reduction,
-    label_smoothing: float,
-) -> Tensor:
-    axis = _class_axis(x)
-    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
-    smoothed = _smoothed(x, target_probs, label_smoothing)
-    costs = -smoothed * xp.where(smoothed == 0, 0, xp.log_softmax(x, axis))
-    if reduction == "mean" and target.dtype.category is not Kind.FLOAT:
-        costs = costs - target_probs * out  # The weights are in the mean's divisor too.
-    return xp.moveaxis(costs * g, axis, -1)
-
-
-def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
-    """The maximum's term of 1 is left out of each sum, where it would round the others away."""
-    if x.size > 4 * BLOCK and len(x) > 1:
-        keys = block_keys(labels.shape, 4 * BLOCK // x.shape[1])
-        return np.concatenate([_cross_entropy_of_rows(x[key], labels[key]) for key in keys])
-    shifted, starts, maxima = _subtract_row_max(x)
-    picked = shifted.take(starts + labels)
-    exps = np.exp(shifted, out=shifted)
-    exps.ravel()[maxima] -= 1
-    return np.log1p(accurate_sum(exps, -1)) - picked
-
-
-def _negative_log_likelihoods(
-    logs: Array, target: Array, weight: Array, ignore_index: int, axis: int
-) -> tuple[Array, Array]:
-    """Each item's loss, from log-probabilities with the classes last, and the weights' sum."""
-    is_counted = target != ignore_index
-    check_bounds("target", target[is_counted], axis, len(weight), allow_negative=False)
-    labels = target[is_counted].astype(np.intp)
-    picked = logs[(*np.nonzero(is_counted), labels) if target.ndim else labels]
-    losses = np.zeros(target.shape, logs.dtype)
-    losses[is_counted] = _weighted(picked, -weight[labels])
-    return losses, weight[labels].sum()
-
-
-def _whole_class_axis(x: Any, target: TensorSpec, reduction: Reduction) -> dict[str, Axes] | None:
-    axis = _class_axis(x)
-    target_axes = axis if target.dtype.category is Kind.FLOAT else ()
-    return {"x": axis, "target": target_axes} if reduction == "none" else None
-
-
-@builtin(
-    IN_FLOAT32,
-    infer=_infer_cross_entropy,
-    whole_axes=_whole_class_axis,
-    grad={
-        "x": _grad_cross_entropy,
-        "target": _grad_cross_entropy_target,
-        "weight": _grad_cross_entropy_weight,
-    },
-)
-def cross_entropy(
-    x: In,
-    target: Annotated[Any, Input(group=None, dtypes=REAL)],
-    weight: In = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
-    label_smoothing: float = 0.0,
-) -> Array:
-    """The cross entropy of logits (N, C, ...) with int classes (N, ...) or float probabilities.
-
-    weight is by class. The mean over classes is weighted, and leaves out those at ignore_index.
-    """
-    axis = _class_axis(x)
-    classes = x.shape[axis]
-    is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
-    if is_plain and x.size and _are_all_counted(target, classes, ignore_index):
-        return _reduce_losses(_cross_entropy_of_rows(x, target), reduction, len(x))
-    logs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1)
-    weight = np.ones(classes, x.dtype) if weight is None else weight
-    if target.dtype.kind not in "iu":
-        probabilities = np.moveaxis(target, axis, -1).astype(x.dtype)
-        probabilities = (1 - label_smoothing) * probabilities + label_smoothing / max(classes, 1)
-        losses = accurate_sum(_weighted(logs, -probabilities * weight), -1)
-        return _reduce_losses(losses, reduction, losses.size)
-    losses, total_weight = _negative_log_likelihoods(logs, target, weight, ignore_index, axis)
-    if label_smoothing:
-        costs = _weighted(logs, -weight)
-        uniform = without_overflow(lambda terms: accurate_sum(terms, -1) / classes, costs)
-        uniform = np.where(target != ignore_index, uniform, 0)
-        losses = _weighted(losses, 1 - label_smoothing) + label_smoothing * uniform
-    return _reduce_losses(losses, reduction, total_weight)
-
-
-def _infer_nll_loss(
-    x: TensorSpec, target: TensorSpec, weight: TensorSpec | None, reduction: Reduction
-) -> TensorSpec:
-    return _infer_cross_entropy(x, target, weight, -1, reduction, label_smoothing=0)
-
-
-def _grad_nll_loss(
-    xp: Namespace,
-    g: Tensor,
-    x_spec: Spec,
-    target: Tensor,
-    weight: Tensor,
-    ignore_index: int,
-    reduction: Reduction,
-) -> Tensor:
-    target_probs, g = _targets_and_grads(xp, g, x_spec, target, weight, ignore_index, reduction)
-    if weight is not None:
-        target_probs = target_probs * _on_class_axis(xp, weight, x_spec)
-    return -g * target_probs
-
-
-def _grad_nll_weight(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    out: Tensor,
-    ignore_index: int,
-    reduction: Reduction,
-) -> Tensor:
-    target_probs, g = _targets_and_grads(xp, g, x, target, weight, ignore_index, reduction)
-    costs = -x - out if reduction == "mean" else -x  # The weights are in the mean's divisor too.
-    return xp.moveaxis(xp.where(target_probs == 0, 0, costs) * g, _class_axis(x), -1)
-
-
-@builtin(
-    IN_FLOAT32,
-    infer=_infer_nll_loss,
-    whole_axes=_whole_class_axis,
-    grad={"x": _grad_nll_loss, "weight": _grad_nll_weight},
-)
-def nll_loss(
-    x: In,
-    target: Indices,
-    weight: In = None,
-    *,
-    ignore_index: int = -100,
-    reduction: Reduction = "mean",
-) -> Array:
-    """cross_entropy with int classes, for an x that holds log-probabilities already."""
-    axis = _class_axis(x)
-    weight = np.ones(x.shape[axis], x.dtype) if weight is None else weight
-    logs = np.moveaxis(x, axis, -1)
-    losses, total_weight = _negative_log_likelihoods(logs, target, weight, ignore_index, axis)
-    return _reduce_losses(losses, reduction, total_weight)
+    losses = weighted(shared - np.minimum(x, 0), positive)
+    losses = losses + weighted(shared + np.maximum(x, 0), 1 - target)
+    return reduce_losses(losses if weight is None else weighted(losses, weight), reduction, x.size)

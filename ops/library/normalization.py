@@ -1,4 +1,4 @@
-"""Normalisation ops, such as ``layer_norm`` and ``batch_norm``."""
+"""Normalisation ops, such as ``layer_norm`` and ``group_norm``."""
 
 import math
 
@@ -7,9 +7,8 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
-from ops.grad_rule import Grad
-from ops.infer import check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
-from ops.library._grad import Namespace, Tensor, unchanged
+from ops.infer import Axes, check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
+from ops.library._grad import Gradients, Namespace, Needed, Tensor, unchanged
 from ops.library._moments import is_in_range, recompute_scaled
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum, sum_of_squares
@@ -46,7 +45,7 @@ def _centred(x: Array) -> tuple[Array, Array]:
     return centred, variance
 
 
-def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
+def standardised(x: Array, eps: float, is_centred: bool) -> Array:
     """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0."""
     rows, mean_square = _centred(x) if is_centred else (x, sum_of_squares(x) / x.shape[-1])
     result = np.divide(rows, np.sqrt(mean_square + eps), out=rows if is_centred else None)
@@ -61,36 +60,40 @@ def _standardised(x: Array, eps: float, is_centred: bool) -> Array:
     return result
 
 
-def _per_channel(vector: Array, trailing: int) -> Array:
+def per_channel(vector: Array, trailing: int) -> Array:
     """A vector, shaped to broadcast along the axis that ``trailing`` axes follow."""
     return vector.reshape(vector.shape + (1,) * trailing) if trailing else vector
 
 
-def _is_huge(vector: Array) -> bool:
+def is_huge(vector: Array) -> bool:
     """Whether its squares overflow. Adding a smaller vector cannot cause or undo an overflow."""
     return not math.isfinite(np.vdot(vector, vector))
 
 
-def _scale_and_shift(
-    x: Array, weight: Array | None, bias: Array | None, trailing: int = 0
-) -> Array:
+def scale_and_shift(x: Array, weight: Array | None, bias: Array | None, trailing: int = 0) -> Array:
     """Overwrite x with x * weight + bias, along the axis that ``trailing`` axes follow."""
-    if weight is not None and bias is not None and _is_huge(bias):
+    if weight is not None and bias is not None and is_huge(bias):
         # The bias may bring back a product that would overflow.
-        x *= _per_channel(weight, trailing) / 2
-        x += _per_channel(bias, trailing) / 2
+        x *= per_channel(weight, trailing) / 2
+        x += per_channel(bias, trailing) / 2
         return np.multiply(x, 2, out=x)
     if weight is not None:
-        x *= _per_channel(weight, trailing)
+        x *= per_channel(weight, trailing)
     if bias is not None:
-        x += _per_channel(bias, trailing)
+        x += per_channel(bias, trailing)
     return x
 
 
-def _project_out(xp: Namespace, g: Tensor, weight: Tensor, normalised: Tensor) -> Tensor:
-    """g * weight without its component along x, since scaling x does not change the result."""
-    g = g if weight is None else g * weight
-    return g - normalised * xp.mean(g * normalised, axis=-1, keepdims=True)
+def times_weight(xp: Namespace, g: Tensor, weight: Tensor, trailing: int = 0) -> Tensor:
+    """The gradient of ``scale_and_shift`` for x."""
+    if weight is None:
+        return g
+    return g * (xp.reshape(weight, (*weight.shape, *[1] * trailing)) if trailing else weight)
+
+
+def _project_out(xp: Namespace, g: Tensor, normalised: Tensor, axis: Axes) -> Tensor:
+    """g without its component along x, since scaling x does not change the result."""
+    return g - normalised * xp.mean(g * normalised, axis=axis, keepdims=True)
 
 
 def _add_eps_under_root(xp: Namespace, root: Tensor, eps: float) -> Tensor:
@@ -98,41 +101,54 @@ def _add_eps_under_root(xp: Namespace, root: Tensor, eps: float) -> Tensor:
     return xp.hypot(root, math.sqrt(eps)) if eps >= 0 else xp.sqrt(root * root + eps)
 
 
-def _grad_layer_norm(xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    gradient = _project_out(xp, g, weight, xp.layer_norm(x, eps=eps))
-    divisor = _add_eps_under_root(xp, xp.std(x, axis=-1, keepdims=True), eps)
-    return (gradient - xp.mean(gradient, axis=-1, keepdims=True)) / divisor
+def grad_standardised(
+    xp: Namespace, g: Tensor, x: Tensor, normalised: Tensor, axis: Axes, eps: float
+) -> Tensor:
+    """The gradient of x, from that of ``normalised``: x at mean 0 and variance 1 along axes."""
+    divisor = _add_eps_under_root(xp, xp.std(x, axis=axis, keepdims=True), eps)
+    g = _project_out(xp, g, normalised, axis)
+    g = g - xp.mean(g, axis=axis, keepdims=True)
+    return g / divisor
+
+
+def _grad_layer_norm(
+    xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float, needed: Needed
+) -> Gradients:
+    normalised, g_x = xp.layer_norm(x, eps=eps), None
+    if needed[0]:
+        g_x = grad_standardised(xp, times_weight(xp, g, weight), x, normalised, -1, eps)
+    return g_x, g * normalised if needed[1] else None
 
 
 def _grad_rms_norm(
-    xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None
-) -> Tensor:
+    xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None, needed: Needed
+) -> Gradients:
+    if not needed[0]:
+        return None, g * xp.rms_norm(x, eps=eps)
     eps = xp.finfo(x.dtype).eps if eps is None else eps
     rms = xp.linalg.vector_norm(x / math.sqrt(x.shape[-1]), axis=-1, keepdims=True)
     divisor = _add_eps_under_root(xp, rms, eps)
-    return _project_out(xp, g, weight, x / divisor) / divisor
+    normalised = x / divisor
+    g_x = _project_out(xp, times_weight(xp, g, weight), normalised, -1) / divisor
+    return g_x, g * normalised if needed[1] else None
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_last_axis_norm,
     whole_axes=last_axis,
-    grad={
-        "x": _grad_layer_norm,
-        "weight": lambda xp, g, x, eps: g * xp.layer_norm(x, eps=eps),
-        "bias": unchanged,
-    },
+    grad={("x", "weight"): _grad_layer_norm, "bias": unchanged},
 )
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
-    return _scale_and_shift(_standardised(x, eps, is_centred=True), weight, bias)
+    return scale_and_shift(standardised(x, eps, is_centred=True), weight, bias)
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_last_axis_norm,
     whole_axes=last_axis,
-    grad={"x": _grad_rms_norm, "weight": lambda xp, g, x, eps: g * xp.rms_norm(x, eps=eps)},
+    grad={("x", "weight"): _grad_rms_norm},
 )
 def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     """x over its root mean square along the last axis, times weight.
@@ -140,10 +156,10 @@ def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     eps is by default the machine epsilon of float32, or of float64 for float64.
     """
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return _scale_and_shift(_standardised(x, eps, is_centred=False), weight, bias=None)
+    return scale_and_shift(standardised(x, eps, is_centred=False), weight, bias=None)
 
 
-def _checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
+def checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
     """The size of axis 1, which each vector must have."""
     check_min_rank("x", x, 2)
     channels = x.shape[1] if x.shape else None
@@ -157,97 +173,15 @@ def _checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
     return channels
 
 
-def _infer_batch_norm(
-    x: TensorSpec,
-    running_mean: TensorSpec,
-    running_var: TensorSpec,
-    weight: TensorSpec | None,
-    bias: TensorSpec | None,
-) -> TensorSpec:
-    _checked_channels(
-        x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
-    )
-    return x
-
-
-def _channels_last(xp: Namespace, g: Tensor) -> Tensor:
+def channels_last(xp: Namespace, g: Tensor) -> Tensor:
     """A gradient for a vector of channels, which is then summed like any that was broadcast."""
     return xp.moveaxis(g, 1, -1)
-
-
-def _grad_batch_norm(
-    xp: Namespace, g: Tensor, running_var: Tensor, weight: Tensor, eps: float
-) -> Tensor:
-    return xp.batch_norm(g, xp.zeros_like(running_var), running_var, weight, eps=eps)
-
-
-def _grad_running_var(
-    xp: Namespace,
-    g: Tensor,
-    x: Tensor,
-    running_mean: Tensor,
-    running_var: Tensor,
-    weight: Tensor,
-    eps: float,
-) -> Tensor:
-    scaled = xp.batch_norm(x, running_mean, running_var, weight, eps=eps)
-    return _channels_last(xp, g * scaled) * (-0.5 / (running_var + eps))
-
-
-_BATCH_NORM_GRAD: Grad = {
-    "x": _grad_batch_norm,
-    "running_mean": lambda xp, g, running_var, weight, eps: _channels_last(
-        xp, _grad_batch_norm(xp, -g, running_var, weight, eps)
-    ),
-    "running_var": _grad_running_var,
-    "weight": lambda xp, g, x, running_mean, running_var, eps: _channels_last(
-        xp, g * xp.batch_norm(x, running_mean, running_var, eps=eps)
-    ),
-    "bias": _channels_last,
-}
-
-
-@builtin(
-    IN_FLOAT32,
-    infer=_infer_batch_norm,
-    whole_axes=lambda: {"x": 1},
-    grad=_BATCH_NORM_GRAD,
-)
-def batch_norm(
-    x: In,
-    running_mean: In,
-    running_var: In,
-    weight: In = None,
-    bias: In = None,
-    *,
-    eps: float = 1e-5,
-) -> Array:
-    """x of shape (N, C, ...) normalised by each channel's running statistics, as in inference."""
-    trailing = x.ndim - 2
-    scale = (1 if weight is None else weight) / np.sqrt(running_var + eps)
-    result = x - _per_channel(running_mean, trailing)
-    result *= _per_channel(scale, trailing)
-    if bias is not None:
-        result += _per_channel(bias, trailing)
-    # Only a huge mean, scale or bias can make a step overflow where the result would not.
-    vectors = (running_mean, scale) if bias is None else (running_mean, scale, bias)
-    if not _is_huge(np.concatenate(vectors)):
-        return result
-    # Compute half of the result, with the scale's power of two applied last.
-    fraction, exponent = np.frexp(np.ones_like(scale) if weight is None else weight)
-    root_fraction, root_exponent = np.frexp(np.sqrt(running_var + eps))
-    half = x / 2 - _per_channel(running_mean, trailing) / 2
-    half *= _per_channel(fraction / root_fraction / 2, trailing)
-    half = np.ldexp(half, _per_channel(exponent - root_exponent + 1, trailing))
-    if bias is not None:
-        half += _per_channel(bias, trailing) / 2
-    return np.where(np.isfinite(result), result, 2 * half)
 
 
 def _infer_group_norm(
     x: TensorSpec, num_groups: int, weight: TensorSpec | None, bias: TensorSpec | None
 ) -> TensorSpec:
-    channels = _checked_channels(x, weight=weight, bias=bias)
+    channels = checked_channels(x, weight=weight, bias=bias)
     in_range = 1 <= num_groups <= (channels or 2**31)
     if not in_range or (channels is not None and channels % num_groups != 0):
         raise DispatchValueError(
@@ -257,34 +191,31 @@ def _infer_group_norm(
 
 
 def _grad_group_norm(
-    xp: Namespace, g: Tensor, x: Tensor, num_groups: int, weight: Tensor, eps: float
-) -> Tensor:
-    if weight is not None:
-        g = g * xp.reshape(weight, (-1, *[1] * (x.ndim - 2)))
-    groups = (len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    gradient = _grad_layer_norm(xp, xp.reshape(g, groups), xp.reshape(x, groups), None, eps)
-    return xp.reshape(gradient, x.shape)
+    xp: Namespace, g: Tensor, x: Tensor, num_groups: int, weight: Tensor, eps: float, needed: Needed
+) -> Gradients:
+    normalised, g_x = xp.group_norm(x, num_groups, eps=eps), None
+    if needed[0]:
+        groups = (len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
+        tensors = times_weight(xp, g, weight, x.ndim - 2), x, normalised
+        g_groups, x_groups, normalised_groups = (xp.reshape(each, groups) for each in tensors)
+        g_x = grad_standardised(xp, g_groups, x_groups, normalised_groups, -1, eps)
+        g_x = xp.reshape(g_x, x.shape)
+    return g_x, channels_last(xp, g * normalised) if needed[1] else None
 
 
 @builtin(
     IN_FLOAT32,
     infer=_infer_group_norm,
     whole_axes=lambda x: {"x": tuple(range(1, x.ndim))},
-    grad={
-        "x": _grad_group_norm,
-        "weight": lambda xp, g, x, num_groups, eps: _channels_last(
-            xp, g * xp.group_norm(x, num_groups, eps=eps)
-        ),
-        "bias": _channels_last,
-    },
+    grad={("x", "weight"): _grad_group_norm, "bias": channels_last},
 )
 def group_norm(
     x: In, num_groups: int, weight: In = None, bias: In = None, eps: float = 1e-5
 ) -> Array:
     """x of shape (N, C, ...) normalised over each group of channels, times weight, plus bias."""
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    standardised = _standardised(groups, eps, is_centred=True)
-    return _scale_and_shift(standardised.reshape(x.shape), weight, bias, x.ndim - 2)
+    normalised = standardised(groups, eps, is_centred=True)
+    return scale_and_shift(normalised.reshape(x.shape), weight, bias, x.ndim - 2)
 
 
 def _grad_normalize(xp: Namespace, g: Tensor, x: Tensor, p: float, axis: int, eps: float) -> Tensor:

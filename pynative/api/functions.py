@@ -1,6 +1,7 @@
 """The built-in ops as functions: one line each, typed with the op's own signature."""
 
 from ops import library as _library
+from pynative.api.batch_normalization import batch_norm as batch_norm
 from pynative.defining import function as _function
 from pynative.defining import named_function as _named_function
 
@@ -43,6 +44,9 @@ logical_and = _function(_library.bitwise.logical_and)
 logical_not = _function(_library.bitwise.logical_not)
 logical_or = _function(_library.bitwise.logical_or)
 logical_xor = _function(_library.bitwise.logical_xor)
+
+cross_entropy = _function(_library.classification.cross_entropy)
+nll_loss = _function(_library.classification.nll_loss)
 
 allclose = _function(_library.comparison.allclose)
 equal = _function(_library.comparison.equal)
@@ -93,11 +97,11 @@ stack = _function(_library.joining.stack)
 unstack = _function(_library.joining.unstack)
 
 binary_cross_entropy_with_logits = _function(_library.losses.binary_cross_entropy_with_logits)
-cross_entropy = _function(_library.losses.cross_entropy)
+huber_loss = _function(_library.losses.huber_loss)
+kl_div = _function(_library.losses.kl_div)
+l1_loss = _function(_library.losses.l1_loss)
 mse_loss = _function(_library.losses.mse_loss)
-nll_loss = _function(_library.losses.nll_loss)
 
-batch_norm = _function(_library.normalization.batch_norm)
 group_norm = _function(_library.normalization.group_norm)
 layer_norm = _function(_library.normalization.layer_norm)
 normalize = _function(_library.normalization.normalize)

@@ -27,6 +27,7 @@ FORMATS = {"to_format", "from_format"}
 SPLIT_SUMS = {"sum", "prod", "mean", "var", "std", "logsumexp", "linalg.vector_norm"}
 SPLIT_SUMS |= {"matmul", "linear", "tensordot", "vecdot", "einsum", "assign_matmul"}
 SPLIT_SUMS |= {"cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits"}
+SPLIT_SUMS |= {"l1_loss", "huber_loss", "kl_div"}
 NEED_VALUES = {"getitem", "nonzero", "one_hot", "users_ops.unpredicted"}
 NEED_VALUES |= {f"unique_{name}" for name in ("all", "counts", "inverse", "values")}
 
@@ -69,7 +70,10 @@ def test_every_op_gives_the_cpus_result(name):
                     assert x.tobytes() == y.tobytes()
 
 
-@pytest.mark.parametrize("name", [x for x in SAMPLES if get_op_def(x).grad and x not in FORMATS])
+HAS_RULES = [x for x in SAMPLES if any(get_op_def(x).grad_rules.values()) and x not in FORMATS]
+
+
+@pytest.mark.parametrize("name", HAS_RULES)
 def test_every_gradient_is_the_cpus(name):
     sample = SAMPLES[name][-1 if name == "linalg.svd" else 0]  # Full matrices have no gradient.
 

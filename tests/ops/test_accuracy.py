@@ -93,6 +93,11 @@ NORMS = {
         lambda x: x / np.sqrt(3 + 1e-5),
         4,
     ),
+    "batch_norm in training": (
+        lambda x: pn.batch_norm(x.T.copy(), None, None, training=True).T,
+        standardised,
+        16,
+    ),
     "rms_norm": (lambda x: pn.rms_norm(x, eps=1e-5), lambda x: standardised(x, False), 8),
     "normalize": (
         pn.normalize,

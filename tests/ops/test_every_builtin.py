@@ -22,6 +22,8 @@ UNALIASED = {
     "layer_norm": "LayerNorm",
     "batch_norm": "BatchNorm",
     "group_norm": "GroupNorm",
+    "l1_loss": "L1LossExt",
+    "kl_div": "KLDivLoss",
     "nll_loss": "NLLLoss",
     "linalg.cross": "Cross",
 }

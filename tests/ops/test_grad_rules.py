@@ -1,5 +1,7 @@
 """Every built-in's gradient rule, held to finite differences in float64."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
 from samples import SAMPLES, split_sample
@@ -11,6 +13,7 @@ import pynative as pn
 NO_RULE = {
     "linalg.eig": "its vectors have an arbitrary phase, and no fixed order",
     "linalg.eigvals": "it would need the rule of eig",
+    "update_running_stats": "running statistics are not differentiated, as in PyTorch",
 }
 CONSTANT = {"stop_gradient"}
 """Their rule is None though their result changes with their input."""
@@ -194,6 +197,44 @@ def test_to_first_and_second_order(name):
 
         assert_matches_differences(case, case.arrays)
         assert_matches_differences(of_gradients, case.arrays)
+
+
+def has_joint_rule(name):
+    return any(rule and rule.joint_inputs for rule in ops.get_op_def(name).grad_rules.values())
+
+
+@pytest.mark.parametrize("name", list(filter(has_joint_rule, FLOATING)))
+def test_a_joint_rule_gives_the_same_gradient_for_any_choice_of_inputs(name):
+    """The test above holds the gradients of all inputs at once to finite differences."""
+    for case in cases_of(name):
+        tensors = list(map(pn.asarray, case.arrays))
+        positions = tuple(range(len(tensors)))
+        expected = pn.grad(case, positions)(*tensors)
+        for chosen in [*combinations(positions, 1), *combinations(positions, 2)]:
+            for i, found in zip(chosen, pn.grad(case, chosen)(*tensors), strict=True):
+                np.testing.assert_allclose(found.numpy(), expected[i].numpy(), rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen", "costly_op", "count"),
+    [
+        ("scaled_dot_product_attention", (0, 1, 2), "softmax", 1),
+        ("scaled_dot_product_attention", (0, 1, 2), "matmul", 5),
+        ("scaled_dot_product_attention", (0,), "matmul", 3),
+        ("scaled_dot_product_attention", (2,), "matmul", 2),
+        ("layer_norm", (0, 1), "layer_norm", 1),
+        ("layer_norm", (1,), "std", 0),
+        ("batch_norm", (0,), "batch_norm", 1),
+        ("linalg.solve", (0, 1), "linalg.solve", 1),
+        ("linalg.solve", (1,), "matmul", 0),
+    ],
+)
+def test_a_joint_rule_computes_only_what_is_needed_and_only_once(name, chosen, costly_op, count):
+    case = Case(name, SAMPLES[name][1], as_complex=False)
+    with pn.record() as calls:
+        pn.grad(case, chosen)(*map(pn.asarray, case.arrays))
+    backward = [x.op_name for x in calls if x.op_grad_info and x.op_grad_info.op_name == name]
+    assert backward.count(costly_op) == count
 
 
 def test_a_floating_op_has_a_rule_or_a_reason():

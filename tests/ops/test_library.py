@@ -17,6 +17,7 @@ import pynative as pn
 BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
 # The others are reached through operators.
 UNEXPORTED = ("assign_", "getitem", "setitem", "add_at", "label_residuals", "fold_", "unfold_")
+UNEXPORTED += ("update_running_stats",)
 EXPORTED = [name for name in BUILTINS if not name.startswith(UNEXPORTED)]
 # NumPy's answer, for the ops that it spells in another way.
 SPELLED = {

@@ -35,7 +35,7 @@ def test_stored_pytorch_values(name, dtype, twice):
     check(result, dtype, np.reshape(values, shape), rtol=rtol, atol=atol)
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:reduction. 'mean' divides")
 @pytest.mark.parametrize("name", CASES)
 def test_live_pytorch_values(name):
     pytest.importorskip("torch")
@@ -74,6 +74,14 @@ BAD_CALLS = [
     ("cross_entropy", (SCORES, wave(4)), {}, "target of float64"),
     ("cross_entropy", (SCORES, LABELS, wave(2)), {}, "length of weight"),
     ("mse_loss", (wave(2), wave(3)), {}, "target"),
+    ("l1_loss", (SCORES, SHARES), {"weight": wave(3)}, "x and weight"),
+    ("l1_loss", (SCORES, SHARES), {"reduction": "batchmean"}, "reduction"),
+    ("huber_loss", (SCORES, SHARES), {"weight": wave(1, 3)}, "x and weight"),
+    *(("huber_loss", (SCORES, SHARES), {"delta": each}, "delta") for each in (0, -1, np.nan)),
+    ("kl_div", (wave(2), wave(3)), {}, "target"),
+    ("batch_norm", (SCORES, None, wave(3)), {}, "or neither"),
+    ("batch_norm", (wave(1, 3, 1), None, None), {}, "more than 1 value per channel"),
+    ("batch_norm", (SCORES, None, None), {"eps": 0}, "eps must be above 0"),
     ("one_hot", (LABELS, -2), {}, "num_classes"),
     ("embedding", (LABELS, wave(3)), {}, "weight must have rank 2"),
     ("scatter_add", (wave(3), 1, LABELS, wave(4)), {}, "axis 1"),
@@ -122,8 +130,21 @@ def test_an_index_out_of_bounds_is_named(index, twice):
             call()
 
 
+def test_a_masked_term_of_a_loss_is_zero_even_if_it_is_infinite():
+    """PyTorch gives NaN for each of these."""
+    x = f32([-np.inf, -2])
+    check(pn.l1_loss(x, 0, weight=f32([0, 1])), "float32", 2)
+    check(pn.huber_loss(x, 0, "sum", weight=f32([0, 1])), "float32", 1.5)
+    check(pn.kl_div(x, f32([0, 1]), reduction="none"), "float32", [0, 2])
+    loss, (g_x, g_target) = pn.value_and_grad(pn.kl_div, (0, 1))(
+        x, f32([-np.inf, 0]), reduction="sum", log_target=True
+    )
+    assert (loss.item(), g_x.tolist(), g_target.tolist()) == (2, [0, -1], [0, 3])
+
+
 def test_small_ints_do_not_wrap(twice):
     check(pn.mse_loss(u8([0]), u8([255])), "float32", 255**2)
+    check(pn.l1_loss(u8([0]), u8([255])), "float32", 255)
     check(pn.avg_pool2d(u8([[[255, 255]]]), (1, 2)), "float32", [[[255]]])
     check(pn.max_pool2d(i8([[[-128, -7]]]), 2, padding=1), "int8", [[[-128, -7]]])
     check(pn.one_hot(u8([255])), "int64", [[0] * 255 + [1]])

@@ -23,7 +23,24 @@ def same(name, *shapes, **options):
 
 CASES = [
     *(same(name, (9,)) for name in ("relu", "leaky_relu", "gelu", "silu", "softplus", "abs")),
-    *(same(name, (9,), (9,)) for name in ("maximum", "minimum", "mse_loss")),
+    *(same(name, (9,), (9,)) for name in ("maximum", "minimum", "mse_loss", "l1_loss")),
+    *(same("huber_loss", (30,), (30,), reduction=each) for each in ("none", "mean", "sum")),
+    same("huber_loss", (30,), (30,), delta=2.0),
+    same("kl_div", (4, 3), (4, 3), reduction="batchmean", log_target=True),
+    same("kl_div", (4, 3), (4, 3), reduction="none"),  # The targets include 0 and negative numbers.
+    *(
+        (
+            lambda x, y, w, name=name: getattr(pn, name)(x, y, weight=w + 3),
+            lambda x, y, w, name=name: getattr(F, name)(x, y, weight=w + 3),
+            [(4, 3)] * 3,
+        )
+        for name in ("l1_loss", "huber_loss")
+    ),
+    (
+        lambda x, w, b: pn.batch_norm(x, None, None, w, b, training=True),
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+        [(2, 4, 5), (4,), (4,)],
+    ),
     same("elu", (9,), alpha=0.5),
     same("glu", (3, 4)),
     same("normalize", (3, 4)),

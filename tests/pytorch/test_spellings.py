@@ -17,6 +17,7 @@ DATA = {
 # These have no value in torch to compare with.
 NOT_COMPARED = (
     *("randn", "rand", "randint", "normal", "uniform", "manual_seed", "seed", "GradScaler"),
+    *("randperm", "multinomial", "choice", "permutation", "standard_normal", "random"),
     *("backward", "grad", "set_seed", "bool_", "load_checkpoint", "asnumpy", "set_data"),
 )
 MINDSPORE = {

@@ -129,6 +129,9 @@ CALLS = {
         call(wave(2, 3, 1, 2), wave(3), WEIGHTS, wave(3), WEIGHTS, eps=0.5),
         call(wave(1, 3, 2), wave(3), WEIGHTS, bias=WEIGHTS),
         call(wave(0, 3, 2), wave(3), WEIGHTS),
+        call(SCORES, None, None, training=True),
+        call(wave(1, 3, 2, 2) * 256, wave(3), WEIGHTS, wave(3), WEIGHTS, True, 0.5, 0.25),
+        call(wave(0, 3, 2), None, None, training=True),
     ],
     "group_norm": [
         call(SCORES, 1),
@@ -228,6 +231,35 @@ CALLS = {
         call(floats(320, 0, 0, 0), floats(0, 0, 0, 0)),
         call(wave(), wave() + 1),
         call(wave(0), wave(0)),
+    ],
+    "l1_loss": [
+        *(call(SCORES, SHARES, reduction=each) for each in ["none", "mean", "sum"]),
+        *(call(SCORES, -SCORES, reduction=each, weight=SHARES) for each in ["none", "mean", "sum"]),
+        call(floats(INF, 1, INF, NAN), floats(0, -INF, INF, 0), reduction="none"),
+        call(wave(), wave() + 1),
+        call(wave(0), wave(0)),
+        call(wave(0), wave(0), reduction="sum"),
+        call(wave(0), wave(0), weight=wave(0)),
+    ],
+    "huber_loss": [
+        *(call(SCORES, SHARES, each) for each in ["none", "mean", "sum"]),
+        *(call(SCORES, -SCORES, each, 1.5, SHARES) for each in ["none", "mean", "sum"]),
+        call(floats(-1, 0.5, 0, INF, NAN), floats(0, 0, 0, 0, 0), "none", delta=0.5),
+        call(floats(320, INF), floats(0, 0), "none", delta=INF),
+        call(wave(), wave() + 1),
+        call(wave(0), wave(0)),
+    ],
+    "kl_div": [
+        *(
+            call(SCORES, SHARES, reduction=reduction, log_target=log_target)
+            for reduction in ["none", "mean", "sum", "batchmean"]
+            for log_target in [False, True]
+        ),
+        call(floats(-1, -1, -INF, NAN), floats(0, -1, 0.5, 0), reduction="none"),
+        call(wave(3), SHARES, reduction="batchmean"),
+        call(wave(), abs(wave()), reduction="batchmean"),
+        call(wave(0, 3), wave(0, 3), reduction="batchmean"),
+        call(wave(3, 0), wave(3, 0), reduction="batchmean"),
     ],
 }
 CASES = {f"{op}-{i}": (op, *each) for op, calls in CALLS.items() for i, each in enumerate(calls)}

@@ -18,6 +18,7 @@ from ops.infer import checked_axes
 from ops.library import reductions
 from ops.library._grad import along
 from ops.library._summation import HEADROOM, scaled_up, without_overflow
+from ops.library.losses import batch_size
 from ops.library.scans import running_dtype
 from ops.registry import get_op_def
 from pynative.backend.dask.dask_call import DaskCall, LoweringRule
@@ -263,6 +264,17 @@ def _divide(dtype: Number, summed: Array, divisor: Array) -> Array:
     return _finish_block(np.asarray, (), dtype, without_overflow(lambda x: x / divisor, summed))
 
 
+def _weights_of_labels(call: DaskCall, axes: Axes) -> da.Array:
+    inputs = [operand(call, 1)]
+    labels: list[Labels] = [axes]
+    if call["weight"] is not None:
+        inputs.append(operand(call, 2))
+        labels.append([None])
+    inputs, _ = aligned(inputs, labels)
+    task = call.task(partial(_label_weights, call["ignore_index"]))
+    return blockwise(task, inputs, labels, axes, inputs[0].chunks, np.float64)
+
+
 def _loss(call: DaskCall) -> Any:
     """Each item's loss, and then their sum or their mean."""
     if call["reduction"] == "none" or all(each.npartitions == 1 for each in call.arrays):
@@ -271,19 +283,18 @@ def _loss(call: DaskCall) -> Any:
     axes = tuple(range(losses.ndim))
     if call["reduction"] == "sum":
         return _mean_of(call, losses, axes, 1)
-    if "ignore_index" not in call.values or call.dtypes(1)[-1].category is Kind.FLOAT:
+    if call["reduction"] == "batchmean":
+        return _mean_of(call, losses, axes, batch_size(operand(call)))
+    if call.plan.op.name == "l1_loss" and call["weight"] is not None:
+        weights = operand(call, 2)
+    elif "ignore_index" in call.values and call.dtypes(1)[-1].category is not Kind.FLOAT:
+        weights = _weights_of_labels(call, axes)
+    else:
         return _mean_of(call, losses, axes, losses.size)
 
-    inputs = [operand(call, 1)]
-    labels: list[Labels] = [axes]
-    if call["weight"] is not None:
-        inputs.append(operand(call, 2))
-        labels.append([None])
-    inputs, _ = aligned(inputs, labels)
-    task = call.task(partial(_label_weights, call["ignore_index"]))
-    weights = blockwise(task, inputs, labels, axes, inputs[0].chunks, np.float64)
     count = 1 << losses.size.bit_length()  # Dividing by it is exact, and keeps both sums finite.
-    sums = [_mean_of(call.altered(float64), each, axes, count) for each in (losses, weights)]
+    in_float64 = call.altered(float64)
+    sums = [_mean_of(in_float64, x, tuple(range(x.ndim)), count) for x in (losses, weights)]
     task = call.task(partial(_divide, call.out.dtype))
     return blockwise(task, sums, [(), ()], (), (), call.out.dtype.dtype)
 
@@ -312,7 +323,7 @@ def _mse_loss(call: DaskCall) -> Any:
 
 
 _IN_PARTS = "sum prod max min any all count_nonzero logsumexp linalg.vector_norm"
-_LOSSES = "cross_entropy nll_loss binary_cross_entropy_with_logits"
+_LOSSES = "cross_entropy nll_loss binary_cross_entropy_with_logits l1_loss huber_loss kl_div"
 LOWERING_RULES: dict[str, LoweringRule] = {
     **dict.fromkeys(_IN_PARTS.split(), _if_axes_are_cut(_in_parts)),
     **dict.fromkeys(["var", "std"], _if_axes_are_cut(_variance)),

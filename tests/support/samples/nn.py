@@ -22,6 +22,12 @@ SAMPLES = {
     "batch_norm": [
         (floats(2, 3), floats(3), abs(floats(3))),
         (floats(2, 3, 2), floats(3), abs(floats(3)), floats(3), floats(3), {"eps": 1e-3}),
+        (floats(4, 3), None, None),
+        (floats(2, 3, 2), None, None, floats(3), floats(3), {"eps": 1e-3}),
+    ],
+    "update_running_stats": [
+        (floats(3), floats(3), floats(4, 3)),
+        (floats(3), floats(3), floats(2, 3, 2), {"momentum": 0.5}),
     ],
     "group_norm": [(floats(2, 3), 1), (floats(2, 4, 3), 2, floats(4), floats(4))],
     "embedding": [(PLACES, floats(2, 3))],
@@ -93,4 +99,19 @@ SAMPLES = {
     ],
     "adaptive_avg_pool2d": [(floats(2, 2, 5, 3), 2), (floats(2, 3, 2), (4, None))],
     "mse_loss": [(floats(2, 3), floats(2, 3)), (floats(2, 3), floats(3), {"reduction": "none"})],
+    "l1_loss": [
+        (floats(2, 3), floats(3) / 2),
+        (floats(3), floats(2, 3) / 2, {"weight": floats(3)}),
+        (floats(2, 3), floats(3) / 2, {"weight": floats(2, 3), "reduction": "none"}),
+    ],
+    "huber_loss": [
+        (floats(2, 3), floats(3) / 2),
+        (floats(3), floats(2, 3) / 2, "mean", 2.0, floats(3)),
+        (floats(2, 3), floats(3) / 2, {"reduction": "none", "delta": 0.5}),
+    ],
+    "kl_div": [
+        (-floats(2, 3), floats(2, 3), {"reduction": "batchmean"}),
+        (-floats(2, 3), floats(3)),
+        (-floats(3), floats(2, 3) / 4, {"reduction": "none", "log_target": True}),
+    ],
 }
