@@ -10,17 +10,18 @@ import numpy as np
 from ops.attributes import check_for
 from ops.casting import cast, check_holds
 from ops.device import DASK, META
-from ops.dtype import FLOATS, NARROW, Kind, Number, as_dtype
+from ops.dtype import FLOATS, NARROW, Kind, Number, as_dtype, float32, int64
 from ops.errors import (
     DispatchOverflowError,
     DispatchTypeError,
     DispatchValueError,
     as_dispatch_error,
     errors_of,
+    reraise_if_from_signal,
     shown,
 )
-from ops.infer import checked_shape
-from pynative.api.functions import asarray, empty, where
+from ops.infer import checked_axis, checked_shape
+from pynative.api.functions import asarray, assign, empty, take, where
 from pynative.context import current_settings, emit
 from pynative.events import StateWillChange
 from pynative.scopes import device
@@ -84,6 +85,16 @@ class Generator:
 
         return self._draw("uniform", within, shape, dtype)
 
+    def random(self, size: _Size = None, dtype: Any = None, out: Tensor | None = None) -> Tensor:
+        """Floats from 0 up to but not including 1. With ``out``, they are written into it."""
+        return self._draw_standard("random", size, dtype, out)
+
+    def standard_normal(
+        self, size: _Size = None, dtype: Any = None, out: Tensor | None = None
+    ) -> Tensor:
+        """Normal floats with mean 0 and deviation 1. With ``out``, they are written into it."""
+        return self._draw_standard("standard_normal", size, dtype, out)
+
     def integers(
         self, low: int, high: int | None = None, size: _Size = None, *, dtype: Any = None
     ) -> Tensor:
@@ -104,14 +115,95 @@ class Generator:
 
         return self._draw("integers", within, shape, dtype)
 
+    def permutation(self, x: Any, axis: int = 0) -> Tensor:
+        """A copy of x that is shuffled along an axis. An int stands for ``arange(x)``."""
+        with errors_of("permutation"):
+            population, count = _population("x", x, axis)
+            shape = checked_shape((count,), "the result's shape")
+        return self._select(
+            "permutation", lambda source, _: source.permutation(count), shape, population, axis
+        )
+
+    def choice(
+        self,
+        a: Any,
+        size: _Size = None,
+        replace: bool = True,
+        p: Any = None,
+        axis: int = 0,
+        shuffle: bool = True,
+    ) -> Tensor:
+        """A sample of ``a`` along an axis, with probabilities ``p``. An int means ``arange(a)``.
+
+        Without ``replace``, no item is chosen twice, and ``shuffle=False`` skips the shuffling of
+        the sample. No gradient flows to ``p``.
+        """
+        with errors_of("choice"):
+            (population, count), shape = _population("a", a, axis), _shape(size)
+            replace, shuffle = _check_bool("replace", replace), _check_bool("shuffle", shuffle)
+            if math.prod(shape) > count and not (replace and count):
+                why = " without replacement" if count else ""
+                raise DispatchValueError(f"cannot take {math.prod(shape)} of {count} items{why}.")
+            if isinstance(p, Tensor) and p.shape != (count,):  # On meta, NumPy will not see it.
+                raise DispatchValueError(f"p must be a vector of {count} numbers, not a {p.spec}.")
+
+        def indices(source: Any, shape: tuple[int, ...]) -> Any:
+            return source.choice(count, shape, replace, _probabilities(p), shuffle=shuffle)
+
+        return self._select("choice", indices, shape, population, axis)
+
+    def _draw_standard(self, name: str, size: _Size, dtype: Any, out: Tensor | None) -> Tensor:
+        """NumPy has other numbers for ``dtype=float32``, which only that argument selects."""
+        with errors_of(name):
+            if out is not None:
+                if not isinstance(out, Tensor):
+                    raise DispatchTypeError(f"out must be a Tensor, not {shown(out)}.")
+                size = out.shape if size is None else size
+                dtype = out.dtype if dtype is None else dtype
+            shape, result_dtype = _shape(size), _dtype(dtype, Kind.FLOAT)
+            if out is not None and (out.shape != shape or out.dtype is not result_dtype):
+                raise DispatchValueError(f"size and dtype must be those of out, a {out.spec}.")
+        is_float32 = dtype is not None and result_dtype is float32
+        most = _values_within(0, 1, result_dtype)[1] if name == "random" else math.inf
+
+        def values(source: Any, size: tuple[int, ...]) -> Any:  # Rounding must not give `random` 1.
+            draw = getattr(source, name)
+            return np.minimum(draw(size, np.float32 if is_float32 else np.float64), most)
+
+        if out is None:
+            return self._draw(name, values, shape, result_dtype)
+        with device(out.device):
+            drawn = self._draw(name, values, shape, result_dtype)
+        return assign(out, drawn)
+
+    def _select(
+        self,
+        name: str,
+        indices: Callable[..., Any],
+        shape: tuple[int, ...],
+        population: Tensor | None,
+        axis: int,
+    ) -> Tensor:
+        """The items of a population at random indices. With no population, the indices."""
+        if population is None:
+            return self._draw(name, indices, shape, _dtype(None, Kind.INT), can_be_chunked=False)
+        with device(population.device):
+            drawn = self._draw(name, indices, shape, int64, can_be_chunked=False)
+        return take(population, drawn, axis=axis)
+
     def _draw(
-        self, name: str, values: Callable[..., Any], shape: tuple[int, ...], dtype: Number
+        self,
+        name: str,
+        values: Callable[..., Any],
+        shape: tuple[int, ...],
+        dtype: Number,
+        can_be_chunked: bool = True,
     ) -> Tensor:
         """``values(source, shape)`` on the default device. On meta, nothing is drawn."""
         if current_settings().device is META:
             return empty(shape, dtype=dtype)
         emit(StateWillChange(id(self._source.bit_generator), self._save))
-        if current_settings().device is DASK:
+        if current_settings().device is DASK and can_be_chunked:
             from pynative.backend.dask.creating import drawn
 
             if (chunked := drawn(name, values, self._source, shape, dtype)) is not None:
@@ -122,7 +214,8 @@ class Generator:
                 # On the CPU an op rounds to 16 bits, so that an audit sees the draws that become 0.
                 if dtype not in NARROW or current_settings().device is not None:
                     array = cast(array, dtype)
-            except MemoryError as error:
+            except (MemoryError, TypeError, ValueError) as error:  # NumPy checks `p` of `choice`.
+                reraise_if_from_signal(error)
                 raise as_dispatch_error(error) or error from None
         return asarray(array, dtype=dtype)
 
@@ -157,6 +250,32 @@ def dropout(
     with device(tensor.device):
         is_kept = generator.uniform(size=tensor.shape) >= p
     return where(is_kept, tensor / (1 - p if p < 1 else 1.0), 0)
+
+
+def _population(name: str, value: Any, axis: int) -> tuple[Tensor | None, int]:
+    """The tensor to select from, or None for an int, and the number of its items."""
+    axis = _check_int("axis", axis)
+    if not isinstance(value, int | np.integer):
+        tensor = asarray(value)
+        if tensor.ndim:
+            return tensor, tensor.shape[checked_axis(axis, tensor.ndim)]
+    count = _check_int(f"a single number for {name}", value)
+    if count < 0:
+        raise DispatchValueError(f"{name} must be 0 or more, not {shown(count)}.")
+    checked_axis(axis, 1)
+    check_holds(_dtype(None, Kind.INT), count - 1, f"the range below {name}")
+    return None, count
+
+
+def _probabilities(p: Any) -> Any:
+    """``p`` for NumPy, which allows an error of sqrt(eps) in the sum of the dtypes that it has."""
+    if not isinstance(p, Tensor):
+        return p
+    values = p._values()
+    if p.dtype not in FLOATS or values.dtype.type in (np.float16, np.float32, np.float64):
+        return values
+    values = values.astype(np.float64)
+    return values / values.sum() if abs(values.sum() - 1) <= FLOATS[p.dtype].eps ** 0.5 else values
 
 
 def _check_reaches(dtype: Number, **values: float) -> None:
