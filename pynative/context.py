@@ -67,6 +67,9 @@ class Interceptor:
     sees_external_ops = True
     """Whether this interceptor sees PyTorch's ops, inside ``pn.torch.wrap``."""
 
+    follows_values = True
+    """Whether it relies on the caller getting the result that ``call`` saw, as a gradient does."""
+
     def intercepts(self, op: AnyOp) -> bool:
         """Whether to see the calls of an op. The answer is cached, and other ops stay fast."""
         return not op.tags.internal

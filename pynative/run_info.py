@@ -13,7 +13,7 @@ from attrs import field
 from ops.args import Input
 from ops.device import CPU, Device
 from ops.dtype import Number
-from ops.errors import shown
+from ops.errors import DispatchValueError, shown
 from ops.formats import Format
 from ops.op_def import AnyOp
 from ops.out_type import OutType
@@ -125,6 +125,10 @@ class FrontendOpRunInfo:
     """The message of the error, if a stage rejected the call."""
     op_grad_info: OpGradInfo | None = field(default=None, kw_only=True)
     """In a backward pass, the forward call. Its scope and location are then this call's too."""
+    cast_by_hand: Callable[[Operand, str, Number, str], None] | None = field(
+        default=None, kw_only=True
+    )
+    """What ``cast`` calls. It is set only while the call waits between two stages."""
 
     @property
     def op_name(self) -> str:
@@ -159,7 +163,19 @@ class FrontendOpRunInfo:
         return self.op_def.arrange([next(inputs) if a.input else attributes[a.name] for a in args])
 
     def cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
-        """Decide a cast, which ``execute`` applies. MindSpore's ``DoNormalCast``."""
+        """Cast an operand by hand, where ``break_on`` or ``observe`` stops before ``predict``.
+
+        ``stage`` and ``reason`` are the labels that the run-info shows for the cast.
+        """
+        if self.cast_by_hand is None:
+            raise DispatchValueError(
+                f"{self.op_name}: info.cast works only while break_on or observe has stopped the "
+                "call, before predict."
+            )
+        self.cast_by_hand(operand, stage, dtype, reason)
+
+    def add_cast(self, operand: Operand, stage: str, dtype: Number, reason: str) -> None:
+        """For a stage: decide a cast, which ``execute`` applies. MindSpore's ``DoNormalCast``."""
         self.casts.append(_shared_cast(stage, operand.name, operand.spec.dtype, dtype, reason))
         operand.spec = operand.spec.with_dtype(dtype)
 

@@ -11,6 +11,7 @@ from ops.device import META
 from ops.dtype import NARROW
 from ops.errors import errors_of
 from ops.op_def import AnyOp
+from pynative.call_site import debugger_depth
 from pynative.context import Interceptor
 from pynative.foreign import name_of_op
 from pynative.host_arrays import is_array
@@ -60,15 +61,20 @@ def _specials(values: list[Any]) -> set[str]:
 
 
 class _Breakpoint(Interceptor):
+    follows_values = False
+
     def __init__(
         self, name: str | None, stage: str, when: _OfRunInfo | None, stop: _OfRunInfo
     ) -> None:
         self.stages, self._name, self._when, self._stop = frozenset([stage]), name, when, stop
+        self._debugger_depth = debugger_depth()
 
     def intercepts(self, op: AnyOp) -> bool:
         return super().intercepts(op) and (self._name is None or op.answers_to(self._name))
 
     def after_stage(self, info: FrontendOpRunInfo) -> None:
+        if debugger_depth() > self._debugger_depth:
+            return
         if self._when is None or self._when(info):
             self._stop(info)
 

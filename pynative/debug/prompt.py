@@ -8,21 +8,28 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 
 from pynative.call_site import users_frame
+from pynative.debug.vscode import stop_in_users_frame
 from pynative.run_info import FrontendOpRunInfo
 
 
 def stop(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
-    """Enter the debugger, in this frame."""
-    _opener()()
+    """Enter the debugger: VS Code's in the user's frame, and any other in this frame."""
+    if _is_debugpys(sys.breakpointhook) and sys.modules["debugpy"].is_client_connected():
+        stop_in_users_frame(info)
+    else:
+        _opener()()
     return info  # `p info` shows the call, `up` leads to your line, and `c` goes on.
+
+
+def _is_debugpys(hook: object) -> bool:
+    return getattr(hook, "__name__", "") == "debugpy_breakpointhook"
 
 
 def _opener() -> Callable[[], object]:
     """Return ``breakpoint``, or a substitute if it would open a plain pdb or nothing at all."""
     hook = sys.breakpointhook
     # A Jupyter kernel imports debugpy, whose hook does nothing while no IDE is attached.
-    is_debugpys = getattr(hook, "__name__", "") == "debugpy_breakpointhook"
-    if is_debugpys and not sys.modules["debugpy"].is_client_connected():
+    if _is_debugpys(hook):
         hook = sys.__breakpointhook__
     is_replaced = (
         hook is not sys.__breakpointhook__

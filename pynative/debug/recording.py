@@ -8,6 +8,7 @@ from typing import Any, overload
 from ops.attributes import check_for
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, shown
 from ops.op_def import AnyOp
+from pynative.call_site import debugger_depth
 from pynative.context import Call, Frame, Interceptor, Proceed
 from pynative.debug.calls import RecordedCall, origin_of, recorded, set_origin
 from pynative.debug.cast_summary import CastSummary, summarise_casts
@@ -154,15 +155,19 @@ def _few(items: Sequence[object]) -> str:
 class _RecordingInterceptor(Interceptor):
     """Adds each call that finishes to a recording."""
 
+    follows_values = False
+
     def __init__(self, recording: Recording) -> None:
         self._recording: Recording | None = recording
+        self._debugger_depth = debugger_depth()
 
     def intercepts(self, op: AnyOp) -> bool:
         return op is not READ
 
     def call(self, call: Call, proceed: Proceed) -> Any:
         recording = self._recording
-        if recording is None:  # An asyncio task has outlived the scope.
+        # An asyncio task may outlive the scope, and a debugger may evaluate ops inside it.
+        if recording is None or debugger_depth() > self._debugger_depth:
             return proceed(call)
         if call.op is COPY:
             return _with_origin_of(call.values[0], proceed(call))

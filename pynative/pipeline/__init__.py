@@ -15,6 +15,7 @@ from ops.op_def import AnyOp
 from pynative.backend.executable import Executable
 from pynative.call_site import caller
 from pynative.context import Context, Interceptor, untraced
+from pynative.pipeline.edits import Edits
 from pynative.pipeline.execute import execute
 from pynative.pipeline.implicit_cast import implicit_cast
 from pynative.pipeline.mixed_precision import mixed_precision
@@ -75,7 +76,7 @@ def _run(
     stages: Sequence[Stage],
     interceptors: Sequence[Interceptor],
 ) -> Executable | None:
-    executable = None
+    executable = edits = None
     for stage in stages:
         try:
             executable = stage(info, settings)
@@ -87,7 +88,13 @@ def _run(
         info.stage = stage.__name__
         for interceptor in interceptors:
             if info.stage in interceptor.stages:
+                edits = edits or Edits(info, settings, interceptors)
+                edits.allow()
                 untraced(interceptor.after_stage, info)
+                try:
+                    edits.apply(stages[: stages.index(stage) + 1])
+                except DispatchError as error:
+                    raise attach_run_info(error, info) from error.__cause__
     return executable
 
 

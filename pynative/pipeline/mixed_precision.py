@@ -30,7 +30,7 @@ def _cast_operand(
     if dtype is None or dtype is spec.dtype or not accepts(rule.dtypes, dtype):
         return
     if rule.group != MAIN_GROUP or accepts(op.dtypes, dtype):
-        info.cast(operand, "mixed_precision", dtype, _parameter_label(operand) + reason)
+        info.add_cast(operand, "mixed_precision", dtype, _parameter_label(operand) + reason)
 
 
 def decide(

@@ -73,7 +73,7 @@ def _cast_fill(info: FrontendOpRunInfo, fill: Operand, dtype: Number) -> None:
         is_float_for_ints = dtype.category is Kind.INT and own.category is Kind.FLOAT
         fill.spec = spec_of((), own if is_float_for_ints else dtype)
     elif own is not dtype and (dtype.category is not Kind.INT or holds_every(dtype, own)):
-        info.cast(fill, "signature_cast", dtype, "it takes the dtype of what it fills")
+        info.add_cast(fill, "signature_cast", dtype, "it takes the dtype of what it fills")
 
 
 def _check_takes_float8(info: FrontendOpRunInfo, operand: Operand) -> None:
@@ -163,7 +163,7 @@ def _cast_group(
         if member.spec.weak:
             member.spec = spec_of((), dtype)
         else:
-            info.cast(member, "signature_cast", dtype, reason)
+            info.add_cast(member, "signature_cast", dtype, reason)
     return dtype
 
 

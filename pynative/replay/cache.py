@@ -40,6 +40,8 @@ class PlanCache:
         # A key leaves out the values of an index, and only the library's kernels check them.
         if self.op.indexes and not (self.op.tags.standard_name and info.device is CPU):
             return
+        if not _has_given_attributes(info, values):
+            return
         if self._store(key, executable) and is_shape_generic(info):
             if len(self._generic) >= PLANS_PER_OP:
                 self._generic.clear()
@@ -77,6 +79,18 @@ class PlanCache:
             level = level.setdefault(part, {})
         level[key[-1]] = _for_any_slice(executable) if self.op.indexes else executable
         return True
+
+
+def _has_given_attributes(info: FrontendOpRunInfo, values: Sequence[Any]) -> bool:
+    """False if a static attribute was edited at a debugger's own breakpoint inside a stage."""
+    op = info.op_def
+    for position in op.static_positions:
+        arg, given = op.args[position], values[position]
+        used = info.attrs[arg.name]
+        is_settled_by_stage = given is None and arg.name in ("dtype", "device")
+        if used is not given and not is_settled_by_stage and used != arg.check(arg.name, given):
+            return False
+    return True
 
 
 def _holds_a_list(value: object) -> bool:

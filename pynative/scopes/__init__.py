@@ -19,6 +19,7 @@ from ops.errors import (
     shown,
 )
 from ops.promotion import get_rule_set
+from pynative.call_site import debugger_depth
 from pynative.cast_cache import CastCache
 from pynative.context import Frame, Interceptor, emit, is_intercepted
 from pynative.devices import BACKENDS
@@ -152,12 +153,14 @@ class scope(Scope[None]):
 
 class _Observer(Interceptor):
     stages = frozenset(stage.__name__ for stage in STAGES)
+    follows_values = False
 
     def __init__(self, callback: Callable[[FrontendOpRunInfo], object]) -> None:
-        self._callback = callback
+        self._callback, self._debugger_depth = callback, debugger_depth()
 
     def after_stage(self, info: FrontendOpRunInfo) -> None:
-        self._callback(info)
+        if debugger_depth() <= self._debugger_depth:
+            self._callback(info)
 
 
 class observe(Scope[None]):

@@ -108,7 +108,7 @@ class TorchCall:
         """Record the casts that were made above autograd."""
         for operand in info.operands:
             if cast := self._casts.get(id(operand.value)):
-                info.cast(operand, "mixed_precision", *cast)
+                info.add_cast(operand, "mixed_precision", *cast)
 
     def execute(self, info: FrontendOpRunInfo, settings: Settings) -> None:
         """Pass the call through the interceptors, to torch's kernel."""

@@ -60,3 +60,17 @@ with pn.break_on("sum"):
     commands = ["up", "p mine + 1000", "up", "p 'layer' in dir()", "down 2", "p info.op_name", "c"]
     replies = drive(tmp_path, script, commands).split("(Pdb) ")[1:]
     assert [replies[i] for i in (1, 3, 5)] == ["1000\n", "True\n", "'sum'\n"]
+
+
+def test_ops_at_the_prompt_are_not_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONBREAKPOINT", "")
+    script = """
+import pynative as pn
+x = pn.ones((2, 2))
+with pn.record() as calls, pn.break_on("sum", stage="execute"):
+    breakpoint()
+    y = pn.sum(x)
+print([call.op_name for call in calls], y.item())
+"""
+    commands = ["p x.T, x.real, x.sum()", "c", "info.result = info.result + 1", "c"]
+    assert drive(tmp_path, script, commands).endswith("['sum'] 5.0\n")

@@ -418,3 +418,18 @@ def test_the_command_follows_a_script_that_knows_nothing_of_us(words, code, expe
     result = run_python("-m", "pynative", *words.split(), cwd=tmp_path)
     assert (result.returncode, result.stderr) == (code, "")
     assert expected in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("stage", "edit"),
+    [
+        ("implicit_cast", lambda info: info.cast(info.operands[0], "", pn.float64, "")),
+        ("predict", lambda info: info.attrs.update(alpha=2)),
+        ("execute", lambda info: setattr(info, "result", info.values[0])),
+    ],
+)
+def test_an_edit_of_torchs_call_is_an_error(stage, edit):
+    x = torch.ones(2)
+    editing = pn.observe(lambda info: info.stage == stage and edit(info))
+    with pytest.raises(ValueError, match="PyTorch runs its ops as they were called"), editing:
+        pn.torch.wrap(None, torch.add)(x, x)

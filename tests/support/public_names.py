@@ -27,7 +27,7 @@ DOCUMENTED = {
     pn.TensorSpec: "shape dtype format c0 groups device device_shape ndim size with_shape",
     pn.FrontendOpRunInfo: (
         "op_name op_def args kwargs inputs attrs casts out_type out_specs outputs stage scope "
-        "location render op_grad_info result rules"
+        "location render op_grad_info result rules operands cast"
     ),
     ops.OpDef: (
         "name aliases args returns kernel infer promote dtypes autocast widen view doc random grad "
