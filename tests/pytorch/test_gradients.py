@@ -55,7 +55,8 @@ CASES = [
         lambda x: F.nll_loss(x, torch.tensor(LABELS), x.new_tensor([1, 2, 4])),
         [(4, 3, 2)],
     ),
-    same("clip", (30,), (30,), (30,)),
+    # From 2.14, torch splits the gradient between x and a tensor bound that equals it.
+    *([same("clip", (30,), (30,), (30,))] if torch.__version__ < "2.14" else []),
     same("gelu", (9,), approximate="tanh"),
     same("linear", (2, 3, 4), (5, 4), (5,)),
     same("conv1d", (2, 4, 9), (6, 2, 3), (6,), stride=2, padding=2, dilation=2, groups=2),
