@@ -86,6 +86,7 @@ has_real_gpu = torch.cuda.is_available
 
 # What an exported op is made of.
 CustomOpDef = _find("torch._library.custom_ops:CustomOpDef")
+parse_schema = _find("torch._C:parse_schema")
 below_autograd = _find("torch._C:_AutoDispatchBelowAutograd")
 is_in_torch_func = _find("torch._C:_are_functorch_transforms_active")
 

@@ -1,7 +1,9 @@
 """pn.torch.custom_op in eager mode: values, arguments, gradients and autocast."""
 
+import copy
 import enum
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -199,6 +201,7 @@ def test_outputs_are_contiguous_and_own_their_memory():
 def test_built_in_ops():
     softmax, add_ = export("softmax"), export("assign_add")
     assert_same_with_gradients(lambda x: softmax(x, axis=0), lambda x: x.softmax(0), leaves((2, 3)))
+    close(export("sum")(torch.ones(2, 3), axis=np.int64(1)), torch.full((2,), 3.0))
     x = torch.ones(2)
     assert add_(x, 2) is x
     assert x.tolist() == [3, 3]
@@ -234,7 +237,6 @@ ATTRIBUTES = [
     (Sequence[str], [("a", "b")]),
     (tuple[int, float], [(1, 2.0)]),
     (int | list[int], [1, [1], []]),
-    (dict[str, int], [{"a": 1}]),
     (Any, [1.0, 1, True, None, "a", (1, (2.0, None)), [1, 2]]),
 ]
 
@@ -255,6 +257,25 @@ def test_an_attribute_reaches_the_kernel_and_the_rule(annotation, values):
     assert list(map(repr, seen)) == [repr(each) for each in (values[0], *values) for _ in range(2)]
 
 
+def test_defaults_that_the_schema_cannot_write():
+    def shifted(x: In, by: complex = 0.5, tiny: float = 5e-324, limit: float = math.inf) -> Array:
+        return x + by.real + tiny + 1 / limit
+
+    op, x = define(shifted), torch.zeros(())
+    assert (op(x).item(), op(x, 0j).item()) == (0.5, 0)
+
+
+def test_a_write_may_return_its_target_but_no_other_view_of_it():
+    def double(x: Written, count: int) -> Array:
+        x *= 2
+        return x[:count]
+
+    op, x = define(double, view=True), torch.ones(2)
+    assert op(x, 2) is x
+    with pytest.raises(DefinitionError, match="returned another view of it"):
+        op(x, 1)
+
+
 def test_a_default_may_come_before_a_keyword_only_input():
     def shifted(x: In, by: float = 2.0, floor: In = 0.0, *, mask: In) -> Array:
         return np.maximum(x + by, floor) * mask
@@ -264,7 +285,14 @@ def test_a_default_may_come_before_a_keyword_only_input():
 
 @pytest.mark.parametrize(
     "annotation",
-    [Callable[..., Any], np.random.Generator, slice, list[slice], DType | int, list[DType]],
+    [
+        Callable[..., Any],
+        np.random.Generator,
+        dict[str, int],
+        list[slice],
+        DType | int,
+        list[DType],
+    ],
     ids=str,
 )
 def test_an_attribute_that_torch_cannot_carry_is_refused_at_export(annotation):
@@ -300,6 +328,8 @@ def test_bad_arguments():
         (lambda: wave(x, [1.0]), "y must be a torch tensor or a Python number"),
         (lambda: wave(x, pn.ones(2)), "torch.from_dlpack"),
         (lambda: scale_by(1.0, x), "x must be a torch tensor, not 1.0"),
+        (lambda: scale_by(x[0].expand(2), x), "x is written, but it is expanded"),
+        (lambda: wave(x, x, alpha=leaves(())[0]), "alpha is an attribute, so this tensor"),
         (lambda: negate_all(x), "xs must be a list or tuple"),
         (lambda: wave(x), "the argument y is missing"),
         (lambda: wave(x, torch.ones(3)), "cannot broadcast"),
@@ -321,6 +351,16 @@ def test_each_definition_is_exported_once_under_a_name_of_its_own():
     names = ["one.twin", "two.twin", "one.twin", "one.twin_backward", "1.é"]
     exported = [define(lambda x, *, by=i: x + by, name=name) for i, name in enumerate(names)]
     assert [each(torch.zeros(())).item() for each in exported] == [0, 1, 2, 3, 4]
+
+
+def test_a_module_that_holds_the_op_can_be_copied_and_pickled():
+    module = torch.nn.Module()
+    module.op = wave
+    assert copy.deepcopy(module).op is pickle.loads(pickle.dumps(module)).op is wave
+    old, _ = (define(lambda x: x, name="replaced") for _ in range(2))
+    assert copy.deepcopy(old) is old
+    with pytest.raises(pickle.PicklingError, match="not of the op that is registered"):
+        pickle.dumps(old)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -53,9 +53,10 @@ OPCHECKS = {
     "one output": lambda: (wave, (leaf(3, 2).T.detach().requires_grad_(), leaf(3)), {"alpha": 2.0}),
     "two outputs": lambda: (peak, (leaf(3, 4),)),
     "a written input": lambda: (scale_by, (torch.randn(2, 3), torch.randn(3))),
+    "a write with a gradient": lambda: (scale_by, (torch.randn(2, 3), leaf(3))),
     "bfloat16": lambda: (project, tuple(leaf(3, 3, dtype=torch.bfloat16) for _ in range(2))),
     "sequences": lambda: (negate_all, ([leaf(2), leaf(3)],)),
-    "a view": lambda: (export("sum"), (leaf(2, 3),), {"axis": (0,)}),
+    "a built-in": lambda: (export("sum"), (leaf(2, 3),), {"axis": (0,)}),
 }
 
 
@@ -130,6 +131,19 @@ def test_an_int_that_infer_does_not_read_may_vary_in_one_graph():
     for count, step in [(2, 5), (2, 6), (3, 6)]:
         assert ours(torch.ones(9), count, step)[0] == count
     assert counter.frame_count == 2
+
+
+def test_a_symbolic_number_in_an_attribute_of_no_one_type():
+    reshape = export("reshape")
+    scaled = export(pn.op(lambda x, *, by=1: x * by, name="scaled", infer=broadcast))
+    ours = compiled(lambda x, by: scaled(reshape(x, (len(x), -1)), by=by), dynamic=True)
+    for size, by in [(2, 1.5), (5, 2.5)]:
+        close(ours(torch.ones(size, 3, 4), by), torch.full((size, 12), by))
+
+
+def test_symbolic_trace():
+    x = torch.ones(2)
+    close(torch.fx.symbolic_trace(lambda x: wave(x, x))(x), x.sin())
 
 
 INFERS = {

@@ -79,7 +79,7 @@ class _Gradient(torch.autograd.Function):
 
         # Only what the rules name is saved, so all else may be freed, or written in place.
         names = [arg.name for arg, _ in schema.inputs_in(values)]
-        ctx.needed = [i for i, each in enumerate(inputs) if each.requires_grad]
+        ctx.needed = [i for i, needs in enumerate(ctx.needs_input_grad[4:]) if needs]
         rules = [schema.op.grad_rules.get(names[i]) for i in ctx.needed]
         saves = {name for rule in rules if rule for name in rule.saves}
         saved = [each if name in saves else None for name, each in zip(names, inputs, strict=True)]

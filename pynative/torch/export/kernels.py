@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ops.errors import DispatchTypeError, DispatchValueError, listed, reraise_if_from_signal
+from ops.errors import (
+    DefinitionError,
+    DispatchTypeError,
+    DispatchValueError,
+    listed,
+    reraise_if_from_signal,
+)
 from ops.op_def import AnyOp
 from ops.spec import SYMBOLIC_SIZES, TensorSpec, weak_spec
 from pynative import pipeline
@@ -21,9 +27,10 @@ from pynative.pipeline.mixed_precision import mixed_precision
 from pynative.replay.function import function_of
 from pynative.run_info import FrontendOpRunInfo
 from pynative.settings import AutocastPolicy, Settings
+from pynative.storage import view_of
 from pynative.tensor import Tensor, wrap
 from pynative.torch import private
-from pynative.torch.export.schema import NUMBERS, OpSchema, Values
+from pynative.torch.export.schema import NUMBERS, OpSchema, Values, returns_target
 from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, tensor_over, why_untracked
 from pynative.tree import tree_leaves, tree_map
 
@@ -49,14 +56,30 @@ def run(schema: OpSchema, values: Values) -> Any:
             "than in the forward pass, so the gradient would be wrong.\n"
             "Call the op outside the checkpoint, or pass it the random numbers as an input."
         )
+    for arg, tensor in inputs:
+        if arg.input and arg.input.write and _repeats_elements(tensor):
+            raise DispatchValueError(
+                f"{op.name}: {arg.name} is written, but it is expanded, so that several of its "
+                "elements share one place in memory.\nClone it first."
+            )
     device = device_of(op, [tensor for _, tensor in inputs])
     on_cpu = [tensor.cpu() for _, tensor in inputs]
     arguments = schema.with_inputs(values, as_operands(op, on_cpu, values.get(NUMBERS, ())))
     result = untraced_with(NO_SCOPES, call_op, op, arguments)
+    if returns_target(op) and view_of(result._data) != view_of(arguments[op.inputs[0].name]._data):
+        raise DefinitionError(
+            f"{op.name}: it has written {op.inputs[0].name} and returned another view of it, which "
+            "torch's schema cannot express.\nReturn the written input itself, or None."
+        )
     for (arg, tensor), copy in zip(inputs, on_cpu, strict=True):
         if arg.input and arg.input.write and copy is not tensor:
             tensor.copy_(copy)
     return as_result(schema, (to_torch(each, device) for each in tree_leaves(result, Tensor)))
+
+
+def _repeats_elements(tensor: torch.Tensor) -> bool:
+    strides = tensor.stride() if tensor.layout is torch.strided and tensor.numel() else ()
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=False))
 
 
 def as_result(schema: OpSchema, outputs: Iterable[torch.Tensor]) -> Any:
@@ -184,4 +207,4 @@ def _explain(
 
 def _with_ints(value: Any, convert: Callable[[Any], int]) -> Any:
     """A value with an int in place of each symbolic int."""
-    return tree_map(lambda x: convert(x) if isinstance(x, torch.SymInt) else x, value, dicts=True)
+    return tree_map(lambda x: convert(x) if isinstance(x, torch.SymInt) else x, value)

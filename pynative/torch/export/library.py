@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 import re
 import threading
 import warnings
@@ -14,8 +15,9 @@ from ops.binding import bind
 from ops.errors import DefinitionError, DispatchTypeError, errors_of, shown
 from ops.op_def import AnyOp, OpDef
 from ops.out_type import TENSOR
-from ops.registry import get_op_def
+from ops.registry import get_op_def, in_force
 from pynative.context import current_settings
+from pynative.defining import function
 from pynative.foreign import WAY_TO_TORCH
 from pynative.settings import AutocastPolicy
 from pynative.tensor import Tensor
@@ -118,7 +120,7 @@ class ExportedOp(_ForwardOp):
                 values[arg.name] = None
             else:
                 members = self._members(arg, value)
-                is_number += [not isinstance(each, torch.Tensor) for each in members]
+                is_number += [type(each) in _NUMBER_DTYPES for each in members]
                 tensors = [self._as_tensor(arg, each) for each in members]
                 values[arg.name] = tensors if arg.many else tensors[0]
         if any(is_number):
@@ -127,6 +129,17 @@ class ExportedOp(_ForwardOp):
         if self._returns_target:
             return values[op.inputs[0].name]
         return result if self._container is None else autograd.in_container(self._container, result)
+
+    def __deepcopy__(self, memo: Any) -> "ExportedOp":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module that holds the op pickles the op's function, and loading exports it again."""
+        if in_force(self._op) is not self._op:
+            raise pickle.PicklingError(
+                f"{self._op.name}: this export is not of the op that is registered under that name."
+            )
+        return custom_op, (function(self._op),)
 
     def _members(self, arg: Any, value: Any) -> Any:
         if arg.many and not isinstance(value, (list, tuple)):
@@ -138,7 +151,7 @@ class ExportedOp(_ForwardOp):
 
     def _as_tensor(self, arg: Any, value: Any) -> torch.Tensor:
         """A schema's input must be a tensor, so a number travels as a 0-d tensor."""
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, (torch.Tensor, torch.fx.Proxy)):
             return value
         if type(value) in _NUMBER_DTYPES and not arg.input.write:
             return torch.scalar_tensor(value, dtype=_NUMBER_DTYPES[type(value)], device="cpu")
@@ -158,12 +171,12 @@ def _free_name(op: AnyOp) -> str:
     return next(x for x in names if not any(hasattr(torch.ops.pynative, x + y) for y in suffixes))
 
 
-def _kernel(function: Callable[..., Any], schema: OpSchema, *more: Any) -> Callable[..., Any]:
-    """A kernel for torch's dispatcher, which calls ``function(schema, *more, values)``."""
+def _kernel(body: Callable[..., Any], schema: OpSchema, *more: Any) -> Callable[..., Any]:
+    """A kernel for torch's dispatcher, which calls ``body(schema, *more, values)``."""
 
     @private.never_compiled
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        return function(schema, *more, schema.bind(args, kwargs))
+        return body(schema, *more, schema.bind(args, kwargs))
 
     return kernel
 

@@ -3,7 +3,6 @@
 import enum
 import inspect
 import json
-import math
 import typing
 from collections.abc import Iterable, Sequence
 from types import NoneType, UnionType
@@ -19,6 +18,7 @@ from ops.dtype import Number, as_dtype
 from ops.errors import DefinitionError, DispatchTypeError, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR
+from pynative.torch import private
 from pynative.torch.storages import tensors_in
 from pynative.tree import tree_map
 
@@ -53,11 +53,34 @@ class Argument:
             if value is None or isinstance(value, torch.dtype):
                 return value
             return getattr(torch, (value if isinstance(value, Number) else as_dtype(value)).name)
-        value = _simplified(value) if self.is_converted else value
-        if self.type.startswith(_ANY) and not _is_plain_data(value):
+        return self._encode_data(op_name, value)
+
+    def _encode_data(self, op_name: str, value: Any) -> Any:
+        """Any value but a dtype."""
+        if self.is_converted:
+            if isinstance(value, (tuple, list)):  # Torch cannot type an empty or a mixed list.
+                return tuple([self._encode_data(op_name, each) for each in value])
+            if isinstance(value, enum.Enum):
+                return value.value
+            if isinstance(value, torch.Tensor) and value.requires_grad:
+                raise DispatchTypeError(
+                    f"{op_name}: {self.name} is an attribute, so this tensor would get no gradient."
+                    "\nPass tensor.item(), or make the parameter an input."
+                )
+            value = value.item() if isinstance(value, np.generic) else value
+        if not self.type.startswith(_ANY) or value is None or type(value) is str:
+            return value
+        if type(value) in (tuple, list):
+            return type(value)([self._encode_data(op_name, each) for each in value])
+        if type(value) in (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat):
+            # `Any` cannot hold a symbolic number. The import is here because it loads SymPy.
+            from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+            return guard_scalar(value)
+        if type(value) is not complex:  # Torch would turn a dtype into an int, for example.
             raise DispatchTypeError(
                 f"{op_name}: torch cannot carry {shown(value)} in the attribute {self.name}.\n"
-                "Pass None, a number, a string, or a tuple, list or dict of those."
+                "Pass None, a number, a string, or a tuple or list of those."
             )
         return value
 
@@ -162,7 +185,7 @@ def _attribute(op: AnyOp, arg: Arg) -> Argument:
         raise DefinitionError(
             f"torch cannot carry the attribute {arg.name}, which is "
             f"{inspect.formatannotation(arg.annotation)}.\nAn attribute may be a number, a string, "
-            "an enum, a dtype, or a tuple, list or dict of numbers and strings."
+            "an enum, a dtype, or a tuple or list of numbers and strings."
         )
     if arg.default is None or kind == _ANY:  # Torch parses a default for `Any?`, not for `Any`.
         kind = kind.removesuffix("?") + "?"
@@ -191,11 +214,11 @@ def _type_of(annotation: Any) -> str | None:
         return _common_type(members)
     if isinstance(kind, enum.EnumType):
         return _common_type([type(each.value) for each in kind.__members__.values()])  # type: ignore[var-annotated]
-    if kind in (tuple, list, Sequence, dict):
+    if kind in (tuple, list, Sequence):
         items = {_type_of(each) for each in members if each is not ...}
         if not all(each and _DTYPE not in each for each in items):
             return None
-        is_uniform = kind is not dict and len(items) == 1 and items <= {"bool", "SymInt", "float"}
+        is_uniform = len(items) == 1 and items <= {"bool", "SymInt", "float"}
         return f"{items.pop()}[]" if is_uniform else _ANY
     return _ANY if kind in (Any, object, None, NoneType) else _SIMPLE_TYPES.get(kind)
 
@@ -211,31 +234,13 @@ def _common_type(annotations: Sequence[Any]) -> str | None:
     return f"{kind}{'?' * is_optional}"
 
 
-def _simplified(value: Any) -> Any:
-    """Torch has no enums, and cannot tell the type of a list that is empty or mixed."""
-    if isinstance(value, (tuple, list)):
-        return tuple([_simplified(each) for each in value])
-    if isinstance(value, np.generic):
-        return value.item()
-    return value.value if isinstance(value, enum.Enum) else value
-
-
-def _is_plain_data(value: Any) -> bool:
-    """Whether torch passes a value on as it is. It would turn a dtype into an int, for example."""
-    if type(value) in (tuple, list):
-        return all(_is_plain_data(each) for each in value)
-    if type(value) is dict:
-        return _is_plain_data(list(value.items()))
-    return value is None or type(value) in _SIMPLE_TYPES or isinstance(value, torch.SymInt)
-
-
 def _default_text(argument: Argument) -> str:
-    """Empty if the schema's grammar has no way to write the default."""
+    """Empty if the schema's grammar has no way to write the default, as for inf or a dtype."""
     default = argument.default
-    is_list = argument.type.endswith("[]") and isinstance(default, tuple | list)
-    items = list(default) if is_list else [default]
-    if type(default) is str and default.isascii() and default.isprintable():
-        return f"={json.dumps(default)}"
-    if default is None or all(type(x) in (bool, int, float) and math.isfinite(x) for x in items):
-        return f"={items if is_list else default!r}"
-    return ""
+    default = list(default) if type(default) is tuple else default
+    text = f"={json.dumps(default) if type(default) is str else repr(default)}"
+    try:
+        (parsed,) = private.parse_schema(f"f({argument.type} x{text}) -> ()").arguments
+    except (IndexError, RuntimeError, ValueError):
+        return ""
+    return text if parsed.default_value == default else ""
