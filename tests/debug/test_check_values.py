@@ -44,13 +44,16 @@ def test_low_precision_is_checked_unless_it_is_turned_off():
 
 
 @pytest.mark.parametrize(
-    ("options", "source"),
-    [({}, "float32"), ({"reference": lambda x: x, "low_precision": False}, "the reference")],
+    ("options", "check", "source"),
+    [
+        ({}, "low_precision", "float32"),
+        ({"reference": lambda x: x, "low_precision": False}, "reference", "the reference"),
+    ],
 )
-def test_an_overflow_on_the_way_is_found(options, source):
+def test_an_overflow_on_the_way_is_found(options, check, source):
     assert problems(round_trip, ([2.0, 300.0],), **options) == [
-        f"  sample 1, in float16: the result is inf at [1], where {source} gives 300.0; "
-        "1 of 2 elements differ"
+        f"  [{check}] sample 1, in float16: the result is inf at [1], where {source} gives "
+        "300.0; 1 of 2 elements differ"
     ]
     pn.check_op(wide_round_trip, ([2.0, 300.0],), **options)
 
@@ -114,7 +117,7 @@ def test_a_written_input_is_a_result():
     sample = (pn.ones(1), [300.0])
     for options in ({}, {"reference": np.add, "low_precision": False}):
         (problem,) = problems(nudge, sample, **options)
-        assert "in float16: the result is inf" in problem
+        assert "in float16: the written x is inf" in problem
     assert sample[0].tolist() == [1.0]
 
 
@@ -140,6 +143,20 @@ def test_each_of_several_results_is_compared():
 )
 def test_a_reference_that_does_not_fit_is_a_mismatch(reference, words):
     assert words in problems(wide_round_trip, ([2.0],), reference=reference)[0]
+
+
+def test_tolerances_replace_the_defaults_but_never_tighten_them_for_16_bits():
+    sample, nearly = ([1.0, 100.0],), {"reference": lambda x: x * 1.001}
+    assert problems(round_trip, sample, **nearly)
+    pn.check_op(round_trip, ([1.1, 100.3],), rtol=2e-3, **nearly)
+    pn.check_op(round_trip, sample, atol=0.2, **nearly)
+    assert "at [1]" in problems(round_trip, sample, atol=0.01, **nearly)[0]
+    assert "as given" in problems(round_trip, sample, reference=lambda x: x * 1.00001, rtol=1e-6)[0]
+
+
+def test_a_random_op_must_not_overflow():
+    noisy = pn.op(lambda x: x * x / x, name="noisy", dtypes=pn.Float(), random=True)
+    assert "in float16: the result is inf" in problems(noisy, ([300.0],))[0]
 
 
 def test_bad_options_are_refused():

@@ -1,197 +1,251 @@
-"""``check_op``: tests an op's definition against its own kernel."""
+"""``check_op``: tests an op's definition against its own kernel, with one named check at a time."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
+import attrs
 import numpy as np
 
-from ops.args import MAIN_GROUP
-from ops.casting import Array, cast
-from ops.dtype import DTYPES, Kind, Number, bfloat16
-from ops.errors import DefinitionError, DispatchError, MissingExtraError
+from ops.dtype import DTYPES, Kind, float16
+from ops.errors import DefinitionError, DispatchError
 from ops.op_def import AnyOp
-from ops.spec import TensorSpec
-from pynative import pipeline
-from pynative.context import current_context
-from pynative.debug.check.gradients import gradient_problems
-from pynative.debug.check.values import against_float32, against_reference, arguments
+from pynative.debug.check import gradients, layouts, memory, values
+from pynative.debug.check.blocks import block_problems
+from pynative.debug.check.case import Case, Results, in_double, is_floating
+from pynative.debug.check.comparing import Comparer, Tolerance, default_rtol
+from pynative.debug.check.inference import inference_problems
 from pynative.dispatch import explain
-from pynative.pipeline.predict import predict
 from pynative.replay import function_of
-from pynative.run_info import FrontendOpRunInfo, Operand
-from pynative.tensor import Tensor, wrap
-from pynative.tree import tree_leaves
+from pynative.tensor import Tensor
 
-_CASTS = pipeline.STAGES[: pipeline.STAGES.index(predict)]
-Change = Callable[[Operand, Array], Array]
+CHECKS = (
+    *("dtypes", "shapes", "infer", "reference", "low_precision", "layouts", "aliasing", "blocks"),
+    *("view", "memory", "repeatable", "gradient", "second_derivative"),
+)
+"""The checks that can be skipped. The check "sample", that the samples are usable, cannot."""
+
+_GIVEN, _VARIED = "as given", "with varied values"
 
 
-class Comparisons(NamedTuple):
-    """What the op's values are compared with, from the options of ``pn.check_op``."""
+@attrs.define
+class Checker:
+    """Runs the checks on the samples of one op, and collects the problems."""
 
+    op: AnyOp
     reference: Callable[..., Any] | None
-    low_precision: bool
+    rtol: float | None
+    atol: float | None
+    skipped: Collection[str]
+    _problems: list[str] = attrs.Factory(list)
+    _where: str = ""
+    _covered: dict[tuple[str, str], bool] = attrs.Factory(dict)
+    """For what at least one sample must show: whether one has, by the check and the message."""
 
+    def problems(self, samples: Sequence[tuple[Any, ...]]) -> list[str]:
+        """Describe each way in which the op fails on a sample, or on a variant of a sample."""
+        for number, sample in enumerate(samples, 1):
+            self._where = f"sample {number}"
+            self._check_sample(sample)
+        missing = [key for key, is_covered in self._covered.items() if not is_covered]
+        return self._problems + [f"[{check}] {text}" for check, text in missing]
 
-def check_sample(op: AnyOp, sample: tuple[Any, ...], comparisons: Comparisons) -> Iterator[str]:
-    """Describe each way in which the op fails on a sample or on a variant of it."""
-    has_keywords = bool(sample) and isinstance(sample[-1], dict)
-    args, kwargs = (sample[:-1], sample[-1]) if has_keywords else (sample, {})
-    try:
-        given = explain(op, *args, **kwargs)
-    except Exception as error:
-        yield f"as given: it is rejected: {error}"
-        return
-    for label, change in _variants(given):
-        trial = _Trial(given, change, comparisons, must_run=label == "as given")
-        for problem in trial.problems():
-            yield f"{label}: {' '.join(problem.split())}"
-    if op.grad and not op.tags.prevalidated:
-        yield from (" ".join(each.split()) for each in gradient_problems(given))
-
-
-def _variants(given: FrontendOpRunInfo) -> Iterator[tuple[str, Change]]:
-    yield "as given", lambda operand, array: array
-    for dtype in DTYPES if given.operands else ():
-        if dtype is not bfloat16 or _has_bfloat16():
-            yield f"in {dtype}", _recast(given, dtype)
-    yield "strided", lambda operand, array: _strided(array)
-    yield "0-d", lambda operand, array: np.array(array.flat[0]) if array.size else array
-    yield "empty", lambda operand, array: array[:0] if array.ndim else array
-
-
-def _has_bfloat16() -> bool:
-    try:
-        return bfloat16.dtype is not None
-    except MissingExtraError:
-        return False
-
-
-def _recast(given: FrontendOpRunInfo, dtype: Number) -> Change:
-    """Change the dtype of the main group, or of the first input where there is no such group."""
-    main = [each for each in given.operands if each.input_rule.group == MAIN_GROUP]
-    changed = main or given.operands[:1]
-    return lambda operand, array: cast(array, dtype) if operand in changed else array
-
-
-def _strided(array: Array) -> Array:
-    """Return the same values, stored backwards and with gaps in memory."""
-    room: Any = np.zeros([2 * size for size in array.shape], array.dtype)
-    view: Array = room[(*[slice(None, None, -2)] * array.ndim, ...)]
-    view[...] = array
-    return view
-
-
-class _Trial(NamedTuple):
-    """One sample with one change to its tensors."""
-
-    given: FrontendOpRunInfo
-    change: Change
-    comparisons: Comparisons
-    must_run: bool
-
-    def problems(self) -> Iterator[str]:
-        op = self.given.op_def
-        args, kwargs, _ = self._arguments()
+    def _run(self, check: str, label: str, problems: Iterable[str]) -> bool:
+        """Run a check, which is a generator, unless it is skipped. Return whether it passed."""
+        if check in self.skipped:
+            return True
+        found = []
         try:
-            predicted = explain(op, *args, **kwargs)
-        except DefinitionError as error:
-            yield str(error)
-            return
-        except DispatchError:
-            return  # A definition is free to reject a variant.
+            for problem in problems:
+                found.append(problem)
         except Exception as error:
-            yield f"infer raised {error!r}"
+            found.append(f"it raised {error!r}")
+        self._problems += [
+            f"[{check}] {self._where}, {label}: {' '.join(x.split())}" for x in found
+        ]
+        return not found
+
+    def _require(self, check: str, text: str, is_covered: bool) -> None:
+        if check not in self.skipped:
+            self._covered[check, text] = self._covered.get((check, text), False) or is_covered
+
+    def _check_sample(self, sample: tuple[Any, ...]) -> None:
+        has_keywords = bool(sample) and isinstance(sample[-1], dict)
+        args, kwargs = (sample[:-1], sample[-1]) if has_keywords else (sample, {})
+        try:
+            info = explain(self.op, *args, **kwargs)
+            given = [
+                x.value.numpy() if isinstance(x.value, Tensor) else x.value for x in info.operands
+            ]
+        except Exception as error:
+            self._run("sample", _GIVEN, [f"it is rejected: {error}"])
             return
-        call = function_of(op)
-        first, replay = self._run(call), self._run(call)
-        if isinstance(first, Exception):
-            # A built-in may reject a value, such as an index, that specs do not describe.
-            by_value = isinstance(first, DispatchError) and first.__cause__ is None
-            if self.must_run or not by_value or isinstance(first, DefinitionError):
-                yield f"explain accepts it, but the call raised {first!r}"
+        case = Case(info, function_of(self.op), tuple(given))
+        if not self._run("sample", _GIVEN, _call_problems(case, must_run=True)):
+            return
+        results = case.outcome or {}
+        tolerance = Tolerance(self.rtol, self.atol, default_rtol(case, *results.values()))
+        text = "every result is empty or NaN, so nothing is checked"
+        self._require("sample", text, _has_values(results))
+        # A cast would hand the kernel a copy, in place of the memory that some checks prepare.
+        uncast = case.after_casts()
+        if not (self.op.random or self._run("repeatable", _GIVEN, memory.state_problems(uncast))):
+            return  # Every comparison would repeat this failure.
+
+        self._check_call(_GIVEN, case, tolerance)
+        for check, label, variant in _variants(case):
+            is_skipped = check in self.skipped
+            if not is_skipped and self._run(check, label, _call_problems(variant)):
+                self._check_call(label, variant, tolerance)
+        if self.reference:  # The kernel may reuse what it has computed for the sample.
+            halved = case.with_floats(lambda x: in_double(x) / 2)
+            self._check_reference("with halved values", halved, tolerance)
         else:
-            yield from self._undeclared_effects(*first)
-            yield from self._inference_with_unknowns(predicted)
-            yield from self._wrong_values(predicted)
-        if _fingerprint(first) != _fingerprint(replay):
-            yield "a replay differs from the first call"
+            in_float16 = case if "dtypes" in self.skipped else case.in_dtype(float16)
+            self._run("low_precision", "in float16", values.unexplained_overflows(in_float16))
+        self._check_declarations(uncast, tolerance)
+        self._check_layouts(uncast, tolerance)
+        if self.op.grad and not self.op.tags.prevalidated:
+            self._check_gradients(case, tolerance)
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any], list[Any]]:
-        """Copy the arguments, and list each new tensor with its operand and its initial bytes."""
-        made = []
+    def _check_call(self, label: str, case: Case, tolerance: Tolerance) -> None:
+        """The checks that run on every variant of a sample."""
+        if case.outcome is None:
+            return
+        if self.op.random or self._run("repeatable", label, memory.replay_problems(case)):
+            self._run("memory", label, memory.memory_problems(case.after_casts()))
+            self._check_reference(label, case, tolerance)
+            self._run("low_precision", label, values.against_wider_dtype(case, tolerance))
 
-        def fresh(each: Operand) -> Any:
-            if not isinstance(each.value, Tensor):
-                return each.value
-            tensor = wrap(self.change(each, each.value.numpy().copy()))
-            if (layout := each.given.layout) and tensor.shape == each.given.shape:
-                tensor = wrap(layout.pack(tensor._data), each.given.with_dtype(tensor.dtype))
-            made.append((each, tensor, tensor.numpy().tobytes()))
-            return tensor
+    def _check_reference(self, label: str, case: Case, tolerance: Tolerance) -> None:
+        if self.reference and case.outcome is not None and _suits_reference(case):
+            problems = values.against_reference(case, tolerance, self.reference, label == _GIVEN)
+            self._run("reference", label, problems)
 
-        return (*arguments(self.given, fresh), made)
+    def _check_declarations(self, case: Case, tolerance: Tolerance) -> None:
+        op = self.op
+        self._run("infer", _GIVEN, inference_problems(case))
+        self._run("blocks", _VARIED, block_problems(case, tolerance))
+        if op.view and not (op.writes or op.tags.prevalidated):
+            text = "it has view=True, but no result shares memory with the first input"
+            self._require("view", text, memory.returns_view(case))
 
-    def _run(self, call: Callable[..., Any]) -> tuple[Any, list[Any]] | Exception:
-        args, kwargs, made = self._arguments()
-        try:
-            return call(*args, **kwargs), made
-        except Exception as error:
-            return error
+    def _check_layouts(self, case: Case, tolerance: Tolerance) -> None:
+        distinct = layouts.as_matrices(case).with_distinct_values()
+        comparer = Comparer(distinct, tolerance, "C order", Case.results)
+        self._run("layouts", _VARIED, layouts.layout_problems(comparer, Case.results))
+        comparer = comparer._replace(source="a copy")
+        self._run("aliasing", _VARIED, layouts.aliasing_problems(comparer))
 
-    def _wrong_values(self, call: FrontendOpRunInfo) -> Iterator[str]:
-        reference, low_precision = self.comparisons
-        # A reference is expected to handle only the sample's dtypes, and real floats.
-        is_comparable = all(
-            each.given.dtype is sample.given.dtype or each.given.dtype.category is Kind.FLOAT
-            for each, sample in zip(call.operands, self.given.operands, strict=True)
-        )
-        if reference and is_comparable:
-            yield from against_reference(call, reference, self.must_run)
-        if low_precision:
-            yield from against_float32(call)
+    def _check_gradients(self, given: Case, tolerance: Tolerance) -> None:
+        in_dtypes = [] if "dtypes" in self.skipped else given.in_dtypes(gradients.REAL_FLOATS)
+        cases: dict[object, tuple[str, Case]] = {}
+        for label, variant in [(_GIVEN, given), *in_dtypes]:
+            case = variant.outcome and gradients.with_float_tensors(variant)
+            if case and case.outcome and gradients.differentiable(case):
+                cases.setdefault(tuple(x.dtype for x in case.arrays.values()), (label, case))
+        if not cases:
+            return
+        label, case = next(iter(cases.values()))
+        wide = gradients.widest(case)
+        if not self._run("gradient", label, self._wrong_slopes(wide, tolerance)):
+            return
+        for other_label, other in [*gradients.other_calls(wide), *_broadcast_variants(wide)]:
+            if other.outcome:
+                self._run("gradient", other_label, self._wrong_slopes(other, tolerance, True))
+        for other_label, other in cases.values():
+            if other.widened:
+                problems = gradients.against_wider_gradients(other, tolerance)
+                self._run("low_precision", other_label, problems)
+            elif any(x.dtype != wide.values[i].dtype for i, x in other.arrays.items()):
+                self._run("gradient", other_label, self._wrong_slopes(other, tolerance))
+        if not self.op.random:
+            self._run("gradient", label, gradients.subset_problems(wide, tolerance))
+            self._run("second_derivative", label, gradients.second_order(wide, tolerance))
+            if self._run("repeatable", label, gradients.saved_state_problems(case)):
+                self._run("layouts", _VARIED, _gradient_layouts(case, tolerance))
 
-    def _undeclared_effects(self, result: Any, made: list[Any]) -> Iterator[str]:
-        op, outputs = self.given.op_def, list(tree_leaves(result, Tensor))
-        for operand, tensor, before in made:
-            if not operand.input_rule.write and tensor.numpy().tobytes() != before:
-                yield f"it wrote {operand.name}, which is not marked write"
-            shares = any(np.may_share_memory(out._data, tensor._data) for out in outputs)
-            if shares and not op.view:
-                yield f"its result shares memory with {operand.name}, without view=True"
-
-    def _inference_with_unknowns(self, exact: FrontendOpRunInfo) -> Iterator[str]:
-        """Check that a built-in infers consistent specs when sizes or ranks are unknown."""
-        op, context = exact.op_def, current_context()
-        for known_rank in (True, False) if op.tags.prevalidated and op.infer else ():
-            info = pipeline.begin(op, exact.args, exact.kwargs, context)
-            pipeline.run_without_data(info, context.settings, _CASTS)
-            for each in info.operands:
-                shape = (None,) * len(each.spec.shape or ()) if known_rank else None
-                each.spec = TensorSpec(shape, each.spec.dtype, each.spec.format)
-            what = "sizes" if known_rank else "ranks"
+    def _wrong_slopes(
+        self, case: Case, tolerance: Tolerance, is_variant: bool = False
+    ) -> Iterator[str]:
+        for i in gradients.differentiable(case):
+            name = case.operands[i].name
             try:
-                pipeline.run_without_data(info, context.settings, [predict])
+                problem, is_conclusive = gradients.first_order(case, i, tolerance, not is_variant)
             except Exception as error:
-                yield f"with unknown {what}, infer raised {error!r}"
-                continue
-            if not all(map(_agree, info.out_specs or (), exact.out_specs or ())):
-                yield f"with unknown {what}, infer gives {info.out_specs}, not {exact.out_specs}"
+                # A rule may refuse an attribute's value that no sample has asked for.
+                problem, is_conclusive = None if is_variant else f"raised {error!r}", not is_variant
+            if problem:
+                yield f"the gradient for {name} {problem}"
+            if not is_variant:
+                text = (
+                    f"no sample tests the gradient for {name.partition('[')[0]}, because its "
+                    "finite differences are empty, NaN or lost in rounding"
+                )
+                self._require("gradient", text, is_conclusive)
 
 
-def _agree(loose: TensorSpec, exact: TensorSpec) -> bool:
-    if loose.shape is None or exact.shape is None:
-        return loose.dtype is exact.dtype
-    sizes = zip(loose.shape, exact.shape, strict=False)
-    same_rank = loose.ndim == exact.ndim
-    return (
-        loose.dtype is exact.dtype and same_rank and all(None in (a, b) or a == b for a, b in sizes)
+def _variants(case: Case) -> Iterator[tuple[str, str, Case]]:
+    """The sample in other dtypes and shapes, each with its check and its label."""
+    for label, variant in case.in_dtypes(DTYPES):
+        if any(x.dtype != case.values[i].dtype for i, x in variant.arrays.items()):
+            yield "dtypes", label, variant
+    if case.arrays:
+        yield "shapes", "0-d", case.mapped(lambda x: np.array(x.flat[0]) if x.size else x)
+        yield "shapes", "empty", case.mapped(lambda x: x[:0] if x.ndim else x)
+    for label, variant in _broadcast_variants(case):
+        yield "shapes", label, variant
+
+
+def _broadcast_variants(case: Case) -> Iterator[tuple[str, Case]]:
+    """If the op broadcasts, the sample with one input at a time made smaller."""
+    for i, array in case.arrays.items() if case.broadcasts and len(case.arrays) > 1 else ():
+        if array.size < 2 or case.operands[i].input_rule.write:
+            continue
+        parts = [array[:1]]
+        if array.ndim > 1:
+            parts += [array[0], array[..., :1]] if case.op.elementwise else [array[0]]
+        for part in parts:
+            label = f"with {case.operands[i].name} broadcast from {list(part.shape)}"
+            yield label, case.replaced({i: part})
+
+
+def _call_problems(case: Case, must_run: bool = False) -> Iterator[str]:
+    """Describe a call that ``explain`` accepts and that fails."""
+    try:
+        _ = case.predicted
+    except DefinitionError as error:
+        yield str(error)
+        return
+    except DispatchError:
+        return  # A definition is free to reject a variant.
+    except Exception as error:
+        yield f"infer raised {error!r}"
+        return
+    try:
+        _ = case.outcome or case.results()
+    except Exception as error:
+        # A built-in may reject a value, such as an index, that specs do not describe.
+        by_value = isinstance(error, DispatchError) and error.__cause__ is None
+        if must_run or not by_value or isinstance(error, DefinitionError):
+            yield f"explain accepts it, but the call raised {error!r}"
+
+
+def _gradient_layouts(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    case = layouts.as_matrices(case).with_distinct_values()
+    comparer = gradients.gradient_comparer(case, tolerance, "C order", gradients.gradients_of(case))
+    yield from layouts.layout_problems(comparer, gradients.gradients_of)
+    yield from gradients.output_layout_problems(comparer)
+
+
+def _suits_reference(case: Case) -> bool:
+    """A reference is expected to handle only the sample's dtypes, and real floats."""
+    pairs = zip(case.predicted.operands, case.operands, strict=True)
+    return all(
+        each.given.dtype is given.given.dtype or each.given.dtype.category is Kind.FLOAT
+        for each, given in pairs
     )
 
 
-def _fingerprint(outcome: tuple[Any, list[Any]] | Exception) -> object:
-    """Return the bits of a call's results and of its inputs afterwards, or the call's error."""
-    if isinstance(outcome, Exception):
-        return type(outcome), str(outcome)
-    tensors = tree_leaves(outcome, Tensor)
-    return type(outcome[0]), [(each.spec, each.numpy().tobytes()) for each in tensors]
+def _has_values(results: Results) -> bool:
+    arrays = results.values()
+    return not arrays or any(not np.isnan(x).all() if is_floating(x) else x.size for x in arrays)

@@ -1,101 +1,267 @@
-"""Compares an op's gradient rules with finite differences."""
+"""Checks an op's gradient rules."""
 
-from collections.abc import Iterator
+import itertools
+import typing
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from ops.casting import Array
-from ops.dtype import Kind, complex128, float64
-from ops.errors import DispatchError
-from pynative.debug.check.values import arguments
-from pynative.dispatch import explain, run_op
-from pynative.grad import vjp
-from pynative.run_info import FrontendOpRunInfo, Operand
-from pynative.scopes import autocast
-from pynative.tensor import Tensor
-from pynative.tree import tree_leaves
+from ops.casting import Array, cast
+from ops.dtype import Kind, bfloat16, float16, float32, float64
+from pynative.api import functions
+from pynative.debug.check.case import Case, Results, epsilon, in_double, is_floating, median_size
+from pynative.debug.check.comparing import Comparer, Tolerance
+from pynative.debug.check.finite_differences import (
+    VectorFunction,
+    Verdict,
+    compare_mean_slopes,
+    compare_slopes,
+)
+from pynative.debug.check.memory import same_bits
+from pynative.debug.check.values import FLOAT32_RTOL
+from pynative.grad import grad, vjp
+from pynative.tensor import Tensor, wrap
 
-_STEPS = {True: 1e-6, False: 1e-2}  # Relative steps, keyed by whether the op runs in float64.
-_TOLERANCES = {True: 1e-4, False: 2e-2}
+REAL_FLOATS = [float64, float32, float16, bfloat16]
 
-
-def gradient_problems(given: FrontendOpRunInfo) -> Iterator[str]:
-    """Check the rule of each floating input that has one, along a random direction."""
-    for operand in given.operands:
-        has_rule = given.op_def.grad_rules.get(operand.name.partition("[")[0])
-        if has_rule and _is_floating(operand.value):
-            try:
-                with autocast(None):
-                    problem = _Probe(given, operand).problem()
-            except Exception as error:
-                problem = f"raised {error!r}"
-            if problem:
-                yield f"the gradient for {operand.name} {problem}"
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Weights an output, and so decides the gradient that the rules get, and its layout."""
 
 
-def _is_floating(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype.category >= Kind.FLOAT
+def has_rule(case: Case, position: int) -> bool:
+    """Whether the op has a gradient rule for an operand."""
+    return bool(case.op.grad_rules.get(case.operands[position].name.partition("[")[0]))
 
 
-class _Probe:
-    """One sample, as a function of one of its inputs."""
+def differentiable(case: Case) -> list[int]:
+    """The positions of the float tensors that have a rule."""
+    return [i for i, array in case.arrays.items() if has_rule(case, i) and is_floating(array)]
 
-    def __init__(self, given: FrontendOpRunInfo, operand: Operand) -> None:
-        self._given, self._operand = given, operand
-        self._rng = np.random.default_rng(0)
-        self._is_double = True
-        try:
-            args, kwargs = self._arguments(self._promoted(operand.value))
-            explain(given.op_def, *args, **kwargs)
-        except DispatchError:
-            self._is_double = False
 
-    def _promoted(self, tensor: Tensor) -> Tensor:
-        double = complex128 if tensor.dtype.category is Kind.COMPLEX else float64
-        return tensor.astype(double if self._is_double else tensor.dtype)
+def with_float_tensors(case: Case) -> Case:
+    """The case after its casts, with a 0-d tensor for each Python number that has a rule."""
+    numbers = {
+        i: cast(np.asarray(case.values[i]), operand.spec.dtype)
+        for i, operand in enumerate(case.predicted.operands)
+        if operand.given.weak and has_rule(case, i) and operand.spec.dtype.category >= Kind.FLOAT
+    }
+    return case.after_casts().replaced(numbers)
 
-    def _arguments(self, x: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        def value_for(each: Operand) -> Any:
-            if each is self._operand:
-                return x.copy()  # The op may write to its input.
-            return self._promoted(each.value) if _is_floating(each.value) else each.value
 
-        return arguments(self._given, value_for)
+def widest(case: Case) -> Case:
+    """The same values in the widest dtype in which the op runs."""
+    return widest(case.widened[1]) if case.widened else case
 
-    def _outputs(self, x: Tensor) -> list[Tensor]:
-        op = self._given.op_def
-        args, kwargs = self._arguments(x)
-        result = run_op(op, *args, **kwargs)
-        if op.out_type is None:
-            written = op.args[op.written_positions[0]].name
-            result = op.signature.bind(*args, **kwargs).arguments[written]
-        return list(filter(_is_floating, tree_leaves(result)))
 
-    def _noise_like(self, tensor: Tensor) -> Array:
-        real, imaginary = self._rng.uniform(0.5, 1.5, (2, *tensor.shape))
-        signs = self._rng.choice([-1.0, 1.0], tensor.shape)
-        return np.asarray(
-            signs * (real + 1j * imaginary if tensor.dtype.category is Kind.COMPLEX else real)
+def other_calls(case: Case) -> Iterator[tuple[str, Case]]:
+    """The case with another value for each attribute that the sample leaves at its default."""
+    given = case.op.signature.bind(*case.sample.args, **case.sample.kwargs).arguments
+    for arg in case.op.attributes:
+        for value in (
+            () if arg.name in given else _other_values(arg.name, arg.annotation, arg.default)
+        ):
+            yield f"with {arg.name}={value!r}", attrs.evolve(case, attributes={arg.name: value})
+
+
+def _other_values(name: str, annotation: Any, default: Any) -> list[Any]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return [each for each in typing.get_args(annotation) if each != default]
+    if isinstance(default, bool):
+        return [not default]
+    if name in ("axis", "dim"):
+        return [-1 if default == 0 else 0]
+    is_unset_float = default is None and float in typing.get_args(annotation)
+    return [0.75 * (default or 0.5)] if isinstance(default, float) or is_unset_float else []
+
+
+def _as_function(
+    case: Case, positions: Sequence[int], tensors: Sequence[Any] | None = None
+) -> Callable[..., dict[str, Tensor]]:
+    """The op's float outputs, as a function of some of its inputs."""
+    constants = case.tensors() if tensors is None else tensors
+
+    def outputs(*variables: Tensor) -> dict[str, Tensor]:
+        values = list(constants)
+        for i, variable in zip(positions, variables, strict=True):
+            values[i] = variable
+        for i in case.arrays:
+            values[i] = values[i].copy() if case.operands[i].input_rule.write else values[i]
+        found = case.outputs(values).items()
+        return {name: x for name, x in found if isinstance(x, Tensor) and epsilon(x.dtype)}
+
+    return outputs
+
+
+def _vector_function(
+    case: Case, function: Callable[..., dict[str, Tensor]], inputs: list[Array]
+) -> VectorFunction:
+    dtypes = [case.predicted.operands[i].spec.dtype for i in differentiable(case)]
+    return VectorFunction(function, inputs, max(dtypes, key=epsilon))
+
+
+def first_order(case: Case, position: int, tolerance: Tolerance, is_thorough: bool) -> Verdict:
+    """Compare the rule for one input with finite differences, with the other inputs constant."""
+    f = _vector_function(case, _as_function(case, [position]), [case.values[position]])
+    if case.op.random:
+        return compare_mean_slopes(f, tolerance)
+    return compare_slopes(f, tolerance, is_thorough)
+
+
+def second_order(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    """Compare the derivative of the rules with finite differences of the rules."""
+    positions, weights = differentiable(case), _weights(case)
+
+    def gradients(*tensors: Tensor) -> dict[str, Tensor]:
+        variables, weights = tensors[: len(positions)], tensors[len(positions) :]
+        return _gradients(case, positions, _as_function(case, positions), variables, weights)
+
+    f = _vector_function(case, gradients, [*(case.values[i] for i in positions), *weights])
+    try:
+        f.pullback_at(f.point())(np.ones(f.size))
+    except Exception:  # A second derivative that raises an error misleads nobody.
+        return
+    if problem := compare_slopes(f, tolerance, is_thorough=False).problem:
+        yield (
+            f"the second derivative {problem}. What a rule computes from numpy(), item() or "
+            "stop_gradient is a constant. Use ops, or make the backward kernel an op of its own"
         )
 
-    def problem(self) -> str | None:
-        """Describe a wrong slope, if any. At a kink, any slope between the two sides passes."""
-        x = self._promoted(self._operand.value)
-        outputs, pullback = vjp(self._outputs, x)
-        weights, values = list(map(self._noise_like, outputs)), x.numpy()
-        direction = self._noise_like(x) * np.where(values == 0, 1, np.abs(values))
 
-        def total(step: float) -> float:
-            moved = self._outputs(Tensor(values + step * direction, x.dtype))
-            pairs = zip(weights, moved, strict=True)
-            return sum(float(np.vdot(weight, y.numpy()).real) for weight, y in pairs)
+def _weights(case: Case) -> list[Array]:
+    """A gradient for each float output. They are equal in all dtypes, which hold them exactly."""
+    rng, weights = np.random.default_rng(0), []
+    for output in filter(is_floating, (case.outcome or {}).values()):
+        signs = rng.choice([-1, 1], output.shape)
+        weights.append(np.asarray(signs * rng.integers(32, 96, output.shape) / 64, output.dtype))
+    return weights
 
-        step, middle = _STEPS[self._is_double], total(0)
-        sides = (middle - total(-step)) / step, (total(step) - middle) / step
-        slope = float(np.vdot(pullback(weights)[0].numpy(), direction).real)
-        rounding = 100 * float(np.finfo(values.real.dtype).eps) * abs(middle) / step
-        slack = _TOLERANCES[self._is_double] * max(map(abs, sides)) + rounding
-        if min(sides) - slack <= slope <= max(sides) + slack:
-            return None
-        return f"gives a slope of {slope:.6g}, where finite differences give {sum(sides) / 2:.6g}"
+
+def _gradients(
+    case: Case,
+    positions: Sequence[int],
+    function: Callable[..., dict[str, Tensor]],
+    variables: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    weighted: Loss = functions.multiply,
+) -> dict[str, Tensor]:
+    def loss(*variables: Tensor) -> Tensor:
+        pairs = zip(function(*variables).values(), weights, strict=True)
+        terms = [weighted(output, weight).sum().real.astype(float32) for output, weight in pairs]
+        return sum(terms, functions.zeros(()))
+
+    found = grad(loss, tuple(range(len(variables))))(*variables)
+    names = [f"the gradient for {case.operands[i].name}" for i in positions]
+    return dict(zip(names, found, strict=True))
+
+
+def gradients_of(
+    case: Case,
+    tensors: Sequence[Any] | None = None,
+    positions: Sequence[int] | None = None,
+    weighted: Loss = functions.multiply,
+) -> Results:
+    """The gradients of a fixed weighted sum of the outputs, by default for all the inputs."""
+    tensors, positions = tensors or case.tensors(), positions or differentiable(case)
+    function, variables = _as_function(case, positions, tensors), [tensors[i] for i in positions]
+    weights = list(map(wrap, _weights(case)))
+    found = _gradients(case, positions, function, variables, weights, weighted)
+    return {name: np.array(each) for name, each in found.items()}
+
+
+def gradient_comparer(case: Case, tolerance: Tolerance, source: str, expected: Results) -> Comparer:
+    """Allows for the rounding in a rule such as ``1 - out * out``, whose terms cancel."""
+    outputs = list(filter(is_floating, (case.outcome or {}).values()))
+    typical = {}
+    for i, (name, gradient) in zip(differentiable(case), expected.items(), strict=True):
+        x, size = np.abs(in_double(case.values[i])), np.abs(in_double(gradient))
+        shares = [_largest(y) * min(y.size / max(x.size, 1), 1) for y in outputs]
+        share = max(shares, default=0)
+        # The second bound is on the effect of an error, which is larger for a larger input.
+        overall = _largest(size) / 2 + share / (median_size(x) or 1)
+        typical[name] = np.fmin(overall, (_largest(size * x) / 2 + share) / x)
+    return Comparer(case, tolerance, source, gradients_of, typical=typical)
+
+
+def _largest(array: Array) -> float:
+    sizes = np.abs(in_double(array))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
+def against_wider_gradients(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    """Compare with the same rules, run on the same values in the next wider float dtype."""
+    if case.widened is None:
+        return
+
+    def in_wider_dtype(narrow: Case) -> Results:
+        return gradients_of(narrow.widened[1]) if narrow.widened else {}
+
+    actual = gradients_of(case)
+    if not all(np.isfinite(x).all() for x in (case.outcome or {}).values()):
+        return  # A rule that uses an output which has overflowed cannot be blamed.
+    expected = in_wider_dtype(case)
+    comparer = gradient_comparer(case, tolerance, str(case.widened[0]), expected)
+    comparer = comparer._replace(recompute=in_wider_dtype, least_rtol=FLOAT32_RTOL)
+    yield from comparer.differences(actual, expected)
+
+
+def subset_problems(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    """A gradient must not depend on which of the other inputs need one."""
+    positions, expected = differentiable(case), gradients_of(case)
+    comparer = gradient_comparer(case, tolerance, "a pass for all the inputs", expected)
+    subsets = (itertools.combinations(positions, count) for count in range(1, len(positions)))
+    for subset in itertools.islice(itertools.chain(*subsets), 64):
+        actual = gradients_of(case, positions=subset)
+        for problem in comparer.differences(actual, {name: expected[name] for name in actual}):
+            names = " and ".join(case.operands[i].name for i in subset)
+            yield f"in a pass for {names} alone, {problem}"
+            return
+
+
+_GRADIENT_LAYOUTS: dict[str, Loss] = {
+    "in Fortran order": lambda y, w: y.transpose() * w.transpose().copy(),
+    "reversed": lambda y, w: functions.flip(y) * functions.flip(w).copy(),
+}
+
+
+def output_layout_problems(comparer: Comparer) -> Iterator[str]:
+    """The gradient that a rule gets has the layout that the next op's rule gave it."""
+    case = comparer.case
+    expected = gradients_of(case)
+    trials = [(name, weighted, expected) for name, weighted in _GRADIENT_LAYOUTS.items()]
+    of_sum = gradients_of(case, weighted=lambda y, w: y * functions.ones_like(w))
+    for layout, weighted, wanted in [
+        *trials,
+        ("broadcast, as sum gives it", lambda y, w: y, of_sum),
+    ]:
+        where = f"with the gradient of the result {layout}"
+        try:
+            actual = gradients_of(case, weighted=weighted)
+        except Exception as error:
+            yield f"{where}, it raised {error!r}"
+            return
+        for problem in comparer.differences(actual, wanted):
+            yield f"{where}, {problem}"
+            return
+
+
+def saved_state_problems(case: Case) -> Iterator[str]:
+    """A rule must give the same gradient again after another forward call."""
+    positions = differentiable(case)
+    function = _as_function(case, positions)
+    variables = [wrap(case.values[i].copy()) for i in positions]
+    _, pullback = vjp(lambda *xs: list(function(*xs).values()), *variables)
+
+    def gradients() -> Results:
+        found = pullback(list(map(wrap, _weights(case))))
+        return {str(i): np.array(each) for i, each in enumerate(found)}
+
+    first = gradients()
+    if case.with_floats(np.negative).outcome is None:  # Each of these calls the op.
+        case.with_distinct_values()
+    if not same_bits(first, gradients()):
+        yield (
+            "a gradient changes if the backward pass is repeated after another forward call. "
+            "A rule may use only its parameters, and must not write them"
+        )

@@ -1,149 +1,111 @@
-"""Compares an op's values with a reference, and its 16-bit values with its float32 values."""
+"""Compares an op's values with a reference, and with its own values in a wider dtype."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ops.casting import Array, cast, without_fp_warnings
-from ops.dtype import (
-    FLOATS,
-    HALVES,
-    Kind,
-    Number,
-    bfloat16,
-    complex128,
-    float16,
-    float32,
-    float64,
-    from_numpy,
-    real_part,
-)
+from ops.casting import cast
+from ops.dtype import FLOATS, HALVES, Kind, bfloat16, float16, float32, float64, from_numpy
 from ops.out_type import TENSOR
-from pynative.replay import function_of
-from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
-from pynative.scopes import autocast
-from pynative.tensor import Tensor
+from pynative.debug.check.case import Case, Results, in_double, is_floating, median_size
+from pynative.debug.check.comparing import Comparer, Tolerance, overflows
 
-_TOLERANCES = {bfloat16: 5e-2, float16: 1e-2, float32: 1e-4, float64: 1e-8}
-
-
-def arguments(
-    call: FrontendOpRunInfo, value_for: Callable[[Operand], Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return the call's arguments as given, with ``value_for(operand)`` for each operand."""
-    given = call.op_def.signature.bind(*call.args, **call.kwargs)
-    for arg, value in zip(call.op_def.inputs, map_operands(call.bound, value_for), strict=True):
-        if arg.name in given.arguments:
-            given.arguments[arg.name] = value
-    return given.args, given.kwargs
+FLOAT32_RTOL = 1e-2
+"""For float32 against float64. This looks for a wrong code path, and not for lost digits."""
 
 
 def against_reference(
-    call: FrontendOpRunInfo, reference: Callable[..., Any], must_run: bool
+    case: Case, tolerance: Tolerance, reference: Callable[..., Any], must_run: bool
 ) -> Iterator[str]:
     """Compare with ``reference``, which gets the kernel's inputs with floats in float64."""
-
-    def in_double(each: Operand) -> Any:
-        wide = {Kind.FLOAT: float64, Kind.COMPLEX: complex128}.get(each.spec.dtype.category)
-        return _values_after_casts(call, each, wide or each.spec.dtype)
-
+    exact = _with_rounded_numbers(case).after_casts()
+    values = [in_double(each) if is_floating(each) else each for each in exact.values]
+    args, kwargs = case.arguments(values)
     try:
-        with autocast(None):
-            expected = without_fp_warnings(_results, call, reference, in_double)
+        result = reference(*args, **kwargs)
     except Exception as error:
         if must_run:  # The reference may fail on variants, such as 0-d and empty inputs.
             yield f"the reference raised {error!r}"
         return
-    yield from _differences(call, expected, "the reference")
-
-
-def against_float32(call: FrontendOpRunInfo) -> Iterator[str]:
-    """Compare with the op itself, run on the same values in float32."""
-
-    def in_float32(each: Operand) -> Any:
-        dtype = each.spec.dtype
-        return _values_after_casts(call, each, float32 if dtype in HALVES else dtype)
-
-    if not any(each.spec.dtype in HALVES for each in call.operands):
-        return
-    try:
-        with autocast(None):
-            expected = _results(call, function_of(call.op_def), in_float32)
-    except Exception as error:
-        yield f"in float32, to compare with, the call raised {error!r}"
-        return
-    yield from _differences(call, expected, "float32")
-
-
-def _values_after_casts(call: FrontendOpRunInfo, operand: Operand, dtype: Number) -> Any:
-    value, held = operand.value, operand.spec.dtype
-    if isinstance(value, Tensor):
-        return cast(cast(value.numpy(), held), dtype)
-    if not isinstance(value, float) or held.category is not Kind.FLOAT:
-        return value
-    held = float32 if held in HALVES and call.op_def.widen else held
-    rounded = float(cast(np.asarray(value), held))
-    # A number that the dtype cannot hold stays unrounded, so that the check finds the loss.
-    return rounded if math.isclose(rounded, value, rel_tol=_TOLERANCES[held]) else value
-
-
-def _results(
-    call: FrontendOpRunInfo, function: Callable[..., Any], value_for: Callable[[Operand], Any]
-) -> list[Array]:
-    """Return a function's results for these inputs or, if there are none, the written inputs."""
-    values = {each: value_for(each) for each in call.operands}
-    args, kwargs = arguments(call, values.__getitem__)
-    written = [value for each, value in values.items() if each.input_rule.write]
-    result = function(*args, **kwargs)
-    if isinstance(result, list) and call.out_type is TENSOR:
-        return [np.asarray(result)]
-    if not isinstance(result, list | tuple):
+    is_one_list = isinstance(result, list) and case.predicted.out_type is TENSOR
+    if is_one_list or not isinstance(result, list | tuple):
         result = [] if result is None else [result]
-    return [np.asarray(each) for each in result or written]
+    expected = [np.asarray(each) for each in result or case.written(values).values()]
+    actual = list(case.results().items())
+    if len(expected) == len(actual) - len(case.written(values)) > 0:
+        expected += case.written(values).values()  # It has written them, as the kernel does.
+    comparer = Comparer(case, tolerance, "the reference")
+    yield from comparer.differences(dict(actual), {str(i): x for i, x in enumerate(expected)})
 
 
-def _differences(call: FrontendOpRunInfo, expected: list[Array], source: str) -> Iterator[str]:
-    def copied(each: Operand) -> Any:
-        return each.value.copy() if isinstance(each.value, Tensor) else each.value
-
-    results = _results(call, function_of(call.op_def), copied)
-    if len(results) != len(expected):
-        yield f"it gives {len(results)} results, where {source} gives {len(expected)}"
+def against_wider_dtype(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    """Compare with the op itself, run on the same values in the next wider float dtype."""
+    if case.widened is None:
+        yield from _against_float16(case, tolerance)
         return
-    for number, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
-        name = "the result" if len(results) == 1 else f"result {number}"
-        if actual.shape != wanted.shape:
-            yield f"{name} has shape {actual.shape}, where {source} gives {wanted.shape}"
-        elif (is_wrong := without_fp_warnings(_wrong, actual, wanted, call.operands)).any():
-            first = tuple(np.argwhere(is_wrong)[0].tolist())
+    target = case.widened[0]
+
+    def in_wider_dtype(narrow: Case) -> Results:
+        widened = _with_rounded_numbers(narrow).widened
+        return {} if widened is None else widened[1].outcome or {}
+
+    comparer = Comparer(case, tolerance, str(target), in_wider_dtype, FLOAT32_RTOL)
+    yield from comparer.differences(case.results(), in_wider_dtype(case))
+
+
+def _against_float16(case: Case, tolerance: Tolerance) -> Iterator[str]:
+    """If an op takes only the two 16-bit dtypes, they must agree within float16's range."""
+    given = case.after_casts()
+    positions = [i for i, x in given.arrays.items() if from_numpy(x.dtype) is bfloat16]
+
+    def in_float16(narrow: Case) -> Results:
+        own, other = narrow.results(), narrow.in_dtype(float16, positions).results()
+        for name, result in other.items():
+            if is_floating(result):
+                is_normal = np.isfinite(result) & (abs(result) >= FLOATS[float16].smallest_normal)
+                other[name] = np.where(is_normal, in_double(result), in_double(own[name]))
+        return other
+
+    converted = given.in_dtype(float16, positions)
+    pairs = [(in_double(converted.values[i]), in_double(given.values[i])) for i in positions]
+    fits = all(np.allclose(a, b, atol=1e-6 * median_size(b)) for a, b in pairs)
+    if positions and fits and converted.outcome is not None:
+        comparer = Comparer(given, tolerance, "float16", in_float16)
+        yield from comparer.differences(given.results(), in_float16(given))
+
+
+def unexplained_overflows(case: Case) -> Iterator[str]:
+    """Report inf or NaN from finite float16 inputs, if no wider dtype can confirm that value."""
+    if case.outcome is None:
+        return
+    floats = list(filter(is_floating, case.after_casts().values))
+    has_float16 = any(each.dtype == float16.dtype for each in floats)
+    if not has_float16 or case.widened or not all(np.isfinite(each).all() for each in floats):
+        return
+    confirming = next((each.outcome for _, each in case.in_dtypes([bfloat16])), None) or {}
+    for name, result in case.outcome.items():
+        if not is_floating(result):
+            continue
+        is_wrong = overflows(result)
+        if name in confirming:  # bfloat16 has the range to tell.
+            is_wrong &= ~overflows(cast(confirming[name], float16))
+        if is_wrong.any():
             yield (
-                f"{name} is {actual[first]} at {list(first)}, where {source} gives "
-                f"{wanted[first]}; {is_wrong.sum()} of {actual.size} elements differ"
+                f"{name} has {result[is_wrong][0]!s} for finite inputs, and the op takes no wider "
+                "dtype to compare with. If that value is right, pass reference="
             )
 
 
-def _wrong(actual: Array, wanted: Array, operands: Sequence[Operand]) -> Array:
-    """Return the wrong elements. Floats may be off by ``tolerance * (abs(exact) + typical)``."""
-    dtype = from_numpy(actual.dtype)
-    if dtype.category < Kind.FLOAT or wanted.dtype.kind in "OSU":
-        return np.asarray(actual != wanted)
-    dtypes = [dtype, *(each.spec.dtype for each in operands)]
-    tolerance = max(_TOLERANCES.get(real_part(each), 0) for each in dtypes)
-    got, exact = cast(actual, complex128), cast(wanted, complex128)
-    rounded = cast(cast(wanted, dtype), complex128)  # A result past the dtype's limit is inf.
-    typical = _median_size(exact)
-    # Cap it by the inputs, or a result that is mostly a mask's large fill would hide any error.
-    inputs = [each.value.numpy() for each in operands if isinstance(each.value, Tensor)]
-    typical = min(typical, max(map(_median_size, inputs), default=0) or typical)
-    allowed = tolerance * (np.abs(exact) + typical) + FLOATS[real_part(dtype)].smallest
-    is_close = np.isfinite(exact) & (np.abs(got - exact) <= allowed)
-    is_rounded = (got == rounded) & (np.iscomplexobj(actual) | (exact.imag == 0))
-    return np.asarray(~(is_close | is_rounded | (np.isnan(got) & np.isnan(exact))))
-
-
-def _median_size(values: Array) -> float:
-    sizes = np.abs(cast(values, complex128))
-    finite = sizes[np.isfinite(sizes)]
-    return float(np.median(finite)) if finite.size else 0.0
+def _with_rounded_numbers(case: Case) -> Case:
+    """The case with each Python float as the kernel gets it."""
+    numbers = {}
+    for i, operand in enumerate(case.predicted.operands):
+        value, held = case.values[i], operand.spec.dtype
+        if isinstance(value, float) and held.category is Kind.FLOAT and held is not float64:
+            held = float32 if held in HALVES and case.op.widen else held
+            rounded = float(cast(np.asarray(value), held))
+            # A number that the dtype cannot hold stays unrounded, so that the check finds the loss.
+            numbers[i] = rounded if math.isclose(rounded, value, rel_tol=1e-2) else value
+    return case.replaced(numbers) if numbers else case
