@@ -7,12 +7,14 @@ from typing import Any
 import attrs
 
 from ops.device import Device
-from ops.dtype import Number, float64, holds_every, real_part
+from ops.dtype import Number, complex128, float64, holds_every
 from ops.formats import Format
 from ops.spec import element_count
 from pynative.debug.tables import table
 from pynative.return_types import return_type
-from pynative.run_info import FrontendOpRunInfo, Location
+from pynative.run_info import Cast, FrontendOpRunInfo, Location
+
+RowKey = tuple[Location, str, str, Any, Any]
 
 
 @return_type
@@ -35,9 +37,8 @@ class CastRow:
         source, target = self.source, self.target
         if not isinstance(source, Number) or not isinstance(target, Number):
             return ""
-        was_double, is_double = real_part(source) is float64, real_part(target) is float64
         notes = {
-            "upcast to float64": is_double and not was_double,
+            "upcast to float64": is_upcast_to_float64(source, target),
             "can lose values": not holds_every(target, source),
         }
         return ", ".join(note for note, applies in notes.items() if applies)
@@ -58,16 +59,26 @@ class CastSummary(tuple[CastRow, ...]):
         return table(header, rows) if rows else "No implicit casts."
 
 
+def is_upcast_to_float64(source: object, target: object) -> bool:
+    """Whether a cast goes from a narrower dtype to float64 or complex128."""
+    return target in (float64, complex128) and source not in (float64, complex128)
+
+
+def row_key(call: FrontendOpRunInfo, cast: Cast) -> RowKey:
+    """The fields that the casts of one row share."""
+    return call.location, call.op_name, cast.arg, cast.source, cast.target
+
+
 def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
     """Count the calls' casts, and the bytes that the casts produced."""
-    counts: Counter[tuple[Location, str, str, Any, Any]] = Counter()
+    counts: Counter[RowKey] = Counter()
     made = counts.copy()
     for call in calls:
         specs = {each.name: each.spec for each in call.operands} if call.casts else {}
         for cast in call.casts:
             spec = specs[cast.arg]
             dtype = cast.target if isinstance(cast.target, Number) else spec.dtype
-            key = (call.location, call.op_name, cast.arg, cast.source, cast.target)
+            key = row_key(call, cast)
             counts[key] += 1
             made[key] += (element_count(spec.device_shape) or 0) * dtype.nbits // 8
     return CastSummary(CastRow(*key, counts[key], size) for key, size in made.most_common())

@@ -69,15 +69,20 @@ class Recording(Sequence[RecordedCall]):
         )
 
     def filter(self, op: Any = None, scope: str | None = None) -> "Recording":
-        """The calls of an op, and those in a scope or below it. ``scope`` may hold ``*``."""
+        """The calls of an op, and those in a scope or below it. ``scope`` may hold ``*``.
+
+        If no recorded path starts with ``scope``, it may start further down, as ``"mlp"`` does in
+        ``layers.0.mlp``.
+        """
         with errors_of("filter"):
             name = None if op is None else name_of_op(op)
             _check_scope("scope", scope)
+        scopes = None if scope is None else _matching(scope, {call.scope for call in self._whole})
         return self._part(
             call
             for call in self
             if (name is None or call.op_def.answers_to(name))
-            and (scope is None or match_scope((scope,), call.scope) is not None)
+            and (scopes is None or call.scope in scopes)
         )
 
     def why(self, tensor: Any) -> Why:
@@ -101,8 +106,11 @@ class Recording(Sequence[RecordedCall]):
         from pynative.debug.page import page_html
         from pynative.debug.trace import trace_json
 
-        write = trace_json if checked_suffix(path, ".json", ".html") == ".json" else page_html
-        write_whole(path, write(self, self.dropped_note).encode(errors="backslashreplace"))
+        if checked_suffix(path, ".json", ".html") == ".json":
+            text = trace_json(self, self.dropped_note)
+        else:
+            text = page_html(self, self.dropped_note, self._whole)
+        write_whole(path, text.encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:
         body = self._listing() if len(self) <= _LISTED else self._summary()
@@ -112,7 +120,7 @@ class Recording(Sequence[RecordedCall]):
     def _repr_html_(self) -> str:
         from pynative.debug.page import notebook_html
 
-        return notebook_html(self, self.dropped_note)
+        return notebook_html(self, self.dropped_note, self._whole)
 
     def _listing(self) -> str:
         rows = [
@@ -138,6 +146,19 @@ class Recording(Sequence[RecordedCall]):
         part = Recording(calls)
         part._whole = self._whole
         return part
+
+
+def _matching(pattern: str, scopes: set[str]) -> set[str]:
+    """The scopes that match a pattern from their top, or else those that match it further down."""
+
+    def matches_from(scope: str, depth: int) -> bool:
+        return match_scope((pattern,), scope.split(".", depth)[-1]) is not None
+
+    return {scope for scope in scopes if matches_from(scope, 0)} or {
+        scope
+        for scope in scopes
+        if any(matches_from(scope, depth + 1) for depth in range(scope.count(".")))
+    }
 
 
 def _inputs(call: RecordedCall) -> str:

@@ -1,6 +1,6 @@
 """Traces a tensor back through a recording, to the call that decided its dtype."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import attrs
 
@@ -97,6 +97,22 @@ def trace_back(dtype: Number, last: RecordedCall, by_serial: Mapping[int, Record
         source = steps[source.carriers[0].value]
     promotions = tuple(step for step in later if step.call.casts)
     return Why(dtype, first, None if source is first else source, promotions)
+
+
+def deciding_steps(dtype: Number, calls: Iterable[RecordedCall]) -> dict[int, DtypeStep]:
+    """``trace_back(...).step`` for each call that gives ``dtype`` or casts to it, by serial.
+
+    It takes one pass. A call is left out if the dtype was only passed on to it and by it.
+    """
+    found: dict[int, DtypeStep] = {}
+    for call in calls:
+        made = [spec.dtype for spec in call.out_specs or ()]
+        if dtype in made or any(cast.target is dtype for cast in call.casts):
+            step = _step(dtype, call)
+            steps = [found[each.value] for each in step.carriers if each.value in found]
+            if steps or step.decides:
+                found[call.serial] = min(steps, key=lambda each: each.call.serial, default=step)
+    return found
 
 
 def _step(dtype: Number, call: RecordedCall) -> DtypeStep:

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from helpers import this_line
 
 import ops
 import pynative as pn
@@ -169,7 +170,8 @@ def test_lone_surrogates_are_spelled_out():
 def test_an_empty_recording():
     calls = adds(0)
     assert events(calls, "op") == []
-    assert Parsed(saved(calls, ".html")).data == {"kinds": [], "calls": [], "threads": {}}
+    data = Parsed(saved(calls, ".html")).data
+    assert data == {"kinds": [], "keys": [], "calls": [], "threads": {}}
     assert "0 calls" in calls._repr_html_()
 
 
@@ -203,3 +205,36 @@ def test_in_a_trace_no_op_ends_after_its_scope(tmp_path):
             end = event["ts"] + event["dur"]
         elif event.get("cat") == "op":
             assert event["ts"] + event["dur"] <= end
+
+
+def test_the_summary_names_the_line_where_a_float64_began():
+    x, stray = pn.ones(2), pn.ones(2, dtype=pn.float64)
+    with pn.record() as calls:
+        promoted, first = x + stray, this_line()
+        asked, second = x.astype(pn.float64), this_line()
+        with pn.scope("later"):
+            pn.tanh(promoted) * x
+            asked - x
+            y = pn.maximum(asked * promoted, x)
+        x + pn.ones(2, dtype=pn.int8)
+    name = Path(__file__).name
+    notes = [f"upcast to float64; it began at {name}:{line}" for line in (first, second, first)]
+    assert calls.why(y).location.line == first
+    for source in (saved(calls, ".html"), calls._repr_html_()):
+        shown = [text for text in Parsed(source).texts if text.startswith("upcast")]
+        assert shown == ["upcast to float64; ◆ it began here", *notes]
+    texts = Parsed(saved(calls.filter(scope="later"), ".html")).texts
+    assert [text for text in texts if text.startswith("upcast")] == notes
+    assert [text.partition(": ")[0] for text in texts if text.startswith("float64 began")] == [
+        f"float64 began in add at {name}:{first}",
+        f"float64 began in astype at {name}:{second}",
+    ]
+
+
+def test_the_page_lists_at_most_three_lines_where_a_float64_began():
+    x, stray = pn.ones(2), pn.ones(2, dtype=pn.complex128)
+    with pn.record() as calls:
+        exec("x + stray\n" * 5, {"x": x, "stray": stray})
+    texts = Parsed(saved(calls, ".html")).texts
+    assert sum(text.startswith("float64 began") for text in texts) == 3
+    assert "and on 2 more lines" in texts

@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from helpers import f16, f32, i8, i32, i64, ones, refused, u8
+from scope_patterns import SCOPE_PATTERNS, in_scopes
 
 import pynative as pn
 from pynative.debug.cast_summary import holds_every
@@ -233,3 +234,12 @@ def test_why_stops_at_an_op_whose_dtype_does_not_depend_on_its_input(op, dtype, 
     with pn.record() as calls:
         y = op(pn.zeros(2, dtype=dtype))
     assert calls.why(y).call is calls[-1 if decides else 0]
+
+
+@pytest.mark.parametrize(("pattern", "expected"), SCOPE_PATTERNS.items())
+def test_a_scope_starts_at_the_top_or_else_further_down(pattern, expected):
+    assert [call.scope for call in in_scopes().filter(scope=pattern)] == expected
+
+
+def test_a_part_of_a_recording_reads_a_scope_as_the_whole_does():
+    assert len(in_scopes().filter(scope="model").filter(scope="norm")) == 0

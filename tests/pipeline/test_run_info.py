@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import numpy as np
 import pytest
-from helpers import check, f16, f32, i32, ones, refused, u8
+from helpers import check, f16, f32, i32, ones, refused, this_line, u8
 
 import ops
 import pynative as pn
@@ -26,10 +26,6 @@ def introspective(x, *, depth: int = 0):
         introspective(x, depth=depth - 1)
     INFOS.append(pn.current_run_info())
     return x + 1
-
-
-def this_line():
-    return inspect.currentframe().f_back.f_lineno
 
 
 def test_explain_gives_every_decision():

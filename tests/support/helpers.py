@@ -1,5 +1,6 @@
 """Short ways to make tensors, compare them and read reference data."""
 
+import inspect
 import json
 import sys
 import tracemalloc
@@ -116,3 +117,7 @@ def peak_of(call):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def this_line():
+    return inspect.currentframe().f_back.f_lineno

@@ -7,7 +7,9 @@ function timeText(ns) {
 
 // A flame chart for each thread. A span is [start, end, depth, what], where `what` is a scope's
 // name or a call's index. Returns the function that draws it.
-function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPick }) {
+function timeline(options) {
+  const { canvas, hover, reset, threads, nameOf, labelOf, onPick } = options;
+  const { coloursOf, isSelected, standsOut } = options;
   const LANE = 20;
   const lanes = []; // Each is a heading or a list of spans in order of time.
   let total = 1;
@@ -20,9 +22,15 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
   }
   let [from, to] = [0, total];
   let pressedAt = null;
+  let cursor = { lane: 1, index: 0 }; // The span that the keyboard is on.
   const hint = hover.textContent;
   const pen = canvas.getContext("2d");
   const timeAt = (x) => from + (x / canvas.clientWidth) * (to - from);
+  const isInView = ([start, end]) => end >= from && start <= to;
+  const atCursor = () => lanes[cursor.lane]?.[cursor.index];
+  const describe = (span) => {
+    hover.textContent = span ? `${nameOf(span[3])}, ${timeText(span[1] - span[0])}` : hint;
+  };
 
   function draw() {
     const height = Math.max(lanes.length, 1) * LANE + 4;
@@ -34,6 +42,7 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
     const style = getComputedStyle(canvas);
     const colour = (name) => style.getPropertyValue(`--${name}`);
     const xAt = (time) => ((time - from) / (to - from)) * width;
+    const endsOf = ([start, end]) => [Math.max(xAt(start), 0), Math.min(xAt(end), width)];
     pen.font = colour("mono");
     const letter = pen.measureText("m").width;
     const write = (words, x, lane, ink) => {
@@ -45,19 +54,31 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
         return write(`${spans}, ${timeText(to - from)} from ${timeText(from)}`, 0, lane, "quiet");
       }
       const painted = {}; // Spans can outnumber pixels, so each colour paints a pixel once.
-      for (const [start, end, , what] of spans) {
-        if (end < from || start > to) continue;
-        const [left, right] = [Math.max(xAt(start), 0), Math.min(xAt(end), width)];
-        const fill = fillOf(what);
-        if (right < painted[fill]) continue;
+      const paint = (span, least) => {
+        const [left, right] = endsOf(span);
+        const [fill, ink] = coloursOf(span[3]);
+        if (right < painted[fill]) return;
         painted[fill] = Math.max(right, left + 1);
         pen.fillStyle = colour(fill);
-        pen.fillRect(left, lane * LANE, Math.max(right - left - 1, 1), LANE - 2);
+        pen.fillRect(left, lane * LANE, Math.max(right - left - 1, least), LANE - 2);
         const room = Math.floor((right - left - 8) / letter);
-        const label = labelOf(what);
-        if (room >= Math.min(label.length, 3)) write(label.slice(0, room), left, lane, "ink");
+        const label = labelOf(span[3]);
+        if (room >= Math.min(label.length, 3)) write(label.slice(0, room), left, lane, ink);
+      };
+      // What matters most is painted last and wider, so that no neighbour hides it.
+      const layers = [[], [], []];
+      for (const span of spans.filter(isInView)) {
+        layers[isSelected(span[3]) ? 2 : standsOut(span[3]) ? 1 : 0].push(span);
       }
+      layers.forEach((layer, rank) => layer.forEach((span) => paint(span, 2 ** rank)));
     });
+    if (canvas.matches(":focus-visible") && atCursor() && isInView(atCursor())) {
+      const [left, right] = endsOf(atCursor());
+      for (const [name, lineWidth] of [["page", 4], ["ink", 2]]) {
+        Object.assign(pen, { strokeStyle: colour(name), lineWidth });
+        pen.strokeRect(left, cursor.lane * LANE, Math.max(right - left - 1, 4), LANE - 2);
+      }
+    }
     reset.disabled = from === 0 && to === total;
   }
 
@@ -72,6 +93,56 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
     draw();
   }
 
+  // Show `length` nanoseconds around the cursor.
+  function centre(length) {
+    const [start, end] = atCursor();
+    length = Math.min(Math.max(length, 1000), total);
+    const left = Math.min(Math.max((start + end - length) / 2, 0), total - length);
+    zoom(left, left + length);
+  }
+
+  function moveTo(lane, index) {
+    cursor = { lane, index: Math.min(Math.max(index, 0), lanes[lane].length - 1) };
+    describe(atCursor());
+    if (isInView(atCursor())) draw();
+    else centre(to - from);
+    const panel = canvas.parentElement;
+    const [least, most] = [(lane + 1) * LANE - panel.clientHeight, (lane - 1) * LANE];
+    panel.scrollTop = Math.min(Math.max(panel.scrollTop, least), most);
+  }
+
+  // Go to the next lane up or down, and to its first span that ends after the cursor's starts.
+  function changeLane(step) {
+    const lane = cursor.lane + (typeof lanes[cursor.lane + step] === "string" ? 2 * step : step);
+    if (!lanes[lane]) return;
+    const index = lanes[lane].findIndex(([, end]) => end > Math.max(atCursor()[0], from));
+    moveTo(lane, index < 0 ? Infinity : index);
+  }
+
+  const KEYS = {
+    ArrowLeft: () => moveTo(cursor.lane, cursor.index - 1),
+    ArrowRight: () => moveTo(cursor.lane, cursor.index + 1),
+    ArrowUp: () => changeLane(-1),
+    ArrowDown: () => changeLane(1),
+    Home: () => moveTo(cursor.lane, 0),
+    End: () => moveTo(cursor.lane, Infinity),
+    Enter: () => onPick(atCursor()[3]),
+    " ": () => onPick(atCursor()[3]),
+    "+": () => centre((to - from) / 2),
+    "=": () => centre((to - from) / 2),
+    "-": () => centre((to - from) * 2),
+    0: () => zoom(0, total),
+  };
+  canvas.onkeydown = (event) => {
+    const isBrowsers = event.ctrlKey || event.metaKey || event.altKey;
+    if (isBrowsers || !KEYS[event.key] || !atCursor()) return;
+    event.preventDefault();
+    KEYS[event.key]();
+  };
+  canvas.onfocus = canvas.onblur = () => {
+    describe(canvas.matches(":focus-visible") && atCursor());
+    draw();
+  };
   canvas.onpointerdown = (event) => {
     pressedAt = event.offsetX;
     canvas.setPointerCapture(event.pointerId);
@@ -83,8 +154,7 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
       pen.fillRect(pressedAt, 0, event.offsetX - pressedAt, canvas.clientHeight);
       return;
     }
-    const span = spanAt(event);
-    hover.textContent = span ? `${nameOf(span[3])}, ${timeText(span[1] - span[0])}` : hint;
+    describe(spanAt(event));
   };
   canvas.onpointerup = (event) => {
     if (pressedAt === null) return;
@@ -96,7 +166,7 @@ function timeline({ canvas, hover, reset, threads, nameOf, labelOf, fillOf, onPi
     draw();
   };
   canvas.onpointercancel = () => (pressedAt = null);
-  canvas.onpointerleave = () => (hover.textContent = hint);
+  canvas.onpointerleave = () => describe(null);
   reset.onclick = () => zoom(0, total);
   addEventListener("resize", draw);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
