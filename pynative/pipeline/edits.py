@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 
 from ops.binding import bind
-from ops.casting import check_keeps_imaginary
 from ops.dtype import Number, as_dtype
 from ops.errors import DispatchTypeError, DispatchValueError, errors_of, listed, shown
 from pynative.context import Interceptor
@@ -61,9 +60,8 @@ class Edits:
             self._check_fixed_parts()
             if not any(operand is each for each in info.operands):
                 raise DispatchTypeError(f"cast takes one of info.operands, not {shown(operand)}.")
-            self._refuse(f"cast {operand.name}", _why_not_cast(info, operand))
             dtype = as_dtype(dtype)
-            check_keeps_imaginary(operand.name, operand.spec.dtype, dtype)
+            self._refuse(f"cast {operand.name}", _why_not_cast(info, operand, dtype))
         cast = Cast(stage, operand.name, operand.spec.dtype, dtype, reason)
         _add_cast(info, cast)
         # Promotion comes after every cast by hand, because it fixes the dtype of the result.
@@ -122,14 +120,18 @@ class Edits:
                     _add_cast(info, cast)
 
 
-def _why_not_cast(info: FrontendOpRunInfo, operand: Operand) -> str | None:
+def _why_not_cast(info: FrontendOpRunInfo, operand: Operand, dtype: Number) -> str | None:
     if info.stage in ("predict", "execute"):
         return 'the dtype of the result is decided. Stop at stage="signature_cast" or earlier'
     if operand.input_rule.write or (info.op_def.view and operand is info.bound[0]):
         return "the op writes or views its memory, and a cast makes a copy"
     if operand.given.weak:
         return "a Python number takes its dtype from the tensors. Cast those instead"
-    return "it is an index" if operand.input_rule.reads == "index" else None
+    if operand.input_rule.reads == "index":
+        return "it is an index"
+    if dtype.category < operand.given.dtype.category:  # A gradient would pass through the cast.
+        return f"{dtype} is of a lower kind than {operand.given.dtype}, which needs pn.astype"
+    return None
 
 
 def _add_cast(info: FrontendOpRunInfo, cast: Cast) -> None:

@@ -16,7 +16,7 @@ from ops.op_def import AnyOp
 from ops.tags import Role
 from pynative.backend.executable import RUNNING
 from pynative.backend.writeback import updates_after_write
-from pynative.call_site import caller
+from pynative.call_site import caller, debugger_depth
 from pynative.context import Call, Frame, Interceptor, Proceed, current_settings, untraced_with
 from pynative.debug.torch_objects import torch_autocast_dtype, wrap_if_torch
 from pynative.dispatch import explain
@@ -131,6 +131,7 @@ class Auditor(Scope[None], Tracking):
         self._coverage = Coverage()
         self._is_over = False
         self._outer_call = RUNNING.get()
+        self._debugger_depth = debugger_depth()
         self._has_16_bit_weights = False
         self._arithmetic: str | None = None
         self._gradients = GradientTracker(self.state)
@@ -161,7 +162,9 @@ class Auditor(Scope[None], Tracking):
         return op.tags.role is not Role.REARRANGEMENT  # The shadows are viewed in the same way.
 
     def call(self, call: Call, proceed: Proceed) -> Any:
-        if not self._is_tracking():
+        if debugger_depth() > self._debugger_depth and not call.op.writes:
+            result = proceed(call)  # The program does not use what a debugger looks at.
+        elif not self._is_tracking():
             result = proceed(call)
             if not self._is_over and not call.op.tags.internal:
                 self._note_call_in_kernel(call.info)

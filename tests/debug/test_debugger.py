@@ -74,3 +74,18 @@ print([call.op_name for call in calls], y.item())
 """
     commands = ["p x.T, x.real, x.sum()", "c", "info.result = info.result + 1", "c"]
     assert drive(tmp_path, script, commands).endswith("['sum'] 5.0\n")
+
+
+@pytest.mark.parametrize(("command", "is_harmless"), [("p y, y.T", True), ("x[0] = y[0]", False)])
+def test_an_audit_follows_the_debuggers_writes_alone(command, is_harmless, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONBREAKPOINT", "")
+    script = """
+import pynative as pn
+def unused_overflow():
+    x = pn.full(2, 300.0, dtype=pn.float16)
+    y = x * x
+    breakpoint()
+    return x
+print(pn.audit(unused_overflow).culprit is None)
+"""
+    assert drive(tmp_path, script, [command, "c"]).endswith(f"{is_harmless}\n")
