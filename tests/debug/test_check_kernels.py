@@ -1,6 +1,7 @@
 """check_op reports each kind of wrong kernel or false declaration, and passes right ones."""
 
 import itertools
+import os
 from typing import Annotated, Any
 
 import numpy as np
@@ -168,6 +169,9 @@ def test_a_cache_by_shape_is_found_with_a_reference():
 
 @pytest.mark.parametrize("size", [6, 5000])
 def test_uninitialised_memory(size):
+    if size > 256 and "ASAN_OPTIONS" in os.environ:
+        pytest.skip("AddressSanitizer does not hand freed memory out again")
+
     def kernel(x):
         out = np.empty_like(x)
         np.copyto(out, x, where=x > 0)
