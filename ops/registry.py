@@ -141,6 +141,8 @@ def register(op_def: OpDef[P, R], *, replace: bool = False) -> OpDef[P, R]:
 
 def _is_redefinition(old: AnyOp, new: AnyOp) -> bool:
     """Whether one module-level function was defined again, as by a notebook cell or a reload."""
+    if isinstance(new.kernel, np.ufunc):
+        return old.kernel is new.kernel
     first, second = (
         (getattr(each.kernel, "__module__", None), getattr(each.kernel, "__qualname__", "<>"))
         for each in (old, new)

@@ -53,6 +53,7 @@ def with_defaults(ufunc: np.ufunc, rules: Any) -> Any:
     floats = [each for each in _input_codes(ufunc) if not each <= _INTS]
     widen = rules.get("widen", bool(floats) and "e" not in floats[0])  # "e" is float16.
     return {
+        "doc": f"The ufunc {ufunc.__name__}.",  # Its own text describes options that the op lacks.
         "elementwise": True,
         "promote": "to_float" if any(each.isdisjoint(_INTS) for each in floats) else "same",
         "widen": widen,

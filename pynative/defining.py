@@ -1,7 +1,11 @@
 """From a definition to its function: ``@pn.op``, and ``function`` for the built-ins."""
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+import numpy as np
 
 from ops import registry
 from ops.casting import Array
@@ -103,16 +107,22 @@ def op(kernel: Any = None, /, *, replace: bool = False, **rules: Unpack[Rules]) 
     The options are the fields of ``OpDef``. ``replace=True`` takes over a name that is in use.
     """
     if kernel is None:
-        return lambda kernel: op(kernel, replace=replace, **rules)
+        return functools.partial(op, replace=replace, **rules)
     by_hand = isinstance(kernel, OpDef)
     if by_hand and rules:
         raise DefinitionError(f"{kernel.name}: give {listed(rules, 'and')} to the OpDef itself.")
+    module = getattr(kernel.kernel if by_hand else kernel, "__module__", None) or "__main__"
+    if isinstance(kernel, np.ufunc):  # Two modules that wrap one ufunc each get their own op.
+        module = sys._getframe(1).f_globals.get("__name__", "__main__")
+        name = rules.get("name", kernel.__name__)
+        if isinstance(name, str) and name.isidentifier():
+            rules["name"] = f"{module}.{name}"
     op_def = registry.register(
         kernel if by_hand else registry.read_op(kernel, **rules), replace=replace
     )
     made = function(op_def)
     # With its kernel's module and name, the function pickles as the kernel would have.
-    made.__module__ = getattr(op_def.kernel, "__module__", None) or "__main__"
+    made.__module__ = module
     if not by_hand:
         made.__qualname__ = getattr(kernel, "__qualname__", made.__qualname__)
     return made

@@ -106,6 +106,16 @@ def test_a_ufunc_takes_options_and_names_what_it_lacks():
         define(np.frompyfunc(abs, 1, 1))
 
 
+def test_two_modules_that_wrap_one_ufunc_get_their_own_ops():
+    first, second = ({"__name__": name, "pn": pn, "np": np} for name in ("wraps_a", "wraps_b"))
+    for _ in range(2):  # As when a notebook cell is run again.
+        exec("root = pn.op(np.cbrt, grad={'x': lambda g: 2 * g})", first)
+    exec("root = pn.op(widen=True)(np.cbrt)", second)
+    assert [x["root"].op_def.name for x in (first, second)] == ["wraps_a.cbrt", "wraps_b.cbrt"]
+    assert pn.grad(first["root"])(pn.asarray(8.0)).item() == 2
+    assert "where" not in first["root"].op_def.doc
+
+
 def memory_of(x):
     """What native code sees through the array's pointer."""
     assert x.flags.c_contiguous and x.flags.aligned
