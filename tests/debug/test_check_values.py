@@ -147,6 +147,7 @@ def test_a_reference_that_does_not_fit_is_a_mismatch(reference, words):
 
 def test_tolerances_replace_the_defaults_but_never_tighten_them_for_16_bits():
     sample, nearly = ([1.0, 100.0],), {"reference": lambda x: x * 1.001}
+    nearly["skip"] = "large_values"
     assert problems(round_trip, sample, **nearly)
     pn.check_op(round_trip, ([1.1, 100.3],), rtol=2e-3, **nearly)
     pn.check_op(round_trip, sample, atol=0.2, **nearly)

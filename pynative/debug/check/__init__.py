@@ -6,10 +6,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from ops.dtype import DTYPES, Kind, float16
+from ops.dtype import DTYPES, Kind, float16, float32
 from ops.errors import DefinitionError, DispatchError
 from ops.op_def import AnyOp
-from pynative.debug.check import gradients, layouts, memory, values
+from pynative.debug.check import gradients, layouts, memory, ranges, values
 from pynative.debug.check.blocks import block_problems
 from pynative.debug.check.case import Case, Results, in_double, is_floating
 from pynative.debug.check.comparing import Comparer, Tolerance, default_rtol
@@ -20,11 +20,15 @@ from pynative.tensor import Tensor
 
 CHECKS = (
     *("dtypes", "shapes", "infer", "reference", "low_precision", "layouts", "aliasing", "blocks"),
-    *("view", "memory", "repeatable", "gradient", "second_derivative"),
+    *("view", "memory", "repeatable", "gradient", "second_derivative", "signs", "large_values"),
 )
 """The checks that can be skipped. The check "sample", that the samples are usable, cannot."""
 
 _GIVEN, _VARIED = "as given", "with varied values"
+_ADVICE = {
+    "dtypes": ". If the kernel is not meant for this dtype, leave the dtype out of dtypes=",
+    "shapes": ". If the kernel is not meant for these shapes, raise a ValueError in infer",
+}
 
 
 @attrs.define
@@ -59,9 +63,11 @@ class Checker:
                 found.append(problem)
         except Exception as error:
             found.append(f"it raised {error!r}")
-        self._problems += [
-            f"[{check}] {self._where}, {label}: {' '.join(x.split())}" for x in found
-        ]
+        for problem in found:
+            text = f"[{check}] {self._where}, {label}: {' '.join(problem.split())}"
+            if check in ("signs", "large_values"):
+                text += f'. If the op is not meant for such values, pass skip="{check}"'
+            self._problems.append(text)
         return not found
 
     def _require(self, check: str, text: str, is_covered: bool) -> None:
@@ -80,7 +86,7 @@ class Checker:
             self._run("sample", _GIVEN, [f"it is rejected: {error}"])
             return
         case = Case(info, function_of(self.op), tuple(given))
-        if not self._run("sample", _GIVEN, _call_problems(case, must_run=True)):
+        if not self._run("sample", _GIVEN, _call_problems(case, "sample")):
             return
         results = case.outcome or {}
         tolerance = Tolerance(self.rtol, self.atol, default_rtol(case, *results.values()))
@@ -91,10 +97,11 @@ class Checker:
         if not (self.op.random or self._run("repeatable", _GIVEN, memory.state_problems(uncast))):
             return  # Every comparison would repeat this failure.
 
+        earlier_problems = len(self._problems)
         self._check_call(_GIVEN, case, tolerance)
         for check, label, variant in _variants(case):
             is_skipped = check in self.skipped
-            if not is_skipped and self._run(check, label, _call_problems(variant)):
+            if not is_skipped and self._run(check, label, _call_problems(variant, check)):
                 self._check_call(label, variant, tolerance)
         if self.reference:  # The kernel may reuse what it has computed for the sample.
             halved = case.with_floats(lambda x: in_double(x) / 2)
@@ -104,8 +111,15 @@ class Checker:
             self._run("low_precision", "in float16", values.unexplained_overflows(in_float16))
         self._check_declarations(uncast, tolerance)
         self._check_layouts(uncast, tolerance)
-        if self.op.grad and not self.op.tags.prevalidated:
+        if self._has_rules:
             self._check_gradients(case, tolerance)
+        if len(self._problems) == earlier_problems:  # Otherwise this would repeat a failure.
+            self._check_other_values(uncast, tolerance)
+
+    @property
+    def _has_rules(self) -> bool:
+        """Whether there are rules to check. The built-in rules have tests of their own."""
+        return bool(self.op.grad) and not self.op.tags.prevalidated
 
     def _check_call(self, label: str, case: Case, tolerance: Tolerance) -> None:
         """The checks that run on every variant of a sample."""
@@ -124,10 +138,17 @@ class Checker:
     def _check_declarations(self, case: Case, tolerance: Tolerance) -> None:
         op = self.op
         self._run("infer", _GIVEN, inference_problems(case))
-        self._run("blocks", _VARIED, block_problems(case, tolerance))
+        with_batch = case if op.elementwise else layouts.as_matrices(case)
+        self._run("blocks", _VARIED, block_problems(with_batch, tolerance))
         if op.view and not (op.writes or op.tags.prevalidated):
             text = "it has view=True, but no result shares memory with the first input"
             self._require("view", text, memory.returns_view(case))
+        if not op.writes:
+            return
+        for each in (case, ranges.with_mixed_signs(case) or case):
+            for name, is_changed in memory.changed_inputs(each).items():
+                text = f"no sample changes {name}, which is marked write. Use {name}[...] = value"
+                self._require("memory", text, is_changed)
 
     def _check_layouts(self, case: Case, tolerance: Tolerance) -> None:
         distinct = layouts.as_matrices(case).with_distinct_values()
@@ -135,6 +156,35 @@ class Checker:
         self._run("layouts", _VARIED, layouts.layout_problems(comparer, Case.results))
         comparer = comparer._replace(source="a copy")
         self._run("aliasing", _VARIED, layouts.aliasing_problems(comparer))
+
+    def _check_other_values(self, case: Case, tolerance: Tolerance) -> None:
+        self._run("signs", "with mixed signs", self._sign_problems(case, tolerance))
+        if "low_precision" in self.skipped or "dtypes" in self.skipped:
+            return
+        for label, variant in case.in_dtypes([float32, float16]):
+            problems = self._large_value_problems(variant, ranges.gross_errors_only(tolerance))
+            if not self._run("large_values", f"scaled up to {ranges.LARGE} {label}", problems):
+                return
+
+    def _sign_problems(self, given: Case, tolerance: Tolerance) -> Iterator[str]:
+        case = ranges.with_mixed_signs(given)
+        if case is None:
+            return
+        if "memory" not in self.skipped:
+            yield from memory.memory_problems(case)
+        if self.reference and "reference" not in self.skipped:
+            yield from values.against_reference(case, tolerance, self.reference, must_run=False)
+        if self._has_rules and "gradient" not in self.skipped:
+            yield from self._wrong_slopes(gradients.widest(case), tolerance, is_variant=True)
+
+    def _large_value_problems(self, given: Case, tolerance: Tolerance) -> Iterator[str]:
+        case = ranges.with_large_values(given)
+        if case.outcome is None:
+            return
+        problems = list(values.against_wider_dtype(case, tolerance))
+        yield from problems
+        if not problems and self._has_rules and gradients.differentiable(case):
+            yield from gradients.against_wider_gradients(case, tolerance)
 
     def _check_gradients(self, given: Case, tolerance: Tolerance) -> None:
         in_dtypes = [] if "dtypes" in self.skipped else given.in_dtypes(gradients.REAL_FLOATS)
@@ -149,7 +199,8 @@ class Checker:
         wide = gradients.widest(case)
         if not self._run("gradient", label, self._wrong_slopes(wide, tolerance)):
             return
-        for other_label, other in [*gradients.other_calls(wide), *_broadcast_variants(wide)]:
+        others = gradients.other_calls(wide if wide.op.elementwise else layouts.as_matrices(wide))
+        for other_label, other in [*others, *_broadcast_variants(wide)]:
             if other.outcome:
                 self._run("gradient", other_label, self._wrong_slopes(other, tolerance, True))
         for other_label, other in cases.values():
@@ -191,7 +242,8 @@ def _variants(case: Case) -> Iterator[tuple[str, str, Case]]:
             yield "dtypes", label, variant
     if case.arrays:
         yield "shapes", "0-d", case.mapped(lambda x: np.array(x.flat[0]) if x.size else x)
-        yield "shapes", "empty", case.mapped(lambda x: x[:0] if x.ndim else x)
+        batch = next((x.shape[:1] for x in case.arrays.values() if x.ndim), None)
+        yield "shapes", "empty", case.mapped(lambda x: x[:0] if x.shape[:1] == batch else x)
     for label, variant in _broadcast_variants(case):
         yield "shapes", label, variant
 
@@ -209,8 +261,8 @@ def _broadcast_variants(case: Case) -> Iterator[tuple[str, Case]]:
             yield label, case.replaced({i: part})
 
 
-def _call_problems(case: Case, must_run: bool = False) -> Iterator[str]:
-    """Describe a call that ``explain`` accepts and that fails."""
+def _call_problems(case: Case, check: str) -> Iterator[str]:
+    """Describe a call that the definition accepts and that fails."""
     try:
         _ = case.predicted
     except DefinitionError as error:
@@ -223,11 +275,16 @@ def _call_problems(case: Case, must_run: bool = False) -> Iterator[str]:
         return
     try:
         _ = case.outcome or case.results()
+    except DefinitionError as error:
+        yield str(error)
     except Exception as error:
         # A built-in may reject a value, such as an index, that specs do not describe.
         by_value = isinstance(error, DispatchError) and error.__cause__ is None
-        if must_run or not by_value or isinstance(error, DefinitionError):
-            yield f"explain accepts it, but the call raised {error!r}"
+        # An op that works along an axis cannot be blamed for raising an error on a scalar.
+        has_no_axis = not any(each.ndim for each in case.arrays.values())
+        needs_axis = check == "shapes" and has_no_axis and not case.broadcasts
+        if check == "sample" or not (by_value or needs_axis):
+            yield f"the call raised {error!r}{_ADVICE.get(check, '')}"
 
 
 def _gradient_layouts(case: Case, tolerance: Tolerance) -> Iterator[str]:

@@ -55,6 +55,12 @@ def median_size(array: Array) -> float:
     return float(np.median(finite)) if finite.size else 0.0
 
 
+def largest_size(array: Array) -> float:
+    """The largest magnitude of the finite elements, or 0 if there are none."""
+    sizes = np.abs(in_double(array))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
 def varied(array: Array, rng: np.random.Generator) -> Array:
     """Shrink each float by up to a quarter, and make zeros positive, so that no two are equal."""
     wide, amount = in_double(array), rng.uniform(0, 0.25, array.shape)

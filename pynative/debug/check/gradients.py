@@ -11,7 +11,15 @@ import numpy as np
 from ops.casting import Array, cast
 from ops.dtype import Kind, bfloat16, float16, float32, float64
 from pynative.api import functions
-from pynative.debug.check.case import Case, Results, epsilon, in_double, is_floating, median_size
+from pynative.debug.check.case import (
+    Case,
+    Results,
+    epsilon,
+    in_double,
+    is_floating,
+    largest_size,
+    median_size,
+)
 from pynative.debug.check.comparing import Comparer, Tolerance
 from pynative.debug.check.finite_differences import (
     VectorFunction,
@@ -56,12 +64,14 @@ def widest(case: Case) -> Case:
 
 
 def other_calls(case: Case) -> Iterator[tuple[str, Case]]:
-    """The case with another value for each attribute that the sample leaves at its default."""
+    """The case with other values for its float attributes, and for those left at their default."""
     given = case.op.signature.bind(*case.sample.args, **case.sample.kwargs).arguments
     for arg in case.op.attributes:
-        for value in (
-            () if arg.name in given else _other_values(arg.name, arg.annotation, arg.default)
-        ):
+        own = given.get(arg.name, arg.default)
+        if arg.name in given and not (isinstance(own, float) or arg.annotation is float):
+            continue
+        usual = arg.default if isinstance(arg.default, float) else own
+        for value in _other_values(arg.name, arg.annotation, usual):
             yield f"with {arg.name}={value!r}", attrs.evolve(case, attributes={arg.name: value})
 
 
@@ -72,8 +82,11 @@ def _other_values(name: str, annotation: Any, default: Any) -> list[Any]:
         return [not default]
     if name in ("axis", "dim"):
         return [-1 if default == 0 else 0]
-    is_unset_float = default is None and float in typing.get_args(annotation)
-    return [0.75 * (default or 0.5)] if isinstance(default, float) or is_unset_float else []
+    if not (isinstance(default, float) or float in (annotation, *typing.get_args(annotation))):
+        return []
+    if name.startswith("eps"):  # Beside a sample of ordinary size, a usual epsilon has no effect.
+        return [0.01]
+    return [0.75 * (default or 0.5)] if isinstance(default, int | float | None) else []
 
 
 def _as_function(
@@ -176,17 +189,12 @@ def gradient_comparer(case: Case, tolerance: Tolerance, source: str, expected: R
     typical = {}
     for i, (name, gradient) in zip(differentiable(case), expected.items(), strict=True):
         x, size = np.abs(in_double(case.values[i])), np.abs(in_double(gradient))
-        shares = [_largest(y) * min(y.size / max(x.size, 1), 1) for y in outputs]
+        shares = [largest_size(y) * min(y.size / max(x.size, 1), 1) for y in outputs]
         share = max(shares, default=0)
         # The second bound is on the effect of an error, which is larger for a larger input.
-        overall = _largest(size) / 2 + share / (median_size(x) or 1)
-        typical[name] = np.fmin(overall, (_largest(size * x) / 2 + share) / x)
+        overall = largest_size(size) / 2 + share / (median_size(x) or 1)
+        typical[name] = np.fmin(overall, (largest_size(size * x) / 2 + share) / x)
     return Comparer(case, tolerance, source, gradients_of, typical=typical)
-
-
-def _largest(array: Array) -> float:
-    sizes = np.abs(in_double(array))
-    return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
 def against_wider_gradients(case: Case, tolerance: Tolerance) -> Iterator[str]:

@@ -94,9 +94,11 @@ def _compared(
 
 
 def as_matrices(case: Case) -> Case:
-    """Stack a sample of vectors if the op broadcasts, since a vector cannot be transposed."""
-    arrays = case.arrays.values()
-    if not case.broadcasts or any(each.ndim > 1 for each in arrays):
+    """Stack a sample of vectors if the op takes that, since a vector cannot be transposed."""
+    op, arrays = case.op, case.arrays.values()
+    # A kernel may happen to run on a stack of its weights, which its other options do not expect.
+    is_meant = case.broadcasts or (op.infer and len(arrays) == 1)
+    if any(each.ndim > 1 for each in arrays) or ((op.grad or op.whole_axes) and not is_meant):
         return case
     stacked = case.mapped(lambda x: np.stack([x, x]) if x.ndim else x)
     return case if stacked.outcome is None else stacked

@@ -45,6 +45,17 @@ def memory_problems(case: Case) -> Iterator[str]:
         yield "the kernel keeps the memory of its result, such as a workspace. Return a new array"
 
 
+def changed_inputs(case: Case) -> dict[str, bool]:
+    """For each argument that is marked ``write``, whether the call changes its values."""
+    tensors, changed = case.tensors(), dict[str, bool]()
+    case.call(tensors)
+    for i, array in case.arrays.items():
+        if case.operands[i].input_rule.write:
+            name = case.operands[i].name.partition("[")[0]
+            changed[name] = changed.get(name) or tensors[i].numpy().tobytes() != array.tobytes()
+    return changed
+
+
 def returns_view(case: Case) -> bool:
     """Whether an output shares memory with the first input."""
     tensors = case.tensors()
