@@ -48,11 +48,11 @@ def define(kernel, **options):
 def test_the_schema_comes_from_the_definition():
     schemas = [str(each.overload._schema).partition("(")[2] for each in (wave, peak, project)]
     assert schemas == [
-        "Tensor x, Tensor y, *, float alpha=1.) -> Tensor",
-        "Tensor x) -> (Tensor, Tensor)",
-        "Tensor x, Tensor w, Tensor? bias=None) -> Tensor",
+        "Tensor x, Tensor y, *, float alpha=1., str? _cache_key=None) -> Tensor",
+        "Tensor x, *, str? _cache_key=None) -> (Tensor, Tensor)",
+        "Tensor x, Tensor w, Tensor? bias=None, *, str? _cache_key=None) -> Tensor",
     ]
-    assert [x.is_write for x in scale_by.overload._schema.arguments] == [True, False]
+    assert [x.name for x in scale_by.overload._schema.arguments if x.is_write] == ["x"]
     x, y = leaves(3, 3)
     close(torch.ops.pynative.exported_ops__wave(x, y, alpha=2.0), 2 * x.sin() * y)
 

@@ -7,6 +7,7 @@ import exported_ops
 import numpy as np
 import pytest
 import torch
+from subprocesses import run_python
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -205,3 +206,36 @@ def test_torch_export_keeps_a_dynamic_batch():
     program = torch.export.export(Model(), (torch.ones(2, 3),), dynamic_shapes=batch)
     x = torch.randn(5, 3)
     close(program.module()(x), x.sin() * x)
+
+
+def test_no_cuda_graph_captures_a_numpy_kernel():
+    for op in (
+        torch.ops.pynative.exported_ops__wave,
+        torch.ops.pynative.exported_ops__wave_backward,
+    ):
+        assert torch.Tag.cudagraph_unsafe in op.default.tags
+
+
+PRINTS_GRAPHS = """
+import torch
+from torch._dynamo.backends.common import aot_autograd
+import pynative as pn
+
+op = pn.torch.custom_op("exp")
+
+def show(graph, inputs):
+    print(graph.code)
+    return graph
+
+def backend(graph, inputs):
+    return aot_autograd(fw_compiler=show)(show(graph, inputs), inputs)
+
+torch.compile(lambda x: op(x), backend=backend, fullgraph=True)(torch.ones(2))
+"""
+
+
+def test_no_graph_is_that_of_an_earlier_process(tmp_path):
+    """Torch keys its disk caches by the code of both graphs, and the op may have been edited."""
+    printed = [run_python("-c", PRINTS_GRAPHS, cwd=tmp_path).stdout for _ in range(2)]
+    first, second = (each.split("def forward")[1:] for each in printed)
+    assert [ours == theirs for ours, theirs in zip(first, second, strict=True)] == [False, False]

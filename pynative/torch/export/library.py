@@ -5,6 +5,7 @@ import itertools
 import pickle
 import re
 import threading
+import uuid
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -26,12 +27,20 @@ from pynative.torch.bridge import current_bridge
 from pynative.torch.cuda_marks import is_marked
 from pynative.torch.definitions import EXPORTED_NAMES
 from pynative.torch.export import autograd, kernels
-from pynative.torch.export.schema import NUMBERS, OpSchema, Values, returns_target, schema_of_op
+from pynative.torch.export.schema import (
+    CACHE_KEY,
+    NUMBERS,
+    OpSchema,
+    Values,
+    returns_target,
+    schema_of_op,
+)
 from pynative.torch.storages import OUR_DTYPES
 
 _NAMESPACE = "pynative"
 _WITH_NUMBERS, _BACKWARD = "_with_numbers", "_backward"
 _AUTOCAST_KEYS = {"cpu": private.Key.AutocastCPU, "cuda": private.Key.AutocastCUDA}
+_RUNS_ON_CPU = torch.Tag.cudagraph_unsafe  # A CUDA graph cannot replay a NumPy kernel.
 _NUMBER_DTYPES = {
     bool: torch.bool,
     int: torch.int64,
@@ -62,7 +71,7 @@ class _ForwardOp(private.CustomOpDef):
     """One of torch's ops, with its kernels for real tensors, fake ones, autograd and autocast."""
 
     def __init__(self, name: str, schema: OpSchema, backward: Any) -> None:
-        tags = [torch.Tag.nondeterministic_seeded] if schema.op.random else []
+        tags = [_RUNS_ON_CPU, *([torch.Tag.nondeterministic_seeded] if schema.op.random else [])]
         run = _kernel(kernels.run, schema)
         super().__init__(_NAMESPACE, name, schema.text, run, tags)
         self.overload = overload = getattr(torch.ops.pynative, name).default
@@ -98,6 +107,7 @@ class ExportedOp(_ForwardOp):
         for field, member in vars(OpDef).items():
             if isinstance(member, functools.cached_property):  # The compiler cannot fill these.
                 getattr(op, field)
+        self._cache_key = uuid.uuid4().hex
         self._returns_target = returns_target(op)
         out_type = op.out_type
         self._container = None if out_type is None or out_type is TENSOR else out_type.container
@@ -123,6 +133,8 @@ class ExportedOp(_ForwardOp):
                 is_number += [type(each) in _NUMBER_DTYPES for each in members]
                 tensors = [self._as_tensor(arg, each) for each in members]
                 values[arg.name] = tensors if arg.many else tensors[0]
+        if torch.compiler.is_dynamo_compiling():
+            values[CACHE_KEY] = self._cache_key
         if any(is_number):
             values[NUMBERS] = [i for i, each in enumerate(is_number) if each]
         result = (self._with_numbers if any(is_number) else self).overload(**values)
@@ -187,6 +199,7 @@ def _backward_op(name: str, schema: OpSchema) -> Any:
         _kernel(autograd.run_backward, schema),
         mutates_args=(),
         schema=schema.text,
+        tags=[_RUNS_ON_CPU],
     )
     op.register_fake(_kernel(autograd.run_fake_backward, schema))
     op.register_autograd(functools.partial(autograd.reject_second_derivative, schema.op))

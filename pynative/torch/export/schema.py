@@ -31,6 +31,10 @@ NUMBERS = "_numbers"
 DRAW = "_draw"
 """A hidden argument of a random op: a new tensor, so that no compiler merges two equal calls."""
 
+CACHE_KEY = "_cache_key"
+"""A hidden argument that differs in each process. The disk caches of ``torch.compile`` know an op
+only by its name, so after an edit of the op they would keep its old dtypes and saved tensors."""
+
 _DTYPE, _ANY = "ScalarType", "Any"
 _SIMPLE_TYPES = {bool: "bool", int: "SymInt", float: "float", complex: "complex", str: "str"}
 _NUMBER_TYPES = {"bool", "SymInt", "float", "complex"}
@@ -146,6 +150,7 @@ def schema_of_op(op: AnyOp) -> OpSchema:
     arguments = [_input(arg) if arg.input else _attribute(op, arg) for arg in args]
     if op.random:
         arguments.append(Argument(DRAW, "Tensor?", None))
+    arguments.append(Argument(CACHE_KEY, "str?", None, is_keyword_only=True))
     arguments.sort(key=lambda each: each.is_keyword_only)
     return OpSchema(op, tuple(arguments), _returns(op))
 
