@@ -14,6 +14,7 @@ from pynative.run_info import FrontendOpRunInfo
 
 def stop(info: FrontendOpRunInfo) -> FrontendOpRunInfo:
     """Enter the debugger: VS Code's in the user's frame, and any other in this frame."""
+    pn = sys.modules["pynative"]  # noqa: F841  For the prompt, as in `info.result = pn.ones(2)`.
     if _is_debugpys(sys.breakpointhook) and sys.modules["debugpy"].is_client_connected():
         stop_in_users_frame(info)
     else:

@@ -41,6 +41,17 @@ with pn.break_on(pn.add, stage="execute", when=lambda info: info.outputs[0].item
     assert "(2, 4.0)" in printed
 
 
+def test_the_prompt_has_pn_for_edits(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONBREAKPOINT", "")
+    script = """
+from pynative import break_on, ones
+with break_on("sum", stage="signature_cast"):
+    print("It is", ones(2).sum().dtype)
+"""
+    cast = "info.cast(info.operands[0], 'pdb', pn.float64, 'to try it')"
+    assert "It is float64" in drive(tmp_path, script, [cast, "c"])
+
+
 def test_post_mortem_reaches_the_run_info_of_a_replay(tmp_path):
     script = (
         "import pynative as pn\nx = pn.ones(1, dtype=pn.uint8)\nfor n in (1, 256):\n    x + n\n"
