@@ -153,6 +153,16 @@ def test_the_page_fits_the_window(show, width):
         assert abs(page.locator("#calls th").first.bounding_box()["y"]) <= 1
 
 
+@pytest.mark.parametrize("width", [1280, 480])
+def test_a_call_that_opens_at_the_windows_edge_shows_its_reasons(show, width):
+    page = show(layers(40)[0], width)
+    row = page.locator(".call").nth(60)
+    row.evaluate("row => row.scrollIntoView({ block: 'end' })")
+    row.press("Enter")
+    box = page.locator(".detail").bounding_box()
+    assert box["y"] + box["height"] <= page.viewport_size["height"] + 1
+
+
 def test_an_empty_recording_opens(show):
     page = show(layers()[0][:0])
     page.press("#timeline", "ArrowDown")

@@ -112,6 +112,7 @@ function toggle(row, call) {
     const lines = `${kindOf(call).detail}\n${kindOf(call).path}`.split("\n");
     cell.append(...lines.map((textContent) => element("pre", { textContent })));
     row.after(below);
+    for (const each of [below, row]) each.scrollIntoView({ block: "nearest" });
   }
   row.setAttribute("aria-expanded", opened.has(call));
   drawTimeline();
@@ -123,7 +124,6 @@ function reveal(call) {
   turnTo(position - (position % PAGE));
   const row = byId("rows").rows[position % PAGE];
   toggle(row, call);
-  row.nextSibling.scrollIntoView({ block: "nearest" });
   row.focus();
 }
 
