@@ -67,6 +67,7 @@ def run_chain(seed, make):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_random_chains_of_views_and_writes(kind):
     make, least_share = KINDS[kind]
     gc.freeze()  # A refused write collects garbage, which is slow among all the tests' objects.

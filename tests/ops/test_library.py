@@ -59,6 +59,7 @@ def test_samples_and_builtins_match():
 
 
 @pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.slow
 def test_definition_holds(name):
     pn.check_op(name, *copy.deepcopy(SAMPLES[name]))
 
