@@ -1,4 +1,4 @@
-"""Conversions of float16 and bfloat16, and look-ups by 16 bits. _halves.c is their quick twin.
+"""Conversions of float16 and bfloat16, and look-ups by 16 bits. c/halves.h is their quick twin.
 
 A NaN or an overflow may raise NumPy's warning, so callers silence that.
 """
@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ops.extensions import load_extension
+from ops.extensions import compiled as compiled
 
 Array = NDArray[Any]
-
-compiled = load_extension("ops._halves")
 
 FEW = 256
 """Up to this many elements, NumPy is as quick as the call into C."""

@@ -5,6 +5,7 @@ import pytest
 from helpers import HALVES, numpy_dtype
 
 from ops import halves
+from ops.extensions import is_set
 
 PATTERNS = np.arange(1 << 16, dtype=np.uint16)
 LAYOUTS = {
@@ -25,14 +26,14 @@ def path(request, monkeypatch):
     monkeypatch.setattr(halves, "FEW", 0)
     if request.param == "NumPy":
         monkeypatch.setattr(halves, "compiled", None)
-    elif compiled is None or compiled.use_vectors(request.param == "vector") != (
+    elif compiled is None or compiled.use_avx2(request.param == "vector") != (
         request.param == "vector"
     ):
         pytest.skip("this path is off, or not for this processor")
     with np.errstate(all="ignore"):
         yield
     if compiled is not None:
-        compiled.use_vectors(True)
+        compiled.use_avx2(not is_set("PYNATIVE_NO_AVX2"))
 
 
 def hard_floats(dtype):

@@ -3,19 +3,7 @@
  * Each loop takes contiguous elements at any alignment, and says whether it saw a NaN. What it
  * makes of one is left open, since platforms differ on that: the caller has NumPy redo those. */
 
-#define PY_SSIZE_T_CLEAN
-#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
-#include <Python.h>
-#include <numpy/arrayobject.h>
-#include <stdint.h>
-#include <string.h>
-
-#ifdef Py_GIL_DISABLED
-#error "This module is untried without the GIL. There, NumPy's conversions serve."
-#endif
-
 #define CHUNK 512      /* Elements, of a strided array, that are gathered at once. */
-#define LARGE 16384    /* Elements, from which other threads may run meanwhile. */
 #define PATTERNS 65536 /* Of 16 bits. */
 
 typedef int Loop(const char *source, char *target, npy_intp count, const char *table);
@@ -105,10 +93,9 @@ PLAIN_LOOP(look_up_4, uint16_t, uint32_t, memcpy(&out, table + in * sizeof out, 
 
 /* The vector loops, on eight elements at a time. */
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <cpuid.h>
+#ifdef HAS_AVX2_BUILD
 #include <immintrin.h>
-#define VECTOR static inline __attribute__((target("avx2,f16c")))
+#define VECTOR static inline WITH_AVX2
 
 VECTOR __m256
 load_float32(const char *source)
@@ -190,21 +177,11 @@ VECTOR_LOOP(narrow_bfloat16, load_float32, 4, store_bfloat16, 2)
 VECTOR_LOOP(round_float16, load_float32, 4, store_as_float16, 4)
 VECTOR_LOOP(round_bfloat16, load_float32, 4, store_as_bfloat16, 4)
 #define VECTOR_OF(plain) plain##_vector
-
-static int
-has_vectors(void)
-{
-    unsigned int a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-}
 #else
 #define VECTOR_OF(plain) plain
-#define has_vectors() 0
 #endif
 
 /* Running a loop over arrays of any strides. */
-
-static int uses_vectors;
 
 static inline void
 copy_strided(char *target, npy_intp step, const char *source, npy_intp source_step, npy_intp count,
@@ -237,7 +214,7 @@ run_lane(Loop *loop, char **data, npy_intp *strides, npy_intp count, const npy_i
 
 /* `arrays` are the source and the target, which must not overlap. */
 static PyObject *
-run(Loop *loop, PyArrayObject **arrays, const npy_intp *sizes, const char *table)
+run_conversion(Loop *loop, PyArrayObject **arrays, const npy_intp *sizes, const char *table)
 {
     if (PyArray_ITEMSIZE(arrays[0]) != sizes[0] || PyArray_ITEMSIZE(arrays[1]) != sizes[1])
         return PyErr_Format(PyExc_TypeError, "the items must have %zd and %zd bytes",
@@ -254,12 +231,11 @@ run(Loop *loop, PyArrayObject **arrays, const npy_intp *sizes, const char *table
         char **data = NpyIter_GetDataPtrArray(lanes);
         npy_intp *strides = NpyIter_GetInnerStrideArray(lanes);
         npy_intp *count = NpyIter_GetInnerLoopSizePtr(lanes);
-        PyThreadState *thread = size >= LARGE ? PyEval_SaveThread() : NULL;
+        PyThreadState *thread = release_gil(size);
         do
             has_nan |= run_lane(loop, data, strides, *count, sizes, table);
         while (next(lanes));
-        if (thread)
-            PyEval_RestoreThread(thread);
+        restore_gil(thread);
     }
     return NpyIter_Deallocate(lanes) && next ? PyBool_FromLong(has_nan) : NULL;
 }
@@ -274,7 +250,8 @@ run(Loop *loop, PyArrayObject **arrays, const npy_intp *sizes, const char *table
             return NULL;                                                                           \
         Loop *plain = is_float16 ? name##_float16 : name##_bfloat16;                               \
         Loop *vector = is_float16 ? VECTOR_OF(name##_float16) : VECTOR_OF(name##_bfloat16);        \
-        return run(uses_vectors ? vector : plain, arrays, (npy_intp[]){in_size, out_size}, NULL);  \
+        Loop *loop = uses_avx2 ? vector : plain;                                                   \
+        return run_conversion(loop, arrays, (npy_intp[]){in_size, out_size}, NULL);                \
     }
 
 CONVERSION(widen, 2, 4)
@@ -293,35 +270,13 @@ look_up_arrays(PyObject *Py_UNUSED(module), PyObject *args)
     if (!is_table || (size != 2 && size != 4))
         return PyErr_Format(PyExc_ValueError, "a table has %d items of 2 or 4 bytes", PATTERNS);
     Loop *loop = size == 2 ? look_up_2 : look_up_4;
-    return run(loop, arrays, (npy_intp[]){2, size}, PyArray_BYTES(table));
+    return run_conversion(loop, arrays, (npy_intp[]){2, size}, PyArray_BYTES(table));
 }
 
-static PyObject *
-use_vectors(PyObject *Py_UNUSED(module), PyObject *is_wanted)
-{
-    uses_vectors = is_wanted == Py_True && has_vectors();
-    return PyBool_FromLong(uses_vectors);
-}
-
-static PyModuleDef module_definition = {
-    PyModuleDef_HEAD_INIT,
-    .m_name = "ops._halves",
-    .m_size = -1,
-    .m_methods = (PyMethodDef[]){
-        {"widen", widen_arrays, METH_VARARGS, NULL},
-        {"narrow", narrow_arrays, METH_VARARGS, NULL},
-        {"round", round_arrays, METH_VARARGS, NULL},
-        {"look_up", look_up_arrays, METH_VARARGS, NULL},
-        {"use_vectors", use_vectors, METH_O, NULL},
-        {0},
-    },
+static PyMethodDef halves_functions[] = {
+    {"widen", widen_arrays, METH_VARARGS, NULL},
+    {"narrow", narrow_arrays, METH_VARARGS, NULL},
+    {"round", round_arrays, METH_VARARGS, NULL},
+    {"look_up", look_up_arrays, METH_VARARGS, NULL},
+    {0},
 };
-
-PyMODINIT_FUNC
-PyInit__halves(void)
-{
-    if (PyArray_ImportNumPyAPI() < 0)
-        return NULL;
-    uses_vectors = has_vectors();
-    return PyModule_Create(&module_definition);
-}
