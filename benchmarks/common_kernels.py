@@ -74,20 +74,21 @@ def ratio(calls: tuple[str, str], spaces: list[dict[str, object]], rounds: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[4_000, 256_000, 4_000_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[4_000, 300_000, 4_000_000])
     parser.add_argument("--width", type=int, default=500, help="the length of a row")
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(machine("numpy", "torch"))
     for size in options.sizes:
-        rounds = max(4, 10_000 // math.isqrt(max(size, 256_000)))
+        rounds = max(4, 10_000 // math.isqrt(max(size, 300_000)))
         columns = []
         with threadpool_limits(1), torch.inference_mode():
             for dtype in DTYPES:
                 spaces = namespaces(size, options.width, dtype)
                 ratios = [ratio(calls, spaces, rounds) for calls in KERNELS.values()]
-                columns.append([f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios))])
-        rows = list(zip([*KERNELS, "geometric mean"], *columns, strict=True))
+                summary = statistics.geometric_mean(ratios), max(ratios)
+                columns.append([f"{x:.2f}" for x in (*ratios, *summary)])
+        rows = list(zip([*KERNELS, "geometric mean", "worst"], *columns, strict=True))
         print(f"\n{table([f'{size:,} elements', *DTYPES], rows)}")
 
 
