@@ -66,6 +66,8 @@ def _in_place(
         # The pipeline has decided that the write is allowed. NumPy computes in the wider dtype.
         return compute(x1, x2, out=x1, casting="unsafe")
 
+    if isinstance(compute, np.ufunc):  # The compiled replay calls its inner loop on small arrays.
+        vars(kernel)["in_place_ufunc"] = compute
     kernel.__doc__ = f"Write {op.name}(x1, x2) into x1, and return x1."
     rules: Rules = {"promote": op.promote, "dtypes": op.dtypes, "widen": op.widen}
     rules |= {"elementwise": op.elementwise, "grad": op.grad or {}}

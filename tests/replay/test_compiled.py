@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import math
 import os
 import pydoc
 import sys
@@ -19,7 +20,7 @@ import pynative as pn
 from ops import get_op_def, list_ops
 from pynative.backend.executable import Executable
 from pynative.replay.dispatcher import OpDispatcher
-from pynative.replay.function import OpFunction
+from pynative.replay.function import OpFunction, function_by_name
 
 needs_compiled = pytest.mark.skipif(not pn.accelerated, reason="the accelerator is off")
 ORDINARY_ERRORS = (TypeError, AttributeError, ValueError, LookupError, pn.DispatchError)
@@ -85,6 +86,47 @@ def test_an_inner_loop_gives_the_bits_of_its_ufunc(dtype):
                 assert (found.tobytes(), found.strides) == (expected.tobytes(), expected.strides), (
                     name
                 )
+
+
+BROADCASTS = [
+    *[((2, 3), (3,)), ((5, 7), (5, 1)), ((1, 9), (9,)), ((9,), (1, 1)), ((4, 1), (1, 5))],
+    *[((2, 3, 5), (3, 1)), ((3, 2, 11), (3, 1, 11)), ((2, 1, 3, 2), (2, 1, 1, 1)), ((0, 3), (3,))],
+    *[((16, 64), (64,)), ((17, 64), (64,)), ((2, 128), (2, 1)), ((33,), (33,)), ((), ())],
+]
+
+
+@needs_compiled
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "complex64"])
+def test_an_inner_loop_broadcasts_and_writes_as_its_ufunc_does(dtype):
+    noise = np.random.default_rng(0).integers(256, size=20_000).astype(np.uint8)
+    noise[::3] = 255  # Many of the floats are then NaNs, each with its own bits.
+    values = noise.view(dtype)
+    names = ["add", "subtract", "multiply", "maximum", "less"]
+    names += ["assign_add", "assign_subtract", "assign_multiply"]
+
+    def outcome(call, shapes, starts):
+        memory = values.copy()
+        args = [memory[i:][: math.prod(n)].reshape(n) for i, n in zip(starts, shapes, strict=True)]
+        try:
+            result = call(*map(pn.asarray, args)).numpy()
+        except pn.DispatchError as error:
+            return type(error)
+        return result.tobytes(), result.shape, memory.tobytes()
+
+    for call in (function_by_name(get_op_def(name)) for name in names):
+        for shapes in (*BROADCASTS, *(pair[::-1] for pair in BROADCASTS[:3])):
+            for starts in ((1, 1200), (1, 0)):  # The second pair of operands overlaps.
+                expected = outcome(call.python_replay, shapes, starts)
+                assert outcome(call, shapes, starts) == expected, (call, shapes, starts)
+
+
+def test_a_replay_does_not_write_read_only_memory():
+    x, array = ones(4), np.ones(4, np.float32)
+    x += ones(4)
+    array.flags.writeable = False
+    with pytest.raises(pn.DispatchError, match="read-only"):
+        pn.asarray(array).__iadd__(x)
+    assert array.tolist() == [1] * 4
 
 
 def calls_of_every_kind(x, i, w, index, alpha):

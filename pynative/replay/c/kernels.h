@@ -2,8 +2,55 @@
 
 #define SMALL 8192 /* Elements. Above this, NumPy's own set-up costs little and frees the GIL. */
 
+#define EXPANDED_BYTES 4096 /* An operand that broadcasts is expanded into a buffer of this size, */
+#define EXPANDED_ROWS 256   /* by this many copies at most. NumPy expands small operands too. */
+
+/* The size of an array along an axis of `like`, whose rank may be greater. */
+static npy_intp
+size_along(PyArrayObject *array, PyArrayObject *like, int axis)
+{
+    axis -= PyArray_NDIM(like) - PyArray_NDIM(array);
+    return axis < 0 ? 1 : PyArray_DIM(array, axis);
+}
+
+/* Whether an array broadcasts to the shape of `like`, and any copy that this takes is small. */
+static int
+broadcasts_cheaply(PyArrayObject *array, PyArrayObject *like)
+{
+    int rank = PyArray_NDIM(like);
+    if (PyArray_NDIM(array) > rank)
+        return 0;
+    for (int axis = 0; axis < rank; axis++) {
+        npy_intp own = size_along(array, like, axis);
+        if (own != 1 && own != PyArray_DIM(like, axis))
+            return 0;
+    }
+    npy_intp size = PyArray_SIZE(like), own_size = PyArray_SIZE(array);
+    return own_size == 1 || own_size == size ||
+           (size * PyArray_ITEMSIZE(array) <= EXPANDED_BYTES &&
+            size <= EXPANDED_ROWS * size_along(array, like, rank - 1));
+}
+
+/* Write an array into a buffer, broadcast to the shape of `like`. */
+static void
+expand(PyArrayObject *array, PyArrayObject *like, char *buffer)
+{
+    npy_intp blocks = PyArray_SIZE(array), bytes = PyArray_ITEMSIZE(array);
+    memcpy(buffer, PyArray_BYTES(array), blocks * bytes);
+    for (int axis = PyArray_NDIM(like) - 1; axis >= 0; axis--) {
+        npy_intp size = PyArray_DIM(like, axis);
+        if (size_along(array, like, axis) == size)
+            blocks /= size;
+        else /* Repeat each block, from the last, so that none is overwritten before it is read. */
+            for (npy_intp from = blocks - 1; from >= 0; from--)
+                for (npy_intp to = from * size; to < (from + 1) * size; to++)
+                    memmove(buffer + to * bytes, buffer + from * bytes, bytes);
+        bytes *= size;
+    }
+}
+
 /* The position of a ufunc's inner loop for just these arrays, if one call of it will do. Else -1.
- * That takes small, contiguous arrays of numbers, each 0-d or of the shape of `*like`. */
+ * That takes small, contiguous arrays of numbers, one of which, `*like`, has the result's shape. */
 static int
 find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
 {
@@ -13,17 +60,20 @@ find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
     if (count != arguments->count)
         return -1;
     char types[2];
-    *like = NULL;
     for (int i = 0; i < count; i++) {
         PyArrayObject *array = (PyArrayObject *)arguments->items[i];
         if (!PyArray_CheckExact(array) || !PyArray_ISCARRAY_RO(array) || !PyArray_ISNUMBER(array))
             return -1;
-        if (!*like || PyArray_NDIM(*like) == 0)
-            *like = array;
-        else if (PyArray_NDIM(array) != 0 && !PyArray_SAMESHAPE(array, *like))
-            return -1;
         types[i] = (char)PyArray_TYPE(array);
     }
+    PyArrayObject *first = (PyArrayObject *)arguments->items[0];
+    PyArrayObject *last = (PyArrayObject *)arguments->items[count - 1];
+    if (PyArray_SAMESHAPE(first, last) || broadcasts_cheaply(last, first))
+        *like = first;
+    else if (broadcasts_cheaply(first, last))
+        *like = last;
+    else
+        return -1;
     npy_intp size = PyArray_SIZE(*like);
     if (size == 0 || size > SMALL || (size == 1 && PyArray_NDIM(*like) != 0))
         return -1; /* For one element NumPy chooses other strides, and loops go by strides. */
@@ -35,19 +85,22 @@ find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
     return -1;
 }
 
+/* Fill `result` and return it. This takes the reference to `result`, which may be NULL. */
 static PyObject *
-call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, PyArrayObject *like)
+call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, PyObject *result)
 {
-    int count = ufunc->nin, type = ufunc->types[loop * (count + 1) + count];
-    PyObject *result = PyArray_SimpleNew(PyArray_NDIM(like), PyArray_DIMS(like), type);
     if (!result)
         return NULL;
+    npy_longdouble buffer[EXPANDED_BYTES / sizeof(npy_longdouble)]; /* Aligned for any number. */
     char *data[3];
-    npy_intp strides[3], size = PyArray_SIZE(like);
-    for (int i = 0; i <= count; i++) {
+    npy_intp strides[3], size = PyArray_SIZE((PyArrayObject *)result);
+    for (int i = 0, count = ufunc->nin; i <= count; i++) {
         PyArrayObject *array = (PyArrayObject *)(i < count ? arguments->items[i] : result);
+        npy_intp own_size = PyArray_SIZE(array);
         data[i] = PyArray_BYTES(array);
-        strides[i] = i < count && PyArray_NDIM(array) == 0 ? 0 : PyArray_ITEMSIZE(array);
+        strides[i] = i < count && own_size == 1 ? 0 : PyArray_ITEMSIZE(array);
+        if (own_size != 1 && own_size != size)
+            expand(array, (PyArrayObject *)result, data[i] = (char *)buffer);
     }
     ufunc->functions[loop](data, &size, strides, ufunc->data ? ufunc->data[loop] : NULL);
     if (PyErr_Occurred())
@@ -55,16 +108,51 @@ call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, PyArrayObject
     return result;
 }
 
+/* The ufunc that a kernel of ops/library/in_place.py computes into its first input, or NULL. */
+static PyObject *
+in_place_ufunc(PyObject *kernel)
+{
+    PyObject *names = PyFunction_Check(kernel) ? ((PyFunctionObject *)kernel)->func_dict : NULL;
+    return names ? PyDict_GetItemString(names, "in_place_ufunc") : NULL;
+}
+
+/* Whether an inner loop may write its results of a type straight into its input `x1`. */
+static int
+can_overwrite(PyArrayObject *x1, PyArrayObject *x2, int type)
+{
+    uintptr_t start1 = (uintptr_t)PyArray_BYTES(x1), start2 = (uintptr_t)PyArray_BYTES(x2);
+    int overlap = start1 < start2 + PyArray_NBYTES(x2) && start2 < start1 + PyArray_NBYTES(x1);
+    return !overlap && PyArray_NDIM(x1) && PyArray_ISWRITEABLE(x1) && PyArray_TYPE(x1) == type;
+}
+
+/* The kernel's result, if an inner loop can give it. Else NULL, with no error unless that fails. */
+static PyObject *
+try_inner_loop(PyObject *kernel, Values *arguments)
+{
+    PyObject *in_place = in_place_ufunc(kernel);
+    PyUFuncObject *ufunc = (PyUFuncObject *)(in_place ? in_place : kernel);
+    PyArrayObject *like;
+    int loop = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? find_inner_loop(ufunc, arguments, &like) : -1;
+    if (loop < 0)
+        return NULL;
+    int type = ufunc->types[loop * ufunc->nargs + ufunc->nin];
+    PyObject *x1 = arguments->items[0], *x2 = arguments->items[ufunc->nin - 1], *result = NULL;
+    if (!in_place)
+        result = PyArray_SimpleNew(PyArray_NDIM(like), PyArray_DIMS(like), type);
+    else if (x1 == (PyObject *)like && can_overwrite(like, (PyArrayObject *)x2, type))
+        result = Py_NewRef(x1);
+    return call_inner_loop(ufunc, loop, arguments, result);
+}
+
 /* The last of `arguments` go by the names in `keywords`. */
 static PyObject *
 call_kernel(PyObject *kernel, Values *arguments, PyObject *keywords, int ignores_fp_errors)
 {
     Py_ssize_t named = PyTuple_GET_SIZE(keywords), positional = arguments->count - named;
-    if (Py_IS_TYPE(kernel, &PyUFunc_Type) && named == 0 && ignores_fp_errors) {
-        PyArrayObject *like;
-        int loop = find_inner_loop((PyUFuncObject *)kernel, arguments, &like);
-        if (loop >= 0)
-            return call_inner_loop((PyUFuncObject *)kernel, loop, arguments, like);
+    if (named == 0 && ignores_fp_errors) {
+        PyObject *result = try_inner_loop(kernel, arguments);
+        if (result || PyErr_Occurred())
+            return result;
     }
     for (Py_ssize_t i = 0; i < named; i++)
         if (positional < 0 || !PyUnicode_Check(ITEMS(keywords)[i]))
