@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from ops.dtype import Number
+from ops.op_def import AnyOp
 from ops.spec import TensorSpec
 from pynative.host_arrays import NATIVE, NESTING
 from pynative.run_info import FrontendOpRunInfo, Operand, map_operands
@@ -60,14 +61,12 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
     bound = operands = tuple(copies)
     if info.bound is not info.operands:
         bound = map_operands(info.bound, dict(zip(info.operands, copies, strict=True)).__getitem__)
-    for tensor in () if is_external and info.op_def.view else info.outputs:
-        is_returned = info.op_def.view and tensor is info.operands[0].value
-        if not (is_returned and _was_decided(info, tensor)):
-            set_origin(tensor, info.serial, is_external)
+    viewed = info.operands[0].value if info.op_def.view and info.operands else None
+    note_outputs(info.op_def, info.serial, info.outputs, viewed)
     return RecordedCall(
         op_def=info.op_def,
-        args=tuple(map(_without_data, info.args)),
-        kwargs=_values_without_data(info.kwargs),
+        args=tuple(map(without_data, info.args)),
+        kwargs=values_without_data(info.kwargs),
         scope=info.scope,
         rules=info.rules,
         location=info.location,
@@ -76,7 +75,7 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
         stage=info.stage,
         operands=operands,
         bound=bound,
-        attrs=_values_without_data(info.attrs),
+        attrs=values_without_data(info.attrs),
         casts=info.casts,
         result_dtype=info.result_dtype,
         device=info.device,
@@ -89,16 +88,20 @@ def recorded(info: FrontendOpRunInfo) -> RecordedCall:
     )
 
 
-def _was_decided(info: FrontendOpRunInfo, returned: Tensor) -> bool:
-    """Whether an input that the call returns as its output got its dtype before this call."""
-    return info.op_def.writes or origin_of(returned) is not None
+def note_outputs(op: AnyOp, serial: int, outputs: tuple[Tensor, ...], viewed: Any) -> None:
+    """Mark a call's outputs as made by it, except an input whose dtype was decided before."""
+    is_external = op.tags.external
+    for tensor in () if is_external and op.view else outputs:
+        if tensor is not viewed or not (op.writes or origin_of(tensor) is not None):
+            set_origin(tensor, serial, is_external)
 
 
-def _values_without_data(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: _without_data(value) for name, value in values.items()} if values else values
+def values_without_data(values: dict[str, Any]) -> dict[str, Any]:
+    """``without_data`` for each value."""
+    return {name: without_data(value) for name, value in values.items()} if values else values
 
 
-def _without_data(value: Any, max_items: int = 64) -> Any:
+def without_data(value: Any, max_items: int = 64) -> Any:
     """Replace a tensor or an array by its spec, and other large values by a short description."""
     if isinstance(value, Tensor):
         return value._spec
@@ -107,9 +110,9 @@ def _without_data(value: Any, max_items: int = 64) -> Any:
     if isinstance(value, NESTING):
         if len(value) > max_items:
             return f"<{type(value).__name__} of {len(value)}>"
-        return tuple([_without_data(each, max_items // (len(value) + 1)) for each in value])
+        return tuple([without_data(each, max_items // (len(value) + 1)) for each in value])
     if isinstance(value, slice):
-        return slice(*map(_without_data, (value.start, value.stop, value.step)))
+        return slice(*map(without_data, (value.start, value.stop, value.step)))
     if isinstance(value, np.ndarray) and value.dtype in NATIVE:
         return wrap(value).spec
     return f"<{type(value).__name__}>"

@@ -12,6 +12,7 @@ from pynative.call_site import debugger_depth
 from pynative.context import Call, Frame, Interceptor, Proceed
 from pynative.debug.calls import RecordedCall, origin_of, recorded, set_origin
 from pynative.debug.cast_summary import CastSummary, summarise_casts
+from pynative.debug.repeats import Repeat, key_of, run_repeat
 from pynative.debug.tables import counted, table
 from pynative.debug.torch_objects import as_pynative
 from pynative.debug.why import Why, trace_back
@@ -29,7 +30,7 @@ class Recording(Sequence[RecordedCall]):
     """Finished run-infos, in order. Specs stand where the tensors were, so it holds no data."""
 
     def __init__(self, calls: Iterable[RecordedCall] = (), limit: int | None = None) -> None:
-        self._calls = list(calls)
+        self._calls: list[RecordedCall | Repeat] = list(calls)
         self._limit = limit
         self._dropped: Counter[str] = Counter()
         self._whole = self  # What it was filtered from.
@@ -39,13 +40,22 @@ class Recording(Sequence[RecordedCall]):
     @overload
     def __getitem__(self, index: slice) -> "Recording": ...
     def __getitem__(self, index: int | slice) -> Any:
-        return self._part(self._calls[index]) if isinstance(index, slice) else self._calls[index]
+        positions = range(len(self._calls))[index]
+        if isinstance(positions, range):
+            return self._part(map(self._built, positions))
+        return self._built(positions)
 
     def __len__(self) -> int:
         return len(self._calls)
 
     def __iter__(self) -> Iterator[RecordedCall]:
-        return iter(self._calls)
+        return map(self._built, range(len(self._calls)))
+
+    def _built(self, position: int) -> RecordedCall:
+        call = self._calls[position]
+        if isinstance(call, Repeat):
+            call = self._calls[position] = call.build()
+        return call
 
     @property
     def _is_full(self) -> bool:
@@ -181,6 +191,7 @@ class _RecordingInterceptor(Interceptor):
     def __init__(self, recording: Recording) -> None:
         self._recording: Recording | None = recording
         self._debugger_depth = debugger_depth()
+        self._by_key: dict[object, RecordedCall] = {}
 
     def intercepts(self, op: AnyOp) -> bool:
         return op is not READ
@@ -192,16 +203,30 @@ class _RecordingInterceptor(Interceptor):
             return proceed(call)
         if call.op is COPY:
             return _with_origin_of(call.values[0], proceed(call))
-        info = None if recording._is_full else call.info  # Its clock starts before the kernel.
-        result = proceed(call)
-        if info is None or recording._is_full:
+        result, record = (proceed(call), None) if recording._is_full else self._run(call, proceed)
+        if record is None or recording._is_full:
             recording._dropped[call.op.name] += 1
         else:
-            recording._calls.append(recorded(info))
+            recording._calls.append(record)
         return result
+
+    def _run(self, call: Call, proceed: Proceed) -> tuple[Any, RecordedCall | Repeat]:
+        # Two recordings must give a call the same serial, which they get from its one run-info.
+        key = key_of(call) if len(_open) == 1 else None
+        if (earlier := self._by_key.get(key)) is not None:
+            return run_repeat(call, proceed, earlier)
+        info = call.info  # Its clock starts before the kernel.
+        result, record = proceed(call), recorded(info)
+        if key is not None:
+            self._by_key[key] = record
+        return result, record
 
     def close(self) -> None:
         self._recording = None
+        _open.discard(self)
+
+
+_open: set[_RecordingInterceptor] = set()
 
 
 def _with_origin_of(source: Any, copy: Tensor) -> Tensor:
@@ -223,4 +248,5 @@ class Recorder(Scope[Recording]):
         frame.interceptor = interceptor = _RecordingInterceptor(recording)
         frame.is_process_wide = self._all_threads
         frame.cleanups.append(interceptor.close)
+        _open.add(interceptor)
         return recording

@@ -24,7 +24,7 @@ from pynative.pipeline.signature_cast import signature_cast
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.settings import Settings
 
-_serials = itertools.count()
+new_serial = itertools.count().__next__
 
 Stage = Callable[[FrontendOpRunInfo, Settings], Executable | None]
 
@@ -46,7 +46,7 @@ def begin(
     where: Location | None = None,
 ) -> FrontendOpRunInfo:
     """The run-info of a call, before any stage."""
-    where, serial, now = where or caller(), next(_serials), perf_counter_ns()
+    where, serial, now = where or caller(), new_serial(), perf_counter_ns()
     scope, rules = context.settings.scope, context.settings.rules.name
     info = FrontendOpRunInfo(op, args, kwargs, scope, rules, where, serial, now)
     if context.forward_call and (forward := context.forward_call()):

@@ -69,13 +69,14 @@ def _values_of(info: FrontendOpRunInfo) -> Sequence[Any]:
 def note_result(info: FrontendOpRunInfo, result: Any) -> None:
     """Fill in the part of a run-info that ``execute`` is responsible for."""
     info.result, info.stage = result, "execute"
-    info.outputs = () if info.out_type is None else _tensors_in(result)
+    info.outputs = () if info.out_type is None else tensors_in(result)
     found = tuple([each._spec for each in info.outputs])
     if found != info.out_specs:  # The prediction left sizes unknown, or there was none.
         info.out_specs = found
 
 
-def _tensors_in(result: Any) -> tuple[Tensor, ...]:
+def tensors_in(result: Any) -> tuple[Tensor, ...]:
+    """The outputs in what a call returns."""
     if isinstance(result, Tensor):
         return (result,)
     is_several = isinstance(result, list | tuple)

@@ -1,6 +1,7 @@
 """Detects what goes wrong in one call: the faults that begin there, and the digits it loses."""
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import attrs
@@ -15,9 +16,11 @@ from pynative.precision.findings import Finding, Kind, Origin
 from pynative.precision.measures import (
     all_finite,
     are_whole,
+    chunks_of,
     finite_difference,
     finite_part,
     is_exact,
+    joint_extent,
     magnitudes,
     norm,
     ratio,
@@ -67,14 +70,15 @@ def _in_cast(
             return [attrs.evolve(each, arg=operand.name, **_UNJUDGED, **call) for each in known]
     real = values_of(value) if isinstance(value, Tensor) else np.array(float(value))  # type: ignore[arg-type]
     floats = real.astype(np.float64) if is_exact(real) else real.real
-    reference, real_extent, extent, found = real, magnitudes(floats), None, []
+    real_extent, out_of_range = _scan_for_cast(floats, dtype)
+    reference, extent, found = real, None, []
     if isinstance(value, Tensor):
         storage = state.storages.find(value)
         if storage is not None and storage.reference is not None:
             reference = state.storages.reference_values(value)
         extent = state.range_log.extent_of(reference, real_extent if reference is real else None)
         state.range_log.note_cast(info, operand.name, dtype, extent)
-    for kind, mask in _out_of_range(floats, dtype, real_extent).items():
+    for kind, mask in out_of_range.items():
         finding = finding_in(
             info, kind, dtype, mask, actual=real, reference=reference, operand=operand
         )
@@ -240,16 +244,26 @@ def _own_rounding(
     return new_rounding(finding, share, values, is_whole)
 
 
-def _out_of_range(values: Array, dtype: Number, extent: Extent) -> dict[Kind, Array]:
-    """Return masks of the elements that overflow or become 0 in a cast to a narrow float."""
-    limits, masks = FLOATS[dtype], {}
-    if extent is not None and extent[1] >= limits.overflows:
-        masks[Kind.OVERFLOW] = np.isfinite(values) & (np.abs(values) >= limits.overflows)
-    if extent is not None and extent[0] <= (tiny := limits.smallest / 2):
-        masks[Kind.UNDERFLOW] = is_tiny = np.asarray(values <= tiny)
-        is_tiny &= values >= -tiny
-        is_tiny &= values != 0
-    return {kind: np.asarray(mask) for kind, mask in masks.items() if mask.any()}
+def _scan_for_cast(values: Array, dtype: Number) -> tuple[Extent, dict[Kind, Array]]:
+    """Return the values' extent, and masks of those that overflow or become 0 in a narrow float.
+
+    One pass goes through a large weight in chunks, and looks closer only at the few that need it.
+    """
+    if values.flags.f_contiguous and not values.flags.c_contiguous:  # Such as a transposed weight.
+        extent, transposed = _scan_for_cast(values.T, dtype)
+        return extent, {kind: mask.T for kind, mask in transposed.items()}
+    limit, tiny = FLOATS[dtype].overflows, FLOATS[dtype].smallest / 2
+    flat, extents = values.ravel(), []
+    masks: dict[Kind, Array] = defaultdict(lambda: np.zeros(flat.size, bool))
+    for part in chunks_of(flat):
+        if extent := magnitudes(chunk := flat[part]):
+            extents.append(extent)
+            if extent[1] >= limit:
+                masks[Kind.OVERFLOW][part] = np.isfinite(chunk) & (np.abs(chunk) >= limit)
+            if extent[0] <= tiny:
+                masks[Kind.UNDERFLOW][part] = (np.abs(chunk) <= tiny) & (chunk != 0)
+    kinds = (kind for kind in (Kind.OVERFLOW, Kind.UNDERFLOW) if kind in masks)
+    return joint_extent(extents), {kind: masks[kind].reshape(values.shape) for kind in kinds}
 
 
 ElementCause = Kind | list[Finding]

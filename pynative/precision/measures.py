@@ -1,6 +1,7 @@
 """Measures of the distance between two arrays. Call these with NumPy's warnings off."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -83,13 +84,22 @@ def finite_part(x: Array) -> Array:
     return x if all_finite(x) else np.where(np.isfinite(x), x, 0)
 
 
+def chunks_of(flat: Array) -> list[slice]:
+    """Cut a vector into parts that stay in the processor's cache."""
+    return [slice(start, start + _CHUNK) for start in range(0, flat.size, _CHUNK)]
+
+
+def joint_extent(extents: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
+    """Combine the ``magnitudes`` of an array's parts."""
+    found = list(filter(None, extents))
+    return (min(each[0] for each in found), max(each[1] for each in found)) if found else None
+
+
 def magnitudes(x: Array) -> tuple[float, float] | None:
     """Return the smallest nonzero magnitude and the largest finite magnitude, if there are any."""
     flat = x.ravel("K")
     if flat.size > _CHUNK:
-        chunks = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
-        found = list(filter(None, map(magnitudes, chunks)))
-        return (min(each[0] for each in found), max(each[1] for each in found)) if found else None
+        return joint_extent([magnitudes(flat[part]) for part in chunks_of(flat)])
     sizes = np.abs(flat)
     least, most = (float(sizes.min()), float(sizes.max())) if sizes.size else (0.0, 0.0)
     if math.isfinite(most) and sizes.dtype.kind == "f":

@@ -16,6 +16,8 @@ from pynative.torch.definitions import Schema
 from pynative.torch.storages import TORCH_HALVES, tensors_in, why_untracked
 from pynative.tree import tree_leaves, tree_map
 
+_WIDENED_AT_ONCE = 2**20  # Elements of a matrix, which then stay in the processor's cache.
+
 
 class CudaKernels:
     """Runs the ops of one wrapped call as CUDA would."""
@@ -46,6 +48,8 @@ class CudaKernels:
         dtype = _dtype_to_round_to(schema, named, tensors)
         if dtype is None or _is_right_on_cpu(schema, named, tensors):
             return schema.func(*args, **kwargs)
+        if _has_large_matrix(schema, named):
+            return _product_by_columns(schema, args, kwargs, dtype)
         result = _run_in_float32(schema, args, kwargs, named, dtype)
         if schema.stem in lists.NORMS and any(each.requires_grad for each in tensors):
             is_mixed = any(each.dtype is torch.float32 for each in tensors)
@@ -102,6 +106,25 @@ def _is_right_on_cpu(schema: Schema, named: dict[str, Any], tensors: list[torch.
     values = named["self"] if stem in ("div", "mul") else list(named.values())
     has_numbers = any(each != 1 for each in tree_leaves(values, (int, float)))
     return not has_numbers and all(each.dtype is tensors[0].dtype for each in tensors)
+
+
+def _has_large_matrix(schema: Schema, named: dict[str, Any]) -> bool:
+    """Whether the call is a product whose second factor is as large as a vocabulary's."""
+    if schema.func not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        return False
+    return bool(named["mat2"].ndim == 2 and named["mat2"].numel() > 4 * _WIDENED_AT_ONCE)
+
+
+def _product_by_columns(schema: Schema, args: Any, kwargs: dict[str, Any], dtype: Any) -> Any:
+    """Widen one block of the second factor at a time, so that no float32 copy of it all is made."""
+    *biases, left, right = args
+    left, width = left.float(), max(_WIDENED_AT_ONCE // len(right), 256)
+    result = right.new_empty(len(left), right.shape[1], dtype=dtype)
+    biases = [each.float().expand(result.shape) for each in biases]
+    for start in range(0, right.shape[1], width):
+        *own_biases, block, target = (x[:, start : start + width] for x in (*biases, right, result))
+        target.copy_(schema.func(*own_biases, left, block.float(), **kwargs))
+    return result
 
 
 def _run_in_float32(

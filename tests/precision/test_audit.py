@@ -265,3 +265,14 @@ def test_a_fault_is_followed_between_a_tiled_tensor_and_its_views(write, size, c
 
     report = pn.audit(run)
     assert (report.culprit and report.culprit.op_name, report.ok) == (culprit, culprit is None)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize(("value", "kind"), [(1e5, "overflow"), (1e-9, "underflow to zero")])
+def test_the_scan_of_a_large_cast_finds_elements_in_every_chunk(order, value, kind):
+    weight = np.ones((300, 700), np.float32, order)
+    weight[0, 1], weight[150, 350], weight[299, 698] = value, -2 * value, value
+    with pn.autocast(pn.float16):
+        report = pn.audit(pn.matmul, pn.full((1, 300), 0.01), pn.asarray(weight))
+    (finding,) = [each for each in report.findings if each.arg == "x2"]
+    assert (finding.kind, finding.count, finding.index) == (kind, 3, (150, 350))

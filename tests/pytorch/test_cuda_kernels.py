@@ -1,5 +1,6 @@
 """16-bit ops give the results of CUDA's kernels, and a report says whose arithmetic it audited."""
 
+import functools
 import json
 import math
 
@@ -86,6 +87,18 @@ def test_results_and_gradients_are_rounded_once(name, dtype, threads):
     found = on_cuda(with_gradients, fn, inputs, dtype)
     expected = with_gradients(fn, inputs, torch.float32)
     torch.testing.assert_close(found, [each.to(dtype) for each in expected], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bias_shape", [None, (), (9000,), (3, 1), (3, 9000)])
+def test_a_large_matrix_is_widened_in_blocks(bias_shape):
+    x, weight = (torch.randint(-9, 9, shape).half() for shape in [(3, 500), (9000, 500)])
+    inputs = [x, weight.T] if bias_shape is None else [torch.randn(bias_shape).half(), x, weight.T]
+    product = torch.mm if bias_shape is None else functools.partial(torch.addmm, beta=0, alpha=2)
+    for fn in (product, *([] if bias_shape is None else [torch.addmm])):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            found = on_cuda(fn, *inputs)
+        torch.testing.assert_close(found, fn(*(each.float() for each in inputs)).half())
+        assert max(each.self_cpu_memory_usage for each in profile.events()) < weight.nbytes
 
 
 def test_a_long_softmax_does_not_overflow():
