@@ -24,7 +24,7 @@ OURS = SimpleNamespace(
     layer_norm=pn.layer_norm,
     linear=pn.linear,
     gelu=pn.gelu,
-    chunk=pn.split,
+    chunk=lambda x, parts, axis: pn.split(x, parts, axis=axis),
     gradients=lambda function, weights: pn.grad(function)(weights),
 )
 THEIRS = SimpleNamespace(
@@ -32,7 +32,7 @@ THEIRS = SimpleNamespace(
     layer_norm=lambda x, weight, bias: torch.layer_norm(x, weight.shape, weight, bias),
     linear=torch.nn.functional.linear,
     gelu=torch.nn.functional.gelu,
-    chunk=torch.chunk,
+    chunk=lambda x, parts, axis: torch.chunk(x, parts, axis),
     gradients=torch_gradients,
 )
 

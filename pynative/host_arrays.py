@@ -183,7 +183,7 @@ def borrow(value: Any) -> Array:
 
 def to_array(name: str, value: object, dtype: Number | None, rules: RuleSet) -> Array:
     """Any data as an array. Python numbers go straight to ``dtype``; an array keeps its own."""
-    if type(value) is list and (array := _read_short_list(value, dtype, rules)) is not None:
+    if type(value) is list and (array := read_short_list(value, dtype, rules)) is not None:
         return array
     try:
         if isinstance(value, NESTING) or number_spec(value, numpy_is_weak=True):
@@ -200,7 +200,7 @@ def to_array(name: str, value: object, dtype: Number | None, rules: RuleSet) -> 
     )
 
 
-def _read_short_list(value: list[Any], dtype: Number | None, rules: RuleSet) -> Array | None:
+def read_short_list(value: list[Any], dtype: Number | None, rules: RuleSet) -> Array | None:
     """A short list, or a list of them, of numbers that NumPy reads just as we do. Else None."""
     numbers = value
     if 0 < len(value) <= _SHORT and type(value[0]) is list and len(value[0]) <= _SHORT:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ops.args import Arg
-from ops.dtype import Number
+from ops.dtype import Kind, Number, float64, real_part
 from ops.op_def import AnyOp
 from ops.promotion import RuleSet
-from pynative.host_arrays import is_int, is_native_array, to_array
+from pynative.host_arrays import PYTHON_KINDS, is_int, is_native_array, read_short_list, to_array
 from pynative.storage import imported
-from pynative.tensor import wrap
+from pynative.tensor import Tensor, wrap
 
 Reader = Callable[[Any, Sequence[Any], RuleSet], Any]
 """From an input's value, with all of the call's values. What it cannot read stays as it is."""
@@ -32,7 +32,35 @@ def _reader(op: AnyOp, arg: Arg) -> Reader:
         and {"dtype", "copy"} <= op.keyword_positions.keys()
     ):
         return _data_reader(arg.name, op.keyword_positions["dtype"], op.keyword_positions["copy"])
-    return _read_operand
+    is_plain_operand = reads == "operand" and arg.input and not arg.input.write
+    return _operand_reader(op, arg) if is_plain_operand else _read_operand
+
+
+def _operand_reader(op: AnyOp, arg: Arg) -> Reader:
+    """For an input that may also be given as a short list of numbers."""
+    group = arg.input and arg.input.group
+    pairs = zip(op.input_positions, op.input_rules, strict=True)
+    positions_in_group = [position for position, rule in pairs if group and rule.group == group]
+
+    def read_operand(value: Any, values: Sequence[Any], rules: RuleSet) -> Any:
+        if type(value) is not list:
+            return _read_operand(value)
+        for position in positions_in_group:
+            other = values[position]
+            if other is not value and not _leaves_lists_alone(other, op.writes):
+                return value
+        array = read_short_list(value, None, rules)
+        return value if array is None else wrap(array)
+
+    return read_operand
+
+
+def _leaves_lists_alone(value: Any, may_be_written: bool) -> bool:
+    """Whether a list in this value's dtype group is surely read at its default dtype."""
+    if not isinstance(value, Tensor):
+        return value is None or type(value) in PYTHON_KINDS
+    dtype = value._spec.dtype
+    return real_part(dtype) is not float64 and not (may_be_written and dtype.category is Kind.INT)
 
 
 def _read_operand(value: Any, *_: Any) -> Any:
@@ -43,11 +71,18 @@ def _read_sequence(value: Any, *_: Any) -> Any:
     return tuple(map(_read_operand, value)) if type(value) in (list, tuple) else value
 
 
-def _read_index(index: Any, *_: Any) -> Any:
-    return tuple(map(_read_index_part, index)) if type(index) is tuple else _read_index_part(index)
+def _read_index(index: Any, values: Sequence[Any], rules: RuleSet) -> Any:
+    if type(index) is tuple:
+        return tuple([_read_index_part(part, rules) for part in index])
+    return _read_index_part(index, rules)
 
 
-def _read_index_part(part: Any) -> Any:
+def _read_index_part(part: Any, rules: RuleSet) -> Any:
+    if type(part) is list:
+        array = read_short_list(part, None, rules)
+        if array is None and part and set(map(type, part)) <= {int, bool}:
+            array = to_array("key", part, None, rules)
+        return part if array is None else wrap(array)
     return int(part) if is_int(part) else _read_operand(part)
 
 

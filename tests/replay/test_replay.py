@@ -339,3 +339,41 @@ def test_the_sign_of_an_attributes_nan_counts():
         return np.copysign(x, sign)
 
     assert [signed(ones(1), sign=sign).item() for sign in (np.nan, -np.nan)] == [1, -1]
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda x: x[[3, 0]], [3, 0]),
+        (lambda x: x[None, [[1], [2]]], [[[1], [2]]]),
+        (lambda x: x[[True, False, False, True]], [0, 3]),
+        (lambda x: x[[1] * 100], [1] * 100),
+        (lambda x: x + [0.5] * 4, [0.5, 1.5, 2.5, 3.5]),
+        (lambda x: pn.take(x, [2, 1]), [2, 1]),
+    ],
+)
+def test_a_call_with_a_list_is_replayed(call, expected):
+    x = pn.arange(4.0)
+    call(x)
+    assert not enters_the_pipeline(lambda: call(x))
+    assert call(x).tolist() == expected
+
+
+def test_a_replay_reads_a_list_at_the_dtype_that_its_group_needs(twice):
+    ones(1, "float64") * ones(1, "float32")  # The plan that a list read as float32 would find.
+    assert (ones(1, "float64") * [0.1]).tolist() == [0.1]
+    small = ones(1, "int8")
+    small[:] = [5]
+    assert small.tolist() == [5]
+
+
+@pytest.mark.parametrize("second", [lambda y: y, lambda y: y[:], np.copy])
+def test_the_outputs_of_a_users_op_never_share_memory(second):
+    @pn.op(infer=lambda x: (x, x), replace=True)
+    def pair(x) -> tuple[np.ndarray, np.ndarray]:
+        return (y := x + 1), second(y)
+
+    for _ in range(3):
+        a, b = pair(ones(2))
+        a += 1
+        assert (a.tolist(), b.tolist()) == ([3, 3], [2, 2])

@@ -3,11 +3,11 @@
 import functools
 
 from ops.dtype import HALVES
+from pynative.backend.cpu import outputs
 from pynative.backend.cpu.converting import rounding_to
 from pynative.backend.cpu.guarding import guard_first_run
 from pynative.backend.cpu.inputs import operand_unwrapper
 from pynative.backend.cpu.large_calls import casting_kernel
-from pynative.backend.cpu.outputs import has_plain_output, wrap_outputs, wrap_plain_output
 from pynative.backend.executable import Executable, Kernel
 from pynative.backend.inputs import unwrappers
 from pynative.backend.relayout import writing_through
@@ -24,15 +24,19 @@ def compile(plan: Plan, similar: Executable | None = None) -> Executable:
         unwrap_inputs = unwrappers(plan, functools.partial(operand_unwrapper, op, casts_in_kernel))
     kernel, keywords = (large_kernel, op.keyword_only) if large_kernel else _own_kernel(plan)
 
-    executable = Executable(plan, unwrap_inputs, kernel, wrap_outputs, keywords)
+    executable = Executable(plan, unwrap_inputs, kernel, outputs.wrap_outputs, keywords)
     executable.casts_in_kernel = casts_in_kernel
-    if plan.out_specs and has_plain_output(plan):
-        executable.wrap_outputs, executable.out_spec = wrap_plain_output, plan.out_specs[0]
+    if plan.out_specs and outputs.has_plain_output(plan):
+        executable.wrap_outputs, executable.out_spec = outputs.wrap_plain_output, plan.out_specs[0]
         dtype = executable.out_spec.dtype
         if op.tags.numpy_kernel:
             executable.out_dtype = dtype.dtype
             if dtype in HALVES and not casts_in_kernel and _is_widened(plan):
                 executable.kernel = rounding_to(dtype, executable.kernel)  # It is faster here.
+    elif outputs.has_plain_outputs(plan):
+        executable.wrap_outputs = outputs.wrap_plain_outputs
+    elif plan.out_type is None and not plan.out_specs:
+        executable.wrap_outputs = outputs.wrap_no_output
     if not op.tags.memory_safe:
         guard_first_run(executable, is_new_shape=similar is not None)
     return executable
@@ -41,15 +45,14 @@ def compile(plan: Plan, similar: Executable | None = None) -> Executable:
 def _own_kernel(plan: Plan) -> tuple[Kernel, tuple[str, ...]]:
     """The op's kernel or its variant, and the keywords to pass. Passing a keyword is slow."""
     op, keywords = plan.op, plan.op.keyword_only
-    if op.tags.variant and plan.input_specs:
+    writes_through = op.writes and any(x.layouts or x.input_rule.contiguous for x in plan.operands)
+    if op.tags.variant and plan.input_specs and not writes_through:
         variant = op.tags.variant(*plan.input_specs, **plan.attributes)
         if variant is not None:
             return variant, ()
     while keywords and op.tags.numpy_kernel and _has_default(plan, keywords[-1]):
         keywords = keywords[:-1]
-    if op.writes and any(each.layouts or each.input_rule.contiguous for each in plan.operands):
-        return writing_through(op.kernel), keywords
-    return op.kernel, keywords
+    return writing_through(op.kernel) if writes_through else op.kernel, keywords
 
 
 def _has_default(plan: Plan, name: str) -> bool:

@@ -31,11 +31,13 @@ def has_plain_output(plan: Plan) -> bool:
     op, specs = plan.op, plan.out_specs
     if plan.out_type is not TENSOR or not specs or specs[0].layout:
         return False
-    if not (op.view or op.writes or op.any_format):
-        return True
+    return not (op.view or op.writes or op.any_format) or _views_plain_tensor(plan)
+
+
+def _views_plain_tensor(plan: Plan) -> bool:
     first: Any = plan.casts[0]
     is_plain_tensor = first.kind == "tensor" and first.device is CPU and not first.layouts
-    return op.tags.memory_safe and is_plain_tensor
+    return plan.op.tags.memory_safe and is_plain_tensor
 
 
 def wrap_plain_output(executable: Executable, result: Any, values: Values) -> Any:
@@ -55,6 +57,51 @@ def wrap_plain_output(executable: Executable, result: Any, values: Values) -> An
     if not executable.is_view:
         return wrap(array, spec)
     return values[0] if array is values[0]._data else _wrap_view(array, spec, values[0])
+
+
+def has_plain_outputs(plan: Plan) -> bool:
+    """Whether ``wrap_plain_outputs`` will do: there is a sequence of outputs, with no formats."""
+    op, specs = plan.op, plan.out_specs
+    if not specs or plan.out_type is None or plan.out_type.kind != "Tuple" or op.writes:
+        return False
+    if op.any_format or any(each.layout for each in specs):
+        return False
+    return not op.view or _views_plain_tensor(plan)
+
+
+def wrap_plain_outputs(executable: Executable, result: Any, values: Values) -> Any:
+    """The usual cases of ``wrap_outputs``, for several outputs. It passes the other cases on."""
+    plan: Any = executable.plan
+    viewed = values[0] if executable.is_view else None
+    is_whole = isinstance(result, (tuple, list)) and len(result) == len(plan.out_specs)
+    if not is_whole or (viewed is not None and viewed._storage is not None):
+        return wrap_outputs(executable, result, values)
+    is_safe, outputs = plan.op.tags.memory_safe, []
+    if not is_safe and not _own_their_memory(result):
+        return wrap_outputs(executable, result, values)
+    for array, spec in zip(result, plan.out_specs, strict=True):
+        is_as_predicted = type(array) is np.ndarray and array.dtype is spec.dtype.dtype
+        if is_as_predicted and array.shape != spec.shape:
+            is_as_predicted = shape_fits(array.shape, spec.shape)
+            spec = spec_of(array.shape, spec.dtype)
+        if not is_as_predicted or (viewed is not None and array is viewed._data):
+            return wrap_outputs(executable, result, values)
+        outputs.append(wrap(array if is_safe else imported(array), spec))
+    container = plan.out_type.container
+    return outputs if container is list else tuple.__new__(container, outputs)
+
+
+def _own_their_memory(arrays: Sequence[Any]) -> bool:
+    """Whether these are different writable arrays and no views, so that none overlaps another."""
+    for array in arrays:
+        if type(array) is not np.ndarray or array.base is not None or not array.flags.writeable:
+            return False
+    return len(set(map(id, arrays))) == len(arrays)
+
+
+def wrap_no_output(executable: Executable, result: Any, values: Values) -> Any:
+    """``wrap_outputs`` for an op that returns nothing, such as ``setitem``."""
+    return None if result is None else wrap_outputs(executable, result, values)
 
 
 def _wrap_view(array: Array, spec: TensorSpec, viewed: Tensor) -> Tensor:
