@@ -141,7 +141,7 @@ def is_narrow(array: Array) -> bool:
 
 def upcast(array: Array) -> Array:
     """Convert floats of under 32 bits to float32, which is exact. Return other arrays unchanged."""
-    return cast(array, float32) if is_narrow(array) else array
+    return cast(array, float32) if array.itemsize < 4 and is_narrow(array) else array
 
 
 def _saturate(floats: Array, dtype: Number) -> Array:

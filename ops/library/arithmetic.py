@@ -9,6 +9,7 @@ from ops.casting import Array
 from ops.dtype import NUMERIC, ORDERED, REAL, bool_, int64
 from ops.errors import DispatchValueError
 from ops.infer import infer_real_valued
+from ops.library._direct import FEW, count_nonzero
 from ops.library._grad import Namespace, Tensor, conj, slope_from_x, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, unary
@@ -22,8 +23,8 @@ Bound = Annotated[Any, Input(reads="bound")]
 
 def _floor_divide(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
     """Python's ``//``, except that an infinite input gives floor(x1 / x2), as in the standard."""
-    # A finite sum is a cheap proof that no element is infinite.
-    if x2.dtype.kind != "f" or np.isfinite(x1.sum(dtype=x2.dtype) + x2.sum()):
+    is_float = x2.dtype.kind == "f"
+    if not (is_float and (count_nonzero(np.isinf(x1)) or count_nonzero(np.isinf(x2)))):
         return np.floor_divide(x1, x2, **ufunc_options)
     infinite = np.isinf(x1) | np.isinf(x2)
     quotient = np.where(infinite, np.floor(x1 / x2), np.floor_divide(x1, x2))
@@ -93,11 +94,13 @@ remainder = binary(
 
 def _power(x1: Array, x2: Array, **ufunc_options: Any) -> Array:
     """``np.power``, with negative int exponents refused before any of ``out`` is written."""
-    if x2.dtype.kind == "i" and x1.size and (x2 < 0).any():
+    kind = x2.dtype.kind
+    few = x2.ravel().tolist() if x2.size <= FEW else None
+    if kind == "i" and x1.size and (min(few) < 0 if few else (x2 < 0).any()):
         raise DispatchValueError(
             "x2 is negative, and an int to a negative power is no int. Make x1 or x2 a float."
         )
-    if x2.dtype.kind == "f" and (x2.item() == 0.5 if x2.size == 1 else (x2 == 0.5).any()):
+    if kind == "f" and (0.5 in few if few else (x2 == 0.5).any()):
         # NumPy takes a square root for a repeated 0.5, which is wrong for -inf and -0.0.
         x1 = np.where((x2 == 0.5) & ((x1 == 0) | (x1 == -np.inf)), np.abs(x1), x1)
     return np.power(x1, x2, **ufunc_options)
@@ -194,7 +197,7 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     if max is None:
         return np.maximum(x, min)
     # np.clip has no bfloat16 loop, and answers in float32. Narrowing that again is exact.
-    return np.clip(x, min, max).astype(x.dtype, copy=False)
+    return x.clip(min, max).astype(x.dtype, copy=False)
 
 
 @builtin(

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from ops.casting import Array
 from ops.dtype import INTEGRAL, Bool
-from ops.library._rules import EXACT, PREDICATE, Unpromoted
-from ops.library._ufuncs import binary, unary
-from ops.registry import Rules, builtin
+from ops.library._rules import EXACT, PREDICATE
+from ops.library._ufuncs import binary, logical, unary
+from ops.registry import Rules
 
 BITWISE: Rules = {**EXACT, "dtypes": (Bool(), *INTEGRAL)}
 SHIFT: Rules = {**EXACT, "dtypes": INTEGRAL}
@@ -25,26 +24,11 @@ bitwise_right_shift = binary(
     SHIFT,
     aliases=["RightShift"],
 )
-
-
-@builtin(PREDICATE, aliases=["LogicalAnd"])
-def logical_and(x1: Unpromoted, x2: Unpromoted, /) -> Array:
-    """Whether both are nonzero."""
-    return np.logical_and(x1, x2)
-
-
-@builtin(PREDICATE, aliases=["LogicalOr"])
-def logical_or(x1: Unpromoted, x2: Unpromoted, /) -> Array:
-    """Whether either is nonzero."""
-    return np.logical_or(x1, x2)
-
-
-@builtin(PREDICATE, aliases=["LogicalXor"])
-def logical_xor(x1: Unpromoted, x2: Unpromoted, /) -> Array:
-    """Whether exactly one is nonzero."""
-    return np.logical_xor(x1, x2)
-
-
+logical_and = logical("logical_and", np.logical_and, "Whether both are nonzero.", "LogicalAnd")
+logical_or = logical("logical_or", np.logical_or, "Whether either is nonzero.", "LogicalOr")
+logical_xor = logical(
+    "logical_xor", np.logical_xor, "Whether exactly one is nonzero.", "LogicalXor"
+)
 logical_not = unary(
     "logical_not", np.logical_not, "Whether x is zero.", PREDICATE, aliases=["LogicalNot"]
 )

@@ -10,9 +10,10 @@ from ops.args import Input
 from ops.attributes import DType
 from ops.casting import Array, cast, check_holds, check_keeps_imaginary
 from ops.device import Device
-from ops.dtype import STORED, Kind, Number, complex128, float64
+from ops.dtype import STORED, Kind, Number, complex128, float64, int64
 from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
 from ops.infer import checked_shape, shape_of_rank
+from ops.library import _direct
 from ops.library._grad import unchanged
 from ops.library._rules import Data
 from ops.library.conversion import default_dtype_from_data
@@ -49,7 +50,13 @@ def zeros(shape: Sizes, *, dtype: DType = None, device: Device | None = None) ->
 @builtin(FROM_SHAPE, aliases=["Ones"])
 def ones(shape: Sizes, *, dtype: DType = None, device: Device | None = None) -> Array:
     """A tensor of ones."""
-    return np.ones(shape, dtype.dtype)
+    result = np.empty(shape, dtype.dtype)
+    result.fill(1)  # np.ones takes twice as long on a small shape.
+    return result
+
+
+def _in_dtype(value: Array, dtype: Number) -> Array:
+    return value if value.dtype is dtype.dtype else cast(value, dtype)
 
 
 def _infer_full(shape: Sizes, fill_value: TensorSpec, dtype: Number) -> TensorSpec:
@@ -69,7 +76,7 @@ def full(
     shape: Sizes, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:
     """A tensor of one value, which is a number or a 0-d tensor."""
-    return np.full(shape, cast(fill_value, dtype))
+    return _direct.filled(shape, _in_dtype(fill_value, dtype))
 
 
 def _default_dtype_arange(rules: RuleSet, **bounds: Any) -> Number:
@@ -133,7 +140,11 @@ def arange(
     device: Device | None = None,
 ) -> Array:
     """start, start + step and so on, up to but not including stop. With one argument, from 0."""
-    _, length = _start_and_length(start, stop, step)
+    first, length = _start_and_length(start, stop, step)
+    if dtype is int64 and isinstance(first, int) and isinstance(step, int):
+        end = first + length * step
+        if abs(first) + abs(end) + abs(step) < 2**53:  # NumPy finds the length in float64.
+            return np.arange(first, end, step, dtype=np.int64)
     return arange_part(range(length), start, stop, step, dtype)
 
 
@@ -183,7 +194,7 @@ def full_like(
     x: Template, /, fill_value: Data, *, dtype: DType = None, device: Device | None = None
 ) -> Array:
     """One value in the shape of x, and by default in its dtype."""
-    return np.full(x.shape, cast(fill_value, dtype))
+    return _direct.filled(x.shape, _in_dtype(fill_value, dtype))
 
 
 def _infer_eye(n_rows: int, n_cols: int | None, dtype: Number) -> TensorSpec:
@@ -202,7 +213,12 @@ def eye(
     device: Device | None = None,
 ) -> Array:
     """A matrix with ones on the k-th diagonal. A positive k is above the main one."""
-    return np.eye(n_rows, n_cols, max(k, -n_rows), dtype.dtype)
+    n_cols = n_rows if n_cols is None else n_cols
+    result = np.zeros((n_rows, n_cols), dtype.dtype)
+    if -n_rows < k < n_cols:
+        start = k if k >= 0 else -k * n_cols
+        result.ravel()[start : (n_cols - k) * n_cols : n_cols + 1] = 1
+    return result
 
 
 def _default_dtype_linspace(rules: RuleSet, **ends: Any) -> Number:

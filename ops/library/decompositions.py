@@ -9,6 +9,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import complex_for, real_part
 from ops.errors import DispatchValueError, LinAlgError
+from ops.library import _direct
 from ops.library._grad import Namespace, Tensor, adjoint, is_complex, safe_divide
 from ops.library.linalg import (
     LAPACK,
@@ -80,7 +81,7 @@ def _infer_eigh(x: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
 
 def _checked_finite_triangle(x: Array) -> Array:
     """Refuse NaN or inf in the lower triangle: LAPACK may turn them into plausible eigenvalues."""
-    if np.tril(~np.isfinite(x)).any():
+    if not _direct.is_all_finite(x) and np.tril(~np.isfinite(x)).any():
         raise LinAlgError("x holds NaN or inf, so it has no eigenvalues.")
     return x
 

@@ -6,7 +6,7 @@ import math
 import re
 import string
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import same_size
+from ops.library import _direct
 from ops.library._grad import Namespace, Tensor, conj
 from ops.library._summation import accurate_sum
 from ops.library.products import CONTRACTION
@@ -97,41 +98,53 @@ def _infer_einsum(equation: str, operands: Sequence[TensorSpec]) -> TensorSpec:
     return operands[0].with_shape([sizes[label] for label in result])
 
 
-_Labelled = tuple[Array, Labels]
-
-
-def _reduce_to_labels(x: Array, labels: Labels, wanted: Sequence[str]) -> Array:
-    """x with the ``wanted`` axes in that order: diagonals are taken, and the rest is summed."""
-    axes = list(labels)
+def _reduction(labels: Labels, wanted: Sequence[str]) -> Callable[[Array], Array]:
+    """A function that takes diagonals, sums the axes not ``wanted``, and orders the rest."""
+    axes, diagonals = list(labels), []
     for label in dict.fromkeys(labels):
         while axes.count(label) > 1:
             first = axes.index(label)
             second = axes.index(label, first + 1)
-            x = x.diagonal(0, first, second)
+            diagonals.append((first, second))
             del axes[second], axes[first]
             axes.append(label)
-    if summed_axes := tuple(i for i, label in enumerate(axes) if label not in wanted):
-        x = np.asarray(accurate_sum(x, summed_axes, dtype=x.dtype))
+    summed_axes = tuple(i for i, label in enumerate(axes) if label not in wanted)
     kept = [label for label in axes if label in wanted]
-    return x.transpose([kept.index(label) for label in wanted])
+    order = [kept.index(label) for label in wanted]
+
+    def reduce(x: Array) -> Array:
+        for first, second in diagonals:
+            x = x.diagonal(0, first, second)
+        if summed_axes:
+            x = np.asarray(accurate_sum(x, summed_axes, dtype=x.dtype))
+        return x.transpose(order)
+
+    return reduce
 
 
-def _contract(a: _Labelled, b: _Labelled, needed: set[str], sizes: dict[str, int]) -> _Labelled:
-    """Multiply two operands as batches of matrices, summing over the labels not ``needed``."""
-    a_labels, b_labels = dict.fromkeys(a[1]), dict.fromkeys(b[1])
+def _contraction(
+    a: Labels, b: Labels, needed: set[str], sizes: dict[str, int]
+) -> tuple[Callable[[Array, Array], Array], Labels]:
+    """A batched matrix product that sums over the labels not ``needed``, and the labels left."""
+    a_labels, b_labels = dict.fromkeys(a), dict.fromkeys(b)
     shared = [label for label in a_labels if label in b_labels]
     batch = [label for label in shared if label in needed]
     inner = [label for label in shared if label not in needed]
     rows = [label for label in a_labels if label in needed and label not in shared]
     columns = [label for label in b_labels if label in needed and label not in shared]
 
-    def as_matrices(operand: _Labelled, *groups: list[str]) -> Array:
-        x = _reduce_to_labels(*operand, [label for group in groups for label in group])
-        return x.reshape([math.prod(sizes[label] for label in group) for group in groups])
+    def merged(*groups: list[str]) -> list[int]:
+        return [math.prod(sizes[label] for label in group) for group in groups]
 
-    product = as_matrices(a, batch, rows, inner) @ as_matrices(b, batch, inner, columns)
+    reduce_a, a_shape = _reduction(a, batch + rows + inner), merged(batch, rows, inner)
+    reduce_b, b_shape = _reduction(b, batch + inner + columns), merged(batch, inner, columns)
     labels = (*batch, *rows, *columns)
-    return product.reshape([sizes[label] for label in labels]), labels
+    shape = [sizes[label] for label in labels]
+
+    def contract(x: Array, y: Array) -> Array:
+        return (reduce_a(x).reshape(a_shape) @ reduce_b(y).reshape(b_shape)).reshape(shape)
+
+    return contract, labels
 
 
 def _next_pair(
@@ -151,6 +164,33 @@ def _next_pair(
 
     i, j = min(itertools.combinations(range(min(len(terms), _CANDIDATES)), 2), key=growth)
     return i, j, kept(i, j)
+
+
+@_direct.cached
+def _schedule(equation: str, *shapes: tuple[int, ...]) -> Callable[[Sequence[Array]], Array]:
+    """The function that computes an equation for operands of these shapes."""
+    inputs, result = parse_equation(equation, tuple(map(len, shapes)))
+    sizes = {label: size or 0 for label, size in _label_sizes(inputs, shapes).items()}
+    terms, kept_shapes, steps = [], [], []
+    for shape, labels in zip(shapes, inputs, strict=True):  # An axis that broadcasts is dropped.
+        kept = [i for i, label in enumerate(labels) if shape[i] == sizes[label]]
+        terms.append(tuple(labels[i] for i in kept))
+        kept_shapes.append([shape[i] for i in kept])
+    while len(terms) > 1:
+        i, j, needed = _next_pair(list(map(set, terms)), result, sizes)
+        contract, terms[i] = _contraction(terms[i], terms[j], needed, sizes)
+        steps.append((i, j, contract))
+        del terms[j]
+    finish = _reduction(terms[0], result)
+
+    def compute(operands: Sequence[Array]) -> Array:
+        pending: list[Array] = list(map(np.ndarray.reshape, operands, kept_shapes))
+        for i, j, contract in steps:
+            pending[i] = contract(pending[i], pending[j])
+            del pending[j]
+        return finish(pending[0])
+
+    return compute
 
 
 def _multiply_adds(
@@ -190,7 +230,7 @@ def _grad_einsum(
 def _onto_labels(
     xp: Namespace, x: Tensor, labels: Labels, wanted: Labels, shape: tuple[int, ...]
 ) -> Tensor:
-    """The reverse of ``_reduce_to_labels``: a summed axis is repeated, and a diagonal is filled."""
+    """The reverse of ``_reduction``: a summed axis is repeated, and a diagonal is filled."""
     sizes = dict(zip(labels, x.shape, strict=True))
     x = xp.reshape(x, tuple(sizes.pop(label, 1) for label in wanted))
     for axis, label in enumerate(wanted):
@@ -209,16 +249,5 @@ def _onto_labels(
 )
 def einsum(equation: str, *operands: In) -> Array:
     """Products summed over the letters that an equation such as "ij,jk->ik" drops."""
-    inputs, result = parse_equation(equation, tuple(each.ndim for each in operands))
-    sizes = {k: n or 0 for k, n in _label_sizes(inputs, [each.shape for each in operands]).items()}
-    pending = []
-    for x, labels in zip(operands, inputs, strict=True):  # An axis that broadcasts is dropped.
-        kept = [i for i, label in enumerate(labels) if x.shape[i] == sizes[label]]
-        pending.append((x.reshape([x.shape[i] for i in kept]), tuple(labels[i] for i in kept)))
-
-    while len(pending) > 1:
-        i, j, needed = _next_pair([set(labels) for _, labels in pending], result, sizes)
-        pending[i] = _contract(pending[i], pending[j], needed, sizes)
-        del pending[j]
-    final = _reduce_to_labels(*pending[0], result)
-    return final.copy() if len(operands) == 1 else final
+    result = _schedule(equation, *[each.shape for each in operands])(operands)
+    return result.copy() if len(operands) == 1 else result

@@ -1,7 +1,7 @@
 """The ``fft`` extension. 16-bit floats are cast to float32, and the result is not cast back."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from ops.device import Device
 from ops.dtype import INEXACT, Float, Number, complex_for, real_part
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import Axes, checked_axes, checked_shape, infer_along_axis, same_size
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, crop_or_pad
 from ops.library.creation import default_dtype_float
+from ops.library.rearranging import rolled
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
@@ -24,6 +26,7 @@ Sides = Literal["both", "to half", "from half"]
 """A real signal's spectrum is symmetric, so along the last axis one half of it is enough."""
 
 
+@_direct.cached
 def _transform_axes(s: OptionalInts, axes: OptionalInts, rank: int) -> tuple[int, ...]:
     """The axes to transform: with none given, the last that ``s`` covers, or all."""
     if axes is None and s is not None:
@@ -140,10 +143,18 @@ def _pad_if_empty(x: Array, axis: int) -> Array:
     return x if x.shape[axis] else np.insert(x, 0, 0, axis)
 
 
-def _transform_many_axes(
-    routine: Callable[..., Array], x: Array, s: OptionalInts, axes: OptionalInts, norm: Norm
-) -> Array:
-    return routine(x, s, _transform_axes(s, axes, x.ndim), norm)
+@_direct.cached
+def _lengths_and_axes(rank: int, s: OptionalInts, axes: OptionalInts) -> list[tuple[Any, int]]:
+    """The arguments ``n`` and ``axis`` of each one-axis transform. None keeps the axis's size."""
+    axes = _transform_axes(s, axes, rank)
+    return list(zip(s or [None] * len(axes), axes, strict=True))
+
+
+def _along_each(routine: Callable[..., Array], x: Array, steps: Any, norm: Norm) -> Array:
+    """Transform one axis after another, as NumPy's ``fftn`` does with a slow set-up."""
+    for n, axis in steps:
+        x = routine(x, x.shape[axis] if n == -1 else n, axis, norm)
+    return x
 
 
 @builtin(_one_axis_rules("fft", "both"))
@@ -187,7 +198,7 @@ def fftn(
     x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
 ) -> Array:
     """fft along several axes, of lengths s. By default along all."""
-    return _transform_many_axes(np.fft.fftn, x, s, axes, norm)
+    return _along_each(np.fft.fft, x, _lengths_and_axes(x.ndim, s, axes)[::-1], norm)
 
 
 @builtin(_many_axes_rules("ifftn", "both"))
@@ -195,7 +206,7 @@ def ifftn(
     x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
 ) -> Array:
     """The inverse of fftn."""
-    return _transform_many_axes(np.fft.ifftn, x, s, axes, norm)
+    return _along_each(np.fft.ifft, x, _lengths_and_axes(x.ndim, s, axes)[::-1], norm)
 
 
 @builtin(_many_axes_rules("rfftn", "to half"))
@@ -203,7 +214,8 @@ def rfftn(
     x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
 ) -> Array:
     """rfft along the last of several axes, and fft along the others."""
-    return _transform_many_axes(np.fft.rfftn, x, s, axes, norm)
+    *others, last = _lengths_and_axes(x.ndim, s, axes)
+    return _along_each(np.fft.fft, _along_each(np.fft.rfft, x, [last], norm), others[::-1], norm)
 
 
 @builtin(_many_axes_rules("irfftn", "from half"))
@@ -211,16 +223,16 @@ def irfftn(
     x: In, /, *, s: OptionalInts = None, axes: OptionalInts = None, norm: Norm = "backward"
 ) -> Array:
     """The inverse of rfftn."""
-    return _transform_many_axes(
-        np.fft.irfftn, _pad_if_empty(x, _transform_axes(s, axes, x.ndim)[-1]), s, axes, norm
-    )
+    *others, last = _lengths_and_axes(x.ndim, s, axes)
+    x = _along_each(np.fft.ifft, _pad_if_empty(x, last[1]), others, norm)
+    return _along_each(np.fft.irfft, x, [last], norm)
 
 
 def frequencies(part: range, n: int, d: float, dtype: Number, is_two_sided: bool) -> Array:
     """The elements of ``fftfreq`` or ``rfftfreq`` in a range of indices."""
     cycles = np.arange(part.start, part.stop)
     if is_two_sided:
-        cycles[cycles >= (n + 1) // 2] -= n
+        cycles[max((n + 1) // 2 - part.start, 0) :] -= n
     return cast(cycles * (1 / (n * d)), dtype)
 
 
@@ -263,13 +275,18 @@ def _infer_shift(x: TensorSpec, axes: Axes) -> TensorSpec:
 SHIFT: Rules = {"infer": _infer_shift, "autocast": "never", "whole_axes": lambda axes: axes}
 
 
+def _roll_by_half(x: Array, axes: Axes, direction: int) -> Array:
+    chosen = range(x.ndim) if axes is None else axes if isinstance(axes, tuple) else (axes,)
+    return rolled(x, [direction * (x.shape[axis] // 2) for axis in chosen], chosen)
+
+
 @builtin(SHIFT, name="fft.fftshift", grad={"x": lambda xp, g, axes: xp.fft.ifftshift(g, axes=axes)})
 def fftshift(x: In, /, *, axes: Axes = None) -> Array:
     """x rolled so that frequency 0 is in the middle."""
-    return np.fft.fftshift(x, axes) if x.ndim and axes != () else x.copy()
+    return _roll_by_half(x, axes, 1)
 
 
 @builtin(SHIFT, name="fft.ifftshift", grad={"x": lambda xp, g, axes: xp.fft.fftshift(g, axes=axes)})
 def ifftshift(x: In, /, *, axes: Axes = None) -> Array:
     """The inverse of fftshift."""
-    return np.fft.ifftshift(x, axes) if x.ndim and axes != () else x.copy()
+    return _roll_by_half(x, axes, -1)

@@ -21,6 +21,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, add_at, along, grad_of_copy
 from ops.library._index_shape import axes_indexed, out_of_bounds, selected_shape
 from ops.library._rules import MOVING, VIEW, Indices, Written
@@ -180,7 +181,7 @@ def write(x: Array, key: Any, value: Array) -> None:
     """``x[key] = value``, as if value were read first. NumPy misses overlaps of vectors."""
     if value.dtype != x.dtype:
         value = cast(value, from_numpy(x.dtype))
-    elif value.ndim == 1 and np.may_share_memory(x, value):
+    elif value.ndim == 1 and _direct.may_share_memory(x, value):
         value = value.copy()
     x[key] = value
 
@@ -196,6 +197,14 @@ def _index_error(x: Array, key: tuple[Any, ...]) -> DispatchError:
     return DispatchIndexError("the masks and arrays in key select different numbers of elements.")
 
 
+def _least_and_greatest(indices: Array) -> tuple[int, int]:
+    if indices.size > _direct.FEW:
+        return int(indices.min()), int(indices.max())
+    ordered = indices.ravel().tolist()
+    ordered.sort()
+    return ordered[0], ordered[-1]
+
+
 def check_bounds(
     name: str, indices: Array, axis: int, size: int, allow_negative: bool = True
 ) -> None:
@@ -203,7 +212,7 @@ def check_bounds(
     if not indices.size:
         return
     lowest = -size if allow_negative else 0
-    for index in (int(indices.min()), int(indices.max())):
+    for index in _least_and_greatest(indices):
         if not lowest <= index < size:
             raise out_of_bounds(name, index, axis, size)
 
@@ -273,11 +282,21 @@ def take_along_axis(x: In, indices: Indices, /, *, axis: int = -1) -> Array:
     return take_along_any_rank(x, indices.astype(np.intp, copy=False), axis)
 
 
+@_direct.cached
+def _lane_indices(shape: tuple[int, ...], axis: int) -> tuple[Any, Any]:
+    """The index arrays that select each lane along an axis: those before the axis, and after."""
+    grids = np.indices(shape, sparse=True)
+    return grids[:axis], grids[axis + 1 :]
+
+
 def take_along_any_rank(x: Array, indices: Array, axis: int) -> Array:
     """``np.take_along_axis``, which fails at the maximum rank unless axes of size 1 are removed."""
+    axis %= x.ndim
+    if x.ndim < MAX_RANK and 0 < x.size <= _direct.SMALL:
+        before, after = _lane_indices(x.shape, axis)
+        return x[(*before, indices, *after)]
     if x.ndim < MAX_RANK:
         return np.take_along_axis(x, indices, axis)
-    axis %= x.ndim
     shape: Any = broadcast_shapes(with_size(x.shape, axis, 1), indices.shape)
     if 0 in shape:
         return np.empty(shape, x.dtype)
@@ -304,6 +323,9 @@ def embedding(indices: Indices, weight: In) -> Array:
     return weight.take(indices.astype(np.intp, copy=False), 0)
 
 
+_IDENTITY = np.eye(_direct.FEW, dtype=np.int64)
+
+
 def _infer_one_hot(x: TensorSpec, num_classes: int) -> TensorSpec:
     if num_classes != -1:
         checked_shape(num_classes, "num_classes")
@@ -320,8 +342,10 @@ def one_hot(x: Indices, num_classes: int = -1) -> Array:
     if num_classes == -1:
         if not x.size:
             raise DispatchValueError("num_classes must be given, since x is empty.")
-        num_classes = max(int(x.max()) + 1, 0)
+        num_classes = max(_least_and_greatest(x)[1] + 1, 0)
     check_bounds("x", x, x.ndim, num_classes, allow_negative=False)
+    if num_classes <= len(_IDENTITY) and 0 < x.size <= _direct.SMALL:
+        return _IDENTITY[:num_classes, :num_classes].take(x.astype(np.intp, copy=False), 0)
     hot = np.zeros(checked_shape((*x.shape, num_classes), "the result's shape"), np.int64)
     hot.reshape(x.size, num_classes)[np.arange(x.size), x.astype(np.intp).ravel()] = 1
     return hot

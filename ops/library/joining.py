@@ -1,25 +1,23 @@
 """These ops join several tensors into one, or split one tensor into several."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
-import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import STORED
 from ops.errors import DispatchValueError, shown
 from ops.infer import broadcast_shapes, checked_axis, same_size, shape_of_rank, with_size
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, along, unchanged
 from ops.library._rules import VIEW
+from ops.library.views import moved_order
 from ops.registry import builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
 
 _MAX_OUTPUTS = 1 << 20
-
-# This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
-_numpy_concatenate = np.concatenate.__wrapped__  # type: ignore[attr-defined]
 
 
 def _known_shapes(arrays: Sequence[TensorSpec]) -> list[Shape]:
@@ -55,7 +53,7 @@ def infer_concat(arrays: Sequence[TensorSpec], axis: int | None) -> TensorSpec:
 
 
 def _variant_concat(arrays: Sequence[TensorSpec], axis: int | None) -> Callable[..., Array] | None:
-    return _numpy_concatenate if axis == 0 else None
+    return _direct.concatenate if axis == 0 else None
 
 
 def _grad_concat(
@@ -78,7 +76,7 @@ def _grad_concat(
 )
 def concat(arrays: Sequence[In], /, *, axis: int | None = 0) -> Array:
     """Tensors joined along an axis that they have. With axis=None, they are flattened first."""
-    return _numpy_concatenate(arrays, axis)
+    return _direct.concatenate(arrays, axis)
 
 
 def _infer_stack(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
@@ -98,7 +96,9 @@ def _infer_stack(arrays: Sequence[TensorSpec], axis: int) -> TensorSpec:
 )
 def stack(arrays: Sequence[In], /, *, axis: int = 0) -> Array:
     """Tensors of one shape, joined along a new axis."""
-    return np.stack(arrays, axis)
+    axis = normalize_axis_index(axis, arrays[0].ndim + 1)
+    with_new_axis = (slice(None),) * axis + (None,)
+    return _direct.concatenate([each[with_new_axis] for each in arrays], axis)
 
 
 def _infer_split_by_sizes(x: TensorSpec, sizes: tuple[int, ...], axis: int) -> list[TensorSpec]:
@@ -138,8 +138,12 @@ def split(x: In, /, output_num: int | tuple[int, ...], *, axis: int = 0) -> tupl
     sizes = output_num
     if isinstance(sizes, int):
         sizes = (x.shape[axis] // sizes,) * sizes
-    ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return tuple(x[along(axis, x.ndim, slice(start, stop))] for start, stop in ends)
+    before = (slice(None),) * (axis % x.ndim)
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(x[(*before, slice(start, start + size))])
+        start += size
+    return tuple(parts)
 
 
 def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
@@ -162,14 +166,21 @@ def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:
 )
 def unstack(x: In, /, *, axis: int = 0) -> tuple[Array, ...]:
     """A view for each index along an axis."""
-    front = np.moveaxis(x, axis, 0)
-    return tuple(front[i, ...] for i in range(len(front)))
+    front = x.transpose(moved_order(x.ndim, axis, 0)) if axis else x
+    return tuple([front[i, ...] for i in range(len(front))])
+
+
+@_direct.cached
+def _common_shape(*shapes: Shape | None) -> Any:
+    """NumPy's own ``broadcast_shapes`` stops at rank 32."""
+    common: Shape | None = ()
+    for shape in shapes:
+        common = broadcast_shapes(common, shape)
+    return common
 
 
 def _infer_broadcast_arrays(arrays: Sequence[TensorSpec]) -> list[TensorSpec]:
-    shape: Shape | None = ()
-    for each in arrays:
-        shape = broadcast_shapes(shape, each.shape)
+    shape = _common_shape(*[each.shape for each in arrays])
     return [spec_of(shape, each.dtype) for each in arrays]
 
 
@@ -178,10 +189,8 @@ def broadcast_arrays(
     *arrays: Annotated[Any, Input(group=None, dtypes=STORED)],
 ) -> tuple[Array, ...]:
     """A copy of each tensor in their common shape, and in its own dtype."""
-    shape: Any = ()
-    for each in arrays:  # NumPy's own broadcast_shapes stops at rank 32.
-        shape = broadcast_shapes(shape, each.shape)
-    return tuple(np.broadcast_to(each, shape).copy() for each in arrays)
+    shape = _common_shape(*[each.shape for each in arrays])
+    return tuple([_direct.filled(shape, each) for each in arrays])
 
 
 def _infer_meshgrid(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorSpec]:
@@ -191,10 +200,13 @@ def _infer_meshgrid(arrays: Sequence[TensorSpec], indexing: str) -> list[TensorS
     return [each.with_shape(sizes) for each in arrays]
 
 
+def _grid_axes(count: int, indexing: str) -> Sequence[int]:
+    """For each vector of ``meshgrid``, the axis along which it lies."""
+    return (1, 0, *range(2, count)) if indexing == "xy" and count > 1 else range(count)
+
+
 def _grad_meshgrid(xp: Namespace, g: Sequence[Tensor], indexing: str) -> list[Tensor]:
-    axes = list(range(len(g)))
-    if indexing == "xy":
-        axes[:2] = axes[:2][::-1]
+    axes = _grid_axes(len(g), indexing)
     others = [tuple(axis for axis in axes if axis != own) for own in axes]
     return [xp.sum(each, axis=axis) for each, axis in zip(g, others, strict=True)]
 
@@ -202,4 +214,10 @@ def _grad_meshgrid(xp: Namespace, g: Sequence[Tensor], indexing: str) -> list[Te
 @builtin(infer=_infer_meshgrid, autocast="never", grad={"arrays": _grad_meshgrid})
 def meshgrid(*arrays: In, indexing: Literal["xy", "ij"] = "xy") -> tuple[Array, ...]:
     """A grid of coordinates for each vector. "xy" swaps the first two axes, as plots do."""
-    return tuple(np.meshgrid(*arrays, indexing=indexing))
+    axes = _grid_axes(len(arrays), indexing)
+    shape = tuple([len(arrays[axis]) for axis in axes])
+    grids = []
+    for vector, axis in zip(arrays, axes, strict=True):
+        later_axes = (1,) * (len(axes) - 1 - axis)
+        grids.append(_direct.filled(shape, vector.reshape(len(vector), *later_axes)))
+    return tuple(grids)

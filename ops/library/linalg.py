@@ -11,7 +11,7 @@ from ops.casting import Array
 from ops.dtype import NUMERIC, REAL, Number, int64, real_part
 from ops.errors import DispatchValueError, LinAlgError
 from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, shape_of_rank
-from ops.library import reductions
+from ops.library import _direct, reductions
 from ops.library._grad import (
     Gradients,
     Namespace,
@@ -63,7 +63,7 @@ def infer_square_matrices(x: TensorSpec) -> TensorSpec:
 
 def call_lapack(problem: str, routine: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Call a ``np.linalg`` routine. If it fails, raise LinAlgError with the message ``problem``."""
-    if (rank := max(np.ndim(each) for each in args)) > _LAPACK_RANK:
+    if (rank := max([getattr(each, "ndim", 0) for each in args])) > _LAPACK_RANK:
         raise DispatchValueError(f"a stack of matrices may have rank {_LAPACK_RANK}, not {rank}.")
     try:
         return routine(*args, **options)
@@ -73,7 +73,7 @@ def call_lapack(problem: str, routine: Callable[..., Any], *args: Any, **options
 
 def call_svd_routine(routine: Callable[..., Any], x: Array, *args: Any, **options: Any) -> Any:
     """Call a routine that takes the SVD of x. Given an infinity, LAPACK's may never return."""
-    if not np.isfinite(x).all():
+    if not _direct.is_all_finite(x):
         raise LinAlgError("x holds NaN or inf, so it has no singular values.")
     return call_lapack("the singular values of x did not converge.", routine, x, *args, **options)
 
@@ -81,6 +81,9 @@ def call_svd_routine(routine: Callable[..., Any], x: Array, *args: Any, **option
 def singular_values(x: Array) -> Array:
     """The singular values of each matrix, in descending order."""
     return call_svd_routine(np.linalg.svd, x, compute_uv=False)
+
+
+_AHEAD, _BEHIND = np.array([1, 2, 0]), np.array([2, 0, 1])
 
 
 def _infer_cross(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
@@ -104,9 +107,8 @@ def _infer_cross(x1: TensorSpec, x2: TensorSpec, axis: int) -> TensorSpec:
 def cross(x1: In, x2: In, /, *, axis: int = -1) -> Array:
     """The cross products of the vectors of length 3 along an axis."""
     axis = axis if axis < 0 else axis - max(x1.ndim, x2.ndim)
-    ahead, behind = [1, 2, 0], [2, 0, 1]  # np.cross stops at rank 32.
-    forward: Array = x1.take(ahead, axis) * x2.take(behind, axis)
-    return forward - x1.take(behind, axis) * x2.take(ahead, axis)
+    forward: Array = x1.take(_AHEAD, axis) * x2.take(_BEHIND, axis)  # np.cross stops at rank 32.
+    return forward - x1.take(_BEHIND, axis) * x2.take(_AHEAD, axis)
 
 
 def _infer_outer(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:

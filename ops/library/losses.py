@@ -9,6 +9,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.infer import Axes, broadcast, check_fits, same_size
+from ops.library import _direct
 from ops.library._grad import Gradients, Namespace, Needed, Tensor
 from ops.library._reducing_losses import Reduction, reduce_losses, weighted
 from ops.library._rules import IN_FLOAT32
@@ -143,7 +144,9 @@ def huber_loss(
     weight has the shape of x and scales each loss. The mean divides by the number of losses.
     """
     distances = np.abs(x - target)
-    losses = np.where(distances < delta, distances / 2 * distances, delta * (distances - delta / 2))
+    losses = _direct.where(
+        distances < delta, distances / 2 * distances, delta * (distances - delta / 2)
+    )
     losses = losses if weight is None else weighted(losses, weight)
     return reduce_losses(losses, reduction, losses.size)
 
@@ -189,7 +192,7 @@ def kl_div(
     by len(x), which gives the mean KL divergence of the rows. "mean" is over all elements.
     """
     probabilities = np.exp(target) if log_target else target
-    logs = np.where(probabilities == 0, 0, target if log_target else np.log(target))
+    logs = _direct.where(probabilities == 0, 0, target if log_target else np.log(target))
     losses = weighted(logs - x, probabilities)
     count = batch_size(x) if reduction == "batchmean" else losses.size
     return reduce_losses(losses, reduction, count)

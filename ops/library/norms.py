@@ -7,7 +7,7 @@ import numpy as np
 
 from ops.args import In
 from ops.casting import Array
-from ops.dtype import real_part
+from ops.dtype import FLOATS, float32, float64, real_part
 from ops.errors import DispatchValueError, shown
 from ops.infer import Axes, reduced_shape
 from ops.library import reductions
@@ -19,13 +19,24 @@ from ops.library._grad import (
     with_reduced_axes,
 )
 from ops.library._moments import is_in_range
-from ops.library._summation import NO_OPERAND, drop_reduced_axes, reduce_terms
+from ops.library._summation import (
+    NO_OPERAND,
+    SHORT_SUM,
+    accurate_sum,
+    drop_reduced_axes,
+    reduce_terms,
+)
 from ops.library.linalg import batched_spec, matrix_dims, singular_values
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis, last_two_axes
 
 NORM: Rules = {"promote": "to_float", "autocast": "float32"}
+_SAFE_SUMS = {
+    each.dtype: (FLOATS[each].smallest_normal / FLOATS[each].eps, FLOATS[each].max)
+    for each in (float32, float64)
+}
+"""The least and the greatest sum of squares that ``is_in_range`` accepts."""
 
 
 def _infer_vector_norm(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpec:
@@ -64,6 +75,11 @@ def vector_norm(x: In, /, *, axis: Axes = None, keepdims: bool = False, ord: flo
 
 
 def _norm(x: Array, axis: Axes, keepdims: bool, ord: float) -> Array:
+    if ord == 2 and x.size <= SHORT_SUM and x.ndim and x.dtype in _SAFE_SUMS:
+        least, greatest = _SAFE_SUMS[x.dtype]
+        sums = accurate_sum(x * x, axis, keepdims)
+        if all([least <= each <= greatest for each in sums.ravel().tolist()]):  # noqa: C419
+            return np.sqrt(sums)
     if math.isinf(ord):
         return drop_reduced_axes(_dominant_magnitude(x, axis, ord), axis, keepdims)
     if ord == 0:

@@ -21,6 +21,7 @@ from ops.infer import (
     same_size,
     shape_of_rank,
 )
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, adjoint, conj, unchanged
 from ops.registry import Rules, builtin
 from ops.spec import Shape, Size, TensorSpec, spec_of
@@ -196,6 +197,17 @@ def _grad_tensordot_x2(xp: Namespace, g: Tensor, x1: Tensor, x2_spec: Spec, axes
     return _grad_tensordot_x1(xp, swapped, x2_spec, x1, (second, first))
 
 
+@_direct.cached
+def _as_matrix_product(a: work.Sizes, b: work.Sizes, axes: Pairs) -> tuple[Any, ...]:
+    """For each input of ``tensordot``, an order of axes and a matrix's shape. Then the result's."""
+    first, second = paired_axes(axes, len(a), len(b))
+    rows, columns = _other_axes(first, len(a)), _other_axes(second, len(b))
+    row_sizes, column_sizes = [a[i] for i in rows], [b[i] for i in columns]
+    shape1 = math.prod(row_sizes), math.prod(a[i] for i in first)
+    shape2 = math.prod(b[i] for i in second), math.prod(column_sizes)
+    return (*rows, *first), shape1, (*second, *columns), shape2, (*row_sizes, *column_sizes)
+
+
 def _multiply_adds_of_tensordot(
     inputs: Sequence[work.Sizes], output: work.Sizes, attributes: Mapping[str, Any]
 ) -> int:
@@ -213,7 +225,9 @@ def _multiply_adds_of_tensordot(
 )
 def tensordot(x1: In, x2: In, /, *, axes: Pairs = 2) -> Array:
     """The sum of products over the last n axes of x1 and the first n of x2, or over two lists."""
-    return np.tensordot(x1, x2, paired_axes(axes, x1.ndim, x2.ndim))
+    order1, shape1, order2, shape2, shape = _as_matrix_product(x1.shape, x2.shape, axes)
+    product: Array = x1.transpose(order1).reshape(shape1).dot(x2.transpose(order2).reshape(shape2))
+    return product.reshape(shape)
 
 
 def align_vectors(x1: TensorSpec, x2: TensorSpec, axis: int) -> tuple[Shape | None, int, Size]:

@@ -1,6 +1,7 @@
 """These ops copy elements to new positions, as ``repeat``, ``roll``, ``tril`` and ``pad`` do."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +18,7 @@ from ops.infer import (
     shape_of_rank,
     with_size,
 )
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, grad_of_copy
 from ops.library._rules import MOVING, Fill, as_fill
 from ops.registry import Rules, builtin
@@ -61,7 +63,7 @@ def _infer_repeat(x: TensorSpec, repeats: Counts, axis: int | None) -> TensorSpe
 )
 def repeat(x: In, repeats: Counts, /, *, axis: int | None = None) -> Array:
     """Each element repeated, by one count or by its own. With no axis, x is flattened first."""
-    return np.repeat(x, np.asarray(repeats, np.intp), axis)
+    return x.repeat(np.asarray(repeats, np.intp), axis)
 
 
 def _infer_tile(x: TensorSpec, repetitions: tuple[int, ...]) -> TensorSpec:
@@ -106,10 +108,23 @@ def _grad_roll(xp: Namespace, g: Tensor, shift: Counts, axis: Axes) -> Tensor:
 @builtin(MOVING, infer=_infer_roll, aliases=["Roll"], grad={"x": _grad_roll})
 def roll(x: In, /, shift: Counts, *, axis: Axes = None) -> Array:
     """The elements moved along axes, and round from the end. With no axis, in flat order."""
-    if axis == () or not x.size:
+    shifts = shift if isinstance(shift, tuple) else (shift,)
+    if axis is None:
+        return rolled(x.ravel(), shifts, (0,)).reshape(x.shape)
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    return rolled(x, shifts if isinstance(shift, tuple) else shifts * len(axes), axes)
+
+
+def rolled(x: Array, shifts: Sequence[int], axes: Sequence[int]) -> Array:
+    """A copy of x, rolled along each axis by that axis's shift."""
+    if not axes or not x.size:
         return x.copy()
-    shifts = [each % x.size for each in (shift if isinstance(shift, tuple) else (shift,))]
-    return np.roll(x, shifts, axis)
+    if x.size > _direct.SMALL:  # NumPy copies each element once, however many axes there are.
+        return np.roll(x, [each % x.size for each in shifts], axes)
+    for shift, axis in zip(shifts, axes, strict=True):
+        before, cut = (slice(None),) * (axis % x.ndim), -shift % x.shape[axis]
+        x = _direct.concatenate((x[(*before, slice(cut, None))], x[(*before, slice(cut))]), axis)
+    return x
 
 
 def _infer_triangle(x: TensorSpec) -> TensorSpec:
@@ -123,26 +138,37 @@ TRIANGLE: Rules = {**MOVING, "infer": _infer_triangle}
 
 def clamp_diagonal(x: Array, k: int) -> int:
     """Limit a diagonal's offset to just outside the matrix. A huge one overflows in NumPy."""
-    return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1))
+    return max(-x.shape[-2] - 1, min(k, x.shape[-1] + 1)) if k else 0
+
+
+_small_triangle = _direct.cached(np.tri)
+
+
+def _lower_triangle(x: Array, k: int) -> Array:
+    """The mask of the elements of a matrix of x that are on or below the k-th diagonal."""
+    rows, columns = x.shape[-2:]
+    make = _small_triangle if rows * columns <= _direct.SMALL else np.tri
+    return make(rows, columns, k, bool)
 
 
 @builtin(TRIANGLE, aliases=["Tril"], grad={"x": lambda xp, g, k: xp.tril(g, k=k)})
 def tril(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros above its k-th diagonal."""
-    return np.tril(x, clamp_diagonal(x, k))
+    return _direct.where(_lower_triangle(x, clamp_diagonal(x, k)), x, np.zeros((), x.dtype))
 
 
 @builtin(TRIANGLE, aliases=["Triu"], grad={"x": lambda xp, g, k: xp.triu(g, k=k)})
 def triu(x: In, /, *, k: int = 0) -> Array:
     """Each matrix with zeros below its k-th diagonal."""
-    return np.triu(x, clamp_diagonal(x, k))
+    return _direct.where(_lower_triangle(x, clamp_diagonal(x, k) - 1), np.zeros((), x.dtype), x)
 
 
 Mode = Literal["constant", "reflect", "replicate", "circular"]
+Widths = list[tuple[int, int]]
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def _pad_widths(pad: tuple[int, ...], rank: int) -> list[tuple[int, int]]:
+def _pad_widths(pad: tuple[int, ...], rank: int) -> Widths:
     """(before, after) for each axis, first axis first."""
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise DispatchValueError(
@@ -203,22 +229,45 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: Fill = None
     A negative width crops. value is for the mode "constant", is by default 0, and takes the dtype
     of x.
     """
+    if mode == "constant":
+        shape, inner, kept = _constant_padding(x.shape, pad)
+        if value is None:
+            whole = np.zeros(shape, x.dtype)
+        else:
+            whole = _direct.filled(shape, as_fill("value", value, x))
+        whole[inner] = x
+        return whole[kept]
     widths = _pad_widths(pad, x.ndim)
-    added = [(max(before, 0), max(after, 0)) for before, after in widths]
+    added = _added(widths)
     if mode == "circular":  # It wraps what is left after cropping. The others pad first.
-        x = _cropped(x, widths)
+        x = x[_cropping_key(x.shape, widths)]
         widths = added
-    if mode == "constant" or not x.size:
-        shape = [size + sum(ends) for size, ends in zip(x.shape, added, strict=True)]
-        whole = np.full(shape, 0 if value is None else as_fill("value", value, x), x.dtype)
-        whole[tuple(slice(a, a + size) for size, (a, _) in zip(x.shape, added, strict=True))] = x
+    if x.size and x.ndim:
+        whole = np.pad(x, added, _NUMPY_MODES[mode])
     else:
-        whole = np.pad(x, added, _NUMPY_MODES[mode]) if x.ndim else x.copy()
-    return _cropped(whole, widths)
+        whole = np.zeros(_padded_shape(x.shape, added), x.dtype) if x.ndim else x.copy()
+    return whole[_cropping_key(whole.shape, widths)]
 
 
-def _cropped(x: Array, widths: list[tuple[int, int]]) -> Array:
-    """A view of x without the elements that negative widths remove."""
-    ends = zip(x.shape, widths, strict=True)
-    kept: Any = (*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in ends), ...)
-    return x[kept]
+def _added(widths: Widths) -> Widths:
+    return [(max(before, 0), max(after, 0)) for before, after in widths]
+
+
+def _padded_shape(shape: tuple[int, ...], widths: Widths) -> tuple[int, ...]:
+    return tuple(size + sum(ends) for size, ends in zip(shape, widths, strict=True))
+
+
+def _cropping_key(shape: tuple[int, ...], widths: Widths) -> Any:
+    """The key that leaves out the elements that negative widths remove."""
+    ends = zip(shape, widths, strict=True)
+    return (*(slice(max(-a, 0), size + min(b, 0)) for size, (a, b) in ends), ...)
+
+
+@_direct.cached
+def _constant_padding(shape: tuple[int, ...], pad: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """The shape before cropping, the key of the input in that shape, and the key that crops."""
+    widths = _pad_widths(pad, len(shape))
+    added = _added(widths)
+    whole = _padded_shape(shape, added)
+    inner = tuple(slice(a, a + size) for size, (a, _) in zip(shape, added, strict=True))
+    return whole, inner, _cropping_key(whole, widths)

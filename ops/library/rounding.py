@@ -88,4 +88,4 @@ def real(x: In, /) -> Array:
 @builtin(COMPLEX_PART, aliases=["Imag"], grad={"x": lambda g: g * 1j})
 def imag(x: In, /) -> Array:
     """A view of the imaginary part. That of a real tensor is zeros."""
-    return x.imag if x.dtype.kind == "c" else np.zeros_like(x)
+    return x.imag if x.dtype.kind == "c" else np.zeros(x.shape, x.dtype)

@@ -1,6 +1,8 @@
 """Cumulative sums, cumulative products and differences between neighbours."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +10,10 @@ import numpy as np
 from ops.args import In
 from ops.attributes import DType
 from ops.casting import Array, cast, compute_dtype, upcast
-from ops.dtype import HALVES, NUMERIC, Kind, Number, complex128, float64
+from ops.dtype import HALVES, NUMERIC, Kind, Number, complex128, float32, float64, int64
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_axis, with_size
+from ops.library import _direct
 from ops.library._grad import Gradients, Namespace, Needed, Spec, Tensor, along, conj
 from ops.library.joining import infer_concat
 from ops.library.reductions import (
@@ -55,6 +58,23 @@ def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial
     return cast(result, dtype) if dtype in HALVES else result
 
 
+def _variant_scan(
+    ufunc: np.ufunc, x: TensorSpec, axis: int | None, dtype: Number, include_initial: bool
+) -> Callable[[Array], Array] | None:
+    """``_scan`` for the usual dtypes, when nothing has to be cast or joined on first."""
+    is_usual = dtype is x.dtype and dtype in (float32, float64, int64)
+    if not is_usual or include_initial or not x.ndim:
+        return None
+    running, scanned_axis = running_dtype(dtype).dtype, axis or 0
+
+    def scan(array: Array) -> Array:
+        result = array.astype(running)
+        ufunc.accumulate(result, scanned_axis, None, result)
+        return result.astype(array.dtype, copy=False)
+
+    return scan
+
+
 def _grad_cumulative_sum(
     xp: Namespace, g: Tensor, axis: int | None, include_initial: bool
 ) -> Tensor:
@@ -63,7 +83,12 @@ def _grad_cumulative_sum(
     return sums[along(axis, g.ndim, slice(int(include_initial), None))]
 
 
-@builtin(CUMULATIVE, aliases=["CumSum"], grad={"x": _grad_cumulative_sum})
+@builtin(
+    CUMULATIVE,
+    variant=functools.partial(_variant_scan, np.add),
+    aliases=["CumSum"],
+    grad={"x": _grad_cumulative_sum},
+)
 def cumulative_sum(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -91,7 +116,12 @@ def _grad_cumulative_prod(
     return xp.moveaxis(before * after, -1, axis)
 
 
-@builtin(CUMULATIVE, aliases=["CumProd"], grad={"x": _grad_cumulative_prod})
+@builtin(
+    CUMULATIVE,
+    variant=functools.partial(_variant_scan, np.multiply),
+    aliases=["CumProd"],
+    grad={"x": _grad_cumulative_prod},
+)
 def cumulative_prod(
     x: In, /, *, axis: int | None = None, dtype: DType = None, include_initial: bool = False
 ) -> Array:
@@ -158,8 +188,13 @@ def diff(x: In, /, *, axis: int = -1, n: int = 1, prepend: In = None, append: In
     """
     if n == 0:
         return x.copy()
-    edge: Any = with_size(x.shape, axis % x.ndim, 1)
-    given = [each for each in (prepend, x, append) if each is not None]
-    parts = [each if each.ndim else np.broadcast_to(each, edge) for each in given]
-    whole = np.concatenate(parts, axis)
-    return np.diff(whole, min(n, whole.shape[axis]), axis)
+    axis %= x.ndim
+    if prepend is not None or append is not None:
+        edge: Any = with_size(x.shape, axis, 1)
+        given = [each for each in (prepend, x, append) if each is not None]
+        parts = [each if each.ndim else _direct.filled(edge, each) for each in given]
+        x = _direct.concatenate(parts, axis)
+    before = (slice(None),) * axis
+    for _ in range(min(n, x.shape[axis] or 1)):
+        x = x[(*before, slice(1, None))] - x[(*before, slice(-1))]
+    return x

@@ -9,6 +9,7 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError
 from ops.infer import Axes, checked_axis, same_size
+from ops.library import _direct
 from ops.library._grad import Namespace, Spec, Tensor, crop_or_pad, unchanged
 from ops.library._rules import MOVING, Fill, Indices, as_fill
 from ops.library._summation import SHORT_SUM
@@ -41,17 +42,34 @@ def _grad_scatter_add_src(
     return crop_or_pad(xp, _gather(xp, g, axis, index), src_spec.shape)
 
 
+def _lane_starts(shape: tuple[int, ...], lanes: tuple[int, ...], axis: int) -> Array:
+    """The flat position, in an array of a shape, at which each lane along an axis starts."""
+    starts = np.zeros((), np.intp)
+    for other, size in enumerate(lanes):
+        if other != axis:
+            steps = np.arange(size) * math.prod(shape[other + 1 :])
+            starts = starts + steps.reshape(size, *(1,) * (len(shape) - 1 - other))
+    return starts
+
+
+@_direct.cached
+def _few_lane_starts(shape: tuple[int, ...], lanes: tuple[int, ...], axis: int) -> Array:
+    """``_lane_starts`` for each element, so that adding them needs no broadcast."""
+    return _direct.filled(lanes, _lane_starts(shape, lanes, axis))
+
+
 def _flat_indices_and_values(x: Array, axis: int, index: Array, src: Array) -> tuple[Array, Array]:
     """The flat positions in x, and the elements of src that go there."""
     axis %= x.ndim
     check_bounds("index", index, axis, x.shape[axis], allow_negative=False)
-    places = index.astype(np.intp) * math.prod(x.shape[axis + 1 :])
-    grids: tuple[Array, ...] = np.indices(index.shape, sparse=True)
-    for other, steps in enumerate(grids):
-        if other != axis:
-            places += steps * math.prod(x.shape[other + 1 :])
-    values = src[tuple(map(slice, index.shape))].ravel() if src.ndim else src
-    return places.ravel(), values
+    starts = _few_lane_starts if index.size <= _direct.SMALL else _lane_starts
+    places = index.astype(np.intp)
+    if axis < x.ndim - 1:
+        places *= math.prod(x.shape[axis + 1 :])
+    places += starts(x.shape, index.shape, axis)
+    if src.ndim and src.shape != index.shape:
+        src = src[tuple(map(slice, index.shape))]
+    return places.ravel(), src.ravel() if src.ndim else src
 
 
 def _whole_axes(x: Any, axis: int, index: Any, src: Any) -> Axes:

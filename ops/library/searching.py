@@ -10,23 +10,20 @@ from ops.casting import Array, upcast
 from ops.dtype import FLOATS, ORDERED, STORED, from_numpy, int64
 from ops.errors import DispatchOverflowError
 from ops.infer import Axes, broadcast, check_min_rank, same_size, shape_of_rank
+from ops.library import _direct
 from ops.library._rules import EXACT, MOVING, UNSIGNED, Fill, Indices, Mask, as_fill
+from ops.library._summation import add_reduce
 from ops.library.indexing import check_bounds
 from ops.library.reductions import infer_extremum, infer_reduction
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
 from ops.whole_axes import along_axis
 
-_FEW = 1024
-
-# This skips NumPy's __array_function__ dispatcher, which costs as much as a small call.
-_numpy_where = np.where.__wrapped__  # type: ignore[attr-defined]
-
 
 def _where_by_bits(keep: Array, x: Array, other: Array) -> Array:
     """``where`` for a 0-d ``other``, with no branches: np.where is slow on an irregular mask."""
     if not (x.flags.c_contiguous and keep.flags.c_contiguous):  # Keep np.where's layout.
-        return _numpy_where(keep, x, other)
+        return _direct.where(keep, x, other)
     unsigned = UNSIGNED[x.itemsize]
     bits, fill = x.view(unsigned), other.view(unsigned)
     chosen = ((bits ^ fill) * keep) ^ fill if fill else bits * keep
@@ -34,12 +31,12 @@ def _where_by_bits(keep: Array, x: Array, other: Array) -> Array:
 
 
 def _variant_where(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
-    is_large = (condition.size or 0) > _FEW and x1.dtype.nbits <= 64
+    is_large = (condition.size or 0) > _direct.SMALL and x1.dtype.nbits <= 64
     if is_large and x2.shape == () and x1.shape == condition.shape:
         return _where_by_bits
     if is_large and x1.shape == () and x2.shape == condition.shape:
         return lambda condition, x1, x2: _where_by_bits(~condition, x2, x1)
-    return _numpy_where
+    return _direct.where
 
 
 @builtin(
@@ -54,7 +51,7 @@ def _variant_where(condition: TensorSpec, x1: TensorSpec, x2: TensorSpec) -> Cal
 )
 def where(condition: Mask, x1: In, x2: In, /) -> Array:
     """x1 where condition holds, and x2 elsewhere."""
-    return _numpy_where(condition, x1, x2)
+    return _direct.where(condition, x1, x2)
 
 
 def _infer_masked_fill(x: TensorSpec, mask: TensorSpec, value: TensorSpec) -> TensorSpec:
@@ -74,7 +71,7 @@ def _infer_masked_fill(x: TensorSpec, mask: TensorSpec, value: TensorSpec) -> Te
 )
 def masked_fill(x: In, mask: Mask, value: Fill) -> Array:
     """x with one value where mask holds. The dtype stays that of x."""
-    return _numpy_where(mask, as_fill("value", value, x), x)
+    return _direct.where(mask, as_fill("value", value, x), x)
 
 
 def _infer_nan_to_num(
@@ -99,7 +96,7 @@ def nan_to_num(
 ) -> Array:
     """x with numbers for NaN and the infinities, which by default become the dtype's limits."""
     result, dtype = x.copy(), from_numpy(x.dtype)
-    if dtype in FLOATS and not np.isfinite(wide := upcast(x)).all():
+    if dtype in FLOATS and not _direct.is_all_finite(wide := upcast(x)):
         result[np.isnan(wide)] = np.float64(nan)
         result[wide == np.inf] = np.float64(FLOATS[dtype].max if posinf is None else posinf)
         result[wide == -np.inf] = np.float64(-FLOATS[dtype].max if neginf is None else neginf)
@@ -131,7 +128,10 @@ def _infer_count_nonzero(x: TensorSpec, axis: Axes, keepdims: bool) -> TensorSpe
 )
 def count_nonzero(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """How many elements are not zero."""
-    return x.astype(bool, copy=False).sum(axis, np.int64, keepdims=keepdims)
+    is_nonzero = x.astype(bool, copy=False)
+    if axis is None and not keepdims:
+        return np.asarray(_direct.count_nonzero(is_nonzero), np.int64)
+    return add_reduce(is_nonzero, axis, np.int64, None, keepdims)
 
 
 def _infer_nonzero(x: TensorSpec) -> list[TensorSpec] | None:
@@ -142,7 +142,7 @@ def _infer_nonzero(x: TensorSpec) -> list[TensorSpec] | None:
 @builtin(infer=_infer_nonzero, autocast="never")
 def nonzero(x: In, /) -> tuple[Array, ...]:
     """For each axis, the indices of the elements that are not zero, in row-major order."""
-    return tuple(each.astype(np.int64) for each in x.astype(bool, copy=False).nonzero())
+    return tuple([each.astype(np.int64) for each in x.astype(bool, copy=False).nonzero()])
 
 
 def _infer_searchsorted(x1: TensorSpec, x2: TensorSpec, sorter: TensorSpec | None) -> TensorSpec:
@@ -168,4 +168,4 @@ def searchsorted(
         x1 = x1[sorter]
     if isinstance(x2, int):  # One that the dtype of x1 cannot hold. NumPy would compare as floats.
         return np.asarray((x1 < x2).sum(dtype=np.int64))
-    return np.searchsorted(upcast(x1), upcast(x2), side)
+    return upcast(x1).searchsorted(upcast(x2), side)

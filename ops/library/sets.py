@@ -7,6 +7,7 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array, upcast
 from ops.dtype import bool_, int64
+from ops.library import _direct
 from ops.library._grad import Namespace, Tensor, add_at
 from ops.registry import Rules, builtin
 from ops.return_types import UniqueAll, UniqueCounts, UniqueInverse
@@ -80,4 +81,8 @@ def isin(x1: In, x2: In, /, *, invert: bool = False) -> Array:
     if isinstance(x1, int) or isinstance(x2, int):  # An int that the other's dtype cannot hold.
         found = isinstance(x1, int) and isinstance(x2, int) and x1 == x2
         return np.full(np.shape(x1), not found if invert else found)
-    return np.isin(upcast(x1), upcast(x2), invert=invert)
+    x1, x2 = upcast(x1), upcast(x2)
+    if x1.dtype != x2.dtype or x1.size * x2.size > _direct.SMALL:
+        return np.isin(x1, x2, invert=invert)
+    is_found: Array = np.logical_or.reduce(x1.ravel() == x2.reshape(x2.size, 1))
+    return (~is_found if invert else is_found).reshape(x1.shape)

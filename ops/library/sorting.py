@@ -20,10 +20,13 @@ from ops.whole_axes import along_axis
 
 SORTING: Rules = {"dtypes": ORDERED, "whole_axes": along_axis, "widen": True}
 _SHORT = 32  # A row of up to this length is sorted whole as quickly as it is partitioned.
+_FEW_TO_SORT = 256  # Elements. For so few, a stable sort takes less time than mending a quick one.
 
 
 def _on_rows(function: Callable[[Array], Array], x: Array, axis: int) -> Array:
     """Apply a function of a matrix's rows along an axis. NumPy sorts no rank above 32."""
+    if x.ndim == 2 and axis in (1, -1):
+        return np.ascontiguousarray(function(x))
     lanes = x.swapaxes(axis, -1)
     rows = function(lanes.reshape(math.prod(lanes.shape[:-1]), lanes.shape[-1]))
     return np.ascontiguousarray(rows.reshape(*lanes.shape[:-1], rows.shape[1]).swapaxes(axis, -1))
@@ -37,6 +40,10 @@ def _argsort_rows(rows: Array, descending: bool) -> Array:
 
 def _sort_rows(rows: Array, descending: bool) -> Array:
     """NumPy's quickest sort is not stable, which only zeros of both signs and NaNs can show."""
+    if rows.size <= _FEW_TO_SORT:
+        ordered = (rows[:, ::-1] if descending else rows).copy()
+        ordered.sort(kind="stable")
+        return ordered[:, ::-1] if descending else ordered
     ascending = np.sort(rows)
     result = ascending[:, ::-1] if descending else ascending
     if rows.dtype.kind == "f":
@@ -72,8 +79,8 @@ def _top_k_of_rows(rows: Array, k: int, largest: bool) -> Array:
     if len(places) > len(rows) * k:
         places = _without_last_ties(rows, places, kth[:, 0], k)
     chosen = places.reshape(len(rows), k) % length
-    order = _argsort_rows(np.take_along_axis(rows, chosen, 1), largest)
-    return np.take_along_axis(chosen, order, 1)
+    order = _argsort_rows(take_along_any_rank(rows, chosen, 1), largest)
+    return take_along_any_rank(chosen, order, 1)
 
 
 def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSpec]:

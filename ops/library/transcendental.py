@@ -43,11 +43,11 @@ def _log1p(x: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    return 1 / x
+    return 1 / x if x.dtype.kind == "c" else np.reciprocal(x)
 
 
 def _rsqrt(x: Array) -> Array:
-    return 1 / np.sqrt(x)
+    return _reciprocal(np.sqrt(x))
 
 
 sqrt = unary(

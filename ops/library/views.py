@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 
 from ops.args import In
 from ops.casting import Array
@@ -18,6 +19,7 @@ from ops.infer import (
     infer_along_axis,
     same_size,
 )
+from ops.library import _direct
 from ops.library._grad import unchanged
 from ops.library._rules import VIEW
 from ops.registry import builtin
@@ -123,17 +125,22 @@ def swapaxes(x: In, /, axis1: int, axis2: int) -> Array:
 IntOrInts = int | tuple[int, ...]
 
 
-def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) -> TensorSpec:
-    if x.shape is None:
-        return x
-    rank = len(x.shape)
+@_direct.cached
+def moved_order(rank: int, source: IntOrInts, destination: IntOrInts) -> tuple[int, ...]:
+    """The permutation of the axes that ``moveaxis`` makes."""
     moved = checked_axes(source, rank, "source")
     places = checked_axes(destination, rank, "destination")
     same_size("the lengths of source and destination", len(moved), len(places))
     order = [axis for axis in range(rank) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
-    return _infer_permute_dims(x, tuple(order))
+    return tuple(order)
+
+
+def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) -> TensorSpec:
+    if x.shape is None:
+        return x
+    return _infer_permute_dims(x, moved_order(len(x.shape), source, destination))
 
 
 @builtin(
@@ -143,7 +150,7 @@ def _infer_moveaxis(x: TensorSpec, source: IntOrInts, destination: IntOrInts) ->
 )
 def moveaxis(x: In, source: IntOrInts, destination: IntOrInts, /) -> Array:
     """A view with some axes moved, and the others in their order."""
-    return np.moveaxis(x, source, destination)
+    return x.transpose(moved_order(x.ndim, source, destination))
 
 
 def _infer_expand_dims(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
@@ -157,7 +164,11 @@ def _infer_expand_dims(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
 @builtin(VIEW, infer=_infer_expand_dims, aliases=["ExpandDims"], grad=_RESHAPED)
 def expand_dims(x: In, /, axis: IntOrInts = 0) -> Array:
     """A view with new axes of size 1, at these positions of the result."""
-    return np.expand_dims(x, axis)
+    if isinstance(axis, tuple):
+        return np.expand_dims(x, axis)
+    shape = list(x.shape)
+    shape.insert(normalize_axis_index(axis, x.ndim + 1), 1)
+    return x.reshape(shape)
 
 
 def _infer_squeeze(x: TensorSpec, axis: IntOrInts) -> TensorSpec:
@@ -195,4 +206,7 @@ def _infer_broadcast_to(x: TensorSpec, shape: tuple[int, ...]) -> TensorSpec:
 @builtin(VIEW, infer=_infer_broadcast_to, aliases=["BroadcastTo"], grad={"x": unchanged})
 def broadcast_to(x: In, /, shape: tuple[int, ...]) -> Array:
     """A read-only view that repeats x to fill a shape."""
-    return np.broadcast_to(x, shape)
+    if not shape or min(shape) < 0:  # An iterator would infer such a shape from x.
+        return np.broadcast_to(x, shape)
+    flags: Any = ("multi_index", "zerosize_ok")
+    return np.nditer(x, flags, None, None, "C", "safe", None, shape).itviews[0]
