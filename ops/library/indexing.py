@@ -120,7 +120,8 @@ def add_at_key(values: In, key: Key, shape: tuple[int, ...], /) -> Array:
         elif len(key) == 1 and result.size:  # Whole rows. NumPy is far quicker on a flat array.
             width = result.size // len(result)
             check_bounds("key", indices[0], 0, len(result))
-            rows = np.broadcast_to(values, (*indices[0].shape, *shape[1:]))
+            selected = (*indices[0].shape, *shape[1:])
+            rows = values if values.shape == selected else np.broadcast_to(values, selected)
             _add_rows(result.reshape(-1, width), indices[0].astype(np.intp).ravel(), rows)
         elif values.dtype == np.float32 and max(each.size for each in indices) > SHORT_SUM:
             wide = np.zeros(shape)  # np.add.at sums naively, and the sums may be long.

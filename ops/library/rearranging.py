@@ -242,11 +242,26 @@ def pad(x: In, pad: tuple[int, ...], mode: Mode = "constant", value: Fill = None
     if mode == "circular":  # It wraps what is left after cropping. The others pad first.
         x = x[_cropping_key(x.shape, widths)]
         widths = added
-    if x.size and x.ndim:
+    if x.size > _direct.SMALL:
         whole = np.pad(x, added, _NUMPY_MODES[mode])
+    elif x.size:
+        whole = _padded_by_take(x, added, mode)
     else:
-        whole = np.zeros(_padded_shape(x.shape, added), x.dtype) if x.ndim else x.copy()
+        whole = np.zeros(_padded_shape(x.shape, added), x.dtype)
     return whole[_cropping_key(whole.shape, widths)]
+
+
+def _padded_by_take(x: Array, widths: Widths, mode: Mode) -> Array:
+    """``np.pad`` without its long set-up. This copies the elements once for each padded axis."""
+    x = x.copy()
+    for axis, (before, after) in enumerate(widths):
+        if before or after:
+            last = x.shape[axis] - 1
+            places = np.arange(-before, last + 1 + after)
+            if mode == "reflect":
+                places = last - abs(last - abs(places))
+            x = x.take(places, axis, None, "wrap" if mode == "circular" else "clip")
+    return x
 
 
 def _added(widths: Widths) -> Widths:

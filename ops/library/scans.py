@@ -53,7 +53,8 @@ def _scan(ufunc: Any, x: Array, axis: int | None, dtype: Number, include_initial
     result = upcast(np.atleast_1d(cast_unless_safe(x, dtype))).astype(running_dtype(dtype).dtype)
     ufunc.accumulate(result, axis, result.dtype, out=result)
     if include_initial:
-        result = np.insert(result, 0, ufunc.identity, axis)
+        edge: Any = with_size(result.shape, axis % result.ndim, 1)
+        result = _direct.concatenate((np.full(edge, ufunc.identity, result.dtype), result), axis)
     result = result.astype(compute_dtype(dtype).dtype, copy=False)
     return cast(result, dtype) if dtype in HALVES else result
 

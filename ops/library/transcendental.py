@@ -22,6 +22,7 @@ from ops.registry import Rules
 
 OVERFLOWING: Rules = {**FLOATING, "autocast": "float32"}
 """For the functions that MindSpore keeps in float32."""
+_ONE = np.ones((), np.float32)  # NumPy converts a Python number anew in each call.
 
 
 def _expm1(x: Array) -> Array:
@@ -43,11 +44,11 @@ def _log1p(x: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    return 1 / x if x.dtype.kind == "c" else np.reciprocal(x)
+    return _ONE / x
 
 
 def _rsqrt(x: Array) -> Array:
-    return _reciprocal(np.sqrt(x))
+    return _ONE / np.sqrt(x)
 
 
 sqrt = unary(

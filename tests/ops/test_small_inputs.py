@@ -18,12 +18,19 @@ def scattered(x, index, combine):
     return result
 
 
+def padded(mode):
+    return lambda x, i: np.pad(x, ((1, 0), (2, 1)), mode)
+
+
 # For each op, our call and a reference. x holds whole numbers, and i holds rows of x.
 CALLS = {
     "roll": (
         lambda x, i: pn.roll(x, (1, -4), axis=(0, 1)),
         lambda x, i: np.roll(x, (1, -4), (0, 1)),
     ),
+    "reflect": (lambda x, i: pn.pad(x, (2, 1, 1, 0), "reflect"), padded("reflect")),
+    "replicate": (lambda x, i: pn.pad(x, (2, 1, 1, 0), "replicate"), padded("edge")),
+    "circular": (lambda x, i: pn.pad(x, (2, 1, 1, 0), "circular"), padded("wrap")),
     "fftshift": (lambda x, i: pn.fft.fftshift(x), lambda x, i: np.fft.fftshift(x)),
     "tril": (lambda x, i: pn.tril(x, k=1), lambda x, i: np.tril(x, 1)),
     "triu": (lambda x, i: pn.triu(x, k=-1), lambda x, i: np.triu(x, -1)),
