@@ -5,6 +5,7 @@ Run as `python benchmarks/new_shapes.py`, with the `bench` extra installed.
 
 import itertools
 import math
+import random
 
 import numpy as np
 import torch
@@ -14,7 +15,10 @@ from timing import interleaved
 import pynative as pn
 
 # There are more shapes than any cache holds, so a shape is new again by its next turn.
-SHAPES = [each for each in itertools.product(range(1, 13), repeat=4) if math.prod(each) <= 300]
+_SIZES = [range(1, 13)] * 3 + [range(2, 17)]
+SHAPES = [each for each in itertools.product(*_SIZES) if math.prod(each) <= 300]
+random.Random(0).shuffle(SHAPES)
+BATCH = 200  # Shapes in one timed statement. A longer one would seldom run undisturbed.
 
 # Our call, with PyTorch's after it where that differs. `v` and `w` match the last axis of `x`.
 CALLS = [
@@ -55,9 +59,11 @@ def measurements():
             pair = (call, call) if isinstance(call, str) else call
             results = [f"[{each} for {ARGUMENTS} in samples[::50]]" for each in pair]
             assert_agree(*map(eval, results, spaces), pair[0])
-            loops = [f"for {ARGUMENTS} in samples: {each}" for each in pair]
-            times = interleaved(timers(*loops, spaces), rounds=6)
-            yield f"`{pair[0]}`", {name: each / len(SHAPES) for name, each in times.items()}
+            for space in spaces:
+                space.update(islice=itertools.islice, fresh=itertools.cycle(space["samples"]))
+            loops = [f"for {ARGUMENTS} in islice(fresh, {BATCH}): {each}" for each in pair]
+            times = interleaved(timers(*loops, spaces), rounds=80, round_seconds=1e-6)
+            yield f"`{pair[0]}`", {name: each / BATCH for name, each in times.items()}
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the pipeline knows of a tensor without its data: shape, dtype, format and device."""
 
+import functools
 import itertools
 import math
 import operator
@@ -31,7 +32,7 @@ class TensorSpec:
     """
 
     # Written by hand, not with attrs, because every new shape makes one on the way to a plan.
-    __slots__ = ("shape", "ndim", "size", "dtype", "layout", "device", "key")
+    __slots__ = ("shape", "ndim", "size", "dtype", "layout", "device", "key", "rank_key")
     __match_args__ = ("shape", "dtype", "format")
 
     shape: Shape | None
@@ -44,7 +45,9 @@ class TensorSpec:
     """None for a plain tensor, whose format is the default."""
     device: Device
     key: str
-    """The whole spec as a string, since a string remembers its hash. Plans are filed under it."""
+    """The whole spec as a string, since a string remembers its hash. Cache keys are made of it."""
+    rank_key: str
+    """``key`` without the sizes, unless there is a format. Plans are filed under it."""
 
     weak: ClassVar[bool] = False
 
@@ -159,7 +162,7 @@ def element_count(shape: Shape | None) -> int | None:
 
 
 # The slots' own setters, since `__setattr__` refuses.
-_set_shape, _set_ndim, _set_size, _set_dtype, _set_layout, _set_device, _set_key = (
+_set_shape, _set_ndim, _set_size, _set_dtype, _set_layout, _set_device, _set_key, _set_rank_key = (
     vars(TensorSpec)[name].__set__ for name in TensorSpec.__slots__
 )
 
@@ -167,24 +170,31 @@ _set_shape, _set_ndim, _set_size, _set_dtype, _set_layout, _set_device, _set_key
 def _build(
     cls: type[TensorSpec], shape: Shape | None, dtype: Number, layout: Layout | None, device: Device
 ) -> TensorSpec:
-    spec = object.__new__(cls)
+    """``new_spec`` in pynative/replay/c/specs.h is this in C, for a plain spec on the CPU."""
+    spec, ndim = object.__new__(cls), None if shape is None else len(shape)
     _set_shape(spec, shape)
-    _set_ndim(spec, None if shape is None else len(shape))
+    _set_ndim(spec, ndim)
     _set_size(spec, element_count(shape))
     _set_dtype(spec, dtype)
     _set_layout(spec, layout)
     _set_device(spec, device)
     key = f"{dtype.name}{'weak' if cls.weak else shape}{layout or ''}"
     _set_key(spec, key if device is CPU else f"{key} on {device}")
+    _set_rank_key(spec, spec.key if layout else _rank_key(dtype, ndim, device))
     return spec
 
 
-_INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in ALL_DTYPES}
+@functools.lru_cache(maxsize=1024)
+def _rank_key(dtype: Number, ndim: int | None, device: Device) -> str:
+    return f"{dtype.name} of rank {ndim} on {device}"
+
+
+INTERNED: dict[Number, dict[Shape | None, TensorSpec]] = {dtype: {} for dtype in ALL_DTYPES}
 
 
 def spec_of(shape: Shape | None, dtype: Number) -> TensorSpec:
     """The interned plain spec on the CPU. Unlike ``TensorSpec``, it trusts its arguments."""
-    specs = _INTERNED[dtype]
+    specs = INTERNED[dtype]
     try:
         spec = specs.get(shape)
     except TypeError as error:  # A size is symbolic.

@@ -62,6 +62,15 @@ _BUILTIN_ROLES = roles_by_name(
     }
 )
 
+# Besides these, every elementwise op has the tag `checks_sizes`.
+_CHECK_SIZES = """
+    all any argmax argmin asarray astype broadcast_to concat embedding empty expand_dims flip
+    full full_like getitem linear log_softmax logsumexp matmul matrix_transpose max mean min
+    moveaxis ones ones_like permute_dims prod reshape setitem softmax squeeze stack std sum swapaxes
+    take tril triu var zeros zeros_like
+"""
+_VARY_FOR_UNKNOWN_SIZES = "concat getitem matmul reshape where"
+
 
 @attrs.frozen(kw_only=True)
 class Tags:
@@ -92,6 +101,12 @@ class Tags:
     variant: Callable[..., Any] | None = None
     """``variant(*input_specs, **attributes)`` may give a faster kernel for those specs and
     attributes. That kernel takes no keyword-only arguments, and gives the same bits."""
+    checks_sizes: bool = False
+    """Once ``infer`` has accepted some dtypes, ranks and attributes, the kernel raises an error for
+    all the sizes above 0 that ``infer`` would refuse, before it writes anything. So a call with new
+    sizes needs no inference. The sizes in an attribute named ``shape`` count too."""
+    varies_for_unknown_sizes: bool = False
+    """``variant`` also takes specs whose sizes are all None. Its kernel then checks sizes too."""
 
     internal: bool = False
     """The op reads or copies a tensor on behalf of ``Tensor``. It has no plan and no run-info."""
@@ -123,6 +138,11 @@ def _shared_tags(**more: Any) -> Tags:
     return Tags(**facts, **more)
 
 
-def builtin_tags(name: str, **more: Any) -> Tags:
+def builtin_tags(name: str, is_elementwise: bool, **more: Any) -> Tags:
     """The tags of a built-in op."""
-    return _shared_tags(role=_BUILTIN_ROLES.get(name), **more)
+    return _shared_tags(
+        role=_BUILTIN_ROLES.get(name),
+        checks_sizes=is_elementwise or name in _CHECK_SIZES.split(),
+        varies_for_unknown_sizes=name in _VARY_FOR_UNKNOWN_SIZES.split(),
+        **more,
+    )

@@ -46,6 +46,10 @@ class Executable:
     """The spec of the only output. It is set only for a CPU plan with one output and no format."""
     out_dtype: Any
     """The NumPy dtype that a result needs for the fast path. None if there is no fast path."""
+    out_parts: tuple[tuple[TensorSpec, Any], ...]
+    """``out_spec`` and ``out_dtype`` for each output, if the op is a built-in with several."""
+    out_container: type
+    """The class that holds those outputs."""
     casts_in_kernel: bool
     """Whether the kernel makes the casts of the tensors, so that ``unwrap_inputs`` does not."""
 

@@ -37,6 +37,11 @@ def unwrap_each_data(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple(arrays)
 
 
+def unwrap_index(index: Any) -> tuple[Any, ...]:
+    """For an index whose tensors need no cast."""
+    return tuple([x._data if isinstance(x, Tensor) else x for x in index_parts(index)])
+
+
 def unwrappers(plan: Plan, for_operand: ForOperand) -> tuple[tuple[int, Unwrap], ...]:
     """An executable's ``unwrap_inputs``, given how its backend unwraps one tensor or number."""
     casts = iter(plan.casts)
@@ -61,6 +66,8 @@ def _for_input(rule: Input, casts: InputCasts, for_operand: ForOperand) -> Unwra
     if rule.reads == "index":
         if not any(casts):
             return index_parts
+        if all(each is unwrap_data or not cast for each, cast in zip(members, casts, strict=True)):
+            return unwrap_index
         return lambda index: tuple(map(operator.call, members, index_parts(index)))
     if all(each is unwrap_data for each in members):
         return unwrap_each_data

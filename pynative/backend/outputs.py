@@ -9,7 +9,7 @@ from ops.dtype import Number, bool_
 from ops.errors import DefinitionError, shown
 from ops.op_def import AnyOp
 from ops.out_type import ANY, NO_OPTIONAL_OUTPUTS, TENSOR, OutType
-from ops.spec import Shape, TensorSpec, shape_text, spec_of
+from ops.spec import Shape, Size, TensorSpec, shape_text, spec_of
 from pynative.backend.executable import Executable
 from pynative.devices import BACKENDS
 from pynative.plan import Plan
@@ -113,5 +113,10 @@ def shape_fits(shape: Shape, expected: Shape | None) -> bool:
     """Whether a shape matches a predicted one, in which None stands for what is unknown."""
     if expected is None:
         return True
-    same_rank = len(shape) == len(expected)
-    return same_rank and all(n in (None, m) for n, m in zip(expected, shape, strict=True))
+    if len(shape) != len(expected):
+        return False
+    return expected.count(None) == len(shape) or all(map(_size_fits, shape, expected))
+
+
+def _size_fits(size: Size, expected: Size) -> bool:
+    return expected is None or size == expected

@@ -4,11 +4,12 @@ from types import ModuleType
 
 from ops.args import REQUIRED
 from ops.casting import FP_ERRORS_IGNORED
+from ops.dtype import Number
 from ops.extensions import load_extension
-from ops.spec import TensorSpec, spec_of
+from ops.spec import INTERNED, TensorSpec
 from pynative.backend import inputs
 from pynative.backend.cpu.converting import NumberCast
-from pynative.backend.cpu.inputs import TensorCast
+from pynative.backend.cpu.inputs import TensorCast, WrittenTensor
 from pynative.backend.cpu.outputs import wrap_plain_output
 from pynative.backend.executable import RUNNING, Executable
 from pynative.backend.writeback import COPIES
@@ -22,8 +23,9 @@ from pynative.context import (
     run_kernel,
 )
 from pynative.plan import index_parts
-from pynative.replay import keys
+from pynative.replay import cache, keys
 from pynative.replay.dispatcher import OpDispatcher, ReplayedCall
+from pynative.replay.shape_generic import ShapeGenericPlan
 from pynative.tensor import Tensor
 
 
@@ -40,6 +42,7 @@ def _connect(module: ModuleType, function_class: type) -> bool:
     """
     classes = [Tensor, TensorSpec, Context, InterceptorStack, Executable, TensorCast, NumberCast]
     classes += [Chain, Call, ReplayedCall, OpDispatcher, function_class]
+    classes += [cache.PlanCache, ShapeGenericPlan, WrittenTensor]
     slots = {
         f"{each.__name__}_{name}": slot for each in classes for name, slot in vars(each).items()
     }
@@ -61,10 +64,18 @@ def _connect(module: ModuleType, function_class: type) -> bool:
             "index_key": keys.index_key,
             "attribute_key": keys.attribute_key,
             "dynamic_attribute_key": keys.dynamic_attribute_key,
+            "operand_rank_key": keys.operand_rank_key,
+            "sequence_rank_key": keys.sequence_rank_key,
+            "index_rank_key": keys.index_rank_key,
+            "shape_key": keys.shape_key,
+            "Number": Number,
+            "cache_module": cache,
+            "INTERNED": INTERNED,
+            "unchanged": inputs.unchanged,
+            "unwrap_index": inputs.unwrap_index,
             "unwrap_data": inputs.unwrap_data,
             "unwrap_each_data": inputs.unwrap_each_data,
             "index_parts": index_parts,
-            "spec_of": spec_of,
             "wrap_plain_output": wrap_plain_output,
         }
     )

@@ -1,5 +1,6 @@
-"""One op's plans, by key."""
+"""One op's plans by rank, and the executables that were made from them, by shape."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,78 +8,111 @@ import attrs
 
 from ops.device import CPU
 from ops.op_def import AnyOp
-from ops.spec import spec_of
 from pynative.backend import compile_plan
 from pynative.backend.executable import Executable
-from pynative.replay.shape_generic import ShapeGenericPlan, is_shape_generic, shape_generic_key
+from pynative.replay.keys import rank_key_functions
+from pynative.replay.shape_generic import ShapeGenericPlan, is_shape_generic, without_sizes
 from pynative.run_info import FrontendOpRunInfo
 
+# The compiled replay reads these two.
 PLANS_PER_OP = 512
+CALLS_BEFORE_SPECIALIZING = 16
+"""An executable for known sizes is a little faster, but costs as much to make as 16 small calls."""
 
 Key = tuple[object, ...]
 
+Table = dict[object, Any]
+"""Dicts in dicts, one level for each part of the key: faster to read than by a tuple."""
+
 
 class PlanCache:
-    """Compiled plans by key. A full table is emptied in one step, which is safe under threads."""
+    """A full table is emptied in one step, which is safe under threads."""
+
+    __slots__ = ("calls", "executables", "op", "plans", "rank_key_functions", "_filed", "_stored")
 
     def __init__(self, op: AnyOp) -> None:
-        self.op = op
-        self.executables: dict[object, Any] = {}
-        """Dicts in dicts, one level for each part of the key: faster to read than by a tuple."""
-        self._count = 0
-        self._generic: dict[object, ShapeGenericPlan] = {}
+        self.op, self.rank_key_functions = op, rank_key_functions(op)
+        self.plans: Table = {}
+        self.executables: Table = {}
+        self.calls: dict[int, int] = {}
+        """By the hash of its key, how often a call has run with no executable of its own."""
+        self._filed = self._stored = 0
 
     def clear(self) -> None:
         """Forget everything."""
-        self.executables.clear()
-        self._generic.clear()
+        for table in (self.plans, self.executables, self.calls):
+            table.clear()
 
     def add(
         self, key: Key, values: Sequence[Any], info: FrontendOpRunInfo, executable: Executable
     ) -> None:
-        """Cache the executable of a call that has been through the pipeline."""
+        """Cache the plan and the executable of a call that has been through the pipeline."""
         # A key leaves out the values of an index, and only the library's kernels check them.
         if self.op.indexes and not (self.op.tags.standard_name and info.device is CPU):
             return
         if not _has_given_attributes(info, values):
             return
         if self._store(key, executable) and is_shape_generic(info):
-            if len(self._generic) >= PLANS_PER_OP:
-                self._generic.clear()
-            generic = ShapeGenericPlan(executable, info.result_dtype)
-            self._generic[shape_generic_key(self.op, key, values)] = generic
+            plan = ShapeGenericPlan(executable, info.result_dtype, values)
+            self._filed = _insert(self.plans, self._filed, self._rank_key(key, values), plan)
 
-    def find(self, key: Key, values: Sequence[Any]) -> Executable | None:
-        """The executable under a key, or a new one if a call of other sizes has a plan."""
-        found: Any = self.executables
-        for part in key:
-            found = found.get(part)
-            if found is None:
-                return self._for_new_shapes(key, values)
-        return found  # type: ignore[no-any-return]
+    def find(self, key: Key, values: Sequence[Any], needs_sizes: bool) -> Executable | None:
+        """The executable under a key, or else one from the plan of the call's ranks.
 
-    def _for_new_shapes(self, key: Key, values: Sequence[Any]) -> Executable | None:
-        generic = self._generic.get(shape_generic_key(self.op, key, values))
-        if generic is None:
+        With ``needs_sizes``, the executable's plan has the sizes of the inputs.
+        """
+        executable: Executable | None = _look_up(self.executables, key)
+        if executable is not None:
+            return executable
+        plan: ShapeGenericPlan | None = _look_up(self.plans, self._rank_key(key, values))
+        if plan is None:
             return None
-        executable = generic.specialize(values)
-        self._store(key, executable)
+        executable = plan.without_inference(values)
+        if executable is None or needs_sizes or self._is_frequent(hash(key)):
+            executable = plan.specialize(values)
+            self._store(key, executable)
         return executable
+
+    def _rank_key(self, key: Key, values: Sequence[Any]) -> Key:
+        return (key[0], *map(operator.call, self.rank_key_functions, values))
+
+    def _is_frequent(self, key_hash: int) -> bool:
+        """Count a call, and say whether its sizes have earned an executable of their own."""
+        count = self.calls.pop(key_hash, 0) + 1
+        if count >= CALLS_BEFORE_SPECIALIZING:
+            return True
+        if len(self.calls) >= PLANS_PER_OP:
+            self.calls.clear()
+        self.calls[key_hash] = count
+        return False
 
     def _store(self, key: Key, executable: Executable) -> bool:
         # A user's kernel could change a list attribute, and later calls would see the change.
         attributes = executable.plan.attributes
         if not self.op.tags.memory_safe and _holds_a_list(tuple(attributes.values())):
             return False
-        self._count += 1
-        if self._count > PLANS_PER_OP:
-            self._count = 1
-            self.executables.clear()
-        level = self.executables
-        for part in key[:-1]:
-            level = level.setdefault(part, {})
-        level[key[-1]] = _for_any_slice(executable) if self.op.indexes else executable
+        stored = _for_any_slice(executable) if self.op.indexes else executable
+        self._stored = _insert(self.executables, self._stored, key, stored)
         return True
+
+
+def _look_up(table: Any, key: Key) -> Any:
+    for part in key:
+        table = table.get(part)
+        if table is None:
+            break
+    return table
+
+
+def _insert(table: Table, count: int, key: Key, value: object) -> int:
+    """Put a value in a table that has ``count`` values, and return the new count."""
+    if count >= PLANS_PER_OP:
+        table.clear()
+        count = 0
+    for part in key[:-1]:
+        table = table.setdefault(part, {})
+    table[key[-1]] = value
+    return count + 1
 
 
 def _has_given_attributes(info: FrontendOpRunInfo, values: Sequence[Any]) -> bool:
@@ -98,10 +132,10 @@ def _holds_a_list(value: object) -> bool:
 
 
 def _for_any_slice(executable: Executable) -> Executable:
-    """One plan serves slices of every length, so it leaves the result's shape to the kernel."""
+    """One plan serves slices of every length, so it leaves the result's sizes to the kernel."""
     plan = executable.plan
     _, index, *_ = plan.input_specs
     if not plan.out_specs or slice not in map(type, index):
         return executable
-    out_specs = tuple([spec_of(None, each.dtype) for each in plan.out_specs])
+    out_specs = tuple(map(without_sizes, plan.out_specs))
     return compile_plan(attrs.evolve(plan, out_specs=out_specs), executable)

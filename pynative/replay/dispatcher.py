@@ -15,7 +15,7 @@ from pynative import pipeline
 from pynative.backend.executable import Executable, GetRunInfo, run_executable
 from pynative.call_site import caller
 from pynative.context import Call, Chain, Context, current_context
-from pynative.pipeline.execute import note_result, raise_for_call
+from pynative.pipeline.execute import check_fits_in_memory, note_result, raise_for_call
 from pynative.replay.cache import Key, PlanCache
 from pynative.replay.host_data import Reader, readers
 from pynative.replay.keys import NO_KEY, KeyFunction, key_functions
@@ -87,17 +87,19 @@ class OpDispatcher:
         return partial(_rebuild, self.op, current_context(), args, kwargs, sys._getframe().f_back)
 
     def find(self, values: Sequence[Any]) -> Executable | None:
-        """The executable for these values: a cached one, or one that inference alone can give."""
+        """The executable for just these sizes, if the stages have seen their dtypes and ranks."""
         key = self._key(values)
-        return None if NO_KEY in key else self.cache.find(key, values)
+        return None if NO_KEY in key else self.cache.find(key, values, needs_sizes=True)
 
     def miss(self, chain: Chain | None, values: Sequence[Any], args: Args, kwargs: Kwargs) -> Any:
         """Run a call for which the first lookup found no executable."""
         try:
-            executable = self.find(values)
-            if executable is None and NO_KEY in self._key(values):
+            key = self._key(values)
+            if NO_KEY in key:
                 values = self.convert_host_arrays(values)
-                executable = self.find(values)
+                key = self._key(values)
+            # Interceptors read the specs in a call's plan.
+            executable = None if NO_KEY in key else self.cache.find(key, values, chain is not None)
             if executable is not None and chain is None:
                 return self.run(executable, values, args, kwargs)
         except Exception as error:
@@ -202,6 +204,8 @@ def _fail(error: Exception, get_run_info: GetRunInfo) -> NoReturn:
     except DispatchError as earlier:  # A first call would have stopped in an earlier stage.
         raise earlier from earlier.__cause__
     try:
+        if info.op_def.tags.checks_sizes:  # The replay may have skipped this check.
+            check_fits_in_memory(info.op_def, info.out_specs)
         raise_for_call(error, info)
     except DispatchError as converted:
         if converted.run_info is not None:  # It comes from an op inside a kernel.

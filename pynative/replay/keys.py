@@ -1,5 +1,8 @@
 """Cache keys. A call's key is ``Settings.key``, and then one part for each of the op's parameters.
 
+There are two keys for each call. Its executable is filed under a key with the tensors' shapes, and
+its plan under a *rank key*, which has only their ranks.
+
 The part for a value of None is always None. An attribute's part never equals a tensor's part.
 """
 
@@ -23,6 +26,9 @@ NO_KEY = object()
 
 BASIC_INDEX_TYPES = frozenset({int, slice, type(None), type(...)})
 _KEYED_BY_VALUE = (Number, str, int, bytes, type, enum.Enum, np.dtype, np.integer, np.bool_)
+SIZE_TYPES = (int, float, tuple, list)
+"""The types of the attributes that may hold sizes."""
+_MOST_ELEMENTS = 2**40  # Far below the counts that NumPy takes and `infer` refuses.
 _DEEPEST = 4  # Lists that share their members can hold exponentially many items.
 
 
@@ -110,3 +116,65 @@ def _nested_key(values: Any, depth: int) -> object:
         return NO_KEY
     parts = [attribute_key(each, depth + 1) for each in values]
     return NO_KEY if NO_KEY in parts else (type(values), *parts)
+
+
+def skips_inference(op: AnyOp) -> bool:
+    """Whether calls with new sizes skip ``infer``. A static float, as in ``isclose``, needs it."""
+    return op.tags.checks_sizes and not (op.elementwise and op.static_attributes)
+
+
+def rank_key_functions(op: AnyOp) -> tuple[KeyFunction, ...]:
+    """Like ``key_functions``, for the rank key. A value that has no key finds no plan by these."""
+    return tuple(_rank_key_function(op, arg) for arg in op.args)
+
+
+def _rank_key_function(op: AnyOp, arg: Arg) -> KeyFunction:
+    if arg.input:
+        if arg.input.reads == "index":
+            return index_rank_key
+        return sequence_rank_key if arg.many else operand_rank_key
+    if arg.name not in op.static_attributes:
+        return dynamic_attribute_key
+    if not skips_inference(op):
+        return inferred_attribute_key
+    return shape_key if arg.name == "shape" else attribute_key
+
+
+def operand_rank_key(value: Any) -> object:
+    """A tensor's spec without its sizes, or any other value's type."""
+    if isinstance(value, Tensor):
+        return value._spec.rank_key
+    return None if value is None else type(value)
+
+
+def sequence_rank_key(values: Any) -> object:
+    """``operand_rank_key`` for each member."""
+    is_sequence = type(values) is list or type(values) is tuple
+    return tuple(map(operand_rank_key, values)) if is_sequence else operand_rank_key(values)
+
+
+def index_rank_key(index: Any) -> object:
+    """``operand_rank_key`` for each part."""
+    return tuple(map(operand_rank_key, index)) if type(index) is tuple else operand_rank_key(index)
+
+
+def inferred_attribute_key(value: Any) -> object:
+    """For an attribute that inference sees on each new shape. If it may hold sizes, its type."""
+    return (None, type(value)) if type(value) in SIZE_TYPES else attribute_key(value)
+
+
+def shape_key(shape: Any) -> object:
+    """For the attribute ``shape`` of an op that checks sizes: its rank, if it is a plain shape."""
+    if not is_plain_shape(shape):
+        return inferred_attribute_key(shape)
+    return int if type(shape) is int else len(shape)
+
+
+def is_plain_shape(shape: Any) -> bool:
+    """Whether NumPy and ``infer`` read a shape alike: each size is -1 or positive, and not huge."""
+    count = 1
+    for size in shape if type(shape) is tuple or type(shape) is list else (shape,):
+        if type(size) is not int or size == 0 or size < -1:
+            return False
+        count *= size
+    return abs(count) <= _MOST_ELEMENTS

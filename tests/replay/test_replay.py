@@ -1,6 +1,5 @@
 """A plan is only a cache: a replay gives what the full pipeline gives."""
 
-import copy
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,22 +9,29 @@ from functools import partial
 import attrs
 import numpy as np
 import pytest
-from helpers import DTYPES, check, full_pipeline, lines_run, numpy_dtype, ones, refused
-from samples import SAMPLES, split_sample
-from users_ops import USERS_SAMPLES, quantize
+from helpers import (
+    DTYPES,
+    check,
+    full_pipeline,
+    functions_run,
+    lines_run,
+    numpy_dtype,
+    ones,
+    refused,
+)
+from replaying import ALL_SAMPLES, LOWS, bits, outcome, replays
+from samples import split_sample
+from users_ops import quantize
 
 import pynative as pn
 from ops import In, OpDef, broadcast, get_op_def
 from ops.attributes import DType
-from pynative.defining import function
 from pynative.replay import forget_plans, function_of
 
 SCALARS = [True, False, 0, 1, -1, 300, 2**70, 0.0, -0.0, 1.0, 0.1, 1e10, np.nan, 1j, np.float64(2)]
 VALUES = [0, 1, 2, 3, -1, 0.1, -2.5, 100, np.inf, np.nan]
 SHAPES = [(), (0,), (1,), (3,), (2, 3), (3, 2), (2, 1, 3)]
 FORMATS = [["NCHW"], ["NCHW", "NHWC"], ["NCHW", "NHWC", "FRACTAL_NZ", "NC1HWC0"]]  # By rank.
-ALL_SAMPLES = SAMPLES | USERS_SAMPLES
-LOWS = [name for name in ["float16", "bfloat16"] if name in DTYPES]
 
 
 def random_operand(rng, like, dtype):
@@ -68,38 +74,6 @@ def random_scopes(rng):
         level, kept = rng.choice(["auto", "all"]), rng.choice([[], ["kept"]])
         scopes.append(pn.autocast(rng.choice(LOWS), level=level, keep_float32=kept))
     return scopes
-
-
-def bits(value):
-    if isinstance(value, pn.Tensor | np.ndarray):
-        data = np.asarray(value)
-        return getattr(value, "spec", None), data.dtype, data.shape, data.tobytes()
-    return [bits(item) for item in value] if isinstance(value, list | tuple) else None
-
-
-def outcome(call, sample):
-    """The call's result or error, and all that can be seen of it, on a copy of the sample."""
-    args, kwargs = split_sample(copy.deepcopy(sample))
-    before = bits(args)
-    try:
-        result = call(*args, **kwargs)
-    except pn.DispatchError as error:
-        assert bits(args) == before
-        return error, (type(error), str(error), error.run_info.stage)
-    return result, (type(result), bits(result), bits(args), aliases(result, args))
-
-
-def aliases(result, args):
-    """Whether the result is the first argument, or shares its memory."""
-    if not (args and isinstance(result, pn.Tensor) and isinstance(args[0], pn.Tensor)):
-        return None
-    return result is args[0], np.shares_memory(result.device_array(), args[0].device_array())
-
-
-def replays(name):
-    """An op's function, and its Python twin where the function is compiled."""
-    call = function(get_op_def(name))
-    return call, getattr(call, "python_replay", call)
 
 
 def check_prediction(name, sample, result):
@@ -203,14 +177,7 @@ def scheduled(x, *, lr: float):
 
 
 def enters_the_pipeline(call):
-    files = set()
-    previous = sys.getprofile()
-    sys.setprofile(lambda frame, event, arg: files.add(frame.f_code.co_filename))
-    try:
-        call()
-    finally:
-        sys.setprofile(previous)
-    return any(file.endswith("predict.py") for file in files)
+    return "predict" in functions_run(call)
 
 
 @pytest.mark.parametrize(

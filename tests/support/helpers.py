@@ -91,6 +91,18 @@ def full_pipeline():
     return pn.observe(lambda info: None)
 
 
+def functions_run(call):
+    """The names of the Python functions that a call enters."""
+    names = set()
+    previous = sys.getprofile()
+    sys.setprofile(lambda frame, event, arg: names.add(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(previous)
+    return names
+
+
 def lines_run(call):
     """A measure of work that, unlike time, is the same on every run."""
     count = 0

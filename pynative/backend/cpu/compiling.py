@@ -33,8 +33,11 @@ def compile(plan: Plan, similar: Executable | None = None) -> Executable:
             executable.out_dtype = dtype.dtype
             if dtype in HALVES and not casts_in_kernel and _is_widened(plan):
                 executable.kernel = rounding_to(dtype, executable.kernel)  # It is faster here.
-    elif outputs.has_plain_outputs(plan):
+    elif plan.out_specs and plan.out_type and outputs.has_plain_outputs(plan):
         executable.wrap_outputs = outputs.wrap_plain_outputs
+        if op.tags.memory_safe:
+            executable.out_parts = tuple([(each, each.dtype.dtype) for each in plan.out_specs])
+            executable.out_container = plan.out_type.container
     elif plan.out_type is None and not plan.out_specs:
         executable.wrap_outputs = outputs.wrap_no_output
     if not op.tags.memory_safe:

@@ -94,19 +94,27 @@ class TensorCast:
         return cast_cache.cast(data, storage, convert)
 
 
-def _target_unwrapper(casts: OperandCasts) -> Unwrap:
-    """For a tensor that the kernel writes, which is never cast or moved."""
+@attrs.frozen
+class WrittenTensor:
+    """Unwraps a tensor that the kernel writes. The compiled replay knows the easiest case."""
 
-    def unwrap(tensor: Tensor) -> Array:
+    name: str
+
+    def unwrap(self, tensor: Tensor) -> Array:
+        """The tensor's data, which must be writable."""
         if not tensor._data.flags.writeable:
             raise DispatchValueError(
-                f"{casts.name} is read-only, as the array under it is. "
+                f"{self.name} is read-only, as the array under it is. "
                 "Write to a copy: pn.Tensor(...)."
             )
         if tensor._storage is not None:  # Now too, in case an interrupt cuts the call short.
             tensor._storage.note_write(is_done=False)
         return tensor._data  # type: ignore[no-any-return]
 
+
+def _target_unwrapper(casts: OperandCasts) -> Unwrap:
+    """For a tensor that the kernel writes, which is never cast or moved."""
+    unwrap = WrittenTensor(casts.name).unwrap
     if casts.layouts and needs_relayout(*casts.layouts):
         given, wanted = casts.layouts
         return lambda tensor: WriteTarget(unwrap(tensor), given, wanted)

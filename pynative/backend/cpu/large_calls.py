@@ -1,5 +1,7 @@
 """For a built-in on a large tensor, a kernel that makes the casts itself, in blocks or by table."""
 
+import math
+
 from ops import halves
 from ops.blocks import BLOCK
 from ops.casting import compute_dtype
@@ -36,6 +38,15 @@ def casting_kernel(plan: Plan) -> Kernel | None:
     if op.elementwise:
         return _by_table(plan, tensors, specs[0]) or _by_elements(plan, tensors, specs[0])
     return _by_rows(plan, tensors, specs[0]) if op.whole_axes and op.widen is True else None
+
+
+def largest_small_input(plan: Plan) -> int:
+    """The most elements in an input for which a call gains little from ``casting_kernel``."""
+    has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
+    if not (plan.op.elementwise and has_halves):
+        return BLOCK
+    may_broadcast = sum(bool(each and each.ndim) for each in plan.input_specs) > 1
+    return math.isqrt(BLOCK) if may_broadcast else _LARGE
 
 
 def _by_table(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:

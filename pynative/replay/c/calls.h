@@ -76,10 +76,13 @@ static PyObject *
 replay(PyObject *dispatcher, PyObject *context, PyObject *key, PyObject *chain, Values *values,
        Given given)
 {
-    PyObject *result = NULL, *executable = look_up(dispatcher, key, values);
-    if (executable == NO_KEY)
-        Py_SETREF(executable,
-                  read_arrays(dispatcher, values) ? look_up(dispatcher, key, values) : NULL);
+    PyObject *result = NULL, *executable = look_up_executable(dispatcher, key, values);
+    if (executable == NO_KEY) {
+        int is_read = read_arrays(dispatcher, values);
+        Py_SETREF(executable, is_read ? look_up_executable(dispatcher, key, values) : NULL);
+    }
+    if (executable == Py_None && chain == Py_None) /* Interceptors need a plan with sizes. */
+        Py_SETREF(executable, find_for_any_sizes(dispatcher, key, values));
     if (executable == Py_None)
         Py_SETREF(executable, call_with_values(dispatcher, find_name, values));
     if (executable == Py_None || executable == NO_KEY) {

@@ -20,6 +20,8 @@
 /* One translation unit, so that the compiler can inline it all. */
 #include "slots.h"
 #include "keys.h"
+#include "new_shapes.h"
+#include "specs.h"
 #include "kernels.h"
 #include "running.h"
 #include "callbacks.h"

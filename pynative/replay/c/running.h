@@ -16,14 +16,23 @@ astype(PyObject *array, PyObject *dtype)
 }
 
 static PyObject *
+peek_index_data(PyObject *part) { return peek_basic_index_type(part) ? part : peek_data(part); }
+
+static PyObject *
 unwrap(PyObject *unwrapper, PyObject *value)
 {
     if (unwrapper == unwrap_data && peek_data(value))
         return Py_NewRef(peek_data(value));
     if (unwrapper == unwrap_each_data)
-        return map_tensors(peek_data, value, unwrapper);
-    if (unwrapper == index_parts && !PyTuple_CheckExact(value))
-        return tuple_of(&value, 1);
+        return map_items(peek_data, value, unwrapper);
+    if (unwrapper == unchanged)
+        return Py_NewRef(value);
+    if (unwrapper == index_parts)
+        return PyTuple_CheckExact(value) ? Py_NewRef(value) : tuple_of(&value, 1);
+    if (unwrapper == unwrap_index && peek_data(value))
+        return PyTuple_Pack(1, peek_data(value));
+    if (unwrapper == unwrap_index && PyTuple_CheckExact(value))
+        return map_items(peek_index_data, value, unwrapper);
     PyObject *cast = PyMethod_Check(unwrapper) ? PyMethod_GET_SELF(unwrapper) : NULL;
     if (peek(cast, NumberCast_number_type) == (PyObject *)Py_TYPE(value)) {
         PyObject *constants = peek(cast, NumberCast_constants), *cached = NULL;
@@ -33,7 +42,10 @@ unwrap(PyObject *unwrapper, PyObject *value)
     else if (cast && peek(value, Tensor__storage) == Py_None) {
         PyObject *dtype = peek(cast, TensorCast_astype);
         PyObject *data = peek_data(value);
-        int is_few = data && PyArray_CheckExact(data) && PyArray_SIZE((PyArrayObject *)data) <= FEW;
+        int is_array = data && PyArray_CheckExact(data);
+        if (is_array && peek(cast, WrittenTensor_name) && PyArray_ISWRITEABLE((PyArrayObject *)data))
+            return Py_NewRef(data);
+        int is_few = is_array && PyArray_SIZE((PyArrayObject *)data) <= FEW;
         if (is_few && dtype && PyArray_DescrCheck(dtype))
             return astype(data, dtype);
     }
@@ -58,60 +70,79 @@ unwrap_arguments(PyObject *unwrappers, Values *values, Values *arguments)
     return 1;
 }
 
-static int
-has_shape(PyArrayObject *array, PyObject *shape)
-{
-    if (!shape || PyTuple_GET_SIZE(shape) != PyArray_NDIM(array))
-        return 0;
-    for (int axis = 0; axis < PyArray_NDIM(array); axis++)
-        if (as_position(ITEMS(shape)[axis], PY_SSIZE_T_MAX) != PyArray_DIM(array, axis))
-            return 0;
-    return 1;
-}
-
-/* The spec of a plan's one output, if the array is as predicted. Else NULL, maybe with no error. */
+/* A tensor around one result, if it is as predicted. Else NULL, maybe with no error.
+ * `first` is the op's first argument or NULL, and is no Parameter if the op views it. */
 static PyObject *
-spec_for(PyObject *executable, PyArrayObject *array)
+wrap_output(PyObject *result, PyObject *predicted, PyObject *dtype, PyObject *first, int is_view)
 {
-    PyObject *spec = peek(executable, Executable_out_spec);
-    if (peek(executable, Executable_out_dtype) != (PyObject *)PyArray_DESCR(array))
-        return NULL;
-    if (has_shape(array, peek_tuple(spec, TensorSpec_shape)))
-        return Py_NewRef(spec);
-    if (peek(spec, TensorSpec_shape) != Py_None || !peek(spec, TensorSpec_dtype))
-        return NULL;
-    /* The plan serves results of any shape, as that of a slice does. */
-    PyObject *dtype = Py_NewRef(peek(spec, TensorSpec_dtype));
-    PyObject *shape = PyArray_IntTupleFromIntp(PyArray_NDIM(array), PyArray_DIMS(array));
-    spec = shape ? PyObject_Vectorcall(spec_of, (PyObject *[]){shape, dtype}, 2, NULL) : NULL;
-    Py_XDECREF(shape);
-    Py_DECREF(dtype);
-    return spec;
-}
-
-/* `wrap_plain_output` for a result that needs no rounding, and is no view of a Parameter.
- * For any other, NULL with no error. `viewed` is the first input of an op that views, or NULL. */
-static PyObject *
-wrap_easily(PyObject *executable, PyObject *result, PyObject *viewed)
-{
-    if (viewed && peek(viewed, Tensor__storage) != Py_None)
-        return NULL;
-    PyObject *array = NULL, *tensor = NULL;
+    PyObject *array = NULL, *spec = NULL, *tensor = NULL;
+    Py_XINCREF(predicted);
     if (PyArray_CheckExact(result))
         array = Py_NewRef(result);
     else if (PyArray_IsScalar(result, Generic))
         array = PyArray_FromScalar(result, NULL);
-    PyObject *spec = array ? spec_for(executable, (PyArrayObject *)array) : NULL;
-    if (spec && array == peek_data(viewed))
-        tensor = Py_NewRef(viewed);
+    if (array && dtype == (PyObject *)PyArray_DESCR((PyArrayObject *)array))
+        spec = spec_for(predicted, (PyArrayObject *)array, first);
+    if (spec && is_view && array == peek_data(first))
+        tensor = Py_NewRef(first);
     else if (spec && (tensor = Tensor__data.owner->tp_alloc(Tensor__data.owner, 0))) {
         AT(tensor, Tensor__data) = Py_NewRef(array);
         AT(tensor, Tensor__spec) = Py_NewRef(spec);
         AT(tensor, Tensor__storage) = Py_NewRef(Py_None);
     }
+    Py_XDECREF(predicted);
     Py_XDECREF(array);
     Py_XDECREF(spec);
     return tensor;
+}
+
+/* Like `wrap_output`, for the tuple or the NamedTuple that `executable.out_parts` describes. */
+static PyObject *
+wrap_each_output(PyObject *executable, PyObject *result, PyObject *first, int is_view)
+{
+    PyObject *parts = peek_tuple(executable, Executable_out_parts);
+    PyObject *container = peek(executable, Executable_out_container);
+    if (!parts || !container || !PyType_Check(container) ||
+        !PyType_IsSubtype((PyTypeObject *)container, &PyTuple_Type) ||
+        !(PyTuple_Check(result) || PyList_Check(result)))
+        return NULL;
+    Py_INCREF(parts);
+    Py_ssize_t count = PyTuple_GET_SIZE(parts);
+    Py_INCREF(container);
+    PyObject *outputs = PyTuple_New(count);
+    for (Py_ssize_t i = 0; outputs && i < count; i++) {
+        PyObject *part = ITEMS(parts)[i], *tensor = NULL;
+        if (Py_SIZE(result) == count && PyTuple_Check(part) && PyTuple_GET_SIZE(part) == 2)
+            tensor = wrap_output(PySequence_Fast_ITEMS(result)[i], ITEMS(part)[0], ITEMS(part)[1],
+                                 first, is_view);
+        if (tensor)
+            PyTuple_SET_ITEM(outputs, i, tensor);
+        else
+            Py_CLEAR(outputs);
+    }
+    if (outputs && container != (PyObject *)&PyTuple_Type) { /* tuple.__new__(container, outputs) */
+        PyObject *args = tuple_of(&outputs, 1);
+        Py_SETREF(outputs, args ? PyTuple_Type.tp_new((PyTypeObject *)container, args, NULL) : NULL);
+        Py_XDECREF(args);
+    }
+    Py_DECREF(container);
+    Py_DECREF(parts);
+    return outputs;
+}
+
+/* `wrap_plain_output` or `wrap_plain_outputs` for a built-in's result that needs no rounding, and
+ * is no view of a Parameter. For any other, NULL with no error. */
+static PyObject *
+wrap_easily(PyObject *executable, PyObject *wrap_outputs, PyObject *result, Values *values)
+{
+    PyObject *first = values->count ? values->items[0] : NULL;
+    int is_view = peek(executable, Executable_is_view) != Py_False;
+    if (is_view && peek(first, Tensor__storage) != Py_None)
+        return NULL;
+    if (wrap_outputs != wrap_plain_output)
+        return wrap_each_output(executable, result, first, is_view);
+    return wrap_output(result, peek(executable, Executable_out_spec),
+                       peek(executable, Executable_out_dtype), first, is_view);
 }
 
 static PyObject *
@@ -131,10 +162,8 @@ run_executable(PyObject *executable, Values *values)
         result = call_kernel(kernel, &arguments, keywords, ignores_fp_errors);
     release(&arguments);
 
-    int is_view = peek(executable, Executable_is_view) != Py_False;
-    PyObject *viewed = is_view && values->count ? values->items[0] : NULL;
-    if (result && wrap_outputs == wrap_plain_output)
-        output = wrap_easily(executable, result, viewed);
+    if (result)
+        output = wrap_easily(executable, wrap_outputs, result, values);
     if (result && !output && !PyErr_Occurred()) {
         PyObject *tuple = tuple_of(values->items, values->count);
         PyObject *all[] = {executable, result, tuple};

@@ -14,15 +14,20 @@
     X(Call_op) X(Call_plan) X(Call_values) X(Call_context) X(Call_frame)                           \
     X(ReplayedCall_executable) X(ReplayedCall_args) X(ReplayedCall_kwargs)                         \
     X(ReplayedCall_built_info) X(ReplayedCall_result) X(NumberCast_constants)                      \
-    X(NumberCast_number_type) X(TensorSpec_layout)
+    X(NumberCast_number_type) X(TensorSpec_layout) X(TensorSpec_rank_key) X(TensorSpec_ndim)       \
+    X(TensorSpec_size) X(TensorSpec_device) X(OpDispatcher_cache) X(PlanCache_plans)               \
+    X(PlanCache_calls) X(PlanCache_rank_key_functions) X(ShapeGenericPlan_for_any_sizes)           \
+    X(ShapeGenericPlan_largest_input) X(WrittenTensor_name) X(Executable_out_parts)                \
+    X(Executable_out_container)
 #define OBJECTS(X)                                                                                 \
     X(run_kernel) X(CONTEXT) X(PROCESS_WIDE) X(RUNNING) X(FP_ERRORS_IGNORED) X(REQUIRED) X(NO_KEY) \
     X(TRUE_KEY) X(FALSE_KEY) X(operand_key) X(sequence_key) X(index_key) X(attribute_key)          \
-    X(dynamic_attribute_key) X(unwrap_data) X(unwrap_each_data) X(index_parts) X(spec_of)          \
-    X(wrap_plain_output) X(COPIES)
+    X(dynamic_attribute_key) X(unwrap_data) X(unwrap_each_data) X(index_parts)                     \
+    X(operand_rank_key) X(sequence_rank_key) X(index_rank_key) X(shape_key) X(Number) X(COPIES)    \
+    X(cache_module) X(INTERNED) X(unchanged) X(unwrap_index) X(wrap_plain_output)
 #define METHODS(X)                                                                                 \
     X(convert_host_arrays) X(find) X(miss) X(run) X(run_info_getter) X(fail) X(add_chain)          \
-    X(with_stack) X(call) X(raise_with_info)
+    X(with_stack) X(call) X(raise_with_info) X(name) X(PLANS_PER_OP) X(CALLS_BEFORE_SPECIALIZING)
 
 typedef struct {
     PyTypeObject *owner;
@@ -71,6 +76,13 @@ as_position(PyObject *number, Py_ssize_t end)
     return value >= 0 && value < end ? (Py_ssize_t)value : -1;
 }
 
+/* A module's constant, which is an int from 0 up. -1, maybe with an error, if it is not. */
+static Py_ssize_t
+constant_of(PyObject *module, PyObject *name)
+{
+    return as_position(PyDict_GetItemWithError(PyModule_GetDict(module), name), PY_SSIZE_T_MAX);
+}
+
 /* A few references that we own. On the stack, they cost less than a tuple. */
 typedef struct {
     PyObject *items[MOST];
@@ -110,9 +122,9 @@ peek_data(PyObject *tensor) { return peek(tensor, Tensor__data); }
 static PyObject *
 peek_key(PyObject *tensor) { return peek(peek(tensor, Tensor__spec), TensorSpec_key); }
 
-/* A tuple of `peek_at` each tensor in a list or a tuple. For anything else, `otherwise(values)`. */
+/* A tuple of `peek_at` each item of a list or a tuple. If one gives NULL, `otherwise(values)`. */
 static PyObject *
-map_tensors(PyObject *(*peek_at)(PyObject *), PyObject *values, PyObject *otherwise)
+map_items(PyObject *(*peek_at)(PyObject *), PyObject *values, PyObject *otherwise)
 {
     if (!PyList_CheckExact(values) && !PyTuple_CheckExact(values))
         return PyObject_CallOneArg(otherwise, values);
