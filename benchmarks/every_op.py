@@ -25,6 +25,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from samples import SAMPLES, split_sample
 
 NOT_IN_PYTORCH = ["from_format", "label_residuals", "to_format", "update_running_stats"]
+# PyTorch's counterparts take what its forward call saved.
+NOT_IN_PYTORCH += ["attention_backward", "max_pool2d_backward"]
 
 # In the statements below, a, b and c are the sample's arguments.
 OPERATORS = {
@@ -46,16 +48,25 @@ OPERATORS = {
 }
 # PyTorch's function of the same name takes the same arguments, except for these ops.
 IN_PYTORCH = OPERATORS | {
+    "adaptive_avg_pool2d_backward": (
+        "torch.ops.aten._adaptive_avg_pool2d_backward(a, a.new_empty(2, 3, 5))"
+    ),
     "add_at": "torch.select_scatter(torch.zeros(c), a, 0, b)",
     "argsort": "torch.argsort(a, stable=True)",
     "assign": "a.copy_(b)",
     "assign_matmul": "a.copy_(a @ b)",  # PyTorch's @= makes a new tensor.
     "astype": "a.to(torch.complex64)",
+    "avg_pool2d_backward": (
+        "torch.ops.aten.avg_pool2d_backward(a, a.new_empty(2, 5, 4), c, d, e, False, True, None)"
+    ),
     "bitwise_invert": "torch.bitwise_not(a)",
     "broadcast_arrays": "torch.broadcast_tensors(a, b)",
     "cumulative_prod": "torch.cumprod(a, 0)",
     "cumulative_sum": "torch.cumsum(a, 0)",
     "equal": "torch.eq(a, b)",
+    "conv2d_weight_backward": (
+        "torch.nn.grad.conv2d_weight(b, (4, 1, 2, 2), a, (2, 1), (1, 0), (1, 2), d)"
+    ),
     "expand_dims": "torch.unsqueeze(a, b)",
     "flip": "torch.flip(a, (0, 1))",
     "fold_windows": "F.fold(a.view(8, 3), c, 2, (1, 2), (1, 0), (2, 1))",

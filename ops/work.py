@@ -26,6 +26,13 @@ def of_transposed_convolution(
     return of_convolution(inputs, inputs[0], attributes)
 
 
+def of_weight_gradient(
+    inputs: Sequence[Sizes], output: Sizes, attributes: Mapping[str, Any]
+) -> int:
+    """Each element of the first input is multiplied into one filter of the output."""
+    return math.prod(inputs[0]) * math.prod(output[1:])
+
+
 def of_attention(inputs: Sequence[Sizes], output: Sizes, attributes: Mapping[str, Any]) -> int:
     """Each pair of a query and a key is used in two products. A mask saves nothing."""
     _, key, value = inputs[:3]

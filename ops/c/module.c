@@ -26,8 +26,16 @@
 
 #include "halves.h"
 
+#include "windows.h" /* The next two use its checks. */
+
+#include "depthwise.h"
+#include "pooling.h"
+
 static PyMethodDef *const tables[] = {
+    depthwise_functions,
     halves_functions,
+    pooling_functions,
+    windows_functions,
 };
 
 /* Turn AVX2 on or off, and say whether it is now in use. */

@@ -1,5 +1,6 @@
 """Scaled dot-product attention."""
 
+import itertools
 import math
 from typing import Annotated, Any
 
@@ -10,13 +11,19 @@ from ops.args import In, Input
 from ops.casting import Array
 from ops.dtype import Bool, Float
 from ops.errors import DispatchValueError
-from ops.infer import broadcast_shapes, check_fits, check_min_rank, same_size, with_size
-from ops.library._attention_kernel import attend
+from ops.infer import (
+    broadcast_shapes,
+    check_fits,
+    check_min_rank,
+    same_size,
+    shape_of_rank,
+    with_size,
+)
+from ops.library._attention_kernel import attend, attend_backward
 from ops.library._grad import Gradients, Namespace, Needed, Tensor
-from ops.library.activations import grad_softmax
 from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
-from ops.spec import TensorSpec
+from ops.spec import TensorSpec, spec_of
 
 AttentionMask = Annotated[Any, Input(group=None, dtypes=(Bool(), Float()), autocast="never")]
 
@@ -64,9 +71,10 @@ def _repeat_heads(xp: Namespace, x: Any, heads: int) -> Any:
     return x if x.shape[-3] == heads else xp.repeat(x, heads // x.shape[-3], axis=-3)
 
 
-def _sum_over_groups(xp: Namespace, g: Tensor, heads: int) -> Tensor:
+def _sum_over_groups(xp: Namespace, g: Tensor | None, x: Tensor) -> Tensor:
     """The gradient of ``_repeat_heads``."""
-    if g.shape[-3] == heads:
+    heads = x.shape[-3]
+    if g is None or g.shape[-3] == heads:
         return g
     groups = (*g.shape[:-3], heads, g.shape[-3] // heads, *g.shape[-2:])
     return xp.sum(xp.reshape(g, groups), axis=-3, dtype=g.dtype)
@@ -75,7 +83,7 @@ def _sum_over_groups(xp: Namespace, g: Tensor, heads: int) -> Tensor:
 def _probabilities(
     xp: Namespace, query: Tensor, key: Tensor, mask: Tensor, is_causal: bool
 ) -> Tensor:
-    """The attention weights, recomputed: saving them would take memory quadratic in the length."""
+    """The whole matrix of attention weights, which only a second derivative needs."""
     scores = query @ key.mT
     if mask is None and not is_causal:
         return xp.softmax(scores)
@@ -102,26 +110,14 @@ def _grad_attention(
     enable_gqa: bool,
     needed: Needed,
 ) -> Gradients:
-    needs_query, needs_key, needs_value, needs_mask = needed
-    g_query = g_key = g_value = g_scores = None
-    scale = _scale_or_default(query, scale)
-    scaled_query = query * scale
-    keys = _repeat_heads(xp, key, query.shape[-3]) if enable_gqa else key
-    probabilities = _probabilities(xp, scaled_query, keys, attn_mask, is_causal)
-    if needs_value:
-        g_value = probabilities.mT @ g
-        g_value = _sum_over_groups(xp, g_value, value.shape[-3]) if enable_gqa else g_value
-    # What no query sees may be inf or NaN, which 0 would not cancel.
-    if needs_query or needs_key or needs_mask:
-        values = _repeat_heads(xp, value, query.shape[-3]) if enable_gqa else value
-        g_probabilities = xp.where(probabilities == 0, 0, g @ values.mT)
-        g_scores = grad_softmax(xp, g_probabilities, probabilities, axis=-1)
-        if needs_query:
-            g_query = g_scores @ xp.where(xp.isfinite(keys), keys * scale, 0)
-        if needs_key:
-            g_key = g_scores.mT @ xp.where(xp.isfinite(query), scaled_query, 0)
-            g_key = _sum_over_groups(xp, g_key, key.shape[-3]) if enable_gqa else g_key
-    return g_query, g_key, g_value, g_scores
+    inputs = query, key, value, attn_mask
+    results = iter(
+        xp.run_op("attention_backward", g, *inputs, is_causal, scale, enable_gqa, needed)
+    )
+    g_query, g_key, g_value, g_mask = (next(results) if each else None for each in needed)
+    if enable_gqa:
+        g_key, g_value = _sum_over_groups(xp, g_key, key), _sum_over_groups(xp, g_value, value)
+    return g_query, g_key, g_value, g_mask
 
 
 def _whole_axes(attn_mask: Any, enable_gqa: bool) -> dict[str, tuple[int, ...]]:
@@ -159,3 +155,149 @@ def scaled_dot_product_attention(
     if enable_gqa:
         key, value = (_repeat_heads(np, each, query.shape[-3]) for each in (key, value))
     return attend(query, key, value, attn_mask, is_causal, _scale_or_default(query, scale))
+
+
+Flags = tuple[bool, bool, bool, bool]
+
+
+def _infer_attention_backward(
+    gradient: TensorSpec,
+    query: TensorSpec,
+    key: TensorSpec,
+    value: TensorSpec,
+    attn_mask: TensorSpec | None,
+    enable_gqa: bool,
+    output_mask: Flags,
+) -> list[TensorSpec]:
+    if not any(output_mask) or (output_mask[3] and attn_mask is None):
+        raise DispatchValueError(
+            "output_mask must choose one or more of the inputs that are given."
+        )
+    out = _infer_attention(query, key, value, attn_mask, enable_gqa)
+    if out.shape is not None:
+        for sizes in zip(
+            shape_of_rank("gradient", gradient, len(out.shape)), out.shape, strict=True
+        ):
+            same_size("the sizes of gradient and of the attention's result", *sizes)
+    batch = None if out.shape is None else out.shape[:-2]
+    specs = [batched_spec(batch, out.dtype, *matrix_dims(x)[1:]) for x in (query, key, value)]
+    specs.append(spec_of(None if attn_mask is None else attn_mask.shape, out.dtype))
+    return list(itertools.compress(specs, output_mask))
+
+
+def _whole_axes_backward(
+    gradient: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any,
+    enable_gqa: bool,
+    output_mask: Flags,
+) -> dict[str, tuple[int, ...]]:
+    """The gradient of a mask is a sum over the axes along which the mask is broadcast."""
+    axes = {-3, -2, -1} if enable_gqa else {-2, -1}
+    if output_mask[3]:
+        sizes = (1,) * gradient.ndim + attn_mask.shape
+        axes |= {axis for axis in range(-gradient.ndim, 0) if sizes[axis] == 1}
+    inputs = {
+        "gradient": gradient,
+        "query": query,
+        "key": key,
+        "value": value,
+        "attn_mask": attn_mask,
+    }
+    return {
+        name: tuple(axis for axis in sorted(axes) if -axis <= x.ndim)
+        for name, x in inputs.items()
+        if x is not None
+    }
+
+
+def _grad_attention_backward(
+    xp: Namespace,
+    g: tuple[Tensor, ...],
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    output_mask: Flags,
+) -> Gradients:
+    """With P = softmax(S), the op computes these, where a d marks a first gradient:
+
+        dP = gradient @ value.mT    dquery = dS @ key * scale         dvalue = P.mT @ gradient
+        dS = P * centred(dP)        dkey = dS.mT @ query * scale      dmask = dS
+
+    Each name below that starts with g_ is the gradient of the quantity that it names.
+    """
+    given = iter(g)
+    g_dquery, g_dkey, g_dvalue, g_dmask = (next(given) if each else None for each in output_mask)
+    scale = _scale_or_default(query, scale)
+    keys, values = (
+        _repeat_heads(xp, x, query.shape[-3]) if enable_gqa else x for x in (key, value)
+    )
+    p = _probabilities(xp, query * scale, keys, attn_mask, is_causal)
+
+    def centred(x: Tensor) -> Tensor:
+        return x - xp.sum(x * p, axis=-1, keepdims=True)
+
+    # What no query sees may be inf or NaN, which 0 would not cancel.
+    queries, keys, values = (xp.where(xp.isfinite(x), x, 0) for x in (query, keys, values))
+    queries, keys = queries * scale, keys * scale
+    centred_dp = centred(gradient @ values.mT)
+    g_ds = xp.zeros_like(centred_dp)
+    if g_dquery is not None:
+        g_ds = g_ds + g_dquery @ keys.mT
+    if g_dkey is not None:
+        g_ds = g_ds + queries @ g_dkey.mT
+    if g_dmask is not None:
+        g_ds = g_ds + g_dmask
+    g_ds = centred(g_ds)
+    g_dp, g_p = p * g_ds, g_ds * centred_dp
+    g_gradient = g_dp @ values
+    if g_dvalue is not None:
+        g_p, g_gradient = g_p + gradient @ g_dvalue.mT, g_gradient + p @ g_dvalue
+    g_scores, scaled_ds = p * centred(g_p), p * centred_dp * scale
+    g_query, g_key, g_value = g_scores @ keys, g_scores.mT @ queries, g_dp.mT @ gradient
+    if g_dkey is not None:
+        g_query = g_query + scaled_ds @ g_dkey
+    if g_dquery is not None:
+        g_key = g_key + scaled_ds.mT @ g_dquery
+    if enable_gqa:
+        g_key, g_value = _sum_over_groups(xp, g_key, key), _sum_over_groups(xp, g_value, value)
+    return g_gradient, g_query, g_key, g_value, g_scores
+
+
+@builtin(
+    infer=_infer_attention_backward,
+    dtypes=Float(),
+    autocast="never",
+    widen=True,
+    whole_axes=_whole_axes_backward,
+    grad={("gradient", "query", "key", "value", "attn_mask"): _grad_attention_backward},
+)
+def attention_backward(
+    gradient: In,
+    query: In,
+    key: In,
+    value: In,
+    attn_mask: AttentionMask = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    output_mask: Flags = (True, True, True, False),
+) -> tuple[Array, ...]:
+    """The gradients of those of query, key, value and attn_mask that output_mask chooses.
+
+    It computes the attention weights again, a tile at a time. The first three gradients have the
+    batch axes of gradient, which is that of scaled_dot_product_attention's result.
+    """
+    if enable_gqa:
+        key, value = (_repeat_heads(np, each, query.shape[-3]) for each in (key, value))
+    inputs = query, key, value, attn_mask
+    return attend_backward(
+        gradient, inputs, is_causal, _scale_or_default(query, scale), output_mask
+    )

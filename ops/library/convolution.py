@@ -1,35 +1,30 @@
 """Convolutions take a batch of shape (N, C, ...), or one sample of shape (C, ...)."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from ops import work
 from ops.args import In
-from ops.blocks import block_keys
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import checked_shape, same_size, shape_of_rank
+from ops.library._convolution_kernels import Convolution
 from ops.library._grad import Namespace, Spec, Tensor, conj, crop_or_pad
 from ops.library.products import CONTRACTION
 from ops.library.windows import (
     UNIT_WINDOW,
+    Kernel,
     Padding,
     Steps,
     Window,
+    Windows,
     as_attribute,
-    fold,
+    from_attribute,
     output_sizes,
     per_axis,
-    taps_of,
     windows_for,
 )
 from ops.registry import Rules, builtin
 from ops.spec import Size, TensorSpec, spec_of
-
-_SCRATCH = 1 << 21  # Elements of windows that are gathered at once.
 
 
 def _infer_conv_of_rank(rank: int) -> Any:
@@ -67,6 +62,35 @@ def _infer_conv_of_rank(rank: int) -> Any:
     return infer_conv
 
 
+def _shape_2d(shape: Any, rank: int) -> tuple[int, ...]:
+    """With a batch axis, and two axes of space. A 1-d signal is an image with a height of 1."""
+    batch = shape[0] if len(shape) == rank + 2 else 1
+    return (batch, shape[-rank - 1], *[1] * (2 - rank), *shape[-rank:])
+
+
+def _windows_2d(weight: Any, stride: Steps, padding: Padding, dilation: Steps) -> list[Window]:
+    return [UNIT_WINDOW, *windows_for(weight.shape[2:], stride, padding, dilation)][-2:]
+
+
+def _convolving(
+    x: Any, weight: Any, bias: Any, stride: Steps, padding: Padding, dilation: Steps, groups: int
+) -> Kernel:
+    """The kernel for the shapes of x and weight, which are arrays or specs."""
+    rank, windows = weight.ndim - 2, _windows_2d(weight, stride, padding, dilation)
+    space: Any = output_sizes(x.shape[-rank:], windows[-rank:])
+    shape = (*x.shape[: -rank - 1], weight.shape[0], *space)
+    images, filters, outputs = (_shape_2d(each, rank) for each in (x.shape, weight.shape, shape))
+    convolution = Convolution(images, filters, outputs, windows)
+
+    def convolve(x: Array, weight: Array, bias: Array | None, *_: object) -> Array:
+        result = convolution.output(x.reshape(images), weight.reshape(filters))
+        if bias is not None:
+            result += bias[:, None, None]
+        return result.reshape(shape)
+
+    return convolve
+
+
 def _convolve(
     x: In,
     weight: In,
@@ -76,37 +100,27 @@ def _convolve(
     dilation: Steps = 1,
     groups: int = 1,
 ) -> Array:
-    """Gather each window into a column, and multiply. Working in parts bounds the memory."""
-    windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    rank, taps = len(windows), math.prod(weight.shape[2:])
-    space: Any = output_sizes(x.shape[-rank:], windows)
-    images = x if x.ndim == rank + 2 else x[None]
-    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1] * taps)
-    result = np.empty((len(images), *filters.shape[:2], math.prod(space)), x.dtype)
-    max_positions = max(_SCRATCH // max(images.shape[1] * taps, 1), 16)
-    for image, out in zip(images, result, strict=True):
-        views = list(taps_of(image, windows, fill=0))
-        start = 0
-        for key in block_keys(space, max_positions):
-            columns = np.stack([each[(slice(None), *key)] for each in views], 1)
-            count = math.prod(columns.shape[2:])
-            columns = columns.reshape(groups, filters.shape[2], count)
-            np.matmul(filters, columns, out=out[..., start : start + count])
-            start += count
-    if bias is not None:
-        result += bias.reshape(*filters.shape[:2], 1)
-    return result.reshape(*x.shape[: -rank - 1], len(weight), *space)
+    return _convolving(x, weight, bias, stride, padding, dilation, groups)(x, weight, bias)
 
 
-def _as_images(x: Tensor, rank: int) -> Tensor:
-    """With a batch axis, and with two axes of space."""
-    return (x if x.ndim == rank + 2 else x[None])[(..., *[None] * (2 - rank))]
+def _reshaped(xp: Namespace, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else xp.reshape(x, shape)
 
 
-def _windows_2d(weight: Any, stride: Steps, padding: Padding, dilation: Steps) -> list[Window]:
-    """The windows of a convolution, where a 1-d one counts as 2-d with a width of 1."""
-    windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    return [*windows, UNIT_WINDOW][:2]
+def _as_images(xp: Namespace, x: Tensor, rank: int) -> Tensor:
+    return _reshaped(xp, x, _shape_2d(x.shape, rank))
+
+
+def _input_gradient(
+    xp: Namespace, g: Tensor, weight: Tensor, windows: list[Window], shape: tuple[int, ...]
+) -> Tensor:
+    """The transposed convolution that gives images of this shape. All have four axes."""
+    _, stride, dilation, padding, *_ = zip(*windows, strict=True)
+    axes = zip(windows, shape[2:], g.shape[2:], strict=True)
+    missed = tuple(max(w.unused(n, positions) + w.before - w.after, 0) for w, n, positions in axes)
+    groups = shape[1] // weight.shape[1] if weight.shape[1] else 1
+    images = xp.conv_transpose2d(g, weight, None, stride, padding, missed, groups, dilation)
+    return crop_or_pad(xp, images, shape)  # The padding "same" may be longer at the end.
 
 
 def _grad_conv(
@@ -117,57 +131,19 @@ def _grad_conv(
     stride: Steps,
     padding: Padding,
     dilation: Steps,
-    groups: int,
 ) -> Tensor:
-    """A transposed convolution gives the gradient of the padded x, which is then cropped."""
-    rank = weight.ndim - 2
-    down, across = _windows_2d(weight, stride, padding, dilation)
-    padded = xp.conv_transpose2d(
-        _as_images(g, rank),
-        conj(xp, _as_images(weight, rank)),
-        stride=(down.stride, across.stride),
-        groups=groups,
-        dilation=(down.dilation, across.dilation),
-    )
-    inside = padded[..., down.before :, across.before :]
-    space = (*x_spec.shape[-rank:], 1)[:2]
-    return xp.reshape(crop_or_pad(xp, inside, (*inside.shape[:2], *space)), x_spec.shape)
-
-
-def _part_of_window(window: Window, part: int | slice, positions: int) -> tuple[slice, Window]:
-    """The slice of a padded axis that part of a window covers, and that part as a window."""
-    start, stop, _ = (slice(part, part + 1) if isinstance(part, int) else part).indices(window.size)
-    smaller = window._replace(size=stop - start, before=0, after=0)
-    first = start * window.dilation
-    return slice(first, first + (positions - 1) * window.stride + smaller.span), smaller
+    rank, windows = weight.ndim - 2, _windows_2d(weight, stride, padding, dilation)
+    outputs, filters = _as_images(xp, g, rank), conj(xp, _as_images(xp, weight, rank))
+    images = _input_gradient(xp, outputs, filters, windows, _shape_2d(x_spec.shape, rank))
+    return _reshaped(xp, images, x_spec.shape)
 
 
 def _weight_gradient(
-    xp: Namespace,
-    outputs: Tensor,
-    images: Tensor,
-    windows: list[Window],
-    groups: int,
-    shape: tuple[int, ...],
+    xp: Namespace, g: Tensor, x: Tensor, weight_spec: Spec, windows: list[Window], groups: int
 ) -> Tensor:
-    """The weight's gradient: ``outputs`` times each window of ``images``, summed over positions."""
-    positions = outputs.shape[-2:]
-    down, across = windows
-    count = math.prod(positions)
-    outputs = xp.reshape(outputs, (len(images), groups, shape[0] // groups, count))
-    images = xp.pad(images, (across.before, across.after, down.before, down.after))
-    parts = []
-    for key in block_keys((down.size, across.size), _SCRATCH // max(images.size, 1)):
-        tap_rows, tap_columns = (*key, slice(None), slice(None))[:2]
-        ys, part_down = _part_of_window(down, tap_rows, positions[0])
-        xs, part_across = _part_of_window(across, tap_columns, positions[1])
-        part_windows = as_attribute([part_down, part_across])
-        columns = xp.run_op("unfold_windows", images[..., ys, xs], part_windows)
-        taps = columns.shape[-3]
-        columns = xp.reshape(columns, (len(images), groups, shape[1] * taps, count))
-        part = xp.einsum("ngop,ngip->goi", outputs, columns)
-        parts.append(xp.reshape(part, (*shape[:2], taps)))
-    return xp.reshape(xp.concat(parts, axis=-1), shape)
+    outputs, images = (_as_images(xp, each, weight_spec.ndim - 2) for each in (g, x))
+    filters = xp.run_op("conv2d_weight_backward", outputs, images, as_attribute(windows), groups)
+    return _reshaped(xp, filters, weight_spec.shape)
 
 
 def _grad_conv_weight(
@@ -180,10 +156,8 @@ def _grad_conv_weight(
     dilation: Steps,
     groups: int,
 ) -> Tensor:
-    rank = weight_spec.ndim - 2
     windows = _windows_2d(weight_spec, stride, padding, dilation)
-    images = conj(xp, _as_images(x, rank))
-    return _weight_gradient(xp, _as_images(g, rank), images, windows, groups, weight_spec.shape)
+    return _weight_gradient(xp, g, conj(xp, x), weight_spec, windows, groups)
 
 
 def _grad_bias(xp: Namespace, g: Tensor, weight_spec: Spec) -> Tensor:
@@ -203,6 +177,7 @@ def _conv_rules(rank: int) -> Rules:
 
 conv1d = builtin(
     _conv_rules(1),
+    variant=_convolving,
     product=True,
     multiply_adds=work.of_convolution,
     doc="The cross-correlation of x (N, C, L) with weight (out, C / groups, size), plus bias.",
@@ -210,6 +185,7 @@ conv1d = builtin(
 conv2d = builtin(
     _conv_rules(2),
     aliases=["Conv2D"],
+    variant=_convolving,
     product=True,
     multiply_adds=work.of_convolution,
     doc="The cross-correlation of x (N, C, H, W) with weight (out, C / groups, h, w), plus bias.",
@@ -285,14 +261,39 @@ def _grad_conv_transpose2d_weight(
     dilation: Steps,
 ) -> Tensor:
     """x has the role of a convolution's outputs, and g that of its images."""
-    outputs = conj(xp, _as_images(x, 2))
     windows = _windows_2d(weight_spec, stride, padding, dilation)
-    return _weight_gradient(xp, outputs, _as_images(g, 2), windows, groups, weight_spec.shape)
+    return _weight_gradient(xp, conj(xp, x), g, weight_spec, windows, groups)
+
+
+def _transposing(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Steps,
+    padding: Steps,
+    output_padding: Steps,
+    groups: int,
+    dilation: Steps,
+) -> Kernel:
+    """The kernel for the shapes of x and weight, which are arrays or specs."""
+    windows = _windows_2d(weight, stride, padding, dilation)
+    size = _transposed_size(x.shape[-2:], windows, output_padding)
+    shape, outputs = (*x.shape[:-3], weight.shape[1] * groups, *size), _shape_2d(x.shape, 2)
+    convolution = Convolution(_shape_2d(shape, 2), weight.shape, outputs, windows)
+
+    def transpose(x: Array, weight: Array, bias: Array | None, *_: object) -> Array:
+        result = convolution.input_gradient(x.reshape(outputs), weight)
+        if bias is not None:
+            result += bias[:, None, None]
+        return result.reshape(shape)
+
+    return transpose
 
 
 @builtin(
     CONTRACTION,
     infer=_infer_conv_transpose2d,
+    variant=_transposing,
     whole_axes=lambda: {"x": (-3, -2, -1)},
     product=True,
     multiply_adds=work.of_transposed_convolution,
@@ -312,25 +313,61 @@ def conv_transpose2d(
 
     A stride maps several sizes to one, and output_padding chooses among them.
     """
-    windows = windows_for(weight.shape[2:], stride, padding, dilation)
-    size = _transposed_size(x.shape[-2:], windows, output_padding)
-    images = x if x.ndim == 4 else x[None]
-    outputs = weight.shape[1] * groups
-    taps, inputs = math.prod(weight.shape[2:]), len(weight) // groups
-    filters = weight.reshape(groups, inputs, weight.shape[1], taps).transpose(0, 3, 2, 1)
+    kernel = _transposing(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return kernel(x, weight, bias)
 
-    def columns(image: Array) -> Iterator[Array]:
-        """For each element of the window, what it adds at every position."""
-        for key in block_keys((taps,), _SCRATCH // max(outputs * image[0].size, 1)):
-            part = filters[(slice(None), *key)]
-            rows = part.reshape(groups, part.shape[1] * part.shape[2], inputs)
-            products = rows @ image.reshape(groups, inputs, -1)
-            for each in products.reshape(*part.shape[:3], *image.shape[1:]).swapaxes(0, 1):
-                yield each.reshape(outputs, *image.shape[1:])
 
-    result = np.empty((len(images), outputs, *size), x.dtype)
-    for image, out in zip(images, result, strict=True):
-        out[...] = fold(columns(image), windows, size)
-    if bias is not None:
-        result += bias[:, None, None]
-    return result if x.ndim == 4 else result[0]
+def _infer_weight_backward(
+    gradient: TensorSpec, x: TensorSpec, windows: Windows, groups: int
+) -> TensorSpec:
+    batch, outputs, *positions = shape_of_rank("gradient", gradient, 4)
+    images, channels, *space = shape_of_rank("x", x, 4)
+    same_size("the batches of gradient and x", batch, images)
+    if groups < 1 or (outputs or 0) % groups or (channels or 0) % groups:
+        raise DispatchValueError(f"groups must divide the channels, not be {shown(groups)}.")
+    down, across = from_attribute(windows)
+    for w, length, count in zip((down, across), space, positions, strict=True):
+        unused = 0 if length is None or count is None else w.unused(length, count)
+        # An output_padding of conv_transpose2d may leave as much unused as its dilation.
+        if w.after < w.before or not 0 <= unused < max(w.stride, w.dilation):
+            raise DispatchValueError("gradient must have the size that the windows give for x.")
+    inputs = None if channels is None else channels // groups
+    return spec_of((outputs, inputs, down.size, across.size), x.dtype)
+
+
+def _weighing(gradient: Any, x: Any, windows: Windows, groups: int) -> Kernel:
+    """The kernel for the shapes of gradient and x, which are arrays or specs."""
+    down, across = from_attribute(windows)
+    shape = (gradient.shape[1], x.shape[1] // groups, down.size, across.size)
+    convolution = Convolution(x.shape, shape, gradient.shape, [down, across])
+    return lambda gradient, x, *_: convolution.weight_gradient(gradient, x)
+
+
+def _grad_weight_backward_gradient(
+    xp: Namespace, g: Tensor, gradient_spec: Spec, x: Tensor, windows: Windows, groups: int
+) -> Tensor:
+    down, across = from_attribute(windows)
+    _, stride, dilation, *_ = zip(down, across, strict=True)
+    padded = xp.pad(conj(xp, x), (across.before, across.after, down.before, down.after))
+    return crop_or_pad(
+        xp, xp.conv2d(padded, g, None, stride, 0, dilation, groups), gradient_spec.shape
+    )
+
+
+def _grad_weight_backward_x(
+    xp: Namespace, g: Tensor, gradient: Tensor, x_spec: Spec, windows: Windows
+) -> Tensor:
+    return _input_gradient(xp, conj(xp, gradient), g, from_attribute(windows), x_spec.shape)
+
+
+@builtin(
+    CONTRACTION,
+    infer=_infer_weight_backward,
+    variant=_weighing,
+    product=True,
+    multiply_adds=work.of_weight_gradient,
+    grad={"gradient": _grad_weight_backward_gradient, "x": _grad_weight_backward_x},
+)
+def conv2d_weight_backward(gradient: In, x: In, windows: Windows, groups: int = 1) -> Array:
+    """The gradient of the weight of conv2d, from x and the gradient of the result."""
+    return _weighing(gradient, x, windows, groups)(gradient, x)

@@ -1,25 +1,25 @@
 """Pooling takes a batch of shape (N, C, H, W), or one image of shape (C, H, W)."""
 
 import math
-
-import numpy as np
+from typing import Any
 
 from ops.args import In
 from ops.casting import Array
-from ops.dtype import REAL
+from ops.dtype import REAL, Float
 from ops.errors import DispatchValueError, shown
-from ops.infer import shape_of_rank
+from ops.infer import checked_shape, same_size, shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor
+from ops.library._pooling_kernels import WindowPooling
 from ops.library._rules import ON_REALS
-from ops.library._summation import without_overflow
 from ops.library.windows import (
-    UNIT_WINDOW,
+    Kernel,
     Steps,
     Window,
+    Windows,
     as_attribute,
+    from_attribute,
     output_sizes,
     per_axis,
-    taps_of,
     windows_for,
 )
 from ops.registry import builtin
@@ -60,6 +60,7 @@ def _infer_avg_pool2d(
     stride: Steps | None,
     padding: Steps,
     ceil_mode: bool,
+    count_include_pad: bool,  # Naming it here makes it known to the variant.
     divisor_override: int | None,
 ) -> TensorSpec:
     if divisor_override is not None and not 0 < abs(divisor_override) < 2**63:
@@ -69,15 +70,17 @@ def _infer_avg_pool2d(
     return _infer_pool2d(x, kernel_size, stride, padding, ceil_mode)
 
 
-def _reduce_windows(ufunc: np.ufunc, x: Array, windows: list[Window], fill: float) -> Array:
-    """Reduce each window down, then across: h + w passes, not h * w, and shorter sums."""
-    down, across = windows
-    for one_way in ([down, UNIT_WINDOW], [across]):
-        taps = taps_of(x, one_way, fill)
-        x = next(taps).copy()
-        for tap in taps:
-            ufunc(x, tap, out=x)
-    return x
+def _max_pooling(
+    x: Any,
+    kernel_size: Steps,
+    stride: Steps | None,
+    padding: Steps,
+    dilation: Steps,
+    ceil_mode: bool,
+) -> Kernel:
+    """The kernel for the shape of x, which is an array or a spec."""
+    windows = _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
+    return WindowPooling(x.shape, windows).maximum
 
 
 def _grad_max_pool2d(
@@ -90,17 +93,13 @@ def _grad_max_pool2d(
     dilation: Steps,
     ceil_mode: bool,
 ) -> Tensor:
-    """The gradient goes to the first greatest element of each window."""
     windows = as_attribute(_pool_windows(kernel_size, stride, padding, dilation, ceil_mode))
-    columns = xp.run_op("unfold_windows", x, windows, -math.inf)
-    elements = xp.arange(columns.shape[-3])[:, None, None]
-    is_chosen = elements == xp.argmax(columns, axis=-3, keepdims=True)
-    chosen = xp.where(is_chosen, g[..., None, :, :], 0)
-    return xp.run_op("fold_windows", chosen, windows, x.shape[-2:])
+    return xp.run_op("max_pool2d_backward", g, x, windows)
 
 
 @builtin(
     infer=_infer_pool2d,
+    variant=_max_pooling,
     dtypes=REAL,
     widen=True,
     whole_axes=last_two_axes,
@@ -115,19 +114,61 @@ def max_pool2d(
     ceil_mode: bool = False,
 ) -> Array:
     """The greatest element of each window. The stride is by default the window's size."""
-    windows = _pool_windows(kernel_size, stride, padding, dilation, ceil_mode)
-    least = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _reduce_windows(np.maximum, x, windows, fill=least)
+    return _max_pooling(x, kernel_size, stride, padding, dilation, ceil_mode)(x)
 
 
-def _counts(windows: list[Window], size: tuple[int, ...], count_include_pad: bool) -> Array:
-    """How many elements each window averages."""
-    counts = []
-    for w, length in zip(windows, size, strict=True):
-        starts = np.arange(w.count(length)) * w.stride - w.before
-        margin = w.before if count_include_pad else 0
-        counts.append(np.minimum(starts + w.size, length + margin) - np.maximum(starts, -margin))
-    return np.outer(*counts)
+def _check_gradient(gradient: TensorSpec, pooled: TensorSpec) -> None:
+    """Refuse a gradient that does not have the shape of the pooling's result."""
+    if gradient.shape is not None and pooled.shape is not None:
+        shape = shape_of_rank("gradient", gradient, len(pooled.shape))
+        for sizes in zip(shape, pooled.shape, strict=True):
+            same_size("the sizes of gradient, and those that the windows give,", *sizes)
+
+
+def _infer_max_pool2d_backward(gradient: TensorSpec, x: TensorSpec, windows: Windows) -> TensorSpec:
+    shape = shape_of_rank("x", x, 4, 3)
+    space = output_sizes(shape[-2:], from_attribute(windows))
+    if x.shape is not None:
+        _check_gradient(gradient, x.with_shape((*shape[:-2], *space)))
+    return spec_of(x.shape, x.dtype)
+
+
+def _max_unpooling(gradient: Any, x: Any, windows: Windows) -> Kernel:
+    return WindowPooling(x.shape, from_attribute(windows)).maximum_backward
+
+
+def _grad_max_pool2d_backward(xp: Namespace, g: Tensor, x: Tensor, windows: Windows) -> Tensor:
+    chosen = xp.argmax(xp.run_op("unfold_windows", x, windows, -math.inf), axis=-3, keepdims=True)
+    return xp.take_along_axis(xp.run_op("unfold_windows", g, windows), chosen, axis=-3)[
+        ..., 0, :, :
+    ]
+
+
+@builtin(
+    infer=_infer_max_pool2d_backward,
+    variant=_max_unpooling,
+    dtypes=Float(),
+    widen=True,
+    autocast="never",
+    whole_axes=last_two_axes,
+    grad={"gradient": _grad_max_pool2d_backward, "x": None},
+)
+def max_pool2d_backward(gradient: In, x: In, windows: Windows) -> Array:
+    """The gradient of max_pool2d. It goes to the first greatest element of each window of x."""
+    return _max_unpooling(gradient, x, windows)(gradient, x)
+
+
+def _average_pooling(
+    shape: tuple[int, ...],
+    kernel_size: Steps,
+    stride: Steps | None,
+    padding: Steps,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> WindowPooling:
+    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
+    return WindowPooling(shape, windows, count_include_pad, divisor_override)
 
 
 def _grad_avg_pool2d(
@@ -141,17 +182,14 @@ def _grad_avg_pool2d(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Tensor:
-    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
-    size = x_spec.shape[-2:]
-    shares = g / (divisor_override or _counts(windows, size, count_include_pad))
-    shape = (*g.shape[:-2], windows[0].size * windows[1].size, *g.shape[-2:])
-    columns = xp.broadcast_to(shares[..., None, :, :], shape)
-    return xp.run_op("fold_windows", columns, as_attribute(windows), size)
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return xp.run_op("avg_pool2d_backward", g, x_spec.shape[-2:], *options)
 
 
 @builtin(
     ON_REALS,
     infer=_infer_avg_pool2d,
+    variant=lambda x, **options: _average_pooling(x.shape, **options).average,
     elementwise=False,
     whole_axes=last_two_axes,
     grad={"x": _grad_avg_pool2d},
@@ -166,12 +204,56 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Array:
     """The mean of each window. Padding counts as zeros unless count_include_pad is False."""
-    windows = _pool_windows(kernel_size, stride, padding, dilation=1, ceil_mode=ceil_mode)
-    divisor = divisor_override or _counts(windows, x.shape[-2:], count_include_pad).astype(x.dtype)
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return _average_pooling(x.shape, *options).average(x)
 
-    def average(images: Array) -> Array:
-        sums = _reduce_windows(np.add, images, windows, fill=0)
-        sums /= divisor
-        return sums
 
-    return without_overflow(average, x)
+def _infer_avg_pool2d_backward(
+    gradient: TensorSpec, size: tuple[int, int], **options: Any
+) -> TensorSpec:
+    shape = (*shape_of_rank("gradient", gradient, 4, 3)[:-2], *checked_shape(size, "size"))
+    images = spec_of(None if gradient.shape is None else shape, gradient.dtype)
+    _check_gradient(gradient, _infer_avg_pool2d(images, **options))
+    return images
+
+
+def _average_unpooling(gradient: Any, size: tuple[int, int], *options: Any, **named: Any) -> Kernel:
+    return _average_pooling((*gradient.shape[:-2], *size), *options, **named).average_backward
+
+
+def _grad_avg_pool2d_backward(
+    xp: Namespace,
+    g: Tensor,
+    kernel_size: Steps,
+    stride: Steps | None,
+    padding: Steps,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Tensor:
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return xp.avg_pool2d(g, *options)
+
+
+@builtin(
+    infer=_infer_avg_pool2d_backward,
+    variant=_average_unpooling,
+    dtypes=Float(),
+    widen=True,
+    autocast="never",
+    whole_axes=last_two_axes,
+    grad={"gradient": _grad_avg_pool2d_backward},
+)
+def avg_pool2d_backward(
+    gradient: In,
+    size: tuple[int, int],
+    kernel_size: Steps,
+    stride: Steps | None = None,
+    padding: Steps = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Array:
+    """The gradient of avg_pool2d, for images of a size."""
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return _average_unpooling(gradient, size, *options)(gradient)

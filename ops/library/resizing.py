@@ -11,8 +11,8 @@ from ops.dtype import REAL, Float, Kind
 from ops.errors import DispatchTypeError, DispatchValueError, shown
 from ops.infer import checked_shape, shape_of_rank
 from ops.library._grad import Namespace, Spec, Tensor, add_at, along
-from ops.library._summation import accurate_sum, without_overflow
-from ops.library.windows import Steps, per_axis
+from ops.library._pooling_kernels import AdaptivePooling
+from ops.library.windows import Kernel, Steps, per_axis
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import last_two_axes
@@ -121,8 +121,35 @@ def _grad_interpolate(
     return g
 
 
+def _interpolating(
+    x: Any, size: Steps | None, scale_factor: Factors, mode: Mode, align_corners: bool | None
+) -> Kernel:
+    """The kernel for the shape and the dtype of x, which is an array or a spec."""
+    dtype = np.float64 if str(x.dtype) == "float64" else np.float32
+    sources, steps = _sources_by_axis(x.shape, size, scale_factor, mode, align_corners), []
+    for axis, (lower, upper, weights) in reversed(sources.items()):
+        shares = None
+        if weights is not None:
+            # Where both are one element, each gets half: 0 times inf would be NaN.
+            weights = _on_axis(np.where(lower == upper, 0.5, weights), axis, x.ndim)
+            shares = (1 - weights).astype(dtype), weights.astype(dtype)
+        steps.append((axis, lower, upper, shares))
+
+    def resize(x: Array, *_: object) -> Array:
+        for axis, lower, upper, shares in steps:
+            result = x.take(lower, axis)
+            if shares is not None:
+                result *= shares[0]
+                result += x.take(upper, axis) * shares[1]
+            x = result
+        return x
+
+    return resize
+
+
 @builtin(
     infer=_infer_interpolate,
+    variant=_interpolating,
     dtypes=REAL,
     widen=True,
     whole_axes=lambda x: tuple(range(2, x.ndim)),
@@ -139,16 +166,7 @@ def interpolate(
 
     "bilinear" is for (N, C, H, W). With align_corners, it keeps the corners' values.
     """
-    sources = _sources_by_axis(x.shape, size, scale_factor, mode, align_corners)
-    for axis, (lower, upper, weights) in reversed(sources.items()):
-        result = x.take(lower, axis)
-        if weights is not None:
-            # Where both are one element, each gets half: 0 times inf would be NaN.
-            weights = _on_axis(np.where(lower == upper, 0.5, weights), axis, x.ndim)
-            result *= (1 - weights).astype(x.dtype)
-            result += x.take(upper, axis) * weights.astype(x.dtype)
-        x = result
-    return x
+    return _interpolating(x, size, scale_factor, mode, align_corners)(x)
 
 
 OutputSize = int | tuple[int | None, ...]
@@ -170,35 +188,18 @@ def _infer_adaptive_avg_pool2d(x: TensorSpec, output_size: OutputSize) -> Tensor
     return spec_of(None if x.shape is None else (*shape[:-2], *sizes), x.dtype)
 
 
-def _bins(old: int, new: int) -> list[slice]:
-    """``new`` slices that cover ``old`` elements evenly. They overlap unless new divides old."""
-    return [slice(i * old // new, -((i + 1) * old // -new)) for i in range(new)]
-
-
-def _average_bins(x: Array, sizes: tuple[int, int]) -> Array:
-    for axis, new in zip((-2, -1), sizes, strict=True):
-        lanes = x.swapaxes(axis, -1)
-        means = np.empty((*lanes.shape[:-1], new), x.dtype)
-        for i, part in enumerate(_bins(lanes.shape[-1], new)):
-            means[..., i] = accurate_sum(lanes[..., part], -1) / (part.stop - part.start)
-        x = means.swapaxes(axis, -1)
-    return x
+def _adaptive_pooling(x: Any, output_size: OutputSize) -> Kernel:
+    """The kernel for the shape of x, which is an array or a spec."""
+    return AdaptivePooling(x.shape, _pooled_sizes(x.shape[-2:], output_size)).average
 
 
 def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
-    for axis in (g.ndim - 2, g.ndim - 1):
-        bins = _bins(x_spec.shape[axis], g.shape[axis])
-        counts = np.array([each.stop - each.start for each in bins], np.intp)
-        places = np.array([i for each in bins for i in range(each.start, each.stop)], np.intp)
-        shares = g / xp.asarray(_on_axis(counts, axis, g.ndim), dtype=g.dtype)
-        shape = (*g.shape[:axis], x_spec.shape[axis], *g.shape[axis + 1 :])
-        spread = xp.take(shares, np.arange(len(bins)).repeat(counts), axis=axis)
-        g = add_at(xp, spread, along(axis, g.ndim, places), shape)
-    return g
+    return xp.run_op("adaptive_avg_pool2d_backward", g, x_spec.shape[-2:])
 
 
 @builtin(
     infer=_infer_adaptive_avg_pool2d,
+    variant=_adaptive_pooling,
     promote="to_float",
     dtypes=Float(),
     widen=True,
@@ -208,5 +209,31 @@ def _grad_adaptive_avg_pool2d(xp: Namespace, g: Tensor, x_spec: Spec) -> Tensor:
 )
 def adaptive_avg_pool2d(x: In, output_size: OutputSize) -> Array:
     """The means of a grid of output_size windows that covers each image. None keeps a size."""
-    sizes = _pooled_sizes(x.shape[-2:], output_size)
-    return without_overflow(lambda images: _average_bins(images, sizes), x)
+    return _adaptive_pooling(x, output_size)(x)
+
+
+def _infer_adaptive_backward(gradient: TensorSpec, size: tuple[int, int]) -> TensorSpec:
+    shape = shape_of_rank("gradient", gradient, 4, 3)
+    if 0 in checked_shape(size, "size"):
+        raise DispatchValueError("size is that of an empty image, which has no mean.")
+    return spec_of(None if gradient.shape is None else (*shape[:-2], *size), gradient.dtype)
+
+
+def _adaptive_unpooling(gradient: Any, size: tuple[int, int]) -> Kernel:
+    return AdaptivePooling((*gradient.shape[:-2], *size), gradient.shape[-2:]).average_backward
+
+
+@builtin(
+    infer=_infer_adaptive_backward,
+    variant=_adaptive_unpooling,
+    dtypes=Float(),
+    widen=True,
+    autocast="never",
+    whole_axes=last_two_axes,
+    grad={
+        "gradient": lambda xp, g, gradient_spec: xp.adaptive_avg_pool2d(g, gradient_spec.shape[-2:])
+    },
+)
+def adaptive_avg_pool2d_backward(gradient: In, size: tuple[int, int]) -> Array:
+    """The gradient of adaptive_avg_pool2d, for images of a size."""
+    return _adaptive_unpooling(gradient, size)(gradient)

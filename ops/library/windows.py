@@ -1,12 +1,14 @@
-"""Sliding windows over the last axes. The gradients of convolution and pooling use these ops."""
+"""Sliding windows over the last axes. Convolution and pooling are built on them."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
+from ops import extensions
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import INEXACT
@@ -18,6 +20,8 @@ from ops.whole_axes import last_two_axes
 
 Steps = int | tuple[int, ...]
 Padding = Steps | Literal["valid", "same"]
+Kernel = Callable[..., Array]
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Window(NamedTuple):
@@ -48,9 +52,23 @@ class Window(NamedTuple):
             )
         return count
 
-    def padded_length(self, length: int, positions: int) -> int:
-        """The length of an axis, with as much padding as these positions reach."""
-        return max((positions - 1) * self.stride + self.span, self.before + length)
+    def unused(self, length: int, positions: int) -> int:
+        """How many elements of the padded axis come after the last of these positions."""
+        return self.before + length + self.after - (positions - 1) * self.stride - self.span
+
+    def overlaps(self, length: int, positions: int) -> Iterator[tuple[int, slice, slice]]:
+        """Each tap that is inside the axis at some positions: its number, those, and its indices.
+
+        A tap is one element of the window.
+        """
+        first_tap = max(-(((positions - 1) * self.stride - self.before) // self.dilation), 0)
+        for tap in range(first_tap, min(self.size, -((length + self.before) // -self.dilation))):
+            index = tap * self.dilation - self.before
+            start = max(-(index // self.stride), 0)
+            stop = min(-((index - length) // self.stride), positions)
+            if start < stop:
+                first, last = index + start * self.stride, index + (stop - 1) * self.stride
+                yield tap, slice(start, stop), slice(first, last + 1, self.stride)
 
 
 UNIT_WINDOW = Window(size=1, stride=1, dilation=1, before=0, after=0)
@@ -96,30 +114,50 @@ def output_sizes(space: tuple[Size, ...], windows: list[Window]) -> tuple[Size, 
     return tuple(None if n is None else w.count(n) for n, w in pairs)
 
 
-def taps_of(x: Array, windows: list[Window], fill: float) -> Iterator[Array]:
-    """For each element of the window, a view of the inputs under it at every window position."""
-    space = x.shape[-len(windows) :]
-    positions = [w.count(n) for w, n in zip(windows, space, strict=True)]
-    sizes = tuple(map(Window.padded_length, windows, space, positions))
-    if sizes != space:
-        padded = np.full((*x.shape[: -len(windows)], *sizes), fill, x.dtype)
-        padded[_unpadded_key(windows, space)] = x
-        x = padded
-    return (x[key] for key in _tap_keys(windows, positions))
+def is_compiled_for(x: Array) -> bool:
+    """Whether the C kernels for windows are in use, and take the dtype of x."""
+    return extensions.compiled is not None and x.dtype == _FLOAT32
 
 
-def _unpadded_key(windows: list[Window], space: Sequence[int]) -> Any:
-    """The key that selects the image from its padded array."""
-    return (..., *(slice(w.before, w.before + n) for w, n in zip(windows, space, strict=True)))
+def packed(x: Array) -> Array:
+    """x, copied unless it is contiguous and aligned. No result then depends on a layout."""
+    flags = x.flags
+    return x if flags.c_contiguous and flags.aligned else x.copy()
 
 
-def _tap_keys(windows: list[Window], positions: Sequence[int]) -> Iterator[Any]:
-    """For each element of the window, the key that selects it at every position."""
-    slices = [
-        [slice(i, i + (n - 1) * w.stride + 1, w.stride) for i in range(0, w.span, w.dilation)]
-        for w, n in zip(windows, positions, strict=True)
-    ]
-    return itertools.product([...], *slices)
+def gather(images: Array, columns: Array, windows: tuple[Window, ...], fill: float = 0) -> None:
+    """Copy windows of images (N, C, H, W) to columns (N, C, taps, down, across). This is im2col.
+
+    Each plane of both must be contiguous. ``before`` may be negative, to start inside the image.
+    """
+    if is_compiled_for(images) and fill == 0:
+        extensions.compiled.gather_windows(images, columns, windows)
+        return
+    positions = columns.shape[3:]
+    reach = [(n - 1) * w.stride + w.span for n, w in zip(positions, windows, strict=True)]
+    down, across = windows
+    covered = images[..., max(-down.before, 0) :, max(-across.before, 0) :]
+    top, left = max(down.before, 0), max(across.before, 0)
+    covered = covered[..., : max(reach[0] - top, 0), : max(reach[1] - left, 0)]
+    if [*covered.shape[2:]] != reach:
+        padded = np.full((*images.shape[:2], *reach), fill, images.dtype)
+        padded[..., top : top + covered.shape[2], left : left + covered.shape[3]] = covered
+        covered = padded
+    *outer, row, column = covered.strides
+    steps = row * down.dilation, column * across.dilation, row * down.stride, column * across.stride
+    shape = (*images.shape[:2], down.size, across.size, *positions)
+    columns.reshape(shape)[...] = as_strided(covered, shape, (*outer, *steps), writeable=False)
+
+
+def scatter(images: Array, columns: Array, windows: tuple[Window, ...]) -> None:
+    """The reverse of ``gather``: add each element of columns to its place in images."""
+    if is_compiled_for(images):
+        extensions.compiled.scatter_windows(images, columns, windows)
+        return
+    overlaps = map(Window.overlaps, windows, images.shape[2:], columns.shape[3:])
+    for (i, down, rows), (j, across, places) in itertools.product(*overlaps):
+        target = images[..., rows, places]
+        target += columns[:, :, i * windows[1].size + j, down, across]
 
 
 Windows = tuple[tuple[int, int, int, int, int, int], ...]
@@ -131,7 +169,8 @@ def as_attribute(windows: list[Window]) -> Any:
     return tuple(tuple(map(int, each)) for each in windows)
 
 
-def _from_attribute(windows: Windows) -> list[Window]:
+def from_attribute(windows: Windows) -> list[Window]:
+    """The reverse of ``as_attribute``, which checks the windows."""
     is_valid = all(min(w[:3]) >= 1 and min(w) >= 0 and max(w) < 2**31 for w in windows)
     if len(windows) != 2 or not is_valid:
         raise DispatchValueError(f"windows must describe two axes, not be {shown(windows)}.")
@@ -140,15 +179,31 @@ def _from_attribute(windows: Windows) -> list[Window]:
 
 def _infer_unfold(x: TensorSpec, windows: Windows) -> TensorSpec:
     check_min_rank("x", x, 2)
-    down, across = _from_attribute(windows)
+    down, across = from_attribute(windows)
     if x.shape is None:
         return x
     space = output_sizes(x.shape[-2:], [down, across])
     return x.with_shape((*x.shape[:-2], down.size * across.size, *space))
 
 
+def _unfolding(x: Any, windows: Windows) -> Kernel:
+    """The kernel for the shape of x, which is an array or a spec."""
+    down, across = from_attribute(windows)
+    space = x.shape[-2:]
+    shape: Any = (down.size * across.size, *output_sizes(space, [down, across]))
+    planes, result_shape = (1, math.prod(x.shape[:-2])), (*x.shape[:-2], *shape)
+
+    def unfold(x: Array, _: Windows, fill: float) -> Array:
+        columns = np.empty(planes + shape, x.dtype)
+        gather(packed(x).reshape(planes + space), columns, (down, across), fill)
+        return columns.reshape(result_shape)
+
+    return unfold
+
+
 @builtin(
     infer=_infer_unfold,
+    variant=_unfolding,
     dtypes=INEXACT,
     autocast="never",
     whole_axes=last_two_axes,
@@ -158,23 +213,12 @@ def _infer_unfold(x: TensorSpec, windows: Windows) -> TensorSpec:
 )
 def unfold_windows(x: In, windows: Windows, fill: float = 0.0) -> Array:
     """From (..., H, W) to (..., elements of a window, its positions down, and across)."""
-    return np.stack(list(taps_of(x, _from_attribute(windows), fill)), -3)
-
-
-def fold(taps: Iterator[Array], windows: list[Window], size: tuple[int, ...]) -> Array:
-    """The reverse of ``taps_of``: each element of each window, added to where it lies."""
-    first = next(taps)
-    positions = first.shape[-2:]
-    sizes = map(Window.padded_length, windows, size, positions)
-    padded = np.zeros((*first.shape[:-2], *sizes), first.dtype)
-    for key, tap in zip(_tap_keys(windows, positions), itertools.chain([first], taps), strict=True):
-        padded[key] += tap
-    return padded[_unpadded_key(windows, size)].copy()
+    return _unfolding(x, windows)(x, windows, fill)
 
 
 def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) -> TensorSpec:
     check_min_rank("columns", columns, 3)
-    down, across = _from_attribute(windows)
+    down, across = from_attribute(windows)
     positions = (
         down.size * across.size,
         *output_sizes(checked_shape(size, "size"), [down, across]),
@@ -186,8 +230,22 @@ def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) ->
     return columns.with_shape((*columns.shape[:-3], *size))
 
 
+def _folding(columns: Any, windows: Windows, size: tuple[int, int]) -> Kernel:
+    """The kernel for the shape of columns, which is an array or a spec."""
+    pair, batch = tuple(from_attribute(windows)), columns.shape[:-3]
+    planes = (1, math.prod(batch))
+
+    def fold(columns: Array, *_: object) -> Array:
+        images = np.zeros(planes + size, columns.dtype)
+        scatter(images, packed(columns).reshape(planes + columns.shape[-3:]), pair)
+        return images.reshape(batch + size)
+
+    return fold
+
+
 @builtin(
     infer=_infer_fold,
+    variant=_folding,
     dtypes=INEXACT,
     widen=True,
     autocast="never",
@@ -196,4 +254,4 @@ def _infer_fold(columns: TensorSpec, windows: Windows, size: tuple[int, int]) ->
 )
 def fold_windows(columns: In, windows: Windows, size: tuple[int, int]) -> Array:
     """The gradient of unfold_windows: each element, added to its place in an image of a size."""
-    return fold(iter(np.moveaxis(columns, -3, 0)), _from_attribute(windows), size)
+    return _folding(columns, windows, size)(columns)

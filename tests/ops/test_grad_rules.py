@@ -218,10 +218,7 @@ def test_a_joint_rule_gives_the_same_gradient_for_any_choice_of_inputs(name):
 @pytest.mark.parametrize(
     ("name", "chosen", "costly_op", "count"),
     [
-        ("scaled_dot_product_attention", (0, 1, 2), "softmax", 1),
-        ("scaled_dot_product_attention", (0, 1, 2), "matmul", 5),
-        ("scaled_dot_product_attention", (0,), "matmul", 3),
-        ("scaled_dot_product_attention", (2,), "matmul", 2),
+        ("scaled_dot_product_attention", (0, 1, 2), "attention_backward", 1),
         ("layer_norm", (0, 1), "layer_norm", 1),
         ("layer_norm", (1,), "std", 0),
         ("batch_norm", (0,), "batch_norm", 1),

@@ -19,6 +19,7 @@ BUILTINS = [name for name in ops.list_ops() if ops.get_op_def(name).builtin]
 UNEXPORTED = ("assign_", "getitem", "setitem", "add_at", "label_residuals", "fold_", "unfold_")
 UNEXPORTED += ("update_running_stats",)
 EXPORTED = [name for name in BUILTINS if not name.startswith(UNEXPORTED)]
+EXPORTED = [name for name in EXPORTED if not name.endswith("_backward")]
 # NumPy's answer, for the ops that it spells in another way.
 SPELLED = {
     "astype": lambda x, dtype: x.astype(dtype),

@@ -28,7 +28,11 @@ def _contract(call: DaskCall, labels: list[Labels], out: Labels, merge: str = "s
     summed = [label for label in chunks if label not in out and len(chunks[label]) > 1]
     part = call.altered(compute_dtype(call.out.dtype)) if summed else call
     task = call.task(partial(_product_of_blocks, part.on_blocks(), len(summed)))
-    out_chunks = (*(chunks[x] for x in out), *((1,) * len(chunks[x]) for x in summed))
+    pairs = zip(out, call.out.shape, strict=True)
+    out_chunks = (
+        *((size,) if x is None else chunks[x] for x, size in pairs),
+        *((1,) * len(chunks[x]) for x in summed),
+    )
     products = blockwise(task, arrays, labels, [*out, *summed], out_chunks, part.out.dtype.dtype)
     if not summed:
         return products
@@ -78,6 +82,11 @@ def _einsum(call: DaskCall) -> da.Array:
     return _contract(call, list(labels), out)
 
 
+def _conv2d_weight_backward(call: DaskCall) -> da.Array:
+    """Blocks hold whole images, and only the batch is summed."""
+    return _contract(call, [["batch", None, None, None]] * 2, [None] * 4)
+
+
 def _allclose(call: DaskCall) -> da.Array:
     return _contract(call, [_from_end(np.ndim(each)) for each in call.operands], [], merge="all")
 
@@ -89,5 +98,6 @@ LOWERING_RULES: dict[str, LoweringRule] = {
     "vecdot": _vecdot,
     "einsum": _einsum,
     "linalg.outer": lambda call: _contract(call, [["row"], ["column"]], ["row", "column"]),
+    "conv2d_weight_backward": _conv2d_weight_backward,
     "allclose": _allclose,
 }

@@ -20,22 +20,6 @@ def test_attention_in_bands(length, count):
     check(attention(q, k, v, mask, is_causal=True), "float64", expected, atol=1e-12)
 
 
-def test_convolutions_in_parts_give_the_same(monkeypatch):
-    rng = np.random.default_rng(0)
-    x, w = rng.standard_normal((2, 4, 15, 13)), rng.standard_normal((6, 2, 3, 4))
-
-    def everything():
-        out, pullback = pn.vjp(lambda x, w: pn.conv2d(x, w, None, (2, 1), 1, (1, 2), 2), x, w)
-        return [out, *pullback(out)]
-
-    whole = everything()
-    for scratch in (1, 4000):
-        with monkeypatch.context() as patch:
-            patch.setattr("ops.library.convolution._SCRATCH", scratch)
-            for ours, theirs in zip(everything(), whole, strict=True):
-                check(ours, "float64", theirs.numpy(), atol=1e-11)
-
-
 @pytest.mark.slow
 def test_scratch_memory_is_bounded():
     x, thin = pn.ones((4000, 8)), pn.ones((5000, 4))

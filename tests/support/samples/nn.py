@@ -52,6 +52,10 @@ SAMPLES = {
     ],
     "unfold_windows": [(floats(2, 4, 3), WINDOWS)],
     "fold_windows": [(floats(2, 4, 3, 1), WINDOWS, (4, 3))],
+    "conv2d_weight_backward": [(floats(2, 4, 3, 1), floats(2, 2, 4, 3), WINDOWS, 2)],
+    "max_pool2d_backward": [(floats(2, 3, 1), floats(2, 4, 3), WINDOWS)],
+    "avg_pool2d_backward": [(floats(2, 3, 2), (5, 4), (3, 2), 2, (1, 0))],
+    "adaptive_avg_pool2d_backward": [(floats(2, 2, 2), (3, 5)), (floats(1, 2, 1, 1), (2, 3))],
     "max_pool2d": [
         (floats(1, 2, 4, 4), 2),
         (floats(2, 5, 4), (3, 2), {"stride": 2, "padding": 1, "ceil_mode": True}),
@@ -67,6 +71,13 @@ SAMPLES = {
         (
             *(floats(4, 2, 3), floats(2, 3, 3), floats(1, 3, 2), bools(2, 3)),
             {"is_causal": True, "enable_gqa": True},
+        ),
+    ],
+    "attention_backward": [
+        (floats(2, 2, 2), floats(2, 2, 3) / 8, floats(2, 3, 3), floats(3, 2), {"is_causal": True}),
+        (
+            *(floats(4, 2, 2), floats(4, 2, 3), floats(2, 3, 3), floats(1, 3, 2), floats(2, 3)),
+            {"enable_gqa": True, "scale": 0.1, "output_mask": (False, True, False, True)},
         ),
     ],
     "cross_entropy": [
