@@ -55,8 +55,10 @@ def attend(
     """The result of ``scaled_dot_product_attention``."""
     queries, keys = query.shape[-2], key.shape[-2]
     is_one_tile = queries <= _BAND and math.prod(query.shape[:-1]) * keys <= _TILE
-    has_one_batch = query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
-    if is_one_tile and has_one_batch and (keys <= queries or not is_causal):  # A shortcut.
+    if is_one_tile and query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:  # A shortcut.
+        if is_causal and keys > queries:
+            key, value = key[..., :queries, :], value[..., :queries, :]
+            mask = mask if mask is None or not mask.ndim else mask[..., :queries]
         return _attend_tile(query * scale, key, value, mask, 0 if is_causal else None)
     query, key, value, mask = _broadcast(query, key, value, mask)
     result = np.empty((*query.shape[:-1], value.shape[-1]), query.dtype)

@@ -10,17 +10,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ops import extensions
 from ops.blocks import block_keys
 from ops.casting import Array
-from ops.library.windows import Window, gather, is_compiled_for, packed, scatter
+from ops.library._summation import add_reduce
+from ops.library.windows import UNIT_WINDOW, Window, gather, is_compiled_for, packed, scatter
 
 _SCRATCH = 1 << 18  # Elements of columns in a tile, so that it stays in the processor's cache.
 _MAX_SCRATCH = 1 << 21  # A tile may grow to this size, to give BLAS a matrix that is not thin.
 _WIDE = 256  # BLAS is slower on a matrix with fewer rows or columns.
 _POSITIONS = 1 << 13  # The most in a tile that may hold only a part of each window.
 _FEW_FILTERS = 16  # The most pairs of an input and an output in a group, for the direct loops.
+_LONG_FILTER = 256  # Taps. From here, a dot product for each window is quicker than copying it.
 _X, _WEIGHT, _Y = range(3)
 
 Shape = tuple[int, ...]
@@ -88,6 +91,13 @@ class Convolution:
             and with_margin <= 4 * self.outputs[3] + _WIDE
             and all(w.stride <= w.size for w in windows)
         )
+        self.has_long_filters = (
+            self.filters[1] * weight[1] <= 2
+            and x[2] == y[2] == 1
+            and windows[0] == UNIT_WINDOW
+            and windows[1].size >= _LONG_FILTER
+            and windows[1].dilation == 1
+        )
 
     def _tiles(self, max_rows: int, max_positions: int) -> list[_Tile]:
         _, weight, y = self.shapes
@@ -151,6 +161,8 @@ class Convolution:
         if self.is_direct and is_compiled_for(x):
             self._directly(x, weight, y, _Y)
             return y
+        if self.has_long_filters:
+            return self._output_by_dot_products(x, weight)
         filters, outputs = weight.reshape(self.filters), y.reshape(self.outputs)
         if self.is_pointwise:
             np.matmul(filters, x.reshape(len(x), self.groups, -1, self.outputs[3]), outputs)
@@ -167,6 +179,16 @@ class Convolution:
                 np.matmul(filters[tile.groups], columns, out)
                 del columns  # The next tile then reuses this memory.
         return y
+
+    def _output_by_dot_products(self, x: Array, weight: Array) -> Array:
+        """As in np.correlate, each window of a signal is read where it lies."""
+        w, (batch, groups, outputs, _) = self.windows[1], self.outputs
+        signals = np.pad(x, [(0, 0), (0, 0), (0, 0), (w.before, w.after)])
+        signals = signals.reshape(batch, groups, 1, -1, signals.shape[3])
+        windows = sliding_window_view(signals, w.size, -1)[..., :: w.stride, :]
+        filters = weight.reshape(groups, outputs, -1, 1, w.size)
+        products: Array = np.vecdot(filters.conj(), windows)  # vecdot conjugates them again.
+        return add_reduce(products, 3, x.dtype).reshape(self.shapes[_Y])
 
     def input_gradient(self, g: Array, weight: Array) -> Array:
         """The gradient of x from that of y, which is the transposed convolution of g."""

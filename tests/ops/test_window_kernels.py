@@ -105,6 +105,18 @@ def test_special_convolutions(size, kernel, channels, stride, padding):
     check_convolution(np.random.default_rng(0), size, kernel, channels, stride, padding, 1)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "complex128", "int32"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 1), (1, 2)])
+def test_long_filters_with_groups_stride_and_padding(dtype, inputs, outputs):
+    rng = np.random.default_rng(0)
+    x, w = integers(rng, 2, 2, inputs, 300), integers(rng, 2, outputs, inputs, 260)
+    w = w * 1j if dtype == "complex128" else w
+    padded = np.pad(x, [(0, 0), (0, 0), (0, 0), (5, 5)])
+    sums = [np.einsum("ngik,goik->ngo", padded[..., i : i + 260], w) for i in range(0, 51, 3)]
+    x, w = pn.Tensor(x.reshape(2, -1, 300), dtype), pn.Tensor(w.reshape(-1, inputs, 260), dtype)
+    check(pn.conv1d(x, w, None, 3, 5, groups=2), dtype, np.stack(sums, -1).reshape(2, -1, 17))
+
+
 def test_a_long_filter_is_accurate():
     rng = np.random.default_rng(0)
     x, w, g = (rng.random(size, np.float32).astype(float) for size in (3400, 1001, 2400))
