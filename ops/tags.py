@@ -66,8 +66,8 @@ _BUILTIN_ROLES = roles_by_name(
 _CHECK_SIZES = """
     all any argmax argmin asarray astype broadcast_to concat embedding empty expand_dims flip
     full full_like getitem linear log_softmax logsumexp matmul matrix_transpose max mean min
-    moveaxis ones ones_like permute_dims prod reshape setitem softmax squeeze stack std sum swapaxes
-    take tril triu var zeros zeros_like
+    moveaxis ones ones_like permute_dims prod reshape scaled_dot_product_attention setitem softmax
+    squeeze stack std sum swapaxes take tril triu var zeros zeros_like
 """
 _VARY_FOR_UNKNOWN_SIZES = "concat getitem matmul reshape where"
 

@@ -152,8 +152,16 @@ def scaled_dot_product_attention(
     may go with is_causal. A query that may attend nowhere gives zeros. With enable_gqa, each head
     of key and value serves a group of query's heads.
     """
+    # A call with new sizes skips inference, so refuse what repeating or slicing would hide.
+    if key.shape[-2] != value.shape[-2]:
+        raise DispatchValueError("key and value must have the same length.")
     if enable_gqa:
-        key, value = (_repeat_heads(np, each, query.shape[-3]) for each in (key, value))
+        heads = query.shape[-3]
+        key, value = _repeat_heads(np, key, heads), _repeat_heads(np, value, heads)
+        same_size("the repeated heads", heads, key.shape[-3], value.shape[-3])
+    if attn_mask is not None:
+        batch: Any = broadcast_shapes(query.shape[:-2], key.shape[:-2])
+        check_fits("attn_mask", attn_mask.shape, (*batch, query.shape[-2], key.shape[-2]))
     return attend(query, key, value, attn_mask, is_causal, _scale_or_default(query, scale))
 
 

@@ -85,3 +85,19 @@ def test_the_backward_op_checks_its_arguments():
     for output_mask in [(False,) * 4, (True,) * 4]:
         with refused(ValueError, "output_mask must choose"):
             pn.run_op("attention_backward", x, x, x, x, output_mask=output_mask)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "words"),
+    [
+        ([(2, 2, 3), (2, 4, 3), (2, 5, 3), (2, 4)], "lengths of key and value"),
+        ([(2, 2, 3), (2, 4, 3), (2, 4, 3), (2, 5)], "attn_mask"),
+        ([(1, 2, 3), (2, 4, 3), (2, 4, 3), (2, 4)], "must divide"),
+    ],
+)
+def test_wrong_sizes_are_refused_when_inference_is_skipped(shapes, words):
+    for size in (2, 3):  # These calls make the plan for any sizes.
+        x = pn.ones((2, size, size))
+        attention(x, x, x, x[0], is_causal=True, enable_gqa=True)
+    with refused(ValueError, words):
+        attention(*map(pn.ones, shapes), is_causal=True, enable_gqa=True)
