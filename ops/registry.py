@@ -104,7 +104,7 @@ def builtin(
         options["returns"] = kernel.__annotations__["return"]
         tags = builtin_tags(
             options["name"],
-            options.get("elementwise", False),
+            options,
             variant=variant,
             product=product,
             multiply_adds=multiply_adds,

@@ -2,11 +2,12 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import attrs
 
+from ops.infer import broadcast, infer_predicate, infer_real_valued
 from ops.work import MultiplyAdds
 
 
@@ -62,12 +63,13 @@ _BUILTIN_ROLES = roles_by_name(
     }
 )
 
-# Besides these, every elementwise op has the tag `checks_sizes`.
+# Besides these, an elementwise op has the tag `checks_sizes` if it takes any inputs that broadcast.
+_BROADCASTING = (broadcast, infer_predicate, infer_real_valued)
 _CHECK_SIZES = """
     all any argmax argmin asarray astype broadcast_to concat embedding empty expand_dims flip
-    full full_like getitem linear log_softmax logsumexp matmul matrix_transpose max mean min
-    moveaxis ones ones_like permute_dims prod reshape scaled_dot_product_attention setitem softmax
-    squeeze stack std sum swapaxes take tril triu var zeros zeros_like
+    full full_like getitem linear log_softmax logsumexp masked_fill matmul matrix_transpose max mean
+    min moveaxis ones ones_like permute_dims prod reshape setitem softmax square squeeze stack std
+    sum swapaxes take tril triu var zeros zeros_like
 """
 _VARY_FOR_UNKNOWN_SIZES = "concat getitem matmul reshape where"
 
@@ -138,11 +140,13 @@ def _shared_tags(**more: Any) -> Tags:
     return Tags(**facts, **more)
 
 
-def builtin_tags(name: str, is_elementwise: bool, **more: Any) -> Tags:
-    """The tags of a built-in op."""
+def builtin_tags(name: str, rules: Mapping[str, Any], **more: Any) -> Tags:
+    """The tags of a built-in op, whose options are ``rules``."""
+    is_in_place = name.startswith("assign_")
+    broadcasts = rules.get("elementwise") and (is_in_place or rules["infer"] in _BROADCASTING)
     return _shared_tags(
         role=_BUILTIN_ROLES.get(name),
-        checks_sizes=is_elementwise or name in _CHECK_SIZES.split(),
+        checks_sizes=broadcasts or name in _CHECK_SIZES.split(),
         varies_for_unknown_sizes=name in _VARY_FOR_UNKNOWN_SIZES.split(),
         **more,
     )

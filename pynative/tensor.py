@@ -62,6 +62,8 @@ class ReadKind(enum.Enum):
 EXPORTS = (ReadKind.EXPORT, ReadKind.CONVERSION, ReadKind.ADDRESS, ReadKind.NUMPY_FUNCTION)
 """The reads after which the reader may keep an array over the tensor's memory."""
 
+_INTEGER, _FLOAT = ReadKind.INTEGER, ReadKind.FLOAT  # Looking up an enum's member is slow.
+
 
 class Hints:
     """Holds other frameworks' method names. Each raises AttributeError with our spelling."""
@@ -169,6 +171,9 @@ class Tensor(Hints):
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
+        spec = self._spec
+        if spec.device is CPU and spec.layout is None and not is_intercepted():
+            return self._data.tolist()
         return self._values().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -180,26 +185,29 @@ class Tensor(Hints):
         return np.array(values, dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        if self.size != 1:
+        if self._spec.size != 1:
             raise DispatchValueError(
                 f"bool: the truth of a {self._spec} is ambiguous. Use pn.any or pn.all."
             )
         return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self._number(ReadKind.INTEGER))
+        return int(self._number(_INTEGER))
 
     def __float__(self) -> float:
-        return float(self._number(ReadKind.FLOAT))
+        return float(self._number(_FLOAT))
 
     def __complex__(self) -> complex:
-        return complex(self._number(ReadKind.FLOAT))
+        return complex(self._number(_FLOAT))
 
     def _number(self, kind: ReadKind) -> Any:
         """``item()``, which interceptors see as a read of this kind."""
-        if self.size == 1 and is_intercepted():
-            return self._values(kind, "a conversion to a Python number").item()
-        return self.item()
+        spec = self._spec
+        if spec.size != 1:
+            return self.item()  # It raises the error.
+        if spec.device is CPU and spec.layout is None and not is_intercepted():
+            return self._data.item()
+        return self._values(kind, "a conversion to a Python number").item()
 
     def __index__(self) -> int:
         if self.shape or self.dtype.category is not Kind.INT:
@@ -207,9 +215,10 @@ class Tensor(Hints):
         return int(self)
 
     def __len__(self) -> int:
-        if not self.shape:
+        shape: Any = self._spec.shape
+        if not shape:
             raise DispatchTypeError("len: a 0-d tensor has no length.")
-        return self.shape[0]
+        return shape[0]  # type: ignore[no-any-return]
 
     def __iter__(self) -> Iterator["Tensor"]:
         return map(self.__getitem__, range(len(self)))

@@ -48,5 +48,5 @@ def logical(name: str, ufunc: Callable[..., Any], doc: str, alias: str) -> OpDef
 def _define(
     name: str, args: tuple[Arg, ...], ufunc: Callable[..., Any], doc: str, rules: Any, same: bool
 ) -> Any:
-    tags = builtin_tags(name, is_elementwise=True, same_when_widened=same)
+    tags = builtin_tags(name, rules, same_when_widened=same)
     return register(OpDef.with_tags(name, args, ufunc, tags=tags, returns=Array, doc=doc, **rules))

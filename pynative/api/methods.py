@@ -37,7 +37,9 @@ def _sequence(items: tuple[Any, ...]) -> Any:
 
 def reshape(self: Tensor, *shape: Any, copy: bool | None = None) -> Tensor:
     """The same elements in another shape, given as a sequence or as sizes."""
-    return functions.reshape(self, _sequence(shape), copy=copy)
+    if not shape or type(shape[0]) is not int:
+        shape = _sequence(shape)
+    return functions.reshape(self, shape, copy=copy)
 
 
 def transpose(self: Tensor, *axes: Any) -> Tensor:

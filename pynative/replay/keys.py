@@ -118,11 +118,6 @@ def _nested_key(values: Any, depth: int) -> object:
     return NO_KEY if NO_KEY in parts else (type(values), *parts)
 
 
-def skips_inference(op: AnyOp) -> bool:
-    """Whether calls with new sizes skip ``infer``. A static float, as in ``isclose``, needs it."""
-    return op.tags.checks_sizes and not (op.elementwise and op.static_attributes)
-
-
 def rank_key_functions(op: AnyOp) -> tuple[KeyFunction, ...]:
     """Like ``key_functions``, for the rank key. A value that has no key finds no plan by these."""
     return tuple(_rank_key_function(op, arg) for arg in op.args)
@@ -135,7 +130,7 @@ def _rank_key_function(op: AnyOp, arg: Arg) -> KeyFunction:
         return sequence_rank_key if arg.many else operand_rank_key
     if arg.name not in op.static_attributes:
         return dynamic_attribute_key
-    if not skips_inference(op):
+    if not op.tags.checks_sizes:
         return inferred_attribute_key
     return shape_key if arg.name == "shape" else attribute_key
 

@@ -20,7 +20,7 @@ from pynative.pipeline.execute import check_fits_in_memory
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.pipeline.predict import infer_specs
 from pynative.plan import Plan, index_parts
-from pynative.replay.keys import SIZE_TYPES, is_plain_shape, skips_inference
+from pynative.replay.keys import SIZE_TYPES, is_plain_shape
 from pynative.run_info import FrontendOpRunInfo
 from pynative.tensor import Tensor
 from pynative.tree import tree_map
@@ -51,7 +51,7 @@ class ShapeGenericPlan:
         plan, op = first.plan, first.plan.op
         self.first, self.result_dtype = first, result_dtype
         self.for_any_sizes, self.largest_input = None, 0
-        self.checks_sizes = skips_inference(op) and plan.device is CPU
+        self.checks_sizes = op.tags.checks_sizes and plan.device is CPU
         if self.checks_sizes and "shape" in plan.attributes:
             self.checks_sizes = is_plain_shape(values[op.keyword_positions["shape"]])
 
