@@ -66,10 +66,12 @@ _BUILTIN_ROLES = roles_by_name(
 # Besides these, an elementwise op has the tag `checks_sizes` if it takes any inputs that broadcast.
 _BROADCASTING = (broadcast, infer_predicate, infer_real_valued)
 _CHECK_SIZES = """
-    all any argmax argmin asarray astype broadcast_to concat embedding empty expand_dims flip
-    full full_like getitem linear log_softmax logsumexp masked_fill matmul matrix_transpose max mean
-    min moveaxis ones ones_like permute_dims prod reshape setitem softmax square squeeze stack std
-    sum swapaxes take tril triu var zeros zeros_like
+    all any argmax argmin argsort asarray astype broadcast_to concat count_nonzero cumulative_prod
+    cumulative_sum embedding empty empty_like expand_dims flip full full_like getitem imag
+    linalg.outer linalg.vector_norm linear log_softmax logsumexp masked_fill matmul matrix_transpose
+    max mean min moveaxis nonzero normalize ones ones_like permute_dims prod real reshape setitem
+    softmax sort square squeeze stack std stop_gradient sum swapaxes take tril triu var vecdot zeros
+    zeros_like
 """
 _VARY_FOR_UNKNOWN_SIZES = "concat getitem matmul reshape where"
 
