@@ -46,19 +46,31 @@ def infer_matmul(x1: TensorSpec, x2: TensorSpec) -> TensorSpec:
     return spec_of((*batch, *rows, *columns), x1.dtype)
 
 
-def _may_round_apart(x1: TensorSpec, x2: TensorSpec) -> bool:
+def _may_round_apart(x1: Any, x2: Any) -> bool:
     """On strided inputs, dot and matmul differ for one row or column, and for ``x @ x.T``."""
-    a, b = x1.shape or (), x2.shape or ()
-    return 1 in (*a, *b) or set(a) == set(b)
+    a, b = x1.shape, x2.shape
+    return 1 in a or 1 in b or set(a) == set(b)
 
 
-def _is_quicker_by_dot(x1: TensorSpec, x2: TensorSpec) -> bool:
-    """For two small matrices, dot reaches BLAS with less overhead than matmul."""
-    limit = _SMALL if _may_round_apart(x1, x2) else _MEDIUM
-    return all(each.ndim == 2 and 1 < (each.size or 0) <= limit for each in (x1, x2))
+def _is_quicker_by_dot(x1: Any, x2: Any) -> bool:
+    """For two small matrices, dot reaches BLAS with less overhead than matmul.
+
+    The matrices may be specs or arrays.
+    """
+    a, b = x1.size or 0, x2.size or 0
+    if x1.ndim != 2 or x2.ndim != 2 or not (1 < a <= _MEDIUM and 1 < b <= _MEDIUM):
+        return False
+    return (a <= _SMALL and b <= _SMALL) or not _may_round_apart(x1, x2)
+
+
+def _matmul_of_matrices(x1: Array, x2: Array) -> Array:
+    """The choice of ``_variant_matmul``, made on each call, since the two may round apart."""
+    return x1.dot(x2) if _is_quicker_by_dot(x1, x2) else np.matmul(x1, x2)
 
 
 def _variant_matmul(x1: TensorSpec, x2: TensorSpec) -> Callable[..., Array]:
+    if x1.size is None and x1.ndim == x2.ndim == 2:
+        return _matmul_of_matrices
     return np.ndarray.dot if _is_quicker_by_dot(x1, x2) else np.matmul
 
 

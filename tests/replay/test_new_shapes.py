@@ -16,7 +16,7 @@ from pynative.replay import cache, forget_plans
 from pynative.tree import tree_leaves, tree_map
 
 SKIP_INFERENCE = [name for name in ALL_SAMPLES if get_op_def(name).tags.checks_sizes]
-SIZES = [1, 2, 3, 4, 5, 7]
+SIZES = [1, 2, 3, 4, 5, 7, 19]
 
 
 def with_new_sizes(rng, name, sample, dtype, is_damaged):
@@ -32,9 +32,11 @@ def with_new_sizes(rng, name, sample, dtype, is_damaged):
         shape = [new.get(size, size) for size in value.shape]
         if value is damaged:
             shape[rng.randrange(value.ndim)] = rng.choice([0, 1, 1, 6, 6, 8])
-        data = pn.Tensor(np.resize(value, shape), dtype if value.dtype.kind == "f" else None)
-        is_transposed = data.ndim > 1 and rng.random() < 0.2
-        return data.mT.copy().mT if is_transposed else data
+        data = np.resize(value, shape)
+        if value.dtype.kind != "f":
+            return pn.Tensor(data)
+        noise = np.random.default_rng(rng.randrange(2**32)).uniform(0.9, 1, shape)
+        return pn.Tensor(np.asarray(data * noise), dtype)
 
     def new_size(size):
         is_wrong = is_damaged and rng.random() < 0.3
@@ -47,6 +49,22 @@ def with_new_sizes(rng, name, sample, dtype, is_damaged):
 
     args = [changed(names[min(i, len(names) - 1)], each) for i, each in enumerate(args)]
     return (*args, {parameter: changed(parameter, each) for parameter, each in kwargs.items()})
+
+
+def with_other_strides(call, seed):
+    """A call whose tensors are first transposed or spread out in memory, alike each time."""
+
+    def strided(*args, **kwargs):
+        rng = random.Random(seed)
+
+        def restride(x):
+            if not isinstance(x, pn.Tensor) or x.ndim < 2 or rng.random() < 0.6:
+                return x
+            return x.mT.copy().mT if rng.random() < 0.5 else pn.stack([x, x], axis=-1)[..., 0]
+
+        return call(*tree_map(restride, args), **kwargs)
+
+    return strided
 
 
 def differentiated(call):
@@ -74,9 +92,11 @@ def compare_on_new_sizes(name, rounds):
     forget_plans()
     for _ in range(rounds):
         sample, dtype = rng.choice(ALL_SAMPLES[name]), rng.choice(["float32", "float64", *LOWS])
-        mode = rng.choice(["plain", "plain", "plain", "autocast", "grad", "record"])
+        mode = rng.choice(["plain", "plain", "strided", "strided", "autocast", "grad", "record"])
         scope = {"autocast": lambda: pn.autocast(LOWS[0]), "record": pn.record}.get(mode)
-        calls = [differentiated(each) if mode == "grad" else each for each in replays(name)]
+        seed = rng.random()
+        calls = [with_other_strides(x, seed) if mode == "strided" else x for x in replays(name)]
+        calls = [differentiated(each) if mode == "grad" else each for each in calls]
         for i in range(6):  # The first calls make the plan that the others find.
             resized = with_new_sizes(rng, name, sample, dtype, is_damaged=i >= 2)
             with scope() if scope else nullcontext():
@@ -98,6 +118,17 @@ def test_a_third_of_the_calls_are_errors_and_all_match_the_pipeline():
 @pytest.mark.slow
 def test_a_replay_on_new_sizes_equals_the_pipeline(name):
     compare_on_new_sizes(name, 8 if name in SKIP_INFERENCE else 1)
+
+
+def test_a_product_on_new_sizes_rounds_as_its_first_call_would():
+    """NumPy's dot and matmul round some products of strided matrices apart."""
+    data = pn.Tensor(np.random.default_rng(0).standard_normal((60, 60), np.float32))
+    x = data[:1, ::2]
+    product = warmed(lambda x: x @ x.T)
+    for call in (product, lambda x: x @ data[::2, ::-2]):
+        with full_pipeline():
+            expected = call(x).tolist()
+        assert call(x).tolist() == expected
 
 
 def runs_inference(call, *args):

@@ -42,11 +42,10 @@ unwrap(PyObject *unwrapper, PyObject *value)
     else if (cast && peek(value, Tensor__storage) == Py_None) {
         PyObject *dtype = peek(cast, TensorCast_astype);
         PyObject *data = peek_data(value);
-        int is_array = data && PyArray_CheckExact(data);
-        if (is_array && peek(cast, WrittenTensor_name) && PyArray_ISWRITEABLE((PyArrayObject *)data))
+        PyArrayObject *array = data && PyArray_CheckExact(data) ? (PyArrayObject *)data : NULL;
+        if (array && peek(cast, WrittenTensor_name) && PyArray_ISWRITEABLE(array))
             return Py_NewRef(data);
-        int is_few = is_array && PyArray_SIZE((PyArrayObject *)data) <= FEW;
-        if (is_few && dtype && PyArray_DescrCheck(dtype))
+        if (array && PyArray_SIZE(array) <= FEW && dtype && PyArray_DescrCheck(dtype))
             return astype(data, dtype);
     }
     return PyObject_CallOneArg(unwrapper, value);
@@ -122,7 +121,8 @@ wrap_each_output(PyObject *executable, PyObject *result, PyObject *first, int is
     }
     if (outputs && container != (PyObject *)&PyTuple_Type) { /* tuple.__new__(container, outputs) */
         PyObject *args = tuple_of(&outputs, 1);
-        Py_SETREF(outputs, args ? PyTuple_Type.tp_new((PyTypeObject *)container, args, NULL) : NULL);
+        PyTypeObject *type = (PyTypeObject *)container;
+        Py_SETREF(outputs, args ? PyTuple_Type.tp_new(type, args, NULL) : NULL);
         Py_XDECREF(args);
     }
     Py_DECREF(container);
