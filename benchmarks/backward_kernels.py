@@ -67,6 +67,9 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=500, help="the length of a row")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    # Once glibc has freed a large block, as in any real program, it stops returning smaller ones to
+    # the system. Until then, either side's time may be mostly page faults.
+    np.ones(2_000_000)
     columns = []
     with threadpool_limits(1):
         for size in options.sizes:

@@ -26,8 +26,9 @@ HEAD = """# Op reference
 
 `python docs/make_reference.py` generates this page from the registry. Each op is available as
 `pn.<name>`, with these exceptions. `getitem`, `setitem` and `assign_*` implement Python's
-operators. `add_at`, `label_residuals` and `*_windows` exist for gradient rules to call.
-`pn.batch_norm` calls `update_running_stats` [in training](tensors.md#training-with-batch_norm).
+operators. `add_at`, `label_residuals`, `*_backward` and `*_windows` exist for gradient rules to
+call. `pn.batch_norm` calls `update_running_stats`
+[in training](tensors.md#training-with-batch_norm).
 
 The Rules column lists the following for each op:
 

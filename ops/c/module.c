@@ -25,6 +25,14 @@
 #include "support.h"
 
 #include "halves.h"
+#include "operands.h"
+#include "half_arithmetic.h"
+#include "exponential.h"
+#include "sums.h"
+#include "activations.h"
+#include "rows.h"
+#include "softmax.h"
+#include "norms.h"
 
 #include "windows.h" /* The next two use its checks. */
 
@@ -32,9 +40,14 @@
 #include "pooling.h"
 
 static PyMethodDef *const tables[] = {
+    activations_functions,
     depthwise_functions,
+    half_arithmetic_functions,
     halves_functions,
+    norms_functions,
     pooling_functions,
+    softmax_functions,
+    sums_functions,
     windows_functions,
 };
 

@@ -1,6 +1,7 @@
 """The built-in ops, one file a family. Importing a file registers its ops."""
 
 from ops.library import (
+    activation_gradients,
     activations,
     arithmetic,
     attention,

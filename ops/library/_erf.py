@@ -8,6 +8,7 @@ import numpy as np
 
 from ops.blocks import BLOCK
 from ops.casting import Array
+from ops.library._compiled import compiled_as
 from ops.library._piecewise import END, Piecewise
 
 _MAX_Z = 27.3  # Past this, erfc is below the least float64.
@@ -100,6 +101,7 @@ def _write_gelu(x: Array, out: Array) -> None:
         out *= x if clipped is x else x.clip(-END, np.inf)
 
 
+@compiled_as("erf")
 def erf(x: Array) -> Array:
     """The error function for float32 or float64."""
     return _in_blocks(_write_erf, x)

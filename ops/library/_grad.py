@@ -8,9 +8,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ops.device import CPU
 from ops.dtype import complex64, complex128
 from ops.grad_rule import Grad
-from ops.infer import Axes, checked_axes
+from ops.infer import Axes, checked_axes, same_size, shape_of_rank
+from ops.spec import TensorSpec
 
 Namespace = Any
 Tensor = Any
@@ -55,6 +57,31 @@ def slope_from_x(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
 def slope_from_out(slope: Callable[[Namespace, Tensor], Tensor]) -> Grad:
     """The same, from its derivative as a function of the result."""
     return {"x": lambda xp, g, out: g * conj(xp, slope(xp, out))}
+
+
+def fused(
+    xp: Namespace, name: str, formula: Callable[..., Tensor], g: Tensor, *saved: Any
+) -> Tensor:
+    """``formula(xp, g, *saved)``, which on the CPU is one call of the op that has this name.
+
+    Another device may have kernels only for the usual ops, so there the formula calls those.
+    """
+    return xp.run_op(name, g, *saved) if g.device is CPU else formula(xp, g, *saved)
+
+
+def check_is_gradient_of(grad: TensorSpec, x: TensorSpec) -> None:
+    """Refuse a gradient whose shape is not that of x."""
+    if x.shape is not None:
+        for sizes in zip(shape_of_rank("grad", grad, len(x.shape)), x.shape, strict=True):
+            same_size("the sizes of grad and x", *sizes)
+
+
+def grad_of_formula(
+    xp: Namespace, g: Tensor, formula: Callable[..., Tensor], inputs: Gradients, *attributes: Any
+) -> Gradients:
+    """The joint rule of a ``fused`` op, from differentiating the formula that it stands for."""
+    _, pullback = xp.vjp(lambda *tensors: formula(xp, *tensors, *attributes), *inputs)
+    return pullback(g)
 
 
 def safe_divide(xp: Namespace, a: Tensor, b: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ops.casting import Array, is_narrow, upcast
+from ops.extensions import compiled
 from ops.infer import Axes, checked_axes
 
 _BLOCK = 64
@@ -36,6 +37,9 @@ def accurate_sum(x: Array, axis: Axes, keepdims: bool = False, dtype: Any = None
     NumPy sums pairwise along the axis that is contiguous, and one by one along the others, where
     the error grows with the length: float32 ones stall at 2**24.
     """
+    is_in_float32 = x.itemsize == 4 if dtype is None else dtype == _FLOAT32
+    if compiled and is_in_float32 and (sums := compiled.sum(x, axis, keepdims)) is not None:
+        return sums
     is_along_rows = axis in (-1, x.ndim - 1) and x.flags.c_contiguous
     has_long_rows = is_along_rows and x.size and x.shape[-1] >= LONG_ROW
     if has_long_rows and x.dtype == _FLOAT32 and (dtype is None or dtype == _FLOAT32):

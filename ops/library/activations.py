@@ -11,13 +11,15 @@ from ops.casting import Array, is_narrow
 from ops.dtype import REAL
 from ops.errors import DispatchValueError
 from ops.infer import Axes, checked_axis, infer_along_axis, with_size
+from ops.library._compiled import compiled_as
 from ops.library._erf import times_normal_cdf
 from ops.library._grad import (
     Namespace,
     Tensor,
+    conj,
+    fused,
+    is_complex,
     safe_divide,
-    slope_from_out,
-    slope_from_x,
     with_reduced_axes,
 )
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
@@ -31,7 +33,8 @@ _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 _FEW = 512
 
 
-def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
+def gelu_gradient(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
+    """g times the slope of gelu."""
     x = xp.clip(x, -40, 40)  # The slope is 0 or 1 well before that, and x * x stays finite.
     square = x * x
     if approximate == "none":
@@ -60,7 +63,12 @@ def _times_sigmoid(factor: Any, z: Array) -> Array:
     return result
 
 
+def _grad_gelu(xp: Namespace, g: Tensor, x: Tensor, approximate: str) -> Tensor:
+    return fused(xp, "gelu_backward", gelu_gradient, g, x, approximate)
+
+
 @builtin(ON_REALS, grad={"x": _grad_gelu})
+@compiled_as("gelu")
 def gelu(x: In, approximate: Literal["none", "tanh"] = "none") -> Array:
     """x times the normal distribution's probability below x, exactly or by a tanh."""
     if approximate == "none":
@@ -76,9 +84,14 @@ def _subtract_max(x: Array, axis: int) -> Array:
     return x - extremum(np.maximum, x, axis, initial=-np.inf)
 
 
-def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+def softmax_gradient(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
     """From the gradient of the probabilities to that of the scores."""
     return out * (g - xp.sum(g * out, axis=axis, keepdims=True))
+
+
+def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+    """The rule of softmax, which other rules call too."""
+    return fused(xp, "softmax_backward", softmax_gradient, g, out, axis)
 
 
 @builtin(
@@ -88,6 +101,7 @@ def grad_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
     aliases=["Softmax"],
     grad={"x": grad_softmax},
 )
+@compiled_as("softmax")
 def softmax(x: In, axis: int = -1) -> Array:
     """exp(x), scaled to sum to 1 along an axis."""
     exps = _subtract_max(x, axis)
@@ -107,8 +121,13 @@ def _log_of_sums(sums: Array, sum_others: Callable[[], Array]) -> Array:
     return np.where((sums >= 1) & (sums < 2), np.log1p(sum_others()), np.log(sums))
 
 
-def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+def log_softmax_gradient(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+    """From the gradient of the log-probabilities to that of the scores."""
     return g - xp.exp(out) * xp.sum(g, axis=axis, keepdims=True)
+
+
+def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tensor:
+    return fused(xp, "log_softmax_backward", log_softmax_gradient, g, out, axis)
 
 
 @builtin(
@@ -118,6 +137,7 @@ def _grad_log_softmax(xp: Namespace, g: Tensor, out: Tensor, axis: int) -> Tenso
     aliases=["LogSoftmax"],
     grad={"x": _grad_log_softmax},
 )
+@compiled_as("log_softmax")
 def log_softmax(x: In, axis: int = -1) -> Array:
     """log(softmax(x)), with no underflow."""
     shifted = _subtract_max(x, axis)
@@ -145,6 +165,11 @@ def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes
 )
 def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
     """log(sum(exp(x))), with no overflow."""
+    return round_to_dtype_of(_unrounded_logsumexp(x, axis, keepdims), x)
+
+
+@compiled_as("logsumexp")
+def _unrounded_logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
     peak = extremum(np.maximum, x, axis, initial=-np.inf)
     peak = np.where(np.isfinite(peak), peak, 0)  # inf - inf would turn an infinite sum into NaN.
 
@@ -153,12 +178,20 @@ def logsumexp(x: In, axis: Axes = None, keepdims: bool = False) -> Array:
 
     sums = reduce_terms(lambda part, peak: np.exp(part - peak), x, peak, axis)
     result = np.asarray(peak + _log_of_sums(sums, sum_others))
-    return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
+    return drop_reduced_axes(result, axis, keepdims)
 
 
-@builtin(
-    EXACT, dtypes=REAL, aliases=["ReLU"], grad={"x": lambda xp, g, out: xp.where(out <= 0, 0, g)}
-)
+def relu_gradient(xp: Namespace, g: Tensor, out: Tensor) -> Tensor:
+    """g, except where the result is 0."""
+    return xp.where(out <= 0, 0, g)
+
+
+def _grad_relu(xp: Namespace, g: Tensor, out: Tensor) -> Tensor:
+    return fused(xp, "relu_backward", relu_gradient, g, out)
+
+
+@builtin(EXACT, dtypes=REAL, aliases=["ReLU"], grad={"x": _grad_relu})
+@compiled_as("relu")
 def relu(x: In) -> Array:
     """x where it is above 0, and 0 elsewhere. NaN stays."""
     if is_narrow(x):  # As ints, the negative floats are negative too, and so is a NaN with a sign.
@@ -187,18 +220,36 @@ def leaky_relu(x: In, negative_slope: float = 0.01) -> Array:
     return np.where(x > 0, x, negative_slope * x)
 
 
-@builtin(FLOATING, aliases=["Sigmoid"], grad=slope_from_out(lambda xp, out: out * (1 - out)))
+def sigmoid_gradient(xp: Namespace, g: Tensor, out: Tensor) -> Tensor:
+    """g times the slope of sigmoid, which follows from its result."""
+    return g * (out * (1 - out))
+
+
+def _grad_sigmoid(xp: Namespace, g: Tensor, out: Tensor) -> Tensor:
+    if is_complex(out):
+        return sigmoid_gradient(xp, g, conj(xp, out))
+    return fused(xp, "sigmoid_backward", sigmoid_gradient, g, out)
+
+
+@builtin(FLOATING, aliases=["Sigmoid"], grad={"x": _grad_sigmoid})
+@compiled_as("sigmoid")
 def sigmoid(x: In) -> Array:
     """1 / (1 + exp(-x))."""
     return _times_sigmoid(1, x)
 
 
-def _slope_of_silu(xp: Namespace, x: Tensor) -> Tensor:
+def silu_gradient(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
+    """g times the slope of silu."""
     gate = xp.sigmoid(x)
-    return gate * (1 + xp.clip(x, -800, 800) * (1 - gate))  # Past that, inf * 0 must be 0.
+    return g * (gate * (1 + xp.clip(x, -800, 800) * (1 - gate)))  # Past that, inf * 0 must be 0.
 
 
-@builtin(ON_REALS, aliases=["SiLU"], grad=slope_from_x(_slope_of_silu))
+def _grad_silu(xp: Namespace, g: Tensor, x: Tensor) -> Tensor:
+    return fused(xp, "silu_backward", silu_gradient, g, x)
+
+
+@builtin(ON_REALS, aliases=["SiLU"], grad={"x": _grad_silu})
+@compiled_as("silu")
 def silu(x: In) -> Array:
     """x * sigmoid(x)."""
     return _times_sigmoid(x, x)

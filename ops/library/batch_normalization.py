@@ -117,7 +117,7 @@ def batch_norm(
     if running_mean is None or running_var is None:
         by_channel = x.swapaxes(0, 1)
         rows = by_channel.reshape(len(by_channel), math.prod(by_channel.shape[1:]))
-        normalised = standardised(rows, eps, is_centred=True).reshape(by_channel.shape)
+        normalised = standardised(rows, eps).reshape(by_channel.shape)
         normalised = np.ascontiguousarray(normalised.swapaxes(0, 1))
         return scale_and_shift(normalised, weight, bias, trailing)
     scale = (1 if weight is None else weight) / np.sqrt(running_var + eps)

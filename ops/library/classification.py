@@ -11,6 +11,7 @@ from ops.device import CPU
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
 from ops.infer import Axes, check_min_rank, same_size, shape_of_rank
+from ops.library._compiled import compiled_as
 from ops.library._grad import Namespace, Spec, Tensor
 from ops.library._reducing_losses import Reduction, reduce_losses, weighted
 from ops.library._rules import IN_FLOAT32, UNSIGNED, Indices
@@ -75,6 +76,15 @@ def _subtract_row_max(x: Array) -> tuple[Array, Array, Array]:
     return np.subtract(x, x.take(maxima)[:, None], order="C"), starts, maxima
 
 
+@compiled_as("softmax")
+def _softmax_of_rows(x: Array, axis: int) -> Array:
+    """The softmax of a matrix's rows, in C order. On a small batch it is quicker than the op's."""
+    exps, _, _ = _subtract_row_max(x)
+    np.exp(exps, out=exps)
+    exps /= accurate_sum(exps, axis, keepdims=True)
+    return exps
+
+
 def _infer_label_residuals(x: TensorSpec, target: TensorSpec) -> TensorSpec:
     rows, _ = shape_of_rank("x", x, 2)
     same_size("the lengths of x and target", rows, *shape_of_rank("target", target, 1))
@@ -94,9 +104,7 @@ def label_residuals(x: In, target: Indices, ignore_index: int, is_mean: bool, /)
     """softmax(x) less 1 at each row's label: the gradient of the usual cross_entropy."""
     if not x.size:
         return x.copy()
-    residuals, starts, _ = _subtract_row_max(x)
-    np.exp(residuals, out=residuals)
-    residuals /= accurate_sum(residuals, -1, keepdims=True)
+    residuals, starts = _softmax_of_rows(x, -1), np.arange(0, x.size, x.shape[1])
     if not _are_all_counted(target, x.shape[1], ignore_index):
         is_counted = target != ignore_index
         residuals[~is_counted] = 0
@@ -204,6 +212,7 @@ def _grad_cross_entropy_weight(
     return xp.moveaxis(costs * g, axis, -1)
 
 
+@compiled_as("cross_entropy", row_inputs=2)
 def _cross_entropy_of_rows(x: Array, labels: Array) -> Array:
     """The maximum's term of 1 is left out of each sum, where it would round the others away."""
     if x.size > 4 * BLOCK and len(x) > 1:

@@ -8,11 +8,22 @@ from ops.args import In
 from ops.casting import Array
 from ops.errors import DispatchValueError, shown
 from ops.infer import Axes, check_fits, check_min_rank, infer_along_axis, same_size, shape_of_rank
-from ops.library._grad import Gradients, Namespace, Needed, Tensor, unchanged
+from ops.library._compiled import compiled_as
+from ops.library._grad import (
+    Gradients,
+    Namespace,
+    Needed,
+    Tensor,
+    check_is_gradient_of,
+    fused,
+    grad_of_formula,
+    unchanged,
+)
 from ops.library._moments import is_in_range, recompute_scaled
 from ops.library._rules import IN_FLOAT32
 from ops.library._summation import accurate_sum, sum_of_squares
 from ops.library.norms import grad_vector_norm, vector_norm
+from ops.library.reductions import unrounded_mean
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec, spec_of
 from ops.whole_axes import along_axis, last_axis
@@ -45,8 +56,11 @@ def _centred(x: Array) -> tuple[Array, Array]:
     return centred, variance
 
 
-def standardised(x: Array, eps: float, is_centred: bool) -> Array:
-    """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0."""
+def _standardised_and_mean_square(x: Array, eps: float, is_centred: bool) -> tuple[Array, Array]:
+    """A copy with a mean square of 1 along the last axis, and if ``is_centred`` a mean of 0.
+
+    The second result is the mean square that x had, which may have overflowed or lost digits.
+    """
     rows, mean_square = _centred(x) if is_centred else (x, sum_of_squares(x) / x.shape[-1])
     result = np.divide(rows, np.sqrt(mean_square + eps), out=rows if is_centred else None)
     is_accurate = is_in_range(mean_square)
@@ -57,7 +71,7 @@ def standardised(x: Array, eps: float, is_centred: bool) -> Array:
 
         recomputed = recompute_scaled(finish, x, -1, ~is_accurate, is_centred)
         np.place(result, np.broadcast_to(~is_accurate, x.shape), recomputed)
-    return result
+    return result, mean_square
 
 
 def per_channel(vector: Array, trailing: int) -> Array:
@@ -111,26 +125,81 @@ def grad_standardised(
     return g / divisor
 
 
+def _norm_gradient(
+    xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> Tensor:
+    """The gradient of x in layer_norm, or if not ``is_centred`` in rms_norm."""
+    g = times_weight(xp, g, weight)
+    if is_centred:
+        return grad_standardised(xp, g, x, xp.layer_norm(x, eps=eps), -1, eps)
+    rms = xp.linalg.vector_norm(x / math.sqrt(x.shape[-1]), axis=-1, keepdims=True)
+    divisor = _add_eps_under_root(xp, rms, eps)
+    return _project_out(xp, g, x / divisor, -1) / divisor
+
+
+def _infer_norm_backward(grad: TensorSpec, x: TensorSpec, weight: TensorSpec | None) -> TensorSpec:
+    check_is_gradient_of(grad, x)
+    return _infer_last_axis_norm(x, weight)
+
+
+def _grad_norm_backward(
+    xp: Namespace, g: Tensor, grad: Tensor, x: Tensor, weight: Tensor, eps: float, is_centred: bool
+) -> Gradients:
+    return grad_of_formula(xp, g, _norm_gradient, (grad, x, weight), eps, is_centred)
+
+
+@builtin(
+    IN_FLOAT32,
+    infer=_infer_norm_backward,
+    whole_axes=last_axis,
+    grad={("grad", "x", "weight"): _grad_norm_backward},
+)
+@compiled_as("norm_backward", row_inputs=2)
+def norm_backward(grad: In, x: In, weight: In | None, eps: float, is_centred: bool, /) -> Array:
+    """The gradient of x in layer_norm, or if not is_centred in rms_norm."""
+    normalised, mean_square = _standardised_and_mean_square(x, eps, is_centred)
+    divisor, is_accurate = np.sqrt(mean_square + eps), is_in_range(mean_square)
+    if x.size and eps >= 0 and not is_accurate.all():
+
+        def finish(rows: Array, mean_squares: Array, scale: Array) -> Array:
+            return np.hypot(np.sqrt(mean_squares) * scale, math.sqrt(eps)).astype(x.dtype)
+
+        np.place(divisor, ~is_accurate, recompute_scaled(finish, x, -1, ~is_accurate, is_centred))
+    g = grad if weight is None else grad * weight
+    g = g - normalised * unrounded_mean(g * normalised, -1, True)
+    if is_centred:
+        g -= unrounded_mean(g, -1, True)
+    g /= divisor
+    return g
+
+
 def _grad_layer_norm(
     xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float, needed: Needed
 ) -> Gradients:
-    normalised, g_x = xp.layer_norm(x, eps=eps), None
-    if needed[0]:
-        g_x = grad_standardised(xp, times_weight(xp, g, weight), x, normalised, -1, eps)
-    return g_x, g * normalised if needed[1] else None
+    g_x = fused(xp, "norm_backward", _norm_gradient, g, x, weight, eps, True) if needed[0] else None
+    return g_x, g * xp.layer_norm(x, None, None, eps) if needed[1] else None
 
 
 def _grad_rms_norm(
     xp: Namespace, g: Tensor, x: Tensor, weight: Tensor, eps: float | None, needed: Needed
 ) -> Gradients:
-    if not needed[0]:
-        return None, g * xp.rms_norm(x, eps=eps)
     eps = xp.finfo(x.dtype).eps if eps is None else eps
-    rms = xp.linalg.vector_norm(x / math.sqrt(x.shape[-1]), axis=-1, keepdims=True)
-    divisor = _add_eps_under_root(xp, rms, eps)
-    normalised = x / divisor
-    g_x = _project_out(xp, times_weight(xp, g, weight), normalised, -1) / divisor
-    return g_x, g * normalised if needed[1] else None
+    g_x = (
+        fused(xp, "norm_backward", _norm_gradient, g, x, weight, eps, False) if needed[0] else None
+    )
+    return g_x, g * xp.rms_norm(x, None, eps) if needed[1] else None
+
+
+@compiled_as("norm")
+def _norm(
+    x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool
+) -> Array:
+    return scale_and_shift(_standardised_and_mean_square(x, eps, is_centred)[0], weight, bias)
+
+
+def standardised(x: Array, eps: float) -> Array:
+    """A copy with a mean of 0 and a variance of 1 along the last axis."""
+    return _norm(x, None, None, eps, True)
 
 
 @builtin(
@@ -141,7 +210,7 @@ def _grad_rms_norm(
 )
 def layer_norm(x: In, weight: In = None, bias: In = None, eps: float = 1e-5) -> Array:
     """x brought to mean 0 and variance 1 along its last axis, times weight, plus bias."""
-    return scale_and_shift(standardised(x, eps, is_centred=True), weight, bias)
+    return _norm(x, weight, bias, eps, True)
 
 
 @builtin(
@@ -156,7 +225,7 @@ def rms_norm(x: In, weight: In = None, eps: float | None = None) -> Array:
     eps is by default the machine epsilon of float32, or of float64 for float64.
     """
     eps = float(np.finfo(x.dtype).eps) if eps is None else eps
-    return scale_and_shift(standardised(x, eps, is_centred=False), weight, bias=None)
+    return _norm(x, weight, None, eps, False)
 
 
 def checked_channels(x: TensorSpec, **vectors: TensorSpec | None) -> Size:
@@ -193,14 +262,14 @@ def _infer_group_norm(
 def _grad_group_norm(
     xp: Namespace, g: Tensor, x: Tensor, num_groups: int, weight: Tensor, eps: float, needed: Needed
 ) -> Gradients:
-    normalised, g_x = xp.group_norm(x, num_groups, eps=eps), None
+    g_x = None
     if needed[0]:
         groups = (len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-        tensors = times_weight(xp, g, weight, x.ndim - 2), x, normalised
-        g_groups, x_groups, normalised_groups = (xp.reshape(each, groups) for each in tensors)
-        g_x = grad_standardised(xp, g_groups, x_groups, normalised_groups, -1, eps)
+        g_groups = xp.reshape(times_weight(xp, g, weight, x.ndim - 2), groups)
+        x_groups = xp.reshape(x, groups)
+        g_x = fused(xp, "norm_backward", _norm_gradient, g_groups, x_groups, None, eps, True)
         g_x = xp.reshape(g_x, x.shape)
-    return g_x, channels_last(xp, g * normalised) if needed[1] else None
+    return g_x, channels_last(xp, g * xp.group_norm(x, num_groups, eps=eps)) if needed[1] else None
 
 
 @builtin(
@@ -214,7 +283,7 @@ def group_norm(
 ) -> Array:
     """x of shape (N, C, ...) normalised over each group of channels, times weight, plus bias."""
     groups = x.reshape(len(x), num_groups, math.prod(x.shape[1:]) // num_groups)
-    normalised = standardised(groups, eps, is_centred=True)
+    normalised = standardised(groups, eps)
     return scale_and_shift(normalised.reshape(x.shape), weight, bias, x.ndim - 2)
 
 

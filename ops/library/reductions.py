@@ -25,13 +25,16 @@ from ops.dtype import (
     Number,
     UInt,
     bool_,
+    float32,
     from_numpy,
     int64,
     real_part,
     uint64,
 )
 from ops.errors import DispatchTypeError, DispatchValueError
+from ops.extensions import compiled
 from ops.infer import Axes, checked_axes, reduced_shape
+from ops.library._compiled import compiled_as
 from ops.library._grad import (
     Namespace,
     Spec,
@@ -143,7 +146,14 @@ def _variant_extremum(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool)
 
 
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
-    """A short sum that needs no cast is NumPy's own."""
+    """A float32 sum goes straight to the C. Another short sum that needs no cast is NumPy's own."""
+    if compiled and dtype is x.dtype is float32:
+
+        def sum_float32(array: Array) -> Array:
+            sums = compiled.sum(array, axis, keepdims)
+            return accurate_sum(array, axis, keepdims) if sums is None else sums
+
+        return sum_float32
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
     max_terms = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT_SUM
     is_short = x.shape is not None and reduced_count(x.shape, axis) <= max_terms  # type: ignore[arg-type]
@@ -167,6 +177,7 @@ def sum(x: In, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = Fa
     return accurate_sum(x, axis, keepdims, target)
 
 
+@compiled_as("mean")
 def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
     """The mean of a float array, not yet rounded."""
     count = count_along(x, axis)
@@ -195,7 +206,7 @@ def _var_or_std(x: Array, axis: Axes, correction: float, keepdims: bool, take_ro
     """The variance or its root. Two passes keep a large mean harmless, unless it is huge."""
     count = count_along(x, axis)
     degrees_of_freedom = count - correction if count > correction else np.nan
-    centre = np.asarray(unrounded_mean(x, axis, keepdims=True))
+    centre = np.asarray(unrounded_mean(x, axis, True))
     squares = reduce_terms(_squared_deviation, x, centre, axis)
     result = np.asarray(squares / degrees_of_freedom)
     if take_root:

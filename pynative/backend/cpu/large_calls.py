@@ -4,7 +4,7 @@ import math
 
 from ops import halves
 from ops.blocks import BLOCK
-from ops.casting import compute_dtype
+from ops.casting import Array, compute_dtype
 from ops.device import CPU
 from ops.dtype import HALVES, NARROW, Number, float32
 from ops.out_type import TENSOR
@@ -16,6 +16,8 @@ from pynative.backend.cpu.converting import cast_through
 from pynative.plan import OperandCasts, Plan
 
 _LARGE = 1024  # Elements. Below this, NumPy's own 16-bit loops are quicker than a conversion.
+
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 _Casts = dict[int, tuple[Number, ...]]
 """By its position among the arguments, the dtypes that each tensor is cast through."""
@@ -62,6 +64,8 @@ def _by_table(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
 
 
 def _by_elements(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
+    if kernel := _in_one_pass(plan, tensors, out):
+        return kernel
     op = plan.op
     has_casts = any(len(dtypes) > 1 for dtypes in tensors.values())
     has_halves = any(dtypes[-1] in HALVES for dtypes in tensors.values())
@@ -72,6 +76,24 @@ def _by_elements(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
         return None
     converts = {position: cast_through(*dtypes) for position, dtypes in tensors.items()}
     return blocks.by_elements(op.kernel, converts, out)
+
+
+def _in_one_pass(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:
+    """Arithmetic on tensors of one 16-bit dtype, with no float32 block in between."""
+    symbol = _SYMBOLS.get(plan.op.name.removeprefix("assign_"))
+    if symbol is None or out.dtype not in HALVES or halves.compiled is None:
+        return None
+    widened = out.dtype, float32
+    if any(_then_widened(dtypes) != widened for dtypes in tensors.values()):
+        return None
+    converts = dict.fromkeys(tensors, cast_through(*widened))
+    otherwise = blocks.by_elements(plan.op.kernel, converts, out)
+
+    def run(x1: Array, x2: Array) -> Array:
+        result: Array | None = halves.compiled.half_arithmetic(symbol, x1, x2)
+        return otherwise(x1, x2) if result is None else result
+
+    return run
 
 
 def _in_place(plan: Plan, tensors: _Casts, out: TensorSpec) -> Kernel | None:

@@ -86,6 +86,16 @@ SAMPLES = {
         (floats(2, 3), floats(2, 3), {"reduction": "none"}),
     ],
     "label_residuals": [(floats(2, 3), CLASSES, -100, True), (floats(2, 3), CLASSES, 0, False)],
+    "relu_backward": [(floats(2, 3), floats(2, 3)), (floats(3), floats(2, 1) - 1)],
+    "sigmoid_backward": [(floats(2, 3), floats(2, 3)), (floats(3), floats(2, 1))],
+    "silu_backward": [(floats(2, 3), floats(2, 3)), (floats(3), floats(2, 1) - 3)],
+    "gelu_backward": [(floats(2, 3), floats(2, 3) - 2, "none"), (floats(3), floats(2, 1), "tanh")],
+    "softmax_backward": [(floats(2, 3), floats(2, 3), -1), (floats(2, 3), floats(2, 3), 0)],
+    "log_softmax_backward": [(floats(2, 3), floats(2, 3) - 3, -1), (floats(2, 3), floats(2, 3), 0)],
+    "norm_backward": [
+        (floats(2, 3), floats(2, 3), floats(3), 0.1, True),
+        (floats(2, 3), floats(2, 3), None, 1e-5, False),
+    ],
     "nll_loss": [
         (floats(2, 3), CLASSES),
         (floats(2, 3), CLASSES, floats(3), {"ignore_index": 0}),
