@@ -73,7 +73,10 @@ _CHECK_SIZES = """
     scaled_dot_product_attention setitem softmax sort square squeeze stack std stop_gradient sum
     swapaxes take tril triu var vecdot zeros zeros_like
 """
-_VARY_FOR_UNKNOWN_SIZES = "concat cumulative_prod cumulative_sum getitem matmul reshape where"
+_VARY_FOR_UNKNOWN_SIZES = """
+    concat conj cumulative_prod cumulative_sum expm1 getitem log1p matmul reshape round sign square
+    where
+"""
 
 
 @attrs.frozen(kw_only=True)

@@ -12,7 +12,7 @@ from ops.infer import infer_real_valued
 from ops.library._direct import FEW, count_nonzero
 from ops.library._grad import Namespace, Tensor, conj, slope_from_x, unchanged
 from ops.library._rules import EXACT, ROUNDED
-from ops.library._ufuncs import binary, unary
+from ops.library._ufuncs import binary, float_variant, unary
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec
 
@@ -204,6 +204,7 @@ def clip(x: In, /, min: Bound = None, max: Bound = None) -> Array:
     EXACT,
     infer=_infer_square,
     same_when_widened=True,
+    variant=float_variant(np.square),
     aliases=["Square"],
     grad=slope_from_x(lambda xp, x: 2 * x),
 )

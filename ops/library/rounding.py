@@ -10,7 +10,7 @@ from ops.dtype import NUMERIC, REAL, Float
 from ops.infer import infer_real_valued
 from ops.library._grad import Namespace, Tensor, is_complex, unchanged
 from ops.library._rules import EXACT, ROUNDED
-from ops.library._ufuncs import binary, unary
+from ops.library._ufuncs import binary, float_variant, unary
 from ops.registry import Rules, builtin
 from ops.whole_axes import no_axes
 
@@ -35,6 +35,7 @@ round = unary(
     "x rounded to nearest, and halves to even.",
     ROUNDING,
     dtypes=NUMERIC,
+    variant=float_variant(np.rint),
     aliases=["Round"],
 )
 
@@ -52,6 +53,7 @@ sign = unary(
     _copy_for_kinds("b", np.sign),
     "x / abs(x), and 0 for 0.",
     ROUNDED,
+    variant=float_variant(np.sign),
     aliases=["Sign"],
     grad={"x": _grad_sign},
 )
@@ -60,6 +62,7 @@ conj = unary(
     _copy_for_kinds("biufV", np.conjugate),
     "The complex conjugate.",
     EXACT,
+    variant=float_variant(np.ndarray.copy),
     aliases=["Conj"],
     grad={"x": lambda xp, g: xp.conj(g)},
 )

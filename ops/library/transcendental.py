@@ -17,7 +17,7 @@ from ops.library._grad import (
     slope_from_x,
 )
 from ops.library._rules import FLOATING, ON_REALS
-from ops.library._ufuncs import binary, unary
+from ops.library._ufuncs import binary, float_variant, unary
 from ops.registry import Rules
 
 OVERFLOWING: Rules = {**FLOATING, "autocast": "float32"}
@@ -83,6 +83,7 @@ expm1 = unary(
     _expm1,
     "e ** x - 1, accurate near 0.",
     OVERFLOWING,
+    variant=float_variant(np.expm1),
     aliases=["Expm1"],
     grad=slope_from_x(lambda xp, x: xp.exp(x)),
 )
@@ -91,6 +92,7 @@ log1p = unary(
     _log1p,
     "log(1 + x), accurate near 0.",
     OVERFLOWING,
+    variant=float_variant(np.log1p),
     aliases=["Log1p"],
     grad={"x": lambda xp, g, x: g / conj(xp, 1 + x)},
 )
