@@ -26,7 +26,7 @@ from samples import SAMPLES, split_sample
 
 NOT_IN_PYTORCH = ["from_format", "label_residuals", "to_format", "update_running_stats"]
 # PyTorch's counterparts take what its forward call saved.
-NOT_IN_PYTORCH += ["attention_backward", "max_pool2d_backward"]
+NOT_IN_PYTORCH += ["attention_backward", "max_pool2d_backward", "norm_backward"]
 
 # In the statements below, a, b and c are the sample's arguments.
 OPERATORS = {
@@ -70,6 +70,7 @@ IN_PYTORCH = OPERATORS | {
     "expand_dims": "torch.unsqueeze(a, b)",
     "flip": "torch.flip(a, (0, 1))",
     "fold_windows": "F.fold(a.view(8, 3), c, 2, (1, 2), (1, 0), (2, 1))",
+    "gelu_backward": "torch.ops.aten.gelu_backward.default(a, b)",
     "huber_loss": "F.huber_loss(a, b.expand_as(a))",  # PyTorch warns if it has to broadcast.
     "imag": "torch.zeros_like(a)",  # PyTorch's imag refuses a real tensor.
     "l1_loss": "F.l1_loss(a, b.expand_as(a))",
@@ -78,16 +79,21 @@ IN_PYTORCH = OPERATORS | {
     "linalg.outer": "torch.outer(a, b)",
     "linalg.trace": "torch.trace(a)",
     "log_softmax": "torch.log_softmax(a, -1)",
+    "log_softmax_backward": "torch._log_softmax_backward_data(a, b, c, torch.float32)",
     "logsumexp": "torch.logsumexp(a, (0, 1))",
     "matrix_transpose": "a.mT",
     "meshgrid": "torch.meshgrid(a, b, indexing='xy')",
     "nonzero": "torch.nonzero(a, as_tuple=True)",
     "permute_dims": "torch.permute(a, b)",
     "relu": "torch.relu(a)",
+    "relu_backward": "torch.ops.aten.threshold_backward.default(a, b, 0)",
     "repeat": "torch.repeat_interleave(a, b)",
     "rms_norm": "F.rms_norm(a, (3,))",
     "sigmoid": "torch.sigmoid(a)",
+    "sigmoid_backward": "torch.ops.aten.sigmoid_backward.default(a, b)",
+    "silu_backward": "torch.ops.aten.silu_backward.default(a, b)",
     "softmax": "torch.softmax(a, -1)",
+    "softmax_backward": "torch._softmax_backward_data(a, b, c, torch.float32)",
     "sort": "torch.sort(a, stable=True).values",
     "split": "torch.chunk(a, b)",
     "std": "torch.std(a, correction=0)",
