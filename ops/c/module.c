@@ -34,13 +34,15 @@
 #include "softmax.h"
 #include "norms.h"
 
-#include "windows.h" /* The next two use its checks. */
+#include "windows.h" /* The next three use its checks. */
 
+#include "attention.h"
 #include "depthwise.h"
 #include "pooling.h"
 
 static PyMethodDef *const tables[] = {
     activations_functions,
+    attention_functions,
     depthwise_functions,
     half_arithmetic_functions,
     halves_functions,

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ops import extensions
 from ops.blocks import block_keys
 from ops.casting import Array, upcast
 from ops.infer import broadcast_shapes
 from ops.library._summation import accurate_sum, add_reduce, extremum, scaled_up
+from ops.library.windows import is_compiled_for
 
 _BAND = 96  # Queries in a band. Under a causal mask, it skips the keys after its last query.
-_TILE = 1 << 17  # Scores held at once.
+_TILE = 1 << 18  # Scores held at once.
 
 
 class _Band(NamedTuple):
@@ -117,6 +119,9 @@ def _hide_future(scores: Array, diagonal: int | None) -> None:
 
 def _exponentiate(scores: Array, diagonal: int | None) -> Array:
     """Overwrite scores with exp(scores - row max). Return the row sums, 1 for a masked-out row."""
+    if is_compiled_for(scores):
+        sums: Array = extensions.compiled.exponentiate_scores(scores, diagonal)
+        return sums
     _hide_future(scores, diagonal)
     peaks = extremum(np.maximum, scores, -1, initial=-np.inf)
     scores -= np.maximum(peaks, np.finfo(scores.dtype).min)
@@ -183,6 +188,9 @@ def _finite_part(scaled: Array, x: Array) -> Array:
 
 def _differentiate_softmax(weights: Array, sums: Array, g: Array) -> None:
     """Divide weights by their sums, and overwrite their gradient g with that of the scores."""
+    if is_compiled_for(weights):
+        extensions.compiled.differentiate_softmax(weights, sums, g)
+        return
     weights /= sums
     means = np.vecdot(g, weights)
     if not math.isfinite(add_reduce(means, None)):

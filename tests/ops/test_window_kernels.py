@@ -266,6 +266,9 @@ def test_the_c_functions_check_their_arguments():
         (c.max_pool, x, x.copy(), bins, bins + 1),
         (c.average_pool, x, x.copy(), bins, bins[:1]),
         (c.max_pool_backward, x.copy(), x, bins, bins, x[:, :, :1]),
+        (c.exponentiate_scores, x.mT, None),
+        (c.exponentiate_scores, x.copy(), -1),
+        (c.differentiate_softmax, x.copy(), x, x.copy()),
     ]:
         with pytest.raises(ValueError, match=r"wrong|fit|range|shapes|batches|negative"):
             function(*arguments)
