@@ -19,8 +19,10 @@ from users_ops import decay, lerp
 import pynative as pn
 from ops import get_op_def, list_ops
 from pynative.backend.executable import Executable
+from pynative.replay.cache import PlanCache
 from pynative.replay.dispatcher import OpDispatcher
 from pynative.replay.function import OpFunction, function_by_name
+from pynative.replay.shape_generic import ShapeGenericPlan
 
 needs_compiled = pytest.mark.skipif(not pn.accelerated, reason="the accelerator is off")
 ORDINARY_ERRORS = (TypeError, AttributeError, ValueError, LookupError, pn.DispatchError)
@@ -141,24 +143,34 @@ def calls_of_every_kind(x, i, w, index, alpha):
         lerp(x, x, weight=x)
 
 
+def calls_on_new_shapes(x):
+    """10 calls, most of which run an executable for any sizes."""
+    x - x, x[None, 1:], x[[1, 0]], x[x > 0], pn.stack([x] * 3), pn.zeros((len(x), 3), dtype="int8")
+    pn.split(x, 2), pn.top_k(x, 2)
+    with pytest.raises(pn.DispatchError):
+        x - x[1:]
+
+
 @pytest.mark.slow
-def test_calls_leak_no_reference():
+def test_calls_leak_no_reference(monkeypatch):
     """.ci/sanitize makes this a million calls."""
     x, i, w = ones(4), ones(4, "int32"), pn.Parameter(ones(4))
+    monkeypatch.setattr("pynative.replay.cache.CALLS_BEFORE_SPECIALIZING", 2**40)
+    calls_on_new_shapes(ones(6)), calls_on_new_shapes(ones(8))
     given = (x, i, w, 2, 1.5 + len(sys.argv))
     watched = [*given, x._data, x.spec, x.spec.key, x._data.dtype, pn.float32, pn.Tensor, np.add]
     watched += [None, pn.sum, get_op_def("add"), w._data, i._data.dtype]
 
     def counts(rounds):
         for _ in range(rounds):
-            calls_of_every_kind(*given)
+            calls_of_every_kind(*given), calls_on_new_shapes(x)
         gc.collect()
         return [sys.getallocatedblocks(), *map(sys.getrefcount, watched)]
 
     counts(50)
     before = counts(50)
-    after = counts(int(os.environ.get("LEAK_TEST_CALLS", 10_000)) // 22)
-    assert max(np.abs(np.subtract(after, before))) < 300  # A leak in any call would give 450.
+    after = counts(int(os.environ.get("LEAK_TEST_CALLS", 10_000)) // 32)
+    assert max(np.abs(np.subtract(after, before))) < 250  # A leak in any call would give 312.
 
 
 class Subclass(pn.Tensor):
@@ -249,3 +261,31 @@ def test_a_damaged_plan_gives_an_error_and_never_a_crash(name, args):
             call()
     level[part] = plan
     assert call().tolist() == expected
+
+
+@needs_compiled
+def test_damage_on_the_way_to_new_shapes_gives_an_error_and_never_a_crash(monkeypatch):
+    monkeypatch.setattr("pynative.replay.cache.CALLS_BEFORE_SPECIALIZING", 2**40)
+    entry, x = OpFunction(get_op_def("negative"), None), ones(5)
+    entry.callable(ones(2)), entry.callable(ones(3))
+    cache = entry.dispatcher.cache
+    ((plan,),) = (level.values() for level in cache.plans.values())
+
+    def call():
+        cache.executables = entry.dispatcher.executables
+        cache.executables.clear()
+        return entry.callable(x)
+
+    assert damage_each_slot(plan, attrs.fields_dict(ShapeGenericPlan), call) > 0
+    assert damage_each_slot(plan.for_any_sizes, attrs.fields_dict(Executable), call) > len(WRONG)
+    assert damage_each_slot(cache, PlanCache.__slots__, call) > 0
+    check(call(), "float32", [-1] * 5)
+
+
+@needs_compiled
+def test_a_damaged_plan_of_several_outputs_never_crashes():
+    entry, args = OpFunction(get_op_def("top_k"), None), (ones(3), 2)
+    entry.callable(*args)
+    executable = entry.dispatcher.find(entry.dispatcher.bind(args, {}))
+    damage_each_slot(executable, ["out_parts", "out_container"], lambda: entry.callable(*args))
+    assert entry.callable(*args).indices.tolist() == [0, 1]
