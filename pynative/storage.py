@@ -133,7 +133,7 @@ def find_storage(array: Any) -> Storage | None:
 def same_storage(a: Any, b: Any) -> bool:
     """Whether the data of two tensors lie in one storage."""
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return owner_of(a) is owner_of(b)
+        return (a.base is b and type(a) is np.ndarray) or owner_of(a) is owner_of(b)
     return storage_of(a) is storage_of(b)
 
 

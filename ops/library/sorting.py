@@ -105,6 +105,9 @@ def _infer_top_k(x: TensorSpec, k: int, axis: int) -> tuple[TensorSpec, TensorSp
 )
 def top_k(x: In, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK[Array]:
     """The k largest (or smallest) elements along an axis, in order, and their indices."""
+    if x.ndim == 1:
+        indices = _top_k_of_rows(x[None], k, largest)[0].copy()
+        return TopK(x[indices], indices)
     indices = _on_rows(lambda rows: _top_k_of_rows(rows, k, largest), x, axis)
     return TopK(take_along_any_rank(x, indices, axis), indices)
 

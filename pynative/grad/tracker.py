@@ -89,7 +89,9 @@ class Tracker:
         key = id(tensor)
         node.tensor = weak_entry(tensor, self._nodes, key)
         self._nodes[key] = node
-        if viewed is not None and tensor.device is CPU and same_storage(tensor._data, viewed._data):
+        if viewed is None or tensor._spec.device is not CPU:
+            return
+        if same_storage(tensor._data, viewed._data):
             self._bases[tensor] = self._bases_of(viewed)
 
     def set_outputs(self, outputs: list[tuple[Tensor, Node]], viewed: Any) -> None:
