@@ -68,14 +68,14 @@ _BROADCASTING = (broadcast, infer_predicate, infer_real_valued)
 _CHECK_SIZES = """
     all any argmax argmin argsort asarray astype broadcast_to concat count_nonzero cumulative_prod
     cumulative_sum embedding empty empty_like expand_dims flip full full_like getitem imag
-    linalg.outer linalg.vector_norm linear log_softmax logsumexp masked_fill matmul matrix_transpose
-    max mean min moveaxis nonzero normalize ones ones_like permute_dims prod real reshape
-    scaled_dot_product_attention setitem softmax sort square squeeze stack std stop_gradient sum
-    swapaxes take tril triu var vecdot zeros zeros_like
+    layer_norm linalg.outer linalg.vector_norm linear log_softmax logsumexp masked_fill matmul
+    matrix_transpose max mean min moveaxis nonzero normalize ones ones_like permute_dims prod real
+    reshape rms_norm scaled_dot_product_attention setitem softmax sort square squeeze stack std
+    stop_gradient sum swapaxes take tril triu var vecdot zeros zeros_like
 """
 _VARY_FOR_UNKNOWN_SIZES = """
-    concat conj cumulative_prod cumulative_sum expm1 getitem log1p matmul reshape round sign square
-    where
+    concat conj cumulative_prod cumulative_sum expm1 getitem log1p matmul max min reshape round sign
+    square sum where
 """
 
 

@@ -194,6 +194,9 @@ def _grad_rms_norm(
 def _norm(
     x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool
 ) -> Array:
+    for vector in (weight, bias):  # A call with new sizes skips infer, and a size of 1 broadcasts.
+        if vector is not None and vector.ndim and len(vector) != x.shape[-1]:
+            raise DispatchValueError("weight and bias must match the last axis of x.")
     return scale_and_shift(_standardised_and_mean_square(x, eps, is_centred)[0], weight, bias)
 
 

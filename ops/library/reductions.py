@@ -140,9 +140,15 @@ def _variant_reduce(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -
     return lambda array: reduce(array, None, out=...)  # A 0-d array, in place of a scalar.
 
 
-def _variant_extremum(reduce: Kernel, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
-    may_have_many_rows = axis is not None and (x.size or 0) > _SMALL
-    return None if may_have_many_rows else _variant_reduce(reduce, x, axis, keepdims)
+def _variant_extremum(pick: np.ufunc, x: TensorSpec, axis: Axes, keepdims: bool) -> Kernel | None:
+    """The ufunc's own reduction, unless there may be many rows."""
+    own = _variant_reduce(pick.reduce, x, axis, keepdims)
+    if own is None or axis is None:
+        return own
+    if x.size is not None:
+        return own if x.size <= _SMALL else None
+    # The same choice on each call, since the two may pick zeros of different signs.
+    return lambda x: own(x) if x.size <= _SMALL else _reduce_extremum(pick, x, axis, keepdims)
 
 
 def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Kernel | None:
@@ -155,9 +161,23 @@ def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Ke
 
         return sum_float32
     is_numpys_dtype = dtype is x.dtype and (dtype.category >= Kind.FLOAT or dtype.nbits == 64)
+    short_sum = _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype else None
+    if short_sum is None:
+        return None
     max_terms = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT_SUM
-    is_short = x.shape is not None and reduced_count(x.shape, axis) <= max_terms  # type: ignore[arg-type]
-    return _variant_reduce(add_reduce, x, axis, keepdims) if is_numpys_dtype and is_short else None
+
+    def is_short(array: Any) -> bool:
+        return 0 < array.size <= max_terms or reduced_count(array.shape, axis) <= max_terms
+
+    def sum_of_any_sizes(array: Array) -> Array:
+        """The same choice on each call, since the two sums may round a strided input apart."""
+        if is_short(array):
+            return short_sum(array)
+        return accurate_sum(array, axis, keepdims, dtype.dtype)
+
+    if x.size is None:
+        return sum_of_any_sizes
+    return short_sum if is_short(x) else None
 
 
 def _grad_sum(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
@@ -253,13 +273,13 @@ def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
     return round_to_dtype_of(drop_reduced_axes(extremum(ufunc, x, axis), axis, keepdims), x)
 
 
-@builtin(EXTREMUM, variant=partial(_variant_extremum, np.maximum.reduce), aliases=["ReduceMax"])
+@builtin(EXTREMUM, variant=partial(_variant_extremum, np.maximum), aliases=["ReduceMax"])
 def max(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The greatest element. NaN wins."""
     return _reduce_extremum(np.maximum, x, axis, keepdims)
 
 
-@builtin(EXTREMUM, variant=partial(_variant_extremum, np.minimum.reduce), aliases=["ReduceMin"])
+@builtin(EXTREMUM, variant=partial(_variant_extremum, np.minimum), aliases=["ReduceMin"])
 def min(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The least element. NaN wins."""
     return _reduce_extremum(np.minimum, x, axis, keepdims)

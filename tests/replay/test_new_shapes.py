@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from helpers import check, full_pipeline, functions_run, ones, refused
-from replaying import ALL_SAMPLES, LOWS, outcome, replays
+from replaying import ALL_SAMPLES, LOWS, bits, outcome, replays
 from samples import split_sample
 
 import pynative as pn
@@ -131,6 +131,20 @@ def test_a_product_on_new_sizes_rounds_as_its_first_call_would():
         assert call(x).tolist() == expected
 
 
+@pytest.mark.parametrize("reduce", [pn.max, pn.min, pn.sum])
+@pytest.mark.parametrize(("shape", "axis"), [((64, 16), -1), ((70, 16), -1), ((7, 33, 5), (0, 2))])
+def test_a_reduction_on_new_sizes_takes_the_route_of_its_first_call(reduce, shape, axis):
+    """The routes differ in the signs of zeros, and in how they round a strided sum."""
+    noise = np.random.default_rng(0).standard_normal(shape)
+    forget_plans()
+    for size in (2, 3):
+        reduce(ones((size,) * len(shape), "float64"), axis=axis)
+    for x in map(pn.asarray, (noise * 0, np.asfortranarray(noise))):
+        with full_pipeline():
+            expected = bits(reduce(x, axis=axis))
+        assert bits(reduce(x, axis=axis)) == expected
+
+
 def runs_inference(call, *args):
     return "infer_specs" in functions_run(lambda: call(*args))
 
@@ -187,6 +201,14 @@ def test_the_spec_of_a_new_shape_is_whole(shape):
     spec = pn.zeros(shape, dtype="uint16").spec
     assert (spec.shape, spec.ndim, spec.size) == (shape, len(shape), np.prod(shape))
     assert spec.key == f"uint16{shape}"
+
+
+@pytest.mark.parametrize("norm", [pn.layer_norm, pn.rms_norm])
+def test_a_weight_of_one_element_does_not_pass_by_broadcasting(norm):
+    for size in (2, 3):
+        norm(ones((2, size)), ones(size))
+    with refused(ValueError, "the last sizes of x and weight"):
+        norm(ones((2, 4)), ones(1))
 
 
 def test_an_empty_input_is_checked_as_by_the_pipeline():
