@@ -304,5 +304,6 @@ def _grad_glu(xp: Namespace, g: Tensor, x: Tensor, axis: int) -> Tensor:
 )
 def glu(x: In, axis: int = -1) -> Array:
     """The first half of x along an axis, times the sigmoid of the second half."""
-    first, second = np.split(x, 2, axis)
+    before, half = (slice(None),) * (axis % x.ndim), x.shape[axis] // 2
+    first, second = x[(*before, slice(half))], x[(*before, slice(half, None))]
     return _times_sigmoid(first, second)

@@ -340,6 +340,9 @@ def nll_loss(
 ) -> Array:
     """cross_entropy with int classes, for an x that holds log-probabilities already."""
     axis = _class_axis(x)
+    is_plain = x.ndim == 2 and weight is None and target.dtype.kind == "i"
+    if is_plain and x.size and _are_all_counted(target, x.shape[axis], ignore_index):
+        return reduce_losses(-1 * x[np.arange(len(x)), target], reduction, len(x))
     weight = np.ones(x.shape[axis], x.dtype) if weight is None else weight
     logs = np.moveaxis(x, axis, -1)
     losses, total_weight = _negative_log_likelihoods(logs, target, weight, ignore_index, axis)
