@@ -1,6 +1,15 @@
-/* layer_norm, rms_norm and their gradient: the twins of library/normalization.py. */
+/* layer_norm, rms_norm and their gradient, var and std: the twins of library/normalization.py and
+ * library/reductions.py. */
 
-#define LARGE_MEAN 4 /* In standard deviations. A larger mean's rounding error shows. */
+#define LARGE_MEAN 4  /* In standard deviations. A larger mean's rounding error shows. */
+#define HUGE_MEAN 512 /* The same, for the rounding error that shows in a variance. */
+
+/* Whether a mean of squares has not overflowed, lost digits to underflow or become NaN. */
+INLINE int
+is_in_range(double mean_square)
+{
+    return mean_square >= FLT_MIN / FLT_EPSILON && mean_square <= FLT_MAX;
+}
 
 /* Write x less its mean, and return the mean square of that. */
 INLINE double
@@ -30,8 +39,7 @@ scale_of_row(const Rows *rows, npy_intp row, const float **values)
     double mean_square = rows->is_centred ? centre_row(x, out, length)
                                           : sum_of_products(x, x, NULL, length) / length;
     double squared_divisor = mean_square + rows->eps;
-    rows->redo[row] = !(mean_square >= FLT_MIN / FLT_EPSILON && squared_divisor <= FLT_MAX &&
-                        rows->eps >= 0);
+    rows->redo[row] = !(is_in_range(mean_square) && is_in_range(squared_divisor));
     return (float)(1 / sqrt(squared_divisor));
 }
 
@@ -71,6 +79,30 @@ KERNEL(norm_backward_rows, (const Rows *rows), (rows))
     }
 }
 
+KERNEL(variance_rows, (const Rows *rows), (rows))
+{
+    npy_intp length = rows->length;
+    double degrees_of_freedom = length > rows->correction ? length - rows->correction : NAN;
+    float buffer[CHUNK], deviations[CHUNK];
+    for (npy_intp row = 0; row < rows->count; row++) {
+        float mean = (float)(sum_of_row(rows->x, rows->format, row, length) / length);
+        double squares = 0;
+        for (npy_intp start = 0; start < length; start += CHUNK) {
+            npy_intp count = Py_MIN(CHUNK, length - start);
+            const float *x = read_floats(rows->x, rows->format, row * length + start, count, buffer);
+            for (npy_intp i = 0; i < count; i++)
+                deviations[i] = x[i] - mean;
+            squares += sum_of_chunk(deviations, deviations, NULL, 0, count);
+        }
+        double mean_square = squares / length, variance = squares / degrees_of_freedom;
+        int has_huge_mean = (double)mean * mean > HUGE_MEAN * HUGE_MEAN * mean_square;
+        rows->redo[row] = !is_in_range(mean_square) || has_huge_mean;
+        rows->out[row] = (float)(rows->takes_root ? sqrt(variance) : variance);
+    }
+}
+
+ROW_FUNCTION(variance, variance_rows, .reduces = 1, "OOdpp", &call.x, &call.axis, &call.correction,
+             &call.keepdims, &call.takes_root)
 ROW_FUNCTION(norm, norm_rows, 0, "OOOdp", &call.x, &call.weight, &call.bias, &call.eps,
              &call.is_centred)
 ROW_FUNCTION(norm_backward, norm_backward_rows, 0, "OOOdp", &call.g, &call.x, &call.weight,
@@ -79,5 +111,6 @@ ROW_FUNCTION(norm_backward, norm_backward_rows, 0, "OOOdp", &call.g, &call.x, &c
 static PyMethodDef norms_functions[] = {
     {"norm", norm_function, METH_VARARGS, NULL},
     {"norm_backward", norm_backward_function, METH_VARARGS, NULL},
+    {"variance", variance_function, METH_VARARGS, NULL},
     {0},
 };

@@ -10,8 +10,8 @@ typedef struct {
     PyObject *g;             /* Of the shape of x. */
     PyObject *weight, *bias; /* None, one number, or one for each column. */
     PyObject *labels;        /* An int for each row. */
-    double eps;
-    int is_centred;
+    double eps, correction;
+    int is_centred, takes_root;
     int reduces; /* The result has an element for each row. Such a kernel also reads 16 bits. */
     int keepdims;
 } RowCall;
@@ -23,8 +23,8 @@ typedef struct {
     Format format;
     const float *g, *weight, *bias;
     const int64_t *labels;
-    double eps;
-    int is_centred;
+    double eps, correction;
+    int is_centred, takes_root;
     float *out;
     npy_bool *redo; /* All false at first. */
 } Rows;
@@ -132,7 +132,9 @@ run_rows(RowKernel *kernel, const RowCall *call)
         .bias = data_or_null(bias),
         .labels = data_or_null(labels),
         .eps = call->eps,
+        .correction = call->correction,
         .is_centred = call->is_centred,
+        .takes_root = call->takes_root,
         .out = PyArray_DATA(out),
         .redo = PyArray_DATA(redo),
     };

@@ -88,18 +88,23 @@ typedef struct {
     float *out;
 } Summation;
 
-KERNEL(sum_rows, (const Summation *job), (job))
+INLINE double
+sum_of_row(const void *x, Format format, npy_intp row, npy_intp length)
 {
     float buffer[CHUNK];
-    for (npy_intp row = 0; row < job->outer; row++) {
-        double total = 0;
-        for (npy_intp start = 0; start < job->length; start += CHUNK) {
-            npy_intp count = Py_MIN(CHUNK, job->length - start), at = row * job->length + start;
-            const float *terms = read_floats(job->x, job->format, at, count, buffer);
-            total += sum_of_chunk(terms, NULL, NULL, 0, count);
-        }
-        job->out[row] = (float)total;
+    double total = 0;
+    for (npy_intp start = 0; start < length; start += CHUNK) {
+        npy_intp count = Py_MIN(CHUNK, length - start);
+        const float *terms = read_floats(x, format, row * length + start, count, buffer);
+        total += sum_of_chunk(terms, NULL, NULL, 0, count);
     }
+    return total;
+}
+
+KERNEL(sum_rows, (const Summation *job), (job))
+{
+    for (npy_intp row = 0; row < job->outer; row++)
+        job->out[row] = (float)sum_of_row(job->x, job->format, row, job->length);
 }
 
 /* Sum `width` adjacent columns, at most CHUNK, whose first element has the index `start`. */

@@ -19,7 +19,6 @@ from ops.library._grad import (
     conj,
     fused,
     is_complex,
-    safe_divide,
     with_reduced_axes,
 )
 from ops.library._rules import EXACT, FLOATING, IN_FLOAT32, ON_REALS
@@ -151,7 +150,8 @@ def _grad_logsumexp(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes
     g, out = (with_reduced_axes(xp, each, x.shape, axis) for each in (g, out))
     shares = xp.exp(x - xp.where(out == -math.inf, 0, out))
     # Normalised again, since the rounding error of a large out would keep them from summing to 1.
-    return g * safe_divide(xp, shares, xp.sum(shares, axis=axis, keepdims=True))
+    totals = xp.sum(shares, axis=axis, keepdims=True)
+    return shares * (g / xp.where(totals == 0, 1, totals))
 
 
 @builtin(

@@ -10,6 +10,7 @@ from ops.casting import Array
 from ops.device import CPU
 from ops.dtype import REAL, Kind
 from ops.errors import DispatchValueError
+from ops.extensions import compiled
 from ops.infer import Axes, check_min_rank, same_size, shape_of_rank
 from ops.library._compiled import compiled_as
 from ops.library._grad import Namespace, Spec, Tensor
@@ -271,7 +272,9 @@ def cross_entropy(
     classes = x.shape[axis]
     is_plain = x.ndim == 2 and weight is None and not label_smoothing and target.dtype.kind == "i"
     if is_plain and x.size and _are_all_counted(target, classes, ignore_index):
-        return reduce_losses(_cross_entropy_of_rows(x, target), reduction, len(x))
+        losses = _cross_entropy_of_rows(x, target)
+        mean = compiled.mean(losses, None, False) if compiled and reduction == "mean" else None
+        return reduce_losses(losses, reduction, len(x)) if mean is None else mean
     logs = np.moveaxis(log_softmax.kernel(x, axis), axis, -1)
     weight = np.ones(classes, x.dtype) if weight is None else weight
     if target.dtype.kind not in "iu":

@@ -222,8 +222,9 @@ def mean(x: In, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     return round_to_dtype_of(unrounded_mean(x, axis, keepdims), x)
 
 
+@compiled_as("variance")
 def _var_or_std(x: Array, axis: Axes, correction: float, keepdims: bool, take_root: bool) -> Array:
-    """The variance or its root. Two passes keep a large mean harmless, unless it is huge."""
+    """The unrounded variance or its root. Two passes keep all but a huge mean harmless."""
     count = count_along(x, axis)
     degrees_of_freedom = count - correction if count > correction else np.nan
     centre = np.asarray(unrounded_mean(x, axis, True))
@@ -244,7 +245,7 @@ def _var_or_std(x: Array, axis: Axes, correction: float, keepdims: bool, take_ro
 
         recomputed = recompute_scaled(finish, x, axis, ~is_accurate, is_centred=True)
         np.place(result, ~is_accurate, recomputed.astype(result.dtype))
-    return round_to_dtype_of(drop_reduced_axes(result, axis, keepdims), x)
+    return drop_reduced_axes(result, axis, keepdims)
 
 
 def _squared_deviation(x: Array, centre: Array) -> Array:
@@ -266,7 +267,7 @@ def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float
 @builtin(STATISTIC, infer=_infer_var_std, grad={"x": _grad_var})
 def var(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The variance, divided by the count less correction. NaN if that is not above 0."""
-    return _var_or_std(x, axis, correction, keepdims, take_root=False)
+    return round_to_dtype_of(_var_or_std(x, axis, correction, keepdims, False), x)
 
 
 def _reduce_extremum(ufunc: Any, x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -307,7 +308,7 @@ def _grad_std(
 @builtin(STATISTIC, infer=_infer_var_std, grad={"x": _grad_std})
 def std(x: In, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Array:
     """The square root of the variance."""
-    return _var_or_std(x, axis, correction, keepdims, take_root=True)
+    return round_to_dtype_of(_var_or_std(x, axis, correction, keepdims, True), x)
 
 
 def product_of_others(xp: Namespace, x: Tensor) -> Tensor:

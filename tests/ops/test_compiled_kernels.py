@@ -44,6 +44,8 @@ CALLS = {
     "layer_norm": lambda x, g: pn.layer_norm(x, vector(x), vector(x)),
     "layer_norm with numbers": lambda x, g: pn.layer_norm(x, 2.0, 0.5),
     "rms_norm": lambda x, g: pn.rms_norm(x, vector(x), 1e-5),
+    "var": lambda x, g: pn.var(pn.clip(x, -1e9, 1e9), axis=-1, keepdims=True, correction=1),
+    "std": lambda x, g: pn.std(x, axis=1, keepdims=True),
     "relu_backward": op("relu_backward"),
     "sigmoid_backward": lambda x, g: pn.run_op("sigmoid_backward", g, pn.sigmoid(x)),
     "silu_backward": op("silu_backward"),
