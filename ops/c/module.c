@@ -18,7 +18,7 @@
 #error "This module is untried without the GIL. There, the NumPy kernels serve."
 #endif
 #if defined(__FAST_MATH__) || FLT_EVAL_METHOD == 2
-#error "The kernels rely on IEEE rounding after each operation. Without it, the NumPy kernels serve."
+#error "The kernels need IEEE rounding after each operation. Without it, the NumPy kernels serve."
 #endif
 
 /* One translation unit, so that the compiler can inline it all. */

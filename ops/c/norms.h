@@ -88,8 +88,8 @@ KERNEL(variance_rows, (const Rows *rows), (rows))
         float mean = (float)(sum_of_row(rows->x, rows->format, row, length) / length);
         double squares = 0;
         for (npy_intp start = 0; start < length; start += CHUNK) {
-            npy_intp count = Py_MIN(CHUNK, length - start);
-            const float *x = read_floats(rows->x, rows->format, row * length + start, count, buffer);
+            npy_intp count = Py_MIN(CHUNK, length - start), at = row * length + start;
+            const float *x = read_floats(rows->x, rows->format, at, count, buffer);
             for (npy_intp i = 0; i < count; i++)
                 deviations[i] = x[i] - mean;
             squares += sum_of_chunk(deviations, deviations, NULL, 0, count);

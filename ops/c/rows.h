@@ -90,11 +90,17 @@ data_or_null(PyArrayObject *array)
 }
 
 static PyObject *
-result_of_rows(PyArrayObject *out, PyArrayObject *redo, npy_intp count)
+result_of_rows(PyArrayObject *out, const Rows *rows, int batch_rank, const npy_intp *batch_shape)
 {
-    if (!memchr(PyArray_DATA(redo), 1, count))
+    if (!memchr(rows->redo, 1, rows->count))
         return Py_NewRef(out);
-    return memchr(PyArray_DATA(redo), 0, count) ? PyTuple_Pack(2, out, redo) : Py_NewRef(Py_None);
+    if (!memchr(rows->redo, 0, rows->count))
+        Py_RETURN_NONE;
+    PyObject *mask = PyArray_SimpleNew(batch_rank, batch_shape, NPY_BOOL);
+    if (!mask)
+        return NULL;
+    memcpy(PyArray_DATA((PyArrayObject *)mask), rows->redo, rows->count);
+    return Py_BuildValue("ON", out, mask);
 }
 
 static PyObject *
@@ -103,8 +109,8 @@ run_rows(RowKernel *kernel, const RowCall *call)
     AxisRange axes;
     if (!is_supported(call, &axes))
         Py_RETURN_NONE;
-    PyArrayObject *x, *g = NULL, *weight = NULL, *bias = NULL, *labels = NULL;
-    PyArrayObject *out = NULL, *redo = NULL;
+    PyArrayObject *x, *g = NULL, *weight = NULL, *bias = NULL, *labels = NULL, *out = NULL;
+    npy_bool *redo = NULL;
     PyObject *result = NULL;
     if (!(x = contiguous_array(call->x)))
         return NULL;
@@ -120,8 +126,10 @@ run_rows(RowKernel *kernel, const RowCall *call)
         goto done;
     if (!(out = new_reduced(x, call->reduces ? axes : (AxisRange){0, 0}, call->keepdims)))
         goto done;
-    if (!(redo = (PyArrayObject *)PyArray_ZEROS(axes.first, PyArray_DIMS(x), NPY_BOOL, 0)))
+    if (!(redo = PyMem_Calloc(count, sizeof *redo))) {
+        PyErr_NoMemory();
         goto done;
+    }
     Rows rows = {
         .count = count,
         .length = length,
@@ -136,12 +144,12 @@ run_rows(RowKernel *kernel, const RowCall *call)
         .is_centred = call->is_centred,
         .takes_root = call->takes_root,
         .out = PyArray_DATA(out),
-        .redo = PyArray_DATA(redo),
+        .redo = redo,
     };
     PyThreadState *thread = release_gil(count * length);
     kernel(&rows);
     restore_gil(thread);
-    result = result_of_rows(out, redo, count);
+    result = result_of_rows(out, &rows, axes.first, PyArray_DIMS(x));
 done:
     Py_DECREF(x);
     Py_XDECREF(g);
@@ -149,7 +157,7 @@ done:
     Py_XDECREF(bias);
     Py_XDECREF(labels);
     Py_XDECREF(out);
-    Py_XDECREF(redo);
+    PyMem_Free(redo);
     return result;
 }
 

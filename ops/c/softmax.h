@@ -136,6 +136,26 @@ KERNEL(log_softmax_backward_rows, (const Rows *rows), (rows))
     }
 }
 
+/* (labels, classes, ignore_index): whether each label is a class, and no class is ignored. */
+static PyObject *
+are_all_counted_function(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyArrayObject *labels;
+    Py_ssize_t classes;
+    PyObject *ignore_index;
+    if (!PyArg_ParseTuple(args, "O!nO", &PyArray_Type, &labels, &classes, &ignore_index))
+        return NULL;
+    if (PyArray_TYPE(labels) != NPY_INT64 || !PyArray_ISCARRAY_RO(labels))
+        Py_RETURN_NONE;
+    Py_ssize_t ignored = PyNumber_AsSsize_t(ignore_index, NULL); /* A huge int is clipped. */
+    if (ignored == -1 && PyErr_Occurred())
+        return NULL;
+    const int64_t *each = PyArray_DATA(labels), *end = each + PyArray_SIZE(labels);
+    while (each < end && *each >= 0 && *each < classes)
+        each++;
+    return PyBool_FromLong(each == end && (ignored < 0 || ignored >= classes));
+}
+
 ROW_FUNCTION(softmax, softmax_rows, 0, "OO", &call.x, &call.axis)
 ROW_FUNCTION(log_softmax, log_softmax_rows, 0, "OO", &call.x, &call.axis)
 ROW_FUNCTION(logsumexp, logsumexp_rows, .reduces = 1, "OOp", &call.x, &call.axis, &call.keepdims)
@@ -151,5 +171,6 @@ static PyMethodDef softmax_functions[] = {
     {"cross_entropy", cross_entropy_function, METH_VARARGS, NULL},
     {"softmax_backward", softmax_backward_function, METH_VARARGS, NULL},
     {"log_softmax_backward", log_softmax_backward_function, METH_VARARGS, NULL},
+    {"are_all_counted", are_all_counted_function, METH_VARARGS, NULL},
     {0},
 };

@@ -5,10 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ops.casting import Array
 from ops.extensions import compiled
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Array])
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
 def compiled_as(name: str, row_inputs: int = 1) -> Callable[[Kernel], Kernel]:
@@ -25,7 +24,7 @@ def compiled_as(name: str, row_inputs: int = 1) -> Callable[[Kernel], Kernel]:
         fast, count = getattr(compiled, name), reference.__code__.co_argcount
 
         @functools.wraps(reference)
-        def kernel(*args: Any, **kwargs: Any) -> Array:
+        def kernel(*args: Any, **kwargs: Any) -> Any:
             if kwargs or len(args) != count:
                 args = _by_position(reference, args, kwargs)
             found = fast(*args)

@@ -62,6 +62,7 @@ def _infer_cross_entropy(
     return spec_of(items if reduction == "none" else (), x.dtype)
 
 
+@compiled_as("are_all_counted")
 def _are_all_counted(target: Array, classes: int, ignore_index: int) -> bool:
     """Whether each label is a class, and none is ignored. As unsigned, a negative label is huge."""
     unsigned = target.view(UNSIGNED[target.itemsize])

@@ -1,5 +1,6 @@
 """The kernels of ops/c/ are held to float64 and to their NumPy references, in every layout."""
 
+import math
 import operator
 from types import SimpleNamespace
 
@@ -146,6 +147,21 @@ def test_log_softmax_backward_takes_any_y():
     y = np.float32([[60, 0], [-1, -2]])
     found = pn.run_op("log_softmax_backward", np.ones_like(y), y, -1)
     np.testing.assert_allclose(found, 1 - 2 * np.exp(y.astype(np.float64)), rtol=1e-6)
+
+
+@needs_compiled
+def test_gelu_is_accurate_in_its_tail():
+    x = np.linspace(-12.5, -3, 2000, dtype=np.float32)
+    exact = [each * math.erfc(-each / math.sqrt(2)) / 2 for each in x.tolist()]
+    np.testing.assert_allclose(pn.gelu(x), exact, rtol=6e-7)
+
+
+def test_second_derivatives_pass_through_a_gradient_op():
+    x = pn.asarray([-1.0, 0.5])
+    second = pn.grad(lambda x: pn.grad(lambda x: pn.gelu(x).sum())(x).sum())(x)
+    square = x.numpy() ** 2
+    exact = (2 - square) * np.exp(-square / 2) / math.sqrt(2 * math.pi)
+    np.testing.assert_allclose(second, exact, rtol=1e-5)
 
 
 def test_a_tiny_sum_of_other_terms_is_not_lost():
