@@ -6,8 +6,7 @@
  * the output's index, so a whole plane is one long loop with a stride of 1. That loop also runs
  * over the gap between the rows of the output, and those results are dropped. */
 
-#define STRIP 32       /* Outputs that are computed at once, in registers. */
-#define SHORT_CHAIN 64 /* Terms in a partial sum. Partial sums keep a long filter accurate. */
+#define STRIP 32 /* Outputs that are computed at once, in four sets of Lanes. */
 
 typedef struct {
     float *x, *weight, *y; /* (N, C, H, W), (out, C / groups, h, w) and (N, out, down, across). */
@@ -25,43 +24,40 @@ typedef struct {
     double *sums;
 } Direct;
 
+INLINE void
+add_scaled(Lanes *sums, const float *x, float factor)
+{
+#ifdef __GNUC__
+    *sums += *(const Lanes *)x * factor;
+#else
+    for (int lane = 0; lane < 8; lane++)
+        (*sums)[lane] += x[lane] * factor;
+#endif
+}
+
 /* target[i] is the sum of weights[k] * source[i + offsets[k]]. It writes whole strips. */
 INLINE void
 weighted_sum(float *restrict target, npy_intp size, const float *restrict source,
              const npy_intp *offsets, const float *weights, npy_intp terms)
 {
     for (npy_intp i = 0; i < size; i += STRIP) {
-        for (npy_intp first = 0; first == 0 || first < terms; first += SHORT_CHAIN) {
-            float sums[STRIP] = {0};
-            for (npy_intp k = first; k < Py_MIN(first + SHORT_CHAIN, terms); k++)
-                for (int lane = 0; lane < STRIP; lane++)
-                    sums[lane] += weights[k] * source[i + offsets[k] + lane];
-            if (first == 0)
-                for (int lane = 0; lane < STRIP; lane++)
-                    target[i + lane] = sums[lane];
-            else
-                for (int lane = 0; lane < STRIP; lane++)
-                    target[i + lane] += sums[lane];
+        Lanes *totals = (Lanes *)(target + i);
+        memset(totals, 0, STRIP * sizeof(float));
+        for (npy_intp start = 0; start < terms; start += CHAIN) {
+            Lanes first = {0}, second = {0}, third = {0}, fourth = {0};
+            for (npy_intp k = start, end = Py_MIN(start + CHAIN, terms); k < end; k++) {
+                const float *strip = source + i + offsets[k];
+                add_scaled(&first, strip, weights[k]);
+                add_scaled(&second, strip + 8, weights[k]);
+                add_scaled(&third, strip + 16, weights[k]);
+                add_scaled(&fourth, strip + 24, weights[k]);
+            }
+            ADD_LANES(totals[0], first);
+            ADD_LANES(totals[1], second);
+            ADD_LANES(totals[2], third);
+            ADD_LANES(totals[3], fourth);
         }
     }
-}
-
-/* It reads whole strips. */
-INLINE double
-dot_of_strips(const float *a, const float *b, npy_intp size)
-{
-    double total = 0;
-    for (npy_intp first = 0; first < size; first += SHORT_CHAIN * STRIP) {
-        float sums[STRIP] = {0};
-        for (npy_intp i = first; i < Py_MIN(first + SHORT_CHAIN * STRIP, size); i += STRIP)
-            for (int lane = 0; lane < STRIP; lane++)
-                sums[lane] += a[i + lane] * b[i + lane];
-        float few[STRIP / 4];
-        for (int lane = 0; lane < STRIP / 4; lane++)
-            few[lane] = (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]);
-        total += ((few[0] + few[4]) + (few[2] + few[6])) + ((few[1] + few[5]) + (few[3] + few[7]));
-    }
-    return total;
 }
 
 /* Copy the inputs of a group to their phases, or add the phases to the inputs. Groups are counted
@@ -128,6 +124,7 @@ KERNEL(direct_input, (const Direct *d), (d))
 KERNEL(direct_weight, (const Direct *d), (d))
 {
     npy_intp terms = d->inputs * d->taps, size = d->outputs * terms;
+    npy_intp count = (d->used + 7) / 8 * 8; /* Whole vectors are quicker, and zeros follow y. */
     for (npy_intp group = 0; group < d->groups; group++) {
         memset(d->sums, 0, size * sizeof(double));
         for (npy_intp n = 0; n < d->batch; n++) {
@@ -135,8 +132,8 @@ KERNEL(direct_weight, (const Direct *d), (d))
             move_outputs(d, n * d->groups + group, 0);
             for (npy_intp o = 0; o < d->outputs; o++)
                 for (npy_intp k = 0; k < terms; k++)
-                    d->sums[o * terms + k] += dot_of_strips(d->pitched + (1 + o) * d->plane,
-                                                            d->phased + d->offsets[k], d->used);
+                    d->sums[o * terms + k] += sum_of_products(
+                        d->pitched + (1 + o) * d->plane, d->phased + d->offsets[k], NULL, count);
         }
         for (npy_intp k = 0; k < size; k++)
             d->weight[group * size + k] = (float)d->sums[k];
