@@ -179,6 +179,10 @@ sum_or_mean(PyObject *args, int is_mean)
         .inner = size_of_axes(x, axes.end, PyArray_NDIM(x)),
         .out = PyArray_DATA(out),
     };
+    if (job.length == 1) { /* Each sum has one term, and one wide row is quicker than many. */
+        job.inner *= job.outer;
+        job.outer = 1;
+    }
     PyThreadState *thread = release_gil(PyArray_SIZE(x));
     (job.inner == 1 ? sum_rows : sum_columns)(&job);
     restore_gil(thread);

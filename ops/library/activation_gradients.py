@@ -17,7 +17,7 @@ from ops.infer import infer_along_axis
 from ops.library import _erf
 from ops.library._compiled import compiled_as
 from ops.library._grad import Gradients, Namespace, Tensor, check_is_gradient_of, grad_of_formula
-from ops.library._rules import EXACT, IN_FLOAT32, ON_REALS
+from ops.library._rules import EXACT, IN_FLOAT32, ON_REALS, UNSIGNED
 from ops.library._summation import accurate_sum
 from ops.library.activations import (
     gelu_gradient,
@@ -28,12 +28,13 @@ from ops.library.activations import (
     silu_gradient,
     softmax_gradient,
 )
+from ops.library.arithmetic import clip
 from ops.registry import Rules, builtin
 from ops.spec import TensorSpec
 from ops.whole_axes import along_axis
 
 _ON_ARRAYS = SimpleNamespace(
-    clip=np.clip,
+    clip=clip.kernel,
     erf=_erf.erf,
     exp=np.exp,
     gelu=_erf.times_normal_cdf,
@@ -61,7 +62,8 @@ def _grad_relu_backward(xp: Namespace, g: Tensor, y: Tensor) -> Tensor:
 @compiled_as("relu_backward")
 def relu_backward(grad: In, y: In, /) -> Array:
     """The gradient of x in y = relu(x)."""
-    return np.where(y <= 0, grad.dtype.type(0), grad)
+    bits = grad.view(UNSIGNED[grad.itemsize])  # np.where is slow on an irregular mask.
+    return np.multiply(bits, ~(y <= 0), out=...).view(grad.dtype)
 
 
 def _grad_sigmoid_backward(xp: Namespace, g: Tensor, grad: Tensor, y: Tensor) -> Gradients:

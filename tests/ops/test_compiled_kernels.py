@@ -182,6 +182,11 @@ def test_sums_and_means(axis, dtype):
         assert_same_bits(function(x, axis=axis, keepdims=True).numpy(), found.astype(x.dtype))
 
 
+def test_a_sum_of_one_term_is_that_term():
+    x = inputs(45)[1]
+    assert_same_bits(pn.mean(x[..., None], axis=-1).numpy(), x)
+
+
 @needs_compiled
 def test_sums_have_the_same_bits_without_avx2(without_avx2):
     x = inputs(1100)[1]
