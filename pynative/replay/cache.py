@@ -17,7 +17,8 @@ from pynative.run_info import FrontendOpRunInfo
 # The compiled replay reads these two.
 PLANS_PER_OP = 512
 CALLS_BEFORE_SPECIALIZING = 16
-"""An executable for known sizes is a little faster, but costs as much to make as 16 small calls."""
+"""An executable for known sizes is faster, and repays the cost of making it after so many calls."""
+_CALL_IN_PYTHON = 8  # It counts as this many calls, since Python finds a plan far more slowly.
 
 Key = tuple[object, ...]
 
@@ -78,7 +79,7 @@ class PlanCache:
 
     def _is_frequent(self, key_hash: int) -> bool:
         """Count a call, and say whether its sizes have earned an executable of their own."""
-        count = self.calls.pop(key_hash, 0) + 1
+        count = self.calls.pop(key_hash, 0) + _CALL_IN_PYTHON
         if count >= CALLS_BEFORE_SPECIALIZING:
             return True
         if len(self.calls) >= PLANS_PER_OP:

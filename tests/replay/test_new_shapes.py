@@ -12,7 +12,7 @@ from samples import split_sample
 import pynative as pn
 from ops import broadcast, get_op_def
 from ops.blocks import BLOCK
-from pynative.replay import cache, forget_plans
+from pynative.replay import forget_plans
 from pynative.tree import tree_leaves, tree_map
 
 SKIP_INFERENCE = [name for name in ALL_SAMPLES if get_op_def(name).tags.checks_sizes]
@@ -117,7 +117,7 @@ def test_a_third_of_the_calls_are_errors_and_all_match_the_pipeline():
 @pytest.mark.parametrize("name", ALL_SAMPLES)
 @pytest.mark.slow
 def test_a_replay_on_new_sizes_equals_the_pipeline(name):
-    compare_on_new_sizes(name, 8 if name in SKIP_INFERENCE else 1)
+    compare_on_new_sizes(name, 6 if name in SKIP_INFERENCE else 1)
 
 
 def test_a_product_on_new_sizes_rounds_as_its_first_call_would():
@@ -189,7 +189,7 @@ def test_a_large_input_gets_a_kernel_for_its_sizes(dtype, call, rows):
 
 
 def test_a_frequent_shape_gets_an_executable_of_its_own():
-    call, x, count = warmed(pn.exp), ones((5, 2)), cache.CALLS_BEFORE_SPECIALIZING
+    call, x, count = warmed(pn.exp), ones((5, 2)), 16 if pn.accelerated else 2
     ran = [runs_inference(call, x) for _ in range(3 * count)]
     assert np.flatnonzero(ran).tolist() == [count - 1]
 

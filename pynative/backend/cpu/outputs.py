@@ -43,8 +43,8 @@ def _views_plain_tensor(plan: Plan) -> bool:
 def wrap_plain_output(executable: Executable, result: Any, values: Values) -> Any:
     """The usual cases of ``wrap_outputs``. It passes the other cases on."""
     spec = executable.out_spec
-    if executable.out_dtype is not None:
-        array = np.asarray(result)  # NumPy gives a 0-d result as a scalar.
+    if executable.out_dtype is not None:  # NumPy gives a 0-d result as a scalar.
+        array = result if type(result) is np.ndarray else np.asarray(result)
     elif type(result) is np.ndarray and result.flags.writeable:
         array = imported(result)  # A user's kernel may keep the array, and write it later.
     else:
@@ -56,7 +56,10 @@ def wrap_plain_output(executable: Executable, result: Any, values: Values) -> An
         return wrap_outputs(executable, result, values)
     if not executable.is_view:
         return wrap(array, spec)
-    return values[0] if array is values[0]._data else _wrap_view(array, spec, values[0])
+    viewed = values[0]
+    if array is viewed._data:
+        return viewed
+    return wrap(array, spec) if viewed._storage is None else _wrap_view(array, spec, viewed)
 
 
 def has_plain_outputs(plan: Plan) -> bool:
