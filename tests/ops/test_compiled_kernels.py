@@ -228,4 +228,5 @@ def test_the_c_leaves_what_does_not_fit_to_the_reference():
 @needs_compiled
 def test_a_build_of_other_sources_is_stale():
     assert not extensions._is_stale(compiled)
-    assert extensions._is_stale(SimpleNamespace(checksum=compiled.checksum + 1))
+    for other in ({"checksum": compiled.checksum + 1}, {}):
+        assert extensions._is_stale(SimpleNamespace(__file__=compiled.__file__, **other))

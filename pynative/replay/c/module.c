@@ -202,7 +202,8 @@ PyInit__compiled(void)
     if (!(run_call_function = PyCFunction_New(&run_call_definition, NULL)))
         return NULL;
     PyObject *module = PyModule_Create(&module_definition);
-    if (module && PyModule_AddType(module, &Replay_type) < 0)
+    if (module && (PyModule_AddType(module, &Replay_type) < 0 ||
+                   PyModule_AddIntConstant(module, "checksum", SOURCE_CHECKSUM) < 0))
         Py_CLEAR(module);
     return module;
 }
