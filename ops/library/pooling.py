@@ -138,7 +138,10 @@ def _max_unpooling(gradient: Any, x: Any, windows: Windows) -> Kernel:
 
 
 def _grad_max_pool2d_backward(xp: Namespace, g: Tensor, x: Tensor, windows: Windows) -> Tensor:
-    chosen = xp.argmax(xp.run_op("unfold_windows", x, windows, -math.inf), axis=-3, keepdims=True)
+    values = xp.run_op("unfold_windows", x, windows, -math.inf)
+    is_inside = xp.run_op("unfold_windows", xp.ones_like(x), windows)
+    ties_with_padding = xp.all(values == -math.inf, axis=-3, keepdims=True)
+    chosen = xp.argmax(xp.where(ties_with_padding, is_inside, values), axis=-3, keepdims=True)
     return xp.take_along_axis(xp.run_op("unfold_windows", g, windows), chosen, axis=-3)[
         ..., 0, :, :
     ]

@@ -272,3 +272,13 @@ def test_the_c_functions_check_their_arguments():
     ]:
         with pytest.raises(ValueError, match=r"wrong|fit|range|shapes|batches|negative"):
             function(*arguments)
+
+
+def test_the_second_derivative_of_max_pooling_never_chooses_padding():
+    x = pn.asarray([[[-np.inf, -np.inf], [-np.inf, 1.0]]])
+    _, pullback = pn.vjp(lambda x: pn.max_pool2d(x, 2, stride=2, padding=1), x)
+    weights = pn.asarray([[[1.0, 2.0], [3.0, 4.0]]])
+    # Each window holds one element of x, so the pullback is the identity.
+    assert pullback(weights)[0].tolist() == weights.tolist()
+    second = pn.grad(lambda g: pn.sum(pullback(g)[0] * weights))(pn.ones((1, 2, 2)))
+    assert second.tolist() == weights.tolist()
