@@ -40,10 +40,9 @@ class Recording(Sequence[RecordedCall]):
     @overload
     def __getitem__(self, index: slice) -> "Recording": ...
     def __getitem__(self, index: int | slice) -> Any:
-        positions = range(len(self._calls))[index]
-        if isinstance(positions, range):
-            return self._part(map(self._built, positions))
-        return self._built(positions)
+        if isinstance(index, slice):
+            return self._part(map(self._built, range(len(self._calls))[index]))
+        return self._built(index)
 
     def __len__(self) -> int:
         return len(self._calls)

@@ -90,3 +90,15 @@ def test_two_open_recordings_both_know_a_repeated_call():
         for _ in range(4):
             x = pn.ones(2) + 1
     assert outer.why(x).step.call.serial == inner.why(x).step.call.serial
+
+
+def test_a_recording_is_indexed_like_a_list():
+    x = pn.ones(2)
+    with pn.record() as calls:
+        for _ in range(3):
+            pn.negative(x)
+    assert calls[-1] is calls[2] is calls[1:][1]
+    with pytest.raises(IndexError, match="list index"):
+        calls[3]
+    with pytest.raises(TypeError, match="list indices"):
+        calls["negative"]
