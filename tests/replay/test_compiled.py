@@ -289,3 +289,13 @@ def test_a_damaged_plan_of_several_outputs_never_crashes():
     executable = entry.dispatcher.find(entry.dispatcher.bind(args, {}))
     damage_each_slot(executable, ["out_parts", "out_container"], lambda: entry.callable(*args))
     assert entry.callable(*args).indices.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("number", [1e-8, 7e-5, 1e-30, 1e-42, 1e-320])
+def test_a_tiny_constant_replays_with_no_warning(dtype, number):
+    x = pn.zeros(2, dtype=dtype)
+    with np.errstate(all="ignore"):
+        expected = float(dtype(number))
+    with np.errstate(all="raise"):
+        assert [pn.maximum(x, number).tolist() for _ in range(3)] == [[expected] * 2] * 3

@@ -76,10 +76,11 @@ def number_converter(
             kept[value] = array
         return array
 
-    largest = FLOATS[real_part(dtype)].max if dtype.category >= Kind.FLOAT else 0.0
+    limits = FLOATS[real_part(dtype)] if dtype.category >= Kind.FLOAT else None
+    smallest, largest = (limits.smallest_normal, limits.max) if limits else (0.0, 0.0)
 
     def convert_float(value: Any) -> Any:
-        if type(value) is float and 1e-4 < abs(value) < largest:  # No warning, no signed zero.
+        if type(value) is float and smallest < abs(value) < largest:  # No warning, no signed zero.
             return convert_in_range(value)
         return ignore_fp_errors().run(np.array, float(value), numpy_dtype)
 
