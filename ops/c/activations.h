@@ -201,6 +201,9 @@ run_elements(ElementLoop *loop, PyObject *given_g, PyObject *given_x)
     PyArrayObject *x = (PyArrayObject *)given_x, *g = NULL;
     if (format_of(given_x) != FLOAT32 || format_of(given_g) != FLOAT32)
         Py_RETURN_NONE;
+    int rank = Py_MAX(PyArray_NDIM(x), PyArray_NDIM((PyArrayObject *)given_g));
+    if (rank > 32 && !PyArray_SAMESHAPE((PyArrayObject *)given_g, x))
+        Py_RETURN_NONE; /* NumPy's iterator for broadcasting takes no more axes. */
     PyArrayObject *out = new_elementwise((PyArrayObject *)given_g, x);
     if (!out)
         return NULL;

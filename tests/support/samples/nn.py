@@ -94,7 +94,7 @@ SAMPLES = {
     "log_softmax_backward": [(floats(2, 3), floats(2, 3) - 3, -1), (floats(2, 3), floats(2, 3), 0)],
     "norm_backward": [
         (floats(2, 3), floats(2, 3), floats(3), 0.1, True),
-        (floats(2, 3), floats(2, 3), None, 1e-5, False),
+        (4 - floats(2, 3), floats(2, 3), None, 1e-5, False),
     ],
     "nll_loss": [
         (floats(2, 3), CLASSES),
