@@ -306,6 +306,7 @@ for path in ("a", "both", "index.json"):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="AddressSanitizer keeps freed memory")
 def test_a_checkpoint_that_does_not_fit_is_a_memory_error(tmp_path):
     result = run_python("-c", CAPPED, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
