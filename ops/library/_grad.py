@@ -69,11 +69,13 @@ def fused(
     return xp.run_op(name, g, *saved) if g.device is CPU else formula(xp, g, *saved)
 
 
-def check_is_gradient_of(grad: TensorSpec, x: TensorSpec) -> None:
-    """Refuse a gradient whose shape is not that of x."""
+def check_is_gradient_of(
+    grad: TensorSpec, x: TensorSpec, name: str = "grad", what: str = "the sizes of grad and x"
+) -> None:
+    """Refuse a gradient whose shape is not that of x. ``name`` and ``what`` word the error."""
     if x.shape is not None:
-        for sizes in zip(shape_of_rank("grad", grad, len(x.shape)), x.shape, strict=True):
-            same_size("the sizes of grad and x", *sizes)
+        for sizes in zip(shape_of_rank(name, grad, len(x.shape)), x.shape, strict=True):
+            same_size(what, *sizes)
 
 
 def grad_of_formula(

@@ -16,11 +16,10 @@ from ops.infer import (
     check_fits,
     check_min_rank,
     same_size,
-    shape_of_rank,
     with_size,
 )
 from ops.library._attention_kernel import attend, attend_backward
-from ops.library._grad import Gradients, Namespace, Needed, Tensor
+from ops.library._grad import Gradients, Namespace, Needed, Tensor, check_is_gradient_of
 from ops.library.linalg import batched_spec, matrix_dims
 from ops.registry import builtin
 from ops.spec import TensorSpec, spec_of
@@ -182,11 +181,8 @@ def _infer_attention_backward(
             "output_mask must choose one or more of the inputs that are given."
         )
     out = _infer_attention(query, key, value, attn_mask, enable_gqa)
-    if out.shape is not None:
-        for sizes in zip(
-            shape_of_rank("gradient", gradient, len(out.shape)), out.shape, strict=True
-        ):
-            same_size("the sizes of gradient and of the attention's result", *sizes)
+    what = "the sizes of gradient and of the attention's result"
+    check_is_gradient_of(gradient, out, "gradient", what)
     batch = None if out.shape is None else out.shape[:-2]
     specs = [batched_spec(batch, out.dtype, *matrix_dims(x)[1:]) for x in (query, key, value)]
     specs.append(spec_of(None if attn_mask is None else attn_mask.shape, out.dtype))

@@ -7,8 +7,8 @@ from ops.args import In
 from ops.casting import Array
 from ops.dtype import REAL, Float
 from ops.errors import DispatchValueError, shown
-from ops.infer import checked_shape, same_size, shape_of_rank
-from ops.library._grad import Namespace, Spec, Tensor
+from ops.infer import checked_shape, shape_of_rank
+from ops.library._grad import Namespace, Spec, Tensor, check_is_gradient_of
 from ops.library._pooling_kernels import WindowPooling
 from ops.library._rules import ON_REALS
 from ops.library.windows import (
@@ -119,10 +119,8 @@ def max_pool2d(
 
 def _check_gradient(gradient: TensorSpec, pooled: TensorSpec) -> None:
     """Refuse a gradient that does not have the shape of the pooling's result."""
-    if gradient.shape is not None and pooled.shape is not None:
-        shape = shape_of_rank("gradient", gradient, len(pooled.shape))
-        for sizes in zip(shape, pooled.shape, strict=True):
-            same_size("the sizes of gradient, and those that the windows give,", *sizes)
+    what = "the sizes of gradient, and those that the windows give,"
+    check_is_gradient_of(gradient, pooled, "gradient", what)
 
 
 def _infer_max_pool2d_backward(gradient: TensorSpec, x: TensorSpec, windows: Windows) -> TensorSpec:

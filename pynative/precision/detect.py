@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from ops.blocks import block_keys
 from ops.casting import Array, cast
 from ops.dtype import FLOATS, NARROW, Number
 from ops.tags import Role
@@ -14,9 +15,9 @@ from pynative.precision.describing import finding_at, finding_in, index_at, wors
 from pynative.precision.faults import Fault
 from pynative.precision.findings import Finding, Kind, Origin
 from pynative.precision.measures import (
+    CHUNK,
     all_finite,
     are_whole,
-    chunks_of,
     finite_difference,
     finite_part,
     is_exact,
@@ -255,7 +256,7 @@ def _scan_for_cast(values: Array, dtype: Number) -> tuple[Extent, dict[Kind, Arr
     limit, tiny = FLOATS[dtype].overflows, FLOATS[dtype].smallest / 2
     flat, extents = values.ravel(), []
     masks: dict[Kind, Array] = defaultdict(lambda: np.zeros(flat.size, bool))
-    for part in chunks_of(flat):
+    for part in block_keys(flat.shape, CHUNK):
         if extent := magnitudes(chunk := flat[part]):
             extents.append(extent)
             if extent[1] >= limit:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ops.blocks import block_keys
 from ops.casting import Array, upcast
 from ops.device import CPU
 from pynative.tensor import Tensor
 
-_CHUNK = 2**16  # This many elements stay in the processor's cache.
+CHUNK = 2**16  # This many elements stay in the processor's cache.
 
 
 def values_of(tensor: Tensor) -> Array:
@@ -84,11 +85,6 @@ def finite_part(x: Array) -> Array:
     return x if all_finite(x) else np.where(np.isfinite(x), x, 0)
 
 
-def chunks_of(flat: Array) -> list[slice]:
-    """Cut a vector into parts that stay in the processor's cache."""
-    return [slice(start, start + _CHUNK) for start in range(0, flat.size, _CHUNK)]
-
-
 def joint_extent(extents: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
     """Combine the ``magnitudes`` of an array's parts."""
     found = list(filter(None, extents))
@@ -98,8 +94,8 @@ def joint_extent(extents: Sequence[tuple[float, float] | None]) -> tuple[float, 
 def magnitudes(x: Array) -> tuple[float, float] | None:
     """Return the smallest nonzero magnitude and the largest finite magnitude, if there are any."""
     flat = x.ravel("K")
-    if flat.size > _CHUNK:
-        return joint_extent([magnitudes(flat[part]) for part in chunks_of(flat)])
+    if flat.size > CHUNK:
+        return joint_extent([magnitudes(flat[part]) for part in block_keys(flat.shape, CHUNK)])
     sizes = np.abs(flat)
     least, most = (float(sizes.min()), float(sizes.max())) if sizes.size else (0.0, 0.0)
     if math.isfinite(most) and sizes.dtype.kind == "f":
