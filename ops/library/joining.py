@@ -1,5 +1,6 @@
 """These ops join several tensors into one, or split one tensor into several."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -132,18 +133,36 @@ def _infer_split(x: TensorSpec, output_num: int | tuple[int, ...], axis: int) ->
     return [spec_of(shape, x.dtype)] * output_num
 
 
-@builtin(VIEW, infer=_infer_split, grad={"x": lambda xp, g, axis: xp.concat(g, axis=axis)})
-def split(x: In, /, output_num: int | tuple[int, ...], *, axis: int = 0) -> tuple[Array, ...]:
-    """A tuple of views along an axis: output_num equal ones, or one for each of a list of sizes."""
+def _split_keys(shape: Any, output_num: int | tuple[int, ...], axis: int) -> list[Any]:
+    """The index of each part of a split."""
     sizes = output_num
     if isinstance(sizes, int):
-        sizes = (x.shape[axis] // sizes,) * sizes
-    before = (slice(None),) * (axis % x.ndim)
-    parts, start = [], 0
+        sizes = (shape[axis] // sizes,) * sizes
+    before = (slice(None),) * (axis % len(shape))
+    keys, start = [], 0
     for size in sizes:
-        parts.append(x[(*before, slice(start, start + size))])
+        keys.append((*before, slice(start, start + size)))
         start += size
-    return tuple(parts)
+    return keys
+
+
+def _variant_split(x: TensorSpec, output_num: int | tuple[int, ...], axis: int) -> Any:
+    keys = _split_keys(x.shape, output_num, axis)
+    if len(keys) == 1:  # For one key, itemgetter gives no tuple.
+        return None
+    take_parts = operator.itemgetter(*keys)
+    return lambda x, output_num: take_parts(x)
+
+
+@builtin(
+    VIEW,
+    infer=_infer_split,
+    variant=_variant_split,
+    grad={"x": lambda xp, g, axis: xp.concat(g, axis=axis)},
+)
+def split(x: In, /, output_num: int | tuple[int, ...], *, axis: int = 0) -> tuple[Array, ...]:
+    """A tuple of views along an axis: output_num equal ones, or one for each of a list of sizes."""
+    return tuple([x[key] for key in _split_keys(x.shape, output_num, axis)])
 
 
 def _infer_unstack(x: TensorSpec, axis: int) -> list[TensorSpec] | None:

@@ -2,57 +2,84 @@
 
 #define SMALL 8192 /* Elements. Above this, NumPy's own set-up costs little and frees the GIL. */
 
-#define EXPANDED_BYTES 4096 /* An operand that broadcasts is expanded into a buffer of this size, */
-#define EXPANDED_ROWS 256   /* by this many copies at most. NumPy expands small operands too. */
+/* An operand that broadcasts is expanded into a buffer. NumPy expands small operands too. */
+#define EXPANDED_BYTES 4096
+#define EXPANDED_ELEMENTS 1024
 
-/* The size of an array along an axis of `like`, whose rank may be greater. */
+typedef struct {
+    int rank;
+    npy_intp sizes[NPY_MAXDIMS], elements;
+} Shape;
+
+/* The size of an array along an axis of a shape whose rank may be greater. */
 static npy_intp
-size_along(PyArrayObject *array, PyArrayObject *like, int axis)
+size_along(PyArrayObject *array, Shape *shape, int axis)
 {
-    axis -= PyArray_NDIM(like) - PyArray_NDIM(array);
+    axis -= shape->rank - PyArray_NDIM(array);
     return axis < 0 ? 1 : PyArray_DIM(array, axis);
 }
 
-/* Whether an array broadcasts to the shape of `like`, and any copy that this takes is small. */
+/* Find the shape that two arrays broadcast to. False if there is none, or it is empty or large. */
 static int
-broadcasts_cheaply(PyArrayObject *array, PyArrayObject *like)
+broadcast_shape(PyArrayObject *first, PyArrayObject *last, Shape *shape)
 {
-    int rank = PyArray_NDIM(like);
-    if (PyArray_NDIM(array) > rank)
-        return 0;
-    for (int axis = 0; axis < rank; axis++) {
-        npy_intp own = size_along(array, like, axis);
-        if (own != 1 && own != PyArray_DIM(like, axis))
+    shape->rank = Py_MAX(PyArray_NDIM(first), PyArray_NDIM(last));
+    shape->elements = 1;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        npy_intp a = size_along(first, shape, axis), b = size_along(last, shape, axis);
+        npy_intp size = shape->sizes[axis] = a == 1 ? b : a;
+        if ((b != 1 && b != size) || size == 0 || size > SMALL || (shape->elements *= size) > SMALL)
             return 0;
     }
-    npy_intp size = PyArray_SIZE(like), own_size = PyArray_SIZE(array);
-    return own_size == 1 || own_size == size ||
-           (size * PyArray_ITEMSIZE(array) <= EXPANDED_BYTES &&
-            size <= EXPANDED_ROWS * size_along(array, like, rank - 1));
+    return 1;
 }
 
-/* Write an array into a buffer, broadcast to the shape of `like`. */
+/* Whether broadcasting an array to a shape takes no copy, or a small one. */
+static int
+broadcasts_cheaply(PyArrayObject *array, Shape *shape)
+{
+    npy_intp size = shape->elements, own_size = PyArray_SIZE(array);
+    return own_size == 1 || own_size == size ||
+           (size <= EXPANDED_ELEMENTS && size * PyArray_ITEMSIZE(array) <= EXPANDED_BYTES);
+}
+
+/* Repeat each block, from the last, so that none is overwritten before it is read. */
+static inline void
+repeat_blocks(char *buffer, npy_intp blocks, npy_intp bytes, npy_intp times)
+{
+    for (npy_intp from = blocks - 1; from >= 0; from--)
+        for (npy_intp to = from * times; to < (from + 1) * times; to++)
+            memmove(buffer + to * bytes, buffer + from * bytes, bytes);
+}
+
+/* Write an array into a buffer, broadcast to a shape. */
 static void
-expand(PyArrayObject *array, PyArrayObject *like, char *buffer)
+expand(PyArrayObject *array, Shape *shape, char *buffer)
 {
     npy_intp blocks = PyArray_SIZE(array), bytes = PyArray_ITEMSIZE(array);
     memcpy(buffer, PyArray_BYTES(array), blocks * bytes);
-    for (int axis = PyArray_NDIM(like) - 1; axis >= 0; axis--) {
-        npy_intp size = PyArray_DIM(like, axis);
-        if (size_along(array, like, axis) == size)
+    for (int axis = shape->rank - 1; axis >= 0; axis--) {
+        npy_intp size = shape->sizes[axis];
+        if (size_along(array, shape, axis) == size)
             blocks /= size;
-        else /* Repeat each block, from the last, so that none is overwritten before it is read. */
-            for (npy_intp from = blocks - 1; from >= 0; from--)
-                for (npy_intp to = from * size; to < (from + 1) * size; to++)
-                    memmove(buffer + to * bytes, buffer + from * bytes, bytes);
+        else if (bytes == 4) /* With a constant size, the compiler calls no function. */
+            repeat_blocks(buffer, blocks, 4, size);
+        else if (bytes == 8)
+            repeat_blocks(buffer, blocks, 8, size);
+        else if (bytes == 2)
+            repeat_blocks(buffer, blocks, 2, size);
+        else if (bytes == 1)
+            repeat_blocks(buffer, blocks, 1, size);
+        else
+            repeat_blocks(buffer, blocks, bytes, size);
         bytes *= size;
     }
 }
 
 /* The position of a ufunc's inner loop for just these arrays, if one call of it will do. Else -1.
- * That takes small, contiguous arrays of numbers, one of which, `*like`, has the result's shape. */
+ * That takes small, contiguous arrays of numbers. `shape` gets the result's shape. */
 static int
-find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
+find_inner_loop(PyUFuncObject *ufunc, Values *arguments, Shape *shape)
 {
     int count = ufunc->nin;
     if (ufunc->core_enabled || ufunc->nout != 1 || count < 1 || count > 2)
@@ -68,14 +95,10 @@ find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
     }
     PyArrayObject *first = (PyArrayObject *)arguments->items[0];
     PyArrayObject *last = (PyArrayObject *)arguments->items[count - 1];
-    if (PyArray_SAMESHAPE(first, last) || broadcasts_cheaply(last, first))
-        *like = first;
-    else if (broadcasts_cheaply(first, last))
-        *like = last;
-    else
+    if (!broadcast_shape(first, last, shape) || !broadcasts_cheaply(first, shape) ||
+        !broadcasts_cheaply(last, shape))
         return -1;
-    npy_intp size = PyArray_SIZE(*like);
-    if (size == 0 || size > SMALL || (size == 1 && PyArray_NDIM(*like) != 0))
+    if (shape->elements == 1 && shape->rank != 0)
         return -1; /* For one element NumPy chooses other strides, and loops go by strides. */
     for (int k = 0; k < ufunc->ntypes; k++) {
         const char *listed = ufunc->types + k * (count + 1);
@@ -87,20 +110,20 @@ find_inner_loop(PyUFuncObject *ufunc, Values *arguments, PyArrayObject **like)
 
 /* Fill `result` and return it. This takes the reference to `result`, which may be NULL. */
 static PyObject *
-call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, PyObject *result)
+call_inner_loop(PyUFuncObject *ufunc, int loop, Values *arguments, Shape *shape, PyObject *result)
 {
     if (!result)
         return NULL;
-    npy_longdouble buffer[EXPANDED_BYTES / sizeof(npy_longdouble)]; /* Aligned for any number. */
+    npy_longdouble buffers[2][EXPANDED_BYTES / sizeof(npy_longdouble)]; /* Aligned for any dtype. */
     char *data[3];
-    npy_intp strides[3], size = PyArray_SIZE((PyArrayObject *)result);
+    npy_intp strides[3], size = shape->elements;
     for (int i = 0, count = ufunc->nin; i <= count; i++) {
         PyArrayObject *array = (PyArrayObject *)(i < count ? arguments->items[i] : result);
         npy_intp own_size = PyArray_SIZE(array);
         data[i] = PyArray_BYTES(array);
         strides[i] = i < count && own_size == 1 ? 0 : PyArray_ITEMSIZE(array);
-        if (own_size != 1 && own_size != size)
-            expand(array, (PyArrayObject *)result, data[i] = (char *)buffer);
+        if (i < count && own_size != 1 && own_size != size)
+            expand(array, shape, data[i] = (char *)buffers[i]);
     }
     ufunc->functions[loop](data, &size, strides, ufunc->data ? ufunc->data[loop] : NULL);
     if (PyErr_Occurred())
@@ -131,17 +154,20 @@ try_inner_loop(PyObject *kernel, Values *arguments)
 {
     PyObject *in_place = in_place_ufunc(kernel);
     PyUFuncObject *ufunc = (PyUFuncObject *)(in_place ? in_place : kernel);
-    PyArrayObject *like;
-    int loop = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? find_inner_loop(ufunc, arguments, &like) : -1;
+    Shape shape;
+    int loop = Py_IS_TYPE(ufunc, &PyUFunc_Type) ? find_inner_loop(ufunc, arguments, &shape) : -1;
     if (loop < 0)
         return NULL;
     int type = ufunc->types[loop * ufunc->nargs + ufunc->nin];
-    PyObject *x1 = arguments->items[0], *x2 = arguments->items[ufunc->nin - 1], *result = NULL;
+    PyArrayObject *x1 = (PyArrayObject *)arguments->items[0];
+    PyArrayObject *x2 = (PyArrayObject *)arguments->items[ufunc->nin - 1];
+    PyObject *result = NULL;
     if (!in_place)
-        result = PyArray_SimpleNew(PyArray_NDIM(like), PyArray_DIMS(like), type);
-    else if (x1 == (PyObject *)like && can_overwrite(like, (PyArrayObject *)x2, type))
+        result = PyArray_SimpleNew(shape.rank, shape.sizes, type);
+    else if (PyArray_NDIM(x1) == shape.rank && PyArray_SIZE(x1) == shape.elements &&
+             can_overwrite(x1, x2, type))
         result = Py_NewRef(x1);
-    return call_inner_loop(ufunc, loop, arguments, result);
+    return call_inner_loop(ufunc, loop, arguments, &shape, result);
 }
 
 /* The last of `arguments` go by the names in `keywords`. */
