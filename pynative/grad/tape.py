@@ -41,6 +41,10 @@ _FLOATS = frozenset([*FLOATS, complex64, complex128])
 _LOSES_GRADIENT = (ReadKind.FLOAT, ReadKind.CONVERSION, ReadKind.NUMPY_FUNCTION, ReadKind.PICKLE)
 
 
+class ExportInRuleError(DispatchTypeError):
+    """A gradient rule that is being differentiated gave a tensor's values to other code."""
+
+
 class Tape(Scope[None], Interceptor):
     """Records one call of a function that is differentiated, in every thread."""
 
@@ -51,6 +55,8 @@ class Tape(Scope[None], Interceptor):
         self.tracker = Tracker()
         self._saved = SavedTensors(self.tracker.live_nodes)
         self._thread = get_ident()
+        self._enclosing_backward = current_context().forward_call
+        """Not None if the function is itself called by a gradient rule."""
         self._writers: list[int] = []
         """The thread of each write that has been differentiated."""
         self.escaped_weights: EscapedWeights | None = None
@@ -203,6 +209,8 @@ class Tape(Scope[None], Interceptor):
         tensor, kind, reader = call.values
         if kind in _LOSES_GRADIENT:
             self._check_is_constant(call, tensor, reader)
+        elif kind is ReadKind.EXPORT:
+            self._check_export_in_rule(call, tensor)
         if kind not in EXPORTS:
             return proceed(call)
         array = proceed(call)
@@ -212,6 +220,19 @@ class Tape(Scope[None], Interceptor):
         elif tensor._storage is None:  # The reader may write the array.
             self._saved.copy_before_write(storage_of(tensor._data), [])
         return array
+
+    def _check_export_in_rule(self, call: Call, tensor: Tensor) -> None:
+        """Whoever asks for a second derivative cannot know that a rule left our ops."""
+        forward_call = call.context.forward_call
+        if forward_call is None or forward_call == self._enclosing_backward:
+            return
+        if self.requires_grad(tensor, call) and (forward := forward_call()):
+            raise ExportInRuleError(
+                f"the gradient rule of {forward.op_name} calls numpy() or device_array() at "
+                f"{caller()}, so its second derivative would be lost.\n"
+                "Use ops, or make the backward kernel an op of its own. If the values are meant "
+                "as a constant, use pn.stop_gradient(x).numpy()."
+            )
 
     def _check_attribute(self, call: Call, name: str, value: Any) -> None:
         is_builtin = call.op.tags.prevalidated  # Its attributes hold no objects to search.

@@ -519,3 +519,25 @@ def test_a_weight_cannot_come_back_from_a_worker_through_a_buffer_or_as_the_resu
     for loss in (through_a_buffer, lambda: pn.Tensor(in_a_worker(lambda: np.sum(w)))):
         with refused(TypeError, "depends on a weight"):
             pn.grad(loss, None, w)()
+
+
+def square_with(rule):
+    def square(x: In) -> Array:
+        return x * x
+
+    return pn.op(square, infer=broadcast, grad={"x": rule}, replace=True)
+
+
+def test_a_second_derivative_through_numpy_is_an_error():
+    square, x = square_with(lambda g, x: g * pn.asarray(2 * x.numpy())), pn.asarray(3.0)
+    assert pn.grad(square)(x).item() == 6
+    with pytest.raises(TypeError, match=r"square calls numpy\(\).*second derivative"):
+        pn.grad(pn.grad(square))(x)
+
+
+def test_a_rule_may_export_constants_and_take_a_gradient_of_its_own():
+    x = pn.asarray(3.0)
+    masked = square_with(lambda g, x: 2 * g * x * pn.asarray(pn.stop_gradient(x).numpy() > 0))
+    assert pn.grad(pn.grad(masked))(x).item() == 2
+    nested = square_with(lambda g, x: g * pn.grad(lambda y: 2 * y * pn.asarray(y.numpy()))(x))
+    assert pn.grad(nested)(x).item() == 6

@@ -30,6 +30,7 @@ from pynative.debug.check.finite_differences import (
 from pynative.debug.check.memory import same_bits
 from pynative.debug.check.values import FLOAT32_RTOL
 from pynative.grad import grad, vjp
+from pynative.grad.tape import ExportInRuleError
 from pynative.tensor import Tensor, wrap
 
 REAL_FLOATS = [float64, float32, float16, bfloat16]
@@ -133,11 +134,14 @@ def second_order(case: Case, tolerance: Tolerance) -> Iterator[str]:
     f = _vector_function(case, gradients, [*(case.values[i] for i in positions), *weights])
     try:
         f.pullback_at(f.point())(np.ones(f.size))
-    except Exception:  # A second derivative that raises an error misleads nobody.
+    except ExportInRuleError as error:
+        yield str(error).replace("\n", " ").removesuffix(".")
+        return
+    except Exception:  # An op that has no rule for a second derivative misleads nobody.
         return
     if problem := compare_slopes(f, tolerance, is_thorough=False).problem:
         yield (
-            f"the second derivative {problem}. What a rule computes from numpy(), item() or "
+            f"the second derivative {problem}. What a rule computes from item() or "
             "stop_gradient is a constant. Use ops, or make the backward kernel an op of its own"
         )
 
