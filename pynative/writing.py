@@ -4,8 +4,9 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
 from ops.errors import DispatchTypeError, DispatchValueError, listed, shown
 
@@ -26,19 +27,34 @@ def suffix_rule(allowed: Sequence[str]) -> str:
     return f"{rule}, or have no suffix" if "" in allowed else rule
 
 
-def write_whole(path: str | os.PathLike[str], data: bytes | Iterable[bytes]) -> None:
-    """Write beside the file and rename, so that a failure leaves the old file as it was."""
-    chunks = [data] if isinstance(data, bytes) else data
+def check_can_write(path: str | os.PathLike[str]) -> None:
+    """Raise the error that a later write to this path would meet, as far as that is known now."""
     name, target = os.fspath(path), Path(os.path.realpath(path))
     if name.endswith(("/", os.sep)) or target.is_dir():
         raise IsADirectoryError(errno.EISDIR, "This is a folder. Name a file inside it", name)
-    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device is not replaced.
-        with Path(path).open("wb") as stream:
-            stream.writelines(chunks)
-        return
-    old = target.stat() if target.exists() else None
-    if old and not os.access(target, os.W_OK):  # A rename would ignore the file's protection.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "The folder of this file does not exist", name)
+    # A rename would ignore the protection of a file that exists.
+    if not os.access(target if target.exists() else target.parent, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name)
+
+
+def write_whole(path: str | os.PathLike[str], data: bytes | Iterable[bytes]) -> None:
+    """Write a file, so that a failure leaves the old file as it was."""
+    with replacing(path) as stream:
+        stream.writelines([data] if isinstance(data, bytes) else data)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Open a new file beside the path, and rename it to the path if the block succeeds."""
+    name, target = os.fspath(path), Path(os.path.realpath(path))
+    if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
+        with Path(path).open("wb") as stream:  # A pipe or a device is not replaced.
+            yield stream
+        return
+    check_can_write(path)
+    old = target.stat() if target.exists() else None
 
     scratch = target.with_name(f".{os.urandom(8).hex()}.part")
     # Whoever opens the scratch file while it is empty can read it later, so it starts private.
@@ -47,7 +63,7 @@ def write_whole(path: str | os.PathLike[str], data: bytes | Iterable[bytes]) -> 
         with open(scratch, "xb", opener=lambda file, flags: os.open(file, flags, mode)) as stream:
             if old and os.name == "posix":
                 _copy_permissions(old, stream.fileno())
-            stream.writelines(chunks)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         scratch.replace(target)

@@ -382,7 +382,7 @@ def test_importing_pynative_does_not_import_torch(tmp_path):
 
 
 def test_a_torch_that_lacks_a_private_name_gets_one_clear_error(tmp_path):
-    code = "import torch, pynative as pn; del torch._C._current_autograd_node; pn.torch"
+    code = "import torch, pynative as pn; del torch._C._current_autograd_node; pn.torch.wrap"
     errors = run_python("-c", code, cwd=tmp_path).stderr
     assert errors.count("Traceback") == 1
     assert "ImportError: pn.torch needs torch._C:_current_autograd_node, which torch 2." in errors

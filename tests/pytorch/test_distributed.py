@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from subprocesses import ENVIRONMENT, on_two_ranks
 from torch import nn
 
 import pynative as pn
 from pynative.torch.effects import has_effects
 
 JOBS = Path(__file__).parents[1] / "support" / "rank_jobs.py"
-ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="It names Linux's loopback device.")
 
 OVERFLOW, UNDERFLOW = "overflow", "underflow to zero"
@@ -56,18 +56,6 @@ VERDICTS = {
     "fsdp underflow": (UNDERFLOW, "ok"),
     "fsdp sums underflow": (UNDERFLOW, "ok"),
 }
-
-
-def on_two_ranks(command_for, folder):
-    """Run a command for each rank, and return what each printed."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    commands = [[sys.executable, *command_for(str(rank))] for rank in range(2)]
-    ranks = [subprocess.Popen(x, env=ENVIRONMENT, cwd=folder, **options) for x in commands]
-    try:
-        return [each.communicate(timeout=300)[0] for each in ranks]
-    finally:
-        for each in ranks:
-            each.kill()
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parents[1]
+ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def run_python(*args, cwd, path=(), typed=None):
@@ -24,3 +25,15 @@ def run_python(*args, cwd, path=(), typed=None):
         timeout=120,
         check=False,
     )
+
+
+def on_two_ranks(command_for, folder):
+    """Run a command for each rank, and return what each printed."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    commands = [[sys.executable, *command_for(str(rank))] for rank in range(2)]
+    ranks = [subprocess.Popen(x, env=ENVIRONMENT, cwd=folder, **options) for x in commands]
+    try:
+        return [each.communicate(timeout=300)[0] for each in ranks]
+    finally:
+        for each in ranks:
+            each.kill()
