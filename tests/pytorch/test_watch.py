@@ -87,11 +87,15 @@ def test_an_optimizer_that_spoils_the_weights(path, capsys):
     assert re.search(r"'\w+\.(weight|bias)' held inf or NaN", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(("value", "cause"), [(math.nan, "weights"), (math.inf, "forward")])
-def test_only_a_nan_makes_a_buffer_the_cause(path, value, cause):
+@pytest.mark.parametrize(
+    ("first", "later", "cause"),
+    [(0.0, math.nan, "weights"), (0.0, math.inf, "forward"), (math.nan, math.nan, "forward")],
+)
+def test_only_a_new_nan_makes_a_buffer_the_cause(path, first, later, cause):
     model = seeded()
-    model.register_buffer("extreme", torch.tensor(value))
+    model.register_buffer("extreme", torch.tensor(first))
     with pn.torch.watch(model, path):
+        model.extreme.fill_(later)
         model(torch.randn(2, 8), -1.0)
     assert saved(path) == (0, cause)
 
@@ -232,6 +236,27 @@ def test_a_scaler_may_skip_only_one_of_two_optimizers(path):
     assert not path.exists()
 
 
+def test_a_pass_that_trains_another_model_is_no_skipped_step(path):
+    critic, generator = seeded(), nn.Linear(8, 8)
+    with pn.torch.watch(critic, path):
+        train(critic, 2)
+        for _ in range(40):
+            mean_square(critic(generator(torch.randn(6, 8)), 0.0)).backward()
+            critic.zero_grad()
+        train(critic, 2, at(1, keep=0.0))
+    assert saved(path) == (3, "backward")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_optimizer_step_is_seen(path):
+    model = seeded()
+    optimizer = Several(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    with pn.torch.watch(model, path):
+        train(model, 4, at(3, keep=0.0), optimizer=optimizer)
+    assert saved(path) == (3, "backward")
+
+
 def test_weights_and_modules_that_join_the_run_later(path):
     model = seeded().requires_grad_(False)
     model.last = nn.LazyLinear(4)
@@ -266,11 +291,13 @@ def test_a_program_can_do_anything_with_several_outputs(path, capsys):
         result = model(torch.randn(6, 8))
         (logits, first), (state,) = result.rest["views"], result.rest["state"]
         loss = result.loss
+        logits.register_hook(torch.neg)
+        (inner,) = torch.autograd.grad(loss, logits, retain_graph=True)
         loss *= 3
         logits *= 5
         (loss + first.sum() + logits.mean() + state.sum()).backward()
         state.detach_()
-        return gradient_bits(model), bits(first)
+        return gradient_bits(model), bits(first), bits(inner)
 
     expected, model = run(seeded(ManyOutputs)), seeded(ManyOutputs)
     with pn.torch.watch(model, path):

@@ -76,9 +76,9 @@ def test_an_overflow_that_grows_slowly(path):
     policy = pn.tune_autocast(step)
     assert list(policy.keep_float32) == ["down"]
     with policy:
-        assert pn.audit(step).ok
+        assert pn.audit(step).ok and audited(Growing, path).ok
     pn.torch.apply(fresh, policy)
-    assert step().isfinite().all()
+    assert step().isfinite().all() and pn.audit(pn.torch.replay(fresh, path)).ok
 
 
 def test_one_bad_batch(path):
@@ -344,7 +344,43 @@ def test_a_step_that_stays_finite_says_so(path, capsys):
     with pn.torch.watch(model := Spiked(lambda self, x: x / 0), path):
         model(torch.ones(8))
     pn.torch.replay(Spiked(lambda self, x: x), path)
-    assert "The step stays finite here, so an audit may not" in capsys.readouterr().err
+    assert "The step stays finite here, so an audit cannot" in capsys.readouterr().err
+
+
+def test_a_fault_in_a_term_that_is_not_replayed_is_never_audited_as_ok(path):
+    with pn.torch.watch(model := seeded(Growing), path):
+        loss = lambda y: mean_square(y) + (0 * model.up.bias).sqrt().sum()  # noqa: E731
+        train(model, 1, dtype=torch.bfloat16, loss=loss)
+    report = audited(Growing, path)
+    assert not report.ok and "its replay stays finite" in str(report)
+
+
+@pytest.mark.parametrize(("is_inside", "cause"), [(True, "backward"), (False, "loss")])
+def test_whose_loss_spoils_the_gradient_of_the_logits(path, is_inside, cause):
+    def body(self, x):
+        logits = self.layer(x.detach())
+        return logits, (logits * 0 + (not is_inside)).sqrt().sum()
+
+    with pn.torch.watch(model := Spiked(body), path):
+        logits, loss = model(torch.ones(8))
+        (loss + (logits * 0 + is_inside).sqrt().sum()).backward()
+        torch.optim.SGD(model.parameters()).step()
+    assert saved(path) == (0, cause)
+
+
+@pytest.mark.parametrize(
+    ("make", "strides"),
+    [
+        (lambda x: x[:, ::2], (256, 2)),
+        (lambda x: x[:1, :8].expand(6, 8), (0, 1)),
+        (lambda x: x[:, :8], (8, 1)),  # Its gaps would take too much memory.
+    ],
+)
+def test_an_argument_keeps_its_strides(path, make, strides):
+    with pn.torch.watch(model := nn.Identity(), path):
+        model(x := make(torch.randn(6, 256).index_fill(1, torch.tensor(0), math.inf)))
+    result = pn.torch.replay(nn.Identity(), path)()
+    assert torch.equal(result, x) and result.stride() == strides
 
 
 def test_the_first_version_of_the_file_opens():

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+_MOST_SPREAD = 16  # A slice that spans more times its own size is copied without its gaps.
 _CONSTANTS = (type(None), bool, int, float, complex, str, torch.dtype)
 _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
     "list": list,
@@ -70,9 +71,21 @@ class Encoder:
             return "weight", self._weight_names[id(tensor)]
         if id(tensor) not in self._encoded:
             self.tensors.append(tensor)
-            copy, is_on_cpu = tensor.detach().clone(), tensor.device.type == "cpu"
+            copy, is_on_cpu = _copy(tensor.detach()), tensor.device.type == "cpu"
             self._encoded[id(tensor)] = "tensor", copy, tensor.requires_grad, is_on_cpu
         return self._encoded[id(tensor)]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a tensor with its strides, by which a kernel may choose the order of a sum."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not is_plain or tensor.is_nested or tensor.is_contiguous():
+        return tensor.clone()
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if span > _MOST_SPREAD * tensor.numel():
+        return tensor.clone()
+    return tensor.as_strided((span,), (1,)).clone().as_strided(shape, strides)
 
 
 def _attribute_names(value: Any) -> list[str] | None:
@@ -133,5 +146,5 @@ class Decoder:
         if id(saved) not in self._decoded:
             source = (saved if is_on_cpu else saved.to(self._device)).detach()
             # The copy is no leaf, so the module may write into it.
-            self._decoded[id(saved)] = source.requires_grad_(requires_grad).clone()
+            self._decoded[id(saved)] = _copy(source.requires_grad_(requires_grad))
         return self._decoded[id(saved)]

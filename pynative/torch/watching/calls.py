@@ -1,5 +1,6 @@
 """What is noted before a call of a module, so that the call can be repeated."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any, NotRequired, TypedDict
@@ -30,6 +31,8 @@ class SavedCall(TypedDict):
     """Whether a replaced ``forward`` opened the autocast, as Accelerate's does."""
     gradients: NotRequired[dict[str, torch.Tensor]]
     """The gradient that reached each output, by the output's path."""
+    inner_gradients: NotRequired[dict[str, list[torch.Tensor]]]
+    """The terms of those gradients that came through the call's other outputs."""
 
 
 def note_call(
@@ -91,6 +94,12 @@ def named_arguments(call: SavedCall, module: nn.Module) -> dict[str, Any]:
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     names += [f"args[{position}]" for position in range(len(names), len(call["args"]))]
     return dict(zip(names, call["args"], strict=False)) | call["kwargs"]
+
+
+def inner_gradient(call: SavedCall, path: str) -> torch.Tensor | None:
+    """Return the part of an output's gradient that came through the call's other outputs."""
+    terms = call["inner_gradients"].get(path)
+    return functools.reduce(torch.add, terms) if terms else None
 
 
 def describe_module(call: SavedCall) -> str:

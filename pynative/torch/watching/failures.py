@@ -4,9 +4,15 @@ import attrs
 import torch
 from torch import nn
 
-from pynative.torch.watching.calls import SavedCall, describe_module, named_arguments
+from pynative.torch.watching.calls import (
+    SavedCall,
+    describe_module,
+    inner_gradient,
+    named_arguments,
+)
 from pynative.torch.watching.checks import can_check, has_bad_peak, is_nonfinite
 from pynative.torch.watching.modules import by_plain_name
+from pynative.torch.watching.outputs import outer_part
 from pynative.torch.watching.step_file import SavedStep
 from pynative.tree import tree_leaves
 
@@ -25,14 +31,31 @@ class Failure:
     """The gradients that the calls passed on to earlier code."""
 
 
-def describe_step(model: nn.Module, failure: Failure, remark: str) -> SavedStep:
-    """Return all that the file holds. ``remark`` is a further sentence for the message."""
+def nan_flags(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return whether each buffer holds a NaN, with no read from its device."""
+    buffers = by_plain_name(model.named_buffers(remove_duplicate=False))
+    return {name: x.isnan().any() for name, x in buffers.items() if _is_float_buffer(x)}
+
+
+def _is_float_buffer(buffer: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(buffer) and not buffer.is_meta and can_check(buffer)
+
+
+def describe_step(
+    model: nn.Module, failure: Failure, placeholders: dict[str, torch.Tensor], remark: str
+) -> SavedStep:
+    """Return all that the file holds.
+
+    ``placeholders`` are the ``nan_flags`` from the start of the run. ``remark`` is a further
+    sentence for the message.
+    """
     weights = by_plain_name(model.named_parameters(remove_duplicate=False))
     buffers = by_plain_name(model.named_buffers(remove_duplicate=False))
     for call in reversed(failure.calls):  # Go back to the buffers that the first call found.
         for name, buffer in call["buffers"].items():
             buffers[f"{call['module']}.{name}".lstrip(".")] = buffer
-    cause, problem = _cause_in_inputs(model, failure, weights, buffers) or _cause_in_calls(failure)
+    checked = {name: x for name, x in buffers.items() if not placeholders.get(name)}
+    cause, problem = _cause_in_inputs(model, failure, weights, checked) or _cause_in_calls(failure)
     is_own = failure.output is not None or failure.weight is not None
     return {
         "step": failure.step,
@@ -54,7 +77,7 @@ def _cause_in_inputs(
 ) -> tuple[str, str] | None:
     bad = [name for name, each in weights.items() if is_nonfinite(each)]
     # An infinite buffer is usually a mask, or a running extreme that has yet to see data.
-    bad += [name for name, x in buffers.items() if can_check(x) and x.float().isnan().any()]
+    bad += [name for name, x in buffers.items() if _is_float_buffer(x) and x.isnan().any()]
     if bad:
         return "weights", (
             f"{bad[0]!r} held inf or NaN before the step began. An earlier update or a checkpoint "
@@ -73,7 +96,7 @@ def _cause_in_calls(failure: Failure) -> tuple[str, str]:
     if failure.output is not None:
         output = f"output{failure.output} of {describe_module(failure.calls[-1])}"
         return "forward", f"the {output} holds inf or NaN, from finite weights and arguments."
-    reached = [x for x in failure.calls if any(map(is_nonfinite, x["gradients"].values()))]
+    reached = [each for each in failure.calls if _got_bad_gradient(each)]
     is_from_a_later_call = any(
         is_nonfinite(gradient) and not any(call is each for each in reached)
         for call, gradient in failure.argument_gradients
@@ -81,7 +104,7 @@ def _cause_in_calls(failure: Failure) -> tuple[str, str]:
     if reached and not is_from_a_later_call:
         return "loss", (
             f"the gradient that reached {describe_module(reached[-1])} held inf or NaN already. "
-            "The loss or other code outside the model is at fault, and a replay cannot show that."
+            "Look at the loss and other code outside the model, which a replay leaves out."
         )
     if failure.weight is None:
         return "backward", (
@@ -89,3 +112,11 @@ def _cause_in_calls(failure: Failure) -> tuple[str, str]:
             "Look at the files of the other ranks."
         )
     return "backward", f"the backward pass put inf or NaN into the gradient of {failure.weight!r}."
+
+
+def _got_bad_gradient(call: SavedCall) -> bool:
+    for path, total in call["gradients"].items():
+        inner = inner_gradient(call, path)
+        if is_nonfinite(total if inner is None else outer_part(total, inner)):
+            return True
+    return False

@@ -35,7 +35,7 @@ class Listener(Protocol):
     is_active: bool
 
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> None: ...
-    def after_call(self, module: nn.Module, args: Any, result: Any) -> Any: ...
+    def after_call(self, module: nn.Module, args: Any, result: Any) -> None: ...
     def open_pass(self) -> Any: ...
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any: ...
     def after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None: ...
@@ -57,6 +57,13 @@ class Hook:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle of the model gets a function that does nothing, and needs no pynative.
         return getattr, (contextlib.nullcontext(), "__exit__")
+
+
+class OptimizerHook(Hook):
+    """It runs in compiled code too, since an optimizer's step breaks the graph in any case."""
+
+    def __call__(self, *args: Any) -> Any:
+        return _call_eagerly(self._method, args)
 
 
 class GradientHook:
@@ -125,8 +132,8 @@ class Hooks:
         self._changes = changes = _Changes()
         self._on_registrations = [register(changes.note) for register in _REGISTRATION_HOOKS]
         self._on_optimizers = [
-            register_optimizer_step_pre_hook(Hook(listener.before_step)),
-            register_optimizer_step_post_hook(Hook(listener.after_step)),
+            register_optimizer_step_pre_hook(OptimizerHook(listener.before_step)),
+            register_optimizer_step_post_hook(OptimizerHook(listener.after_step)),
         ]
 
     @property

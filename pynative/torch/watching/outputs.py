@@ -1,39 +1,52 @@
-"""Catching the gradients that reach a call's outputs from outside the call."""
+"""Catching the gradients that reach a call's outputs, with no change to the outputs or the graph.
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable
+The gradient of ``logits`` may come from the caller, from the model's own ``loss``, or from both. A
+replay makes the second part again, so the watch notes that part too, as the *inner* gradient.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from pynative.torch.watching.checks import can_check, tensors_by_path
+from pynative.torch.watching.checks import can_check
 
-OnGradient = Callable[[str, torch.Tensor | None, bool], None]
-"""It takes an output's path, its gradient, and whether that is only a fallback for the output."""
+
+class Part(enum.Enum):
+    """Which of an output's gradients a hook has got."""
+
+    TOTAL = enum.auto()
+    FALLBACK = enum.auto()
+    """The total, in case the output's own hook has not run."""
+    INNER = enum.auto()
+    """One term of the inner gradient."""
+
+
+OnGradient = Callable[[str, Part, torch.Tensor | None], None]
+"""It takes an output's path, the part, and the gradient."""
 
 _RESHAPES = ("ViewBackward", "ReshapeAliasBackward", "SqueezeBackward", "UnsqueezeBackward")
 
 
-def hook_outputs(result: Any, tensors: dict[str, torch.Tensor], on_gradient: OnGradient) -> Any:
-    """Hook the ``tensors`` of a call's result, and return the result that the caller should get.
-
-    A hook on ``logits`` would also get the gradient from the model's own ``loss``, which a replay
-    would then count twice. So if several outputs need gradients, the caller gets aliases.
-    """
-    outputs = _needing_gradients(tensors)
+def hook_outputs(
+    tensors: dict[str, torch.Tensor], argument_nodes: set[Any], on_gradient: OnGradient, mark: str
+) -> None:
+    """Hook those of a call's output tensors that need gradients. ``mark`` is the watch's own."""
+    outputs = {path: x for path, x in tensors.items() if x.grad_fn is not None and can_check(x)}
+    for path, output in outputs.items():
+        output.register_hook(functools.partial(on_gradient, path, Part.TOTAL))
     if len(outputs) == 1:
         _hook_source_of_reshape(*next(iter(outputs.items())), on_gradient)
-    elif outputs:
-        result = _replace(result, _aliases_of(list(outputs.values())))
-        outputs = _needing_gradients(tensors_by_path(result))
-    for path, output in outputs.items():
-        output.register_hook(lambda gradient, path=path: on_gradient(path, gradient, False))
-    return result
+    else:
+        for node, position, path in _uses_among(outputs, argument_nodes, mark):
+            report = functools.partial(on_gradient, path, Part.INNER)
+            node.register_hook(functools.partial(_report_one, report, position))
 
 
-def _needing_gradients(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {path: x for path, x in tensors.items() if x.grad_fn is not None and can_check(x)}
+def _report_one(report: Callable[[Any], None], position: int, gradients: Any, _: Any) -> None:
+    report(gradients[position])
 
 
 def _hook_source_of_reshape(path: str, output: torch.Tensor, on_gradient: OnGradient) -> None:
@@ -44,48 +57,39 @@ def _hook_source_of_reshape(path: str, output: torch.Tensor, on_gradient: OnGrad
 
     def hook(gradients: tuple[torch.Tensor | None, ...]) -> None:
         if (gradient := gradients[position or 0]) is not None:
-            on_gradient(path, gradient.reshape(shape), True)
+            on_gradient(path, Part.FALLBACK, gradient.reshape(shape))
 
     if position is not None and not hasattr(node, "variable"):  # A leaf's node outlives the step.
         node.register_prehook(hook)
 
 
-class _Alias(torch.autograd.Function):
-    """The same memory under a new node. Unlike a view, it keeps its hooks when it is written."""
+def _uses_among(
+    outputs: dict[str, torch.Tensor], argument_nodes: set[Any], mark: str
+) -> Iterator[tuple[Any, int, str]]:
+    """Yield each node that takes an output on the way to another, the input's position and path.
 
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
+    A visited node gets a mark, so that a later call does not walk through this call's graph.
+    """
+    paths = {(x.grad_fn, x.output_nr): path for path, x in outputs.items()}
+    ends = {None, *argument_nodes, *(each.grad_fn for each in outputs.values())}
+    users: dict[str, set[str]] = {path: set() for path in outputs}
+    for start in sorted(outputs, key=lambda path: outputs[path].ndim):  # A loss comes first.
+        if len(users[start]) == len(outputs) - 1:  # All the others use it, so it uses none.
+            continue
+        waiting = [outputs[start].grad_fn]
+        while waiting:
+            node = waiting.pop()
+            if node in argument_nodes or mark in node.metadata:
+                continue
+            node.metadata[mark] = True
+            for position, edge in enumerate(node.next_functions):
+                if edge in paths:
+                    users[paths[edge]].add(start)
+                    yield node, position, paths[edge]
+                elif edge[0] not in ends and edge[0].next_functions:
+                    waiting.append(edge[0])
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient
 
-
-def _aliases_of(outputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Outputs that share memory get views, so that autograd sees a write into one in the others."""
-    addresses = [each.untyped_storage().data_ptr() for each in outputs]
-    counts = Counter(addresses)
-    return {
-        id(output): output.view_as(output) if counts[address] > 1 else _Alias.apply(output)
-        for output, address in zip(outputs, addresses, strict=True)
-    }
-
-
-def _replace(value: Any, aliases: dict[int, torch.Tensor]) -> Any:
-    """Put aliases in place of tensors. Tuples are rebuilt, and other containers changed."""
-    if isinstance(value, list | dict):
-        for key, member in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if (replaced := _replace(member, aliases)) is not member:
-                value[key] = replaced
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            member = getattr(value, field.name, None)
-            if (replaced := _replace(member, aliases)) is not member:
-                object.__setattr__(value, field.name, replaced)
-    elif isinstance(value, tuple):
-        members = [_replace(each, aliases) for each in value]
-        if any(new is not old for new, old in zip(members, value, strict=True)):
-            return getattr(value, "_make", type(value))(members)
-    return aliases.get(id(value), value)
+def outer_part(total: torch.Tensor, inner: torch.Tensor) -> torch.Tensor:
+    """Return what the caller added to a gradient. It is taken as 0 where ``inner`` is bad."""
+    return torch.where(inner.isfinite(), total - inner, 0)

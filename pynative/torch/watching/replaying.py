@@ -1,6 +1,7 @@
 """``replay``: loading a saved step into a fresh model, and repeating the step's calls."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -13,13 +14,16 @@ import torch
 from torch import nn
 
 from ops.errors import DispatchTypeError, DispatchValueError, shown
-from pynative.context import current_settings
+from pynative.context import current_settings, emit
+from pynative.events import TrackingLost
 from pynative.scopes import autocast
+from pynative.torch.float32_modules import run_in_float32
 from pynative.torch.watching.arguments import Decoder, UnsavedError
 from pynative.torch.watching.calls import (
     SavedCall,
     autocast_dtype,
     describe_module,
+    inner_gradient,
     named_arguments,
     random_state,
     set_random_state,
@@ -27,6 +31,7 @@ from pynative.torch.watching.calls import (
 from pynative.torch.watching.checks import has_bad_peak, is_nonfinite, tensors_by_path
 from pynative.torch.watching.loading import check_matches, copies_on, load_state, set_buffers
 from pynative.torch.watching.modules import by_plain_name, device_of, plain_name, unwrapped
+from pynative.torch.watching.outputs import outer_part
 from pynative.torch.watching.step_file import SavedStep, read_step
 from pynative.torch.wrapping import wrap
 
@@ -54,7 +59,8 @@ def replay(model: nn.Module, path: str | os.PathLike[str]) -> Callable[[], Any]:
     load_state(model, step)
     _say(step["message"])
     if step["can_recur"]:
-        repeater.make_failure_recur()
+        with autocast(None):
+            repeater.make_failure_recur()
         load_state(model, step)
 
     def replay_step() -> Any:
@@ -76,6 +82,9 @@ class _PreparedCall(NamedTuple):
     kwargs: dict[str, Any]
     buffers: dict[str, torch.Tensor]
     gradients: dict[str, torch.Tensor]
+    """Those that the backward pass starts from."""
+    hooks: dict[str, Callable[[torch.Tensor], torch.Tensor]]
+    """For an output that both the caller and another output used, what adds the caller's part."""
 
 
 class _Repeater:
@@ -85,7 +94,11 @@ class _Repeater:
         self._model, self._calls = model, step["calls"]
         self._seed: int | None = None
         """If it is set, it takes the place of the saved state of torch's generator."""
-        self._has_drawn = False
+        self._has_drawn = self._is_trial = False
+        self._has_backward_pass = step["cause"] != "loss"
+        outside = f"the fault is outside the replay. {step['message']}"
+        self._gap = None if step["can_recur"] else outside
+        """Why an audit of the replay cannot clear the step."""
 
     def prepare(self) -> list[_PreparedCall]:
         """Make the calls' inputs. This is done outside the wrapped call, so no tool sees it."""
@@ -106,8 +119,8 @@ class _Repeater:
             args, named = values[: len(call["args"])], values[len(call["args"]) :]
             kwargs = dict(zip(call["kwargs"], named, strict=True))
             buffers = copies_on(device, call["buffers"])
-            gradients = {path: x.to(device) for path, x in call.get("gradients", {}).items()}
-            prepared.append(_PreparedCall(call, module, args, kwargs, buffers, gradients))
+            backward = _prepare_backward(call, device) if self._has_backward_pass else ({}, {})
+            prepared.append(_PreparedCall(call, module, args, kwargs, buffers, *backward))
         return prepared
 
     def run(self) -> Any:
@@ -124,7 +137,10 @@ class _Repeater:
         return results[0] if len(results) == 1 else results
 
     def _run_calls(self, calls: list[_PreparedCall], device: Any) -> list[Any]:
-        is_in_force = bool(current_settings().autocast or autocast_dtype(device.type))
+        if self._gap is not None:
+            emit(TrackingLost(self._gap.removesuffix(".")))
+        has_autocast = current_settings().autocast or autocast_dtype(device.type)
+        is_in_force = bool(has_autocast) and not self._is_trial
         cast_calls = [each.saved for each in calls if each.saved["autocast"] is not None]
         is_moved = bool(cast_calls) and cast_calls[0]["device"] != device.type
         policy = autocast(cast_calls[0]["autocast"]) if is_moved and not is_in_force else None
@@ -171,15 +187,29 @@ class _Repeater:
                 return
         self._seed = None
         tried = f", also with {_SEEDS} other seeds" if self._has_drawn else ""
+        if _has_applied_policy(self._model):
+            _say(f"The step stays finite with the model's policy{tried}.")
+            return
+        self._gap = "the real step failed, but its replay stays finite"
         _say(
-            f"The step stays finite here{tried}, so an audit may not show its fault. The real run "
-            "may have had other kernels or other code, or have overflowed in a sum of gradients."
+            f"The step stays finite here{tried}, so an audit cannot clear it. The fault may be in "
+            "a term of the loss that is not computed from the outputs, in a sum of gradients, in "
+            "another device's kernel, or in code or an attribute that differs in this model."
         )
 
     def _fails(self) -> bool:
-        outputs = tensors_by_path(self.run()).values()
+        try:
+            self._is_trial = True
+            outputs = tensors_by_path(self.run()).values()
+        finally:
+            self._is_trial = False
         gradients = [each.grad for each in self._model.parameters()]
         return any(map(has_bad_peak, outputs)) or any(map(is_nonfinite, gradients))
+
+
+def _has_applied_policy(model: nn.Module) -> bool:
+    forwards = [vars(each).get("forward") for each in model.modules()]
+    return any(getattr(each, "func", None) is run_in_float32 for each in forwards)
 
 
 def _other_random_states() -> tuple[Any, Any]:
@@ -206,19 +236,39 @@ def _autocast_regions(calls: list[_PreparedCall]) -> Iterator[tuple[Any, Any]]:
     return ((dtype, group) for (dtype, _), group in itertools.groupby(calls, region_of))
 
 
+def _prepare_backward(call: SavedCall, device: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    gradients, hooks = {}, {}
+    for path, total in call.get("gradients", {}).items():
+        inner = inner_gradient(call, path)
+        if inner is None:
+            gradients[path] = total.to(device)
+        elif (outer := outer_part(total, inner)).any():
+            parts = [each.to(device) for each in (inner, outer, total)]
+            hooks[path] = functools.partial(_add_outer_part, *parts)
+    return gradients, hooks
+
+
+def _add_outer_part(inner: Any, outer: Any, total: Any, gradient: torch.Tensor) -> torch.Tensor:
+    """``inner + outer`` may round differently from the real run, so prefer that run's total."""
+    return torch.where(gradient == inner, total, gradient + outer).to(gradient.dtype)
+
+
 def _run_backward(calls: list[_PreparedCall], results: list[Any]) -> None:
     outputs, gradients = [], []
     for call, result in zip(calls, results, strict=True):
         tensors = tensors_by_path(result)
-        for path, gradient in call.gradients.items():
-            output = tensors.get(path)
-            if output is None or output.shape != gradient.shape or not output.requires_grad:
+        for path in (*call.gradients, *call.hooks):
+            output, shape = tensors.get(path), call.saved["gradients"][path].shape
+            if output is None or output.shape != shape or not output.requires_grad:
                 raise DispatchValueError(
                     f"replay: in the real run, the output{path} of {describe_module(call.saved)} "
-                    f"had the shape {tuple(gradient.shape)} and a gradient, but here it does not. "
+                    f"had the shape {tuple(shape)} and a gradient, but here it does not. "
                     "The model's code or its configuration differs."
                 )
-            outputs.append(output.to(gradient.dtype))  # Accelerate casts outputs to float32.
-            gradients.append(gradient)
+            if path in call.hooks:
+                output.register_hook(call.hooks[path])
+            else:  # Accelerate casts the outputs to float32.
+                outputs.append(output.to(call.gradients[path].dtype))
+                gradients.append(call.gradients[path])
     if outputs:
         torch.autograd.backward(outputs, gradients)

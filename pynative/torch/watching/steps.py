@@ -58,6 +58,10 @@ class Steps:
         self._marker: str | None = None
         """If this step may be skipped, a weight whose gradient is not 0. No optimizer is called for
         a skipped step, so a skip shows only as this gradient being cleared."""
+        self._fed_arguments = self._steps_feed_arguments = True
+        """Whether gradients went on to the arguments, in the last pass and in that of the last
+        update. If the updates' passes do not, such a pass trains another model, as a GAN's
+        discriminator trains its generator. Clearing its gradients is no skip."""
 
     def begin_pass(self) -> BackwardPass:
         """Note that a backward pass starts."""
@@ -79,7 +83,7 @@ class Steps:
         """Note a pass's values. With ``has_peers``, another rank may make this step be skipped."""
         if is_cleared:
             self.end_step(is_skipped=True)
-        self._passes += 1
+        self._passes, self._fed_arguments = self._passes + 1, bool(finished.argument_gradients)
         bad = next((name for name, each in totals.items() if not math.isfinite(each)), None)
         if bad is not None and self.first_bad is None:
             self.first_bad, self._marker = finished.as_failure(self.count, bad), bad
@@ -90,11 +94,18 @@ class Steps:
         """Count a step, unless it has had no backward pass, as with a second optimizer."""
         if not self._passes:
             return
-        self.count += 1
-        self._skips_in_a_row = self._skips_in_a_row + 1 if is_skipped else 0
-        self._first_skipped = (self._first_skipped or self.first_bad) if is_skipped else None
-        self._passes, self._passes_per_step = 0, self._passes
-        self.first_bad = self._marker = None
+        if not is_skipped:
+            self.count, self._passes_per_step = self.count + 1, self._passes
+            self._skips_in_a_row, self._first_skipped = 0, None
+            self._steps_feed_arguments = self._fed_arguments
+        elif not self._is_for_another_model():
+            self.count, self._passes_per_step = self.count + 1, self._passes
+            self._skips_in_a_row += 1
+            self._first_skipped = self._first_skipped or self.first_bad
+        self._passes, self.first_bad, self._marker = 0, None, None
+
+    def _is_for_another_model(self) -> bool:
+        return self._fed_arguments and not self._steps_feed_arguments
 
     def stuck_since(self) -> Failure | None:
         """Return the first of the skipped steps, if there have been too many in a row."""
@@ -103,7 +114,7 @@ class Steps:
     def step_of_forward_pass(self) -> int:
         """Return the current step, although the skip of the last one may not have shown yet."""
         gradient = self._marked_gradient()
-        if gradient is None:
+        if gradient is None or self._is_for_another_model():
             return self.count
         is_skipped = self._passes >= self._passes_per_step or read([total(gradient)]) == [0]
         return self.count + is_skipped

@@ -32,17 +32,18 @@ from pynative.torch.watching.checks import (
     tensors_by_path,
     total,
 )
-from pynative.torch.watching.failures import Failure, describe_step
-from pynative.torch.watching.hooks import Hook, Hooks, would_run_fused
-from pynative.torch.watching.outputs import hook_outputs
+from pynative.torch.watching.failures import Failure, describe_step, nan_flags
+from pynative.torch.watching.hooks import Hook, Hooks, OptimizerHook, would_run_fused
+from pynative.torch.watching.outputs import Part, hook_outputs
 from pynative.torch.watching.step_file import write_step
 from pynative.torch.watching.steps import MAX_SKIPS, BackwardPass, Call, Steps
 from pynative.writing import check_can_write
 
 _TRACKER = ModuleTracker()  # Its `is_bw` says whether this thread is in a backward pass.
 _NO_CALL_SEEN = (
-    "An optimizer has stepped, but no call of the model or of its children has been seen, so a "
-    "failure could not be replayed. If the model is compiled, watch what torch.compile returns."
+    "An optimizer has stepped, but no call of the model or of its children was seen, so a failure "
+    "could not be replayed. Calls inside compiled code are not seen: use torch.compile(model), and "
+    "watch what torch.compile returns."
 )
 
 
@@ -70,7 +71,29 @@ class _OpenCall(threading.local):
 
     module: nn.Module | None = None
     call: Call | None = None
+    argument_nodes: set[Any] = set()  # noqa: RUF012  # It is replaced, and never changed.
     may_hide_autocast = False
+
+    def close(self) -> None:
+        self.module, self.call, self.argument_nodes = None, None, set()
+
+
+class _CallCounter:
+    """Predicts a micro-batch's last call, so that the outputs of all its calls are read at once."""
+
+    def __init__(self) -> None:
+        self._earlier = self._last = self._current = 0
+
+    def note_call(self) -> None:
+        self._current += torch.is_grad_enabled()
+
+    def note_backward_pass(self) -> None:
+        if self._current:
+            self._earlier, self._last, self._current = self._last, self._current, 0
+
+    def expects_another(self) -> bool:
+        """Whether the last two micro-batches had the same number of calls, and more than this."""
+        return torch.is_grad_enabled() and self._earlier == self._last > self._current
 
 
 class _UnreadOutput(NamedTuple):
@@ -93,8 +116,8 @@ class Watcher:
         self._unread: list[_UnreadOutput] = []
         self._pass: BackwardPass | None = None
         self._used_calls: list[Call] = []
-        self._call_counts = [0, 0, 0]
-        """The number of calls that came before each of the last two backward passes, and since."""
+        self._call_counter = _CallCounter()
+        self._placeholders = nan_flags(self._hooks.model)
         self._optimized: set[str] = set()
         """The weights that an optimizer has been seen to hold."""
         self._hooks.refresh()
@@ -142,19 +165,20 @@ class Watcher:
             self._used_calls.pop().saved = None
         if self.is_active:
             self._hooks.refresh()
-            self._call_counts[-1] += torch.is_grad_enabled()
+            self._call_counter.note_call()
 
     def _open_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._open.module = self._open.call = None  # Ctrl-C may have left the last call open.
+        self._open.close()  # Ctrl-C may have left the last call open.
         encoder = Encoder(self._hooks.weight_names)
         self._open.module = module  # If noting the call fails, its children are still not noted.
         saved = note_call(self._hooks.hooked[module], module, args, kwargs, encoder)
         self._open.call = call = Call(next(self._serials), saved)
         self._open.may_hide_autocast = saved["autocast"] is None and "forward" in vars(module)
         self._has_seen_a_call = True
-        for tensor in encoder.tensors if torch.is_grad_enabled() else ():
-            if tensor.grad_fn is not None:
-                tensor.register_hook(functools.partial(Hook(self._on_argument_gradient), call))
+        computed = [x for x in encoder.tensors if x.grad_fn is not None and torch.is_grad_enabled()]
+        self._open.argument_nodes = {each.grad_fn for each in computed}
+        for tensor in computed:
+            tensor.register_hook(functools.partial(Hook(self._on_argument_gradient), call))
 
     def _look_for_hidden_autocast(self) -> None:
         """Accelerate opens autocast inside a replaced ``forward``, so only a child can see it."""
@@ -163,28 +187,24 @@ class Watcher:
             saved["autocast"] = autocast_dtype(saved["device"])
             saved["is_autocast_in_forward"], opened.may_hide_autocast = True, False
 
-    def after_call(self, module: nn.Module, args: Any, result: Any) -> Any:
+    def after_call(self, module: nn.Module, args: Any, result: Any) -> None:
         """Check an outermost call's outputs, and hook them. ``result`` is None after an error."""
-        call = self._open.call
+        call, argument_nodes = self._open.call, self._open.argument_nodes
         if self._open.module is not module:
-            return None
-        self._open.module = self._open.call = None
+            return
+        self._open.close()
         if call is None or call.saved is None:
-            return None
+            return
         tensors = tensors_by_path(result)
         self._has_float16_autocast |= call.saved["autocast"] is torch.float16
         if not _TRACKER.is_bw:
             checked = [(path, each) for path, each in tensors.items() if can_check(each)]
             self._unread += [_UnreadOutput(call.saved, path, peak(x)) for path, x in checked]
-            if result is None or not self._expects_another_call():
+            if result is None or not self._call_counter.expects_another():
                 self._check()
-        if not self.is_active:
-            return None
-        return hook_outputs(result, tensors, functools.partial(Hook(self._on_gradient), call))
-
-    def _expects_another_call(self) -> bool:
-        earlier, last, current = self._call_counts
-        return torch.is_grad_enabled() and earlier == last and current < last
+        if self.is_active:
+            on_gradient = functools.partial(Hook(self._on_gradient), call)
+            hook_outputs(tensors, argument_nodes, on_gradient, f"pn.torch.watch {id(self)}")
 
     def open_pass(self) -> BackwardPass:
         """Return the backward pass that is under way, or else note that a new one starts."""
@@ -192,23 +212,25 @@ class Watcher:
             self._hooks.refresh()
             self._pass = self._steps.begin_pass()
             self._hooks.on_gradient.totals = self._pass.totals
-            if self._call_counts[-1]:
-                self._call_counts = [*self._call_counts[1:], 0]
+            self._call_counter.note_backward_pass()
         return self._pass
 
-    def _on_gradient(self, call: Call, path: str, gradient: Any, is_fallback: bool) -> None:
+    def _on_gradient(self, call: Call, path: str, part: Part, gradient: Any) -> None:
         if call.saved is None or gradient is None:
             return
         noted = self.open_pass().calls.get(call)
         if noted is not None and path in noted["gradients"]:
-            if is_fallback:
+            if part is Part.FALLBACK:
                 return
             self._check()  # A second backward pass through the same graph has begun.
         calls = self.open_pass().calls
         if call not in calls:
-            calls[call] = {**call.saved, "gradients": {}}
+            calls[call] = {**call.saved, "gradients": {}, "inner_gradients": {}}
             self._used_calls.append(call)
-        calls[call]["gradients"][path] = gradient
+        if part is Part.INNER:
+            calls[call]["inner_gradients"].setdefault(path, []).append(gradient)
+        else:
+            calls[call]["gradients"][path] = gradient
 
     def _on_argument_gradient(self, call: Call, gradient: Any) -> None:
         if self._pass is not None and call in self._pass.calls:
@@ -240,7 +262,7 @@ class Watcher:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             return self._before_update(optimizer)
-        check = functools.partial(Hook(self._before_update), optimizer)
+        check = functools.partial(OptimizerHook(self._before_update), optimizer)
         checked = functools.partial(_call_and_then, closure, check)  # It runs the backward pass.
         if len(args) > 1:
             return (args[0], checked, *args[2:]), kwargs
@@ -252,7 +274,8 @@ class Watcher:
         self._is_own_step = not _TRACKER.is_bw and bool(own or not self._optimized)
         if not self._is_own_step:
             return
-        if own and not self._has_seen_a_call:
+        has_unseen_pass = self._pass is not None and not self._pass.calls
+        if own and (has_unseen_pass or not self._has_seen_a_call):
             self._say_once(_NO_CALL_SEEN)
         self._hooks.refresh()
         is_shared = self._pass is not None and _rank().count > 1
@@ -261,7 +284,8 @@ class Watcher:
         # A fused optimizer is called even for a step that its scaler skips.
         self._is_skipping = bool(failure) and getattr(optimizer, "found_inf", None) is not None
         if failure and not self._is_skipping:
-            # A second optimizer comes after the weights have changed, unless a scaler skips it.
+            # Another optimizer's bad gradients count now, before this one changes the weights.
+            # In float16 they do not, since a scaler may skip that optimizer alone.
             used = own if self._has_float16_autocast else self._optimized
             if any(map(is_nonfinite, self._gradients_of(used))):
                 self._save(failure)
@@ -288,14 +312,15 @@ class Watcher:
         self._stop()
         path, message = _rank().own_path(self._path), f"Step {failure.step} failed."
         try:
-            step = describe_step(self._hooks.model, failure, remark)
+            step = describe_step(self._hooks.model, failure, self._placeholders, remark)
             message = step["message"]
             write_step(path, step)
         except Exception as error:
             reraise_if_from_signal(error)
             self._say_once(f"{message}\nThe step could not be saved to {path}: {error}")
         else:
-            self._say_once(f"{message}\nThe step is saved in {path}, for pn.torch.replay.")
+            use = "for pn.torch.replay" if failure.calls else "but none of its calls was seen"
+            self._say_once(f"{message}\nThe step is saved in {path}, {use}.")
 
     def _stop(self) -> None:
         self.is_active = False
