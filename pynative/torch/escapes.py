@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from pynative.context import current_context, emit, intercept, untraced
 from pynative.events import (
@@ -21,6 +21,7 @@ from pynative.events import (
 from pynative.tensor import COPY, READ, ReadKind, Tensor
 from pynative.torch import effects, private
 from pynative.torch.calls import NameOf, operand_for
+from pynative.torch.patches import Patch
 from pynative.torch.processes import notice_other_processes
 from pynative.torch.storages import TORCH_HALVES, local_part, tensors_in, why_untracked
 from pynative.torch.threads import notice_other_threads
@@ -46,6 +47,19 @@ def _is_pickling() -> bool:
     return any(frame.f_code is _T.__reduce_ex__.__code__ for frame, _ in frames)
 
 
+def _offer_backward_to_modes(
+    backward: Any, tensors: Any, grad_tensors: Any = None, *rest: Any, **options: Any
+) -> Any:
+    options |= zip(("retain_graph", "create_graph", "grad_variables", "inputs"), rest, strict=False)
+    outputs = tuple(tensors_in(tensors))
+    if not has_torch_function(outputs):
+        return backward(tensors, grad_tensors, **options)
+    return handle_torch_function(backward, outputs, tensors, grad_tensors=grad_tensors, **options)
+
+
+_OFFERING_BACKWARD = Patch.around(torch.autograd, "backward", _offer_backward_to_modes)
+
+
 class EscapeReporter(TorchFunctionMode):
     """Shows such uses to interceptors. It also keeps transformer layers off their fused path."""
 
@@ -65,6 +79,8 @@ class EscapeReporter(TorchFunctionMode):
             cleanups.append(self._stop)
             self._is_started = True
             self.__enter__()
+            if not private.BACKWARD_CALLS_MODES:
+                _OFFERING_BACKWARD.install(cleanups)
             notice_other_threads(cleanups, is_bridged)
             notice_other_processes(cleanups)
 

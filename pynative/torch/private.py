@@ -35,6 +35,8 @@ _function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 without_function_modes = _find("torch._C:DisableTorchFunction")
 _find("torch._tensor:has_torch_function_unary")
 _find("torch.autograd:has_torch_function")
+BACKWARD_CALLS_MODES = "has_torch_function" in torch.autograd.backward.__code__.co_names
+"""False in torch 2.9, where only ``Tensor.backward`` and ``torch.autograd.grad`` call them."""
 
 # Dispatch keys, which each thread includes or excludes for itself.
 Key = _find("torch._C:DispatchKey")
