@@ -53,12 +53,12 @@ from pynative.api.inspection import broadcast_shapes, can_cast, finfo, iinfo, is
 from pynative.api.weights import Checkpoint, load, save
 from pynative.backend.executable import current_run_info
 from pynative.debug.breakpoints import break_on, nonfinite
-from pynative.debug.tools import check_op, compare_rules, record
+from pynative.debug.tools import check_op, compare_rules
 from pynative.defining import op
 from pynative.devices import Backend
 from pynative.dispatch import explain, run_op
 from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
-from pynative.precision.tools import audit, tune_autocast
+from pynative.precision.tools import audit, compare, record, tune_autocast
 from pynative.random import dropout
 from pynative.replay import accelerated
 from pynative.run_info import FrontendOpRunInfo
@@ -98,6 +98,7 @@ __all__ = [
     "broadcast_shapes",
     "can_cast",
     "check_op",
+    "compare",
     "compare_rules",
     "complex128",
     "complex64",

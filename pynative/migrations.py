@@ -12,7 +12,7 @@ from pynative import backend, devices, return_types, run_info
 from pynative.api import backends, exchange, inspection, methods
 from pynative.backend import executable
 from pynative.debug import tools as debug_tools
-from pynative.precision.tools import audit, tune_autocast
+from pynative.precision.tools import audit, record, tune_autocast
 from pynative.settings import AutocastPolicy
 
 
@@ -54,7 +54,7 @@ _FORMER_MODULES: dict[str, object] = {
 sys.modules.update(_FORMER_MODULES)  # type: ignore[arg-type]
 
 # These names have moved out of a module that still exists.
-vars(debug_tools).update(audit=audit, tune_autocast=tune_autocast)
+vars(debug_tools).update(audit=audit, record=record, tune_autocast=tune_autocast)
 vars(backend).update(Backend=devices.Backend)
 vars(devices).update(
     register_backend=backends.register_backend, register_kernel=backends.register_kernel

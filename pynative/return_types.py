@@ -29,6 +29,7 @@ _MODULES_OF_TOOLS_CLASSES = {
     "Origin": "pynative.precision.findings",
     "Comparison": "pynative.debug.compare",
     "Difference": "pynative.debug.compare",
+    "Divergence": "pynative.precision.comparing.report",
     "Finding": "pynative.precision.findings",
     "Gap": "pynative.precision.findings",
     "Handle": "pynative.torch.policies",
@@ -36,6 +37,7 @@ _MODULES_OF_TOOLS_CLASSES = {
     "Kind": "pynative.precision.findings",
     "Range": "pynative.precision.ranges",
     "Report": "pynative.precision.report",
+    "RunComparison": "pynative.precision.comparing.report",
     "Scales": "pynative.precision.gradients",
 }
 

@@ -38,13 +38,14 @@ class Storage:
     """One block of memory, which all of its views share."""
 
     __slots__ = (
-        *("__weakref__", "_bounds", "_owner", "cache", "is_being_written", "is_exported"),
+        *("__weakref__", "_owner", "bounds", "cache", "is_being_written", "is_exported"),
         *("lock", "name", "version", "writeback_copies"),
     )
 
     def __init__(self, owner: "weakref.ref[Array] | None" = None) -> None:
         self._owner = owner
-        self._bounds: tuple[int, int] | None = None
+        self.bounds: tuple[int, int] | None = None
+        """The address of the first byte and that after the last, once they are known."""
         self.name: str | None = None
         """The name of the Parameter that owns the memory."""
         self.version = 0
@@ -68,14 +69,14 @@ class Storage:
     @property
     def address(self) -> int:
         """The address of the first byte."""
-        self._bounds = self._bounds or byte_bounds(self.owner)
-        return self._bounds[0]
+        self.bounds = self.bounds or byte_bounds(self.owner)
+        return self.bounds[0]
 
     @property
     def nbytes(self) -> int:
         """The size in bytes."""
-        self._bounds = self._bounds or byte_bounds(self.owner)
-        return self._bounds[1] - self._bounds[0]
+        self.bounds = self.bounds or byte_bounds(self.owner)
+        return self.bounds[1] - self.bounds[0]
 
     def as_bytes(self) -> Array:
         """All of the memory, as a vector of bytes."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pynative
 from ops.errors import DispatchError
-from pynative.cli import audit, convert, definitions, explain, record, table
+from pynative.cli import audit, compare, convert, definitions, explain, record, table
 from pynative.cli.usage import BAD_INPUT, INTERRUPTED, PIPE_CLOSED, Parser, complain, unknown
 
 
@@ -25,6 +25,7 @@ COMMANDS = {
     "table": Command(table.run, "Print a promotion table, or where two of them differ."),
     "record": Command(record.run, "Run a script, and report its calls and casts."),
     "audit": Command(audit.run, "Run a script, and find what 16-bit floats do to its values."),
+    "compare": Command(compare.run, "Find where two saved runs diverge, and whether by a bug."),
     "convert": Command(convert.run, "Convert a raw device dump or a .npy file between formats."),
 }
 

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from pynative.cli.ranks import finding_rank
 from pynative.cli.reports import report_path, saved, show
@@ -9,8 +10,8 @@ from pynative.cli.scripts import read_script
 from pynative.cli.usage import BAD_INPUT, INTERRUPTED, Parser
 from pynative.debug.recording import Recorder
 from pynative.debug.tables import counted
-from pynative.debug.tools import RECORDING_LIMIT
 from pynative.precision.advice import unmatched_note
+from pynative.precision.tools import RECORDING_LIMIT
 
 
 def run(parser: Parser, words: list[str]) -> int:
@@ -25,17 +26,25 @@ def run(parser: Parser, words: list[str]) -> int:
         default=RECORDING_LIMIT,
         help="calls to keep (%(default)s)",
     )
+    parser.add_argument(
+        "--values", action="store_true", help="follow the values, for -o FILE.safetensors"
+    )
     options, script = read_script(parser, words)
-    path = report_path(options.output, ".html", ".json")
+    path = report_path(options.output, ".html", ".json", ".safetensors")
+    if options.values != (path is not None and path.suffix.lower() == ".safetensors"):
+        parser.error("--values and -o FILE.safetensors need each other")
+    recorder = _recorder(options.values, options.limit)
     stdout = sys.stdout  # The script may redirect it.
     if options.limit < 0:
         parser.error(f"--limit must be 0 or more, not {options.limit}")
-    with finding_rank() as rank, Recorder(options.limit, all_threads=True) as calls:
+    with finding_rank() as rank, recorder as calls:
         try:
             with script.threads_included():
                 code = script.run()
         except KeyboardInterrupt:  # It came during the wait for the script's threads.
             code = INTERRUPTED
+        if code and options.values:
+            recorder.note_failure()
     if script.kept is not None:
         for pattern in [each for each, found in script.kept.is_matched.items() if not found]:
             print(unmatched_note(pattern, script.kept.scopes, is_option=True), file=sys.stderr)
@@ -48,3 +57,11 @@ def run(parser: Parser, words: list[str]) -> int:
     # This is also shown if saving failed, so that the run is not lost.
     show(rank.titled(f"{calls}\n\n{calls.casts()}"), stdout)
     return code if path is None else code or BAD_INPUT
+
+
+def _recorder(has_values: bool, limit: int) -> Any:
+    if not has_values:
+        return Recorder(limit, all_threads=True)
+    from pynative.precision.comparing.recording import ValueRecorder
+
+    return ValueRecorder(limit, all_threads=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, overload
 
 from ops.attributes import check_for
@@ -34,6 +34,7 @@ class Recording(Sequence[RecordedCall]):
         self._limit = limit
         self._dropped: Counter[str] = Counter()
         self._whole = self  # What it was filtered from.
+        self._save_values: Callable[[str | os.PathLike[str]], None] | None = None
 
     @overload
     def __getitem__(self, index: int) -> RecordedCall: ...
@@ -111,11 +112,22 @@ class Recording(Sequence[RecordedCall]):
         return summarise_casts(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a Chrome trace (``.json``), which Perfetto opens, or one web page (``.html``)."""
+        """Write a Chrome trace (``.json``), which Perfetto opens, or one web page (``.html``).
+
+        A recording with ``values=True`` can also write the run for ``compare`` (``.safetensors``).
+        """
         from pynative.debug.page import page_html
         from pynative.debug.trace import trace_json
 
-        if checked_suffix(path, ".json", ".html") == ".json":
+        suffix = checked_suffix(path, ".json", ".html", ".safetensors")
+        if suffix == ".safetensors":
+            if self._save_values is None:
+                raise DispatchValueError(
+                    "save: a .safetensors file needs a whole recording of pn.record(values=True)."
+                )
+            self._save_values(path)
+            return
+        if suffix == ".json":
             text = trace_json(self, self.dropped_note)
         else:
             text = page_html(self, self.dropped_note, self._whole)

@@ -12,23 +12,6 @@ from pynative.scopes import autocast
 
 if TYPE_CHECKING:
     from pynative.debug.compare import Comparison
-    from pynative.debug.recording import Recorder
-
-RECORDING_LIMIT = 200_000
-
-
-def record(limit: int | None = RECORDING_LIMIT) -> "Recorder":
-    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
-
-    Calls beyond ``limit`` are only counted, and the recording says so. None means no limit.
-    """
-    from pynative.debug.recording import Recorder
-
-    with errors_of("record"):
-        checked: int | None = check_for(int | None)("limit", limit)
-        if checked is not None and checked < 0:
-            raise DispatchValueError(f"limit must be 0 or more, not {shown(limit)}.")
-    return Recorder(checked)
 
 
 def compare_rules(

@@ -28,7 +28,8 @@ class ShadowStorage(Generic[Key]):
 
     def __init__(self, storage: Storage, tensor: Tensor, wide: Number) -> None:
         self.dtype, self.wide, self._itemsize = tensor.dtype, wide, tensor._data.itemsize
-        self._start = view_of(tensor._data).offset % self._itemsize
+        is_whole = tensor._data.nbytes == storage.nbytes and tensor._data.flags.forc
+        self._start = 0 if is_whole else view_of(tensor._data).offset % self._itemsize
         self._count = (storage.nbytes - self._start) // self._itemsize
         self._address = storage.address + self._start
         self.owner = weakref.ref(storage.owner)

@@ -97,7 +97,7 @@ class ShadowCall:
                 _expect_external_writes(result)
             return
         inputs = self._inputs()
-        if inputs or not (is_full_precision or self._only_moves_data()) or self._epsilons():
+        if inputs or not (is_full_precision or only_moves_data(self.info)) or self._epsilons():
             self._compare(results, inputs)
         else:
             for result in results:
@@ -164,13 +164,6 @@ class ShadowCall:
         for each in self._read:
             self.state.sync_external_writes(each.value, self.info.location)
 
-    def _only_moves_data(self) -> bool:
-        """Whether the op is a built-in that rounds nothing, such as a gather or a comparison."""
-        info, op = self.info, self.op
-        has_numbers = any(each.given.weak for each in info.operands)
-        may_round = op.writes or info.casts or has_numbers or "dtype" in info.attrs
-        return op.tags.reproducible and op.autocast == "never" and not may_round
-
     def _results(self) -> tuple[list[ShadowOutput], list[Tensor]]:
         """Return what the call wrote or created, and the outputs that are only views."""
         info, results, views = self.info, [], []
@@ -222,7 +215,7 @@ class ShadowCall:
         if self.low_dtype or has_faults:
             self._unclamped = unclamped_bounds(self.info, has_faults, self.state.criteria)
         may_round = self.low_dtype is not None or not self.op.tags.reproducible
-        rounds = may_round and not self._only_moves_data()
+        rounds = may_round and not only_moves_data(self.info)
         actuals = [each.actual for each in results]
         expected = self._from_real_inputs(results) if rounds else actuals
 
@@ -301,7 +294,7 @@ class ShadowCall:
         if storage is not None and storage.reference is not None:
             return storage.in_run(operand.value, faults)
         # A gather must not pay for widening its whole table.
-        return operand.value if self._only_moves_data() else self._real_in_float32(operand)
+        return operand.value if only_moves_data(self.info) else self._real_in_float32(operand)
 
     def _real_in_float32(self, operand: Operand) -> Tensor:
         tensor, is_written = self.real_inputs.get(operand, operand.value), operand.input_rule.write
@@ -431,6 +424,15 @@ class ShadowCall:
 
     def _add_gap(self, reason: str, condition: Condition = Condition.FOLLOWED) -> None:
         self.state.add_gap(self.info.location, f"{self.info.op_name} {reason}", condition)
+
+
+def only_moves_data(info: FrontendOpRunInfo) -> bool:
+    """Whether an op is a built-in that rounds nothing, such as a gather or a comparison."""
+    op = info.op_def
+    if not op.tags.reproducible or op.autocast != "never":
+        return False
+    has_numbers = any(each.given.weak for each in info.operands)
+    return not (op.writes or info.casts or has_numbers or "dtype" in info.attrs)
 
 
 def _expect_external_writes(result: ShadowOutput) -> None:

@@ -5,13 +5,49 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ops.attributes import check_for
 from ops.dtype import HALVES, as_dtype, float16
-from ops.errors import DispatchValueError, errors_of
+from ops.errors import DispatchValueError, errors_of, shown
 from pynative.call_site import caller
 from pynative.scopes import autocast
 from pynative.tree import copy_containers
 
 if TYPE_CHECKING:
+    from pynative.debug.recording import Recorder
+    from pynative.precision.comparing.report import RunComparison
     from pynative.precision.report import Report
+
+RECORDING_LIMIT = 200_000
+
+
+def record(limit: int | None = RECORDING_LIMIT, *, values: bool = False) -> "Recorder":
+    """``with pn.record() as calls:`` collects the run-info of each call that finishes inside.
+
+    Calls beyond ``limit`` are only counted, and the recording says so. None means no limit. With
+    ``values``, the run is also followed in float64, and can be saved for ``pn.compare``.
+    """
+    with errors_of("record"):
+        checked: int | None = check_for(int | None)("limit", limit)
+        if checked is not None and checked < 0:
+            raise DispatchValueError(f"limit must be 0 or more, not {shown(limit)}.")
+        has_values = check_for(bool)("values", values)
+    if has_values:
+        from pynative.precision.comparing.recording import ValueRecorder
+
+        return ValueRecorder(checked)
+    from pynative.debug.recording import Recorder
+
+    return Recorder(checked)
+
+
+def compare(reference: Any, candidate: Any, /, *args: Any, **kwargs: Any) -> "RunComparison":
+    """Find where two runs diverge, and whether that is a bug or rounding.
+
+    Each side is a torch module, a function on pynative's or torch's tensors, or the path of a run
+    that ``pn.record(values=True)`` has saved. Each gets a copy of the arguments, and the same
+    random state. The runs are aligned by their values, so names and op sequences may differ.
+    """
+    from pynative.precision.comparing.sides import compare_sides
+
+    return compare_sides(reference, candidate, (args, kwargs), caller())
 
 
 def checked_rtol(rtol: object) -> float:

@@ -41,8 +41,9 @@ def rerun(
 
 
 def _as_pynative(output: torch.Tensor) -> Tensor:
-    """A shadow run's float32 result needs no record of its storage, which takes time to make."""
-    return wrap(output.numpy()) if output.dtype is torch.float32 else tensor_over(output)
+    """A shadow run's wide result needs no record of its storage, which takes time to make."""
+    is_wide = output.dtype in (torch.float32, torch.float64)
+    return wrap(output.numpy()) if is_wide else tensor_over(output)
 
 
 def unreachable(owners: Sequence[Any]) -> set[int]:

@@ -19,7 +19,7 @@ from pynative.torch.autocast_key import AutocastKernels, cpu_autocast_ops
 from pynative.torch.calls import TorchCall, name_storage
 from pynative.torch.casts import CastTracker
 from pynative.torch.cuda_kernels import CudaKernels
-from pynative.torch.definitions import Schema, schema_for
+from pynative.torch.definitions import Schema, op_for, schema_for
 from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.kept_modules import ScriptPatterns, call_under_policy
 from pynative.torch.module_paths import ModulePaths
@@ -229,6 +229,8 @@ class Bridge(private.TorchDispatchMode):
             self._casts.before_write(tensors_in([values[i] for i in written]))
 
         is_intercepted = _is_intercepted()
+        if is_intercepted and self._is_unwanted_view(schema, values):
+            is_intercepted = False
         has_new_node = private.next_node_number() != self._next_node
         if not has_new_node and not is_intercepted:
             return kernel()
@@ -244,6 +246,16 @@ class Bridge(private.TorchDispatchMode):
         is_cuda = schema.differs_on_cuda and self.runs_as_on_cuda(args, kwargs)
         call = TorchCall(schema, values, kernel, self.sites.name_of, is_cuda)
         return self._intercept(call, site, part_of)
+
+    def _is_unwanted_view(self, schema: Schema, values: list[Any]) -> bool:
+        """Half of a model's ops are views, so find early on that no interceptor wants this one."""
+        if not schema.is_view or why_untracked(values[0]) or private.running_node() is not None:
+            return False
+        if current_context().stack.chain_for(op_for(schema, values, None, False)) is not None:
+            return False
+        if not self._casts.is_hidden_cast(values[0]):
+            name_storage(values[0], self._name_of)  # A later op may get only the nameless view.
+        return True
 
     def runs_as_on_cuda(self, args: Any, kwargs: dict[str, Any]) -> bool:
         """Whether a call's 16-bit arithmetic is CUDA's, and not the CPU's."""

@@ -35,6 +35,8 @@ class Schema:
     """The key in ``lists.py``, such as ``add``. Empty for an op that is not ATen's."""
     arguments: tuple[Any, ...]
     positions: dict[str, int]
+    defaults: tuple[tuple[str, Any], ...]
+    """Each argument's name and default value, which are slow to read from ``arguments``."""
     written: tuple[int, ...]
     is_view: bool
     is_composite: bool
@@ -44,8 +46,7 @@ class Schema:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
         """Return one value for each argument. Torch omits the arguments that are at defaults."""
-        rest = self.arguments[len(args) :]
-        return [*args, *(kwargs.get(each.name, each.default_value) for each in rest)]
+        return [*args, *(kwargs.get(*each) for each in self.defaults[len(args) :])]
 
     def written_in(self, values: list[Any]) -> tuple[int, ...]:
         """Return the positions of the arguments whose values this call writes."""
@@ -80,6 +81,7 @@ def schema_for(func: Any) -> Schema:
         stem=stem,
         arguments=tuple(schema.arguments),
         positions={each.name: i for i, each in enumerate(schema.arguments)},
+        defaults=tuple((each.name, each.default_value) for each in schema.arguments),
         written=() if changes_shape else written,
         is_view=is_view,
         is_composite=private.is_composite(func),
@@ -221,9 +223,9 @@ def _run(
     for i in fresh:  # In a run-info, an empty `out=` is its dtype.
         values[i] = tree_map(lambda dtype: torch.empty(0, dtype=dtype), values[i])
     keywords = {
-        each.name: value
-        for each, value in zip(schema.arguments[len(args) :], values[len(args) :], strict=True)
-        if isinstance(value, torch.Tensor) or value != each.default_value
+        name: value
+        for (name, default), value in list(zip(schema.defaults, values, strict=True))[len(args) :]
+        if isinstance(value, torch.Tensor) or value != default
     }
     if schema.stem:
         result = schema.func(*values[: len(args)], **keywords)

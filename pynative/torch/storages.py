@@ -112,7 +112,9 @@ def torch_storage_of(tensor: torch.Tensor) -> Storage:
     root = np.asarray(_ExportedMemory(address, size)).view(ExternalMemory)
     root.has_moved, root.handle = has_moved, handle
     _roots[id(untyped)] = root
-    return storage_of(root)
+    storage = storage_of(root)
+    storage.bounds = (address, address + size) if address else None  # They are slow to work out.
+    return storage
 
 
 def tensor_over(tensor: torch.Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Pairs of models for `pn.compare`: correct ones, and ones with a planted bug."""

@@ -1,0 +1,51 @@
+"""Values that Python or NumPy reads. Those are the real run's, and later ops may use them."""
+
+from collections import deque
+
+from ops.dtype import Number
+from pynative.precision.comparing.dataflow import Dataflow
+from pynative.precision.comparing.shadows import Shadows, is_floating, narrowest
+from pynative.run_info import Location
+from pynative.tensor import EXPORTS, ReadKind, Tensor
+
+_KEPT = 64
+
+
+class Reads:
+    """What has been read so far."""
+
+    def __init__(self, flow: Dataflow, shadows: Shadows) -> None:
+        self._flow, self._shadows = flow, shadows
+        self.latest: deque[Tensor] = deque(maxlen=_KEPT)
+        """The last floating tensors that were read. A result may be one of them."""
+        self.flip = ""
+        """The op that made the first integer or bool which was read and depends on rounding."""
+        self.rounded: tuple[str, str] | None = None
+        """``Node.rounded`` for all later ops, once floats have been read."""
+        self.export = ""
+        """The last line at which a whole activation was read."""
+        self._integers: list[int] = []
+
+    def note(self, tensor: Tensor, kind: ReadKind, location: Location, dtype: Number) -> None:
+        """Note a read. ``dtype`` is the narrowest float of the run so far."""
+        positions = self._flow.writers_of(tensor)
+        if not is_floating(tensor):
+            self._integers += positions
+            self.flip = self.flip or self._flow.memory_of(tensor).flip
+            return
+        self.latest.append(tensor)
+        if kind in EXPORTS and positions and tensor._storage is None:
+            storage = self._shadows.storages.of(tensor)
+            storage.ensure_reference()
+            storage.mark_exported(is_writable=True)
+        if any(self._flow.nodes[each].can_be_blamed for each in positions):
+            if kind is not ReadKind.ADDRESS:
+                reason = f"Python reads a rounded value at {location}"
+                self.rounded = narrowest([dtype, tensor.dtype]).name, reason
+            if tensor.size > 1 or kind in EXPORTS:
+                self.export = str(location)
+
+    def take_integers(self, position: int) -> list[int]:
+        """Return the parents of a new integer leaf, which may hold tokens that Python has read."""
+        parents, self._integers = self._integers, [position]
+        return parents
