@@ -11,6 +11,7 @@ from pynative.debug.cast_summary import CastRow
 from pynative.debug.compare import Difference
 from pynative.debug.recording import Recording
 from pynative.debug.why import Why
+from pynative.precision.comparing.report import Divergence, RunComparison
 from pynative.precision.findings import Finding, Gap
 from pynative.precision.report import Report
 from pynative.run_info import Cast, OpGradInfo
@@ -45,6 +46,8 @@ DOCUMENTED = {
     ),
     OpGradInfo: "op_name arg scope location",
     Gap: "location reason",
+    RunComparison: "verdict ok error resolution culprit",
+    Divergence: "scope op_name location reference",
 }
 OPEN = (pn.Backend, pn.LossScaler, pn.Tensor, pn.Parameter, pn.random.Generator)
 NOT_CALLED_BY_USERS = (pn.FrontendOpRunInfo, pn.Backend)

@@ -12,7 +12,7 @@ from pynative.storage import Storage, storage_of
 from pynative.tensor import Tensor
 from pynative.weak import WeakTable
 
-_MOST_WRITES = 64  # Beyond this, a read of any part of the memory depends on all its writes.
+_MOST_WRITES = 64  # Beyond this, one node stands for all the earlier writes into the memory.
 
 
 class Source(enum.Flag):
@@ -111,10 +111,9 @@ class Dataflow:
                 x for x in memory.writes if not (is_dense and start <= x.start <= x.stop <= stop)
             ]
         if len(kept) >= _MOST_WRITES:
-            self.nodes[position].parents += [x.node for x in kept if x.node != position]
-            self.sources[position] |= self.sources_of([each.node for each in kept])
-            start, stop = min(start, *(x.start for x in kept)), max(stop, *(x.stop for x in kept))
-            kept = []
+            writers = [each.node for each in kept]
+            joined = self.add(Node(self.nodes[position].site, writers), self.sources_of(writers))
+            kept = [Write(joined, min(x.start for x in kept), max(x.stop for x in kept), 0)]
         memory.writes = [*kept, Write(position, start, stop, tensor.size)]
         memory.is_uninitialized, memory.is_leaf, memory.sketched = False, False, set()
         return memory

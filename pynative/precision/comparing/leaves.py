@@ -9,10 +9,11 @@ from ops.dtype import FLOATS, Number, as_dtype, real_part
 from pynative.precision.comparing.dataflow import Source
 from pynative.precision.comparing.runs import Run, Weight
 from pynative.precision.comparing.shadows import Shadows
-from pynative.precision.comparing.weights import digest_of, is_exact_constant, weights_of
+from pynative.precision.comparing.weights import digest_of, holds_whole_numbers, weights_of
 from pynative.storage import storage_of
 from pynative.tensor import Tensor
 
+_SURELY_EXACT = 64  # A larger whole number may be a 16-bit float that has lost its fraction.
 _MOST_UNUSED = 16  # A nameless tensor in a storage of more times its size is hashed alone.
 
 
@@ -37,14 +38,15 @@ class Leaves:
         storage, values = storage_of(tensor._data), self._whole_values(tensor)
         digest, dtype = digest_of(values), real_part(tensor.dtype)
         is_parameter = tensor._storage is not None
-        is_constant = is_exact_constant(values)
+        is_exact = holds_whole_numbers(values, _SURELY_EXACT)
+        is_constant = is_exact and holds_whole_numbers(values, 1)
         if self.arguments is not None and digest in self.arguments:
             source = Source.INPUT
         elif is_parameter or (self.arguments is not None and not storage.name and not is_constant):
             source = Source.WEIGHT
         else:
             source = Source.NOTHING if storage.name or is_constant else Source.INPUT
-        if is_constant:
+        if is_exact:
             return None, source
         narrow = self._other_dtype
         is_wider = narrow is not None and FLOATS[narrow].eps > FLOATS[dtype].eps

@@ -6,7 +6,7 @@ other run never has, as long as the two runs meet again.
 """
 
 import functools
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,8 +22,9 @@ SKETCH_TOLERANCE = 3e-7
 _REACH = 4  # No row of a matching tensor is farther than this many tolerances.
 _NEAR_MISS = 0.025  # A tensor that matches at this tolerance is the same quantity, slightly wrong.
 _SMALL_ROW = 0.1  # A row counts as at least this share of its tensor's median row.
-_WHOLE = 0.999
 _OWNERS_TRIED = 3
+_MOST_MISSES = 64  # After this many tensors in a row with no row in common, the runs have parted.
+_HASH_FACTORS = np.arange(3, 3 + DIRECTIONS, 2, dtype=np.uint64) ** np.uint64(17)
 
 
 class _RowIndex:
@@ -34,8 +35,9 @@ class _RowIndex:
         rows = np.concatenate([np.empty((0, DIRECTIONS), np.float32), *sketches])
         owners = np.repeat(np.arange(len(sketches)), list(map(len, sketches)))
         # Many equal points would make a tree slow.
-        _, firsts = np.unique(rows.view(f"V{rows.itemsize * DIRECTIONS}"), return_index=True)
-        self._tree = KDTree(rows[firsts], balanced_tree=False)
+        _, firsts = np.unique(rows.view(np.uint64) @ _HASH_FACTORS, return_index=True)
+        firsts.sort()
+        self._tree = KDTree(rows[firsts], leafsize=64, balanced_tree=False, compact_nodes=False)
         self._owners = np.append(owners[firsts], len(sketches))  # The last stands for no row.
 
     def nearest(self, rows: Array, tolerance: float) -> tuple[Array, Array]:
@@ -76,14 +78,15 @@ class Locator:
         ]
         self._index = _RowIndex([x[0] for x in sketched], [x[1] for x in sketched])
         self._owner_nodes = [x[2] for x in sketched]
-        self._matches = functools.cache(self._matches_within)
+        self._matched_outputs = functools.cache(self._find_matched_outputs)
 
     def find_culprit(self, wrong: list[int]) -> int | None:
         """Return the node at which the run diverges, given the nodes that wrote wrong results."""
-        suspects = self._without_later_match(wrong)
+        suspects = self._without_later_match()
         culprit = self._first_feeding(wrong, suspects)
         if culprit is None:
-            return self._start_of_mismatch(wrong, None)
+            unmatched = [each for each in wrong if not self._matches(each, 0.0)]
+            return self._start_of_mismatch(unmatched or wrong[-1:], None)
         # Wrong tokens have come from an earlier pass, which may feed the result in no other way.
         while (
             earlier := self._first_feeding(self._behind_integers(culprit), suspects)
@@ -91,13 +94,13 @@ class Locator:
             culprit = earlier
         return self._start_of_mismatch([culprit], _NEAR_MISS)
 
-    def _without_later_match(self, wrong: list[int]) -> set[int]:
+    def _without_later_match(self) -> set[int]:
         """The dataflow is cut at integers, since equal tokens would make everything match again."""
         cleared, suspects = set[int](), set[int]()
         for position, node in reversed(list(enumerate(self._run.nodes))):
-            if position in cleared or (position not in wrong and self._matches(position, 0.0)):
+            if position in cleared or self._matched_outputs(position, 0.0):
                 cleared.update(node.parents)
-            elif _is_suspect(node):
+            if position not in cleared and _is_suspect(node) and not self._matches(position, 0.0):
                 suspects.add(position)
         return suspects
 
@@ -132,18 +135,22 @@ class Locator:
             position = min(earlier)
         return position
 
-    def _matches_within(self, position: int, least_tolerance: float) -> bool:
-        """Whether an output matches, or else the views into which it is split all do."""
-        tolerance, shares = (
-            max(self._tolerances[position], least_tolerance),
-            defaultdict[str, float](float),
-        )
+    def _matches(self, position: int, least_tolerance: float) -> bool:
+        """Whether a node's largest output matches. A norm's mean may match despite a wrong norm."""
+        sizes = [each.output_size for each in self._run.nodes[position].rows]
+        return max(sizes, default=0) in self._matched_outputs(position, least_tolerance)
+
+    def _find_matched_outputs(self, position: int, least_tolerance: float) -> set[int]:
+        """Return the sizes of the outputs that match, or that split into views which all do."""
+        tolerance, matched = max(self._tolerances[position], least_tolerance), set[int]()
+        covered: Counter[tuple[int, int]] = Counter()
         for each in self._run.nodes[position].rows:
-            if len(each.sketch) and self._sketch_matches(each.sketch, tolerance):
-                shares[each.layout] += each.share
-                if shares[each.layout] >= _WHOLE:
-                    return True
-        return False
+            is_open = each.output_size not in matched and len(each.sketch)
+            if is_open and self._sketch_matches(each.sketch, tolerance):
+                covered[each.output_size, each.width] += each.size
+                if covered[each.output_size, each.width] >= each.output_size:
+                    matched.add(each.output_size)
+        return matched
 
     def _sketch_matches(self, sketch: Array, tolerance: float) -> bool:
         distances, owners = self._index.nearest(sketch, tolerance)
@@ -164,25 +171,34 @@ class Locator:
         Only then does a tensor also match by containing all of one of the other run's. Otherwise a
         tensor that is wrong at late positions would match the first step of a cached decoding.
         """
+        misses = 0
         for node, tolerance in zip(self._run.nodes, self._tolerances, strict=True):
-            if node.rows and len(sketch := node.rows[0].sketch):
-                distances, owners = self._index.nearest(sketch, tolerance)
-                if (distances <= 1).any() and not _are_all_near(distances):
-                    own = _rows_at(self._run.nodes, node)
-                    return any(
-                        _contains(
-                            own,
-                            _rows_at(self._other.nodes, self._owner_nodes[each]),
-                            max(tolerance, self._index.tolerances[each]),
-                        )
-                        for each in _most_common(owners[distances <= 1])
-                    )
+            if not node.rows or not len(sketch := _own_rows(node)):
+                continue
+            distances, owners = self._index.nearest(sketch, tolerance)
+            is_near = distances <= 1
+            misses = 0 if is_near.any() else misses + 1
+            if misses > _MOST_MISSES:
+                break
+            if is_near.any() and not _are_all_near(distances):
+                own = _rows_at(self._run.nodes, node)
+                return any(
+                    self._holds_line(own, x, tolerance) for x in _most_common(owners[is_near])
+                )
         return False
+
+    def _holds_line(self, rows: Array, owner: int, tolerance: float) -> bool:
+        theirs = _rows_at(self._other.nodes, self._owner_nodes[owner])
+        return _contains(rows, theirs, max(tolerance, self._index.tolerances[owner]))
 
 
 def _is_suspect(node: Node) -> bool:
     """A node with no sketch has made only masks or constant rows."""
     return node.can_be_blamed and bool(node.rows)
+
+
+def _own_rows(node: Node) -> Array:
+    return max(node.rows, key=lambda each: each.size).sketch
 
 
 def _most_common(owners: Array) -> Any:
@@ -192,4 +208,4 @@ def _most_common(owners: Array) -> Any:
 
 def _rows_at(nodes: Iterable[Node], like: Node) -> Array:
     """Return the rows of all calls on one line of one scope, such as all steps of a decoding."""
-    return np.concatenate([x.rows[0].sketch for x in nodes if x.site == like.site and x.rows])
+    return np.concatenate([_own_rows(x) for x in nodes if x.site == like.site and x.rows])

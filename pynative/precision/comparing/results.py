@@ -16,7 +16,7 @@ from ops.device import CPU
 from pynative.debug.torch_objects import as_pynative
 from pynative.host_arrays import is_array
 from pynative.precision.comparing.runs import Result, Run, Site, Values
-from pynative.precision.comparing.shadows import is_floating
+from pynative.precision.comparing.shadows import is_floating, narrowest
 from pynative.precision.comparing.sketches import (
     NAN,
     as_reals,
@@ -46,7 +46,8 @@ def finish_run(tracer: Tracer, returned: Any, location: Location) -> Run:
         last = _result(tracer, "", tracer.last, site, _MOST_ELEMENTS)
         results.append(attrs.evolve(last, is_stand_in=True))
     narrow = tracer.leaves.rounded_to
-    parts = tracer.flow.nodes, results, tracer.dtype.name, list(tracer.gaps)
+    dtype = narrowest([tracer.dtype, *(x.dtype for _, x in named if isinstance(x, Tensor))])
+    parts = tracer.flow.nodes, results, dtype.name, list(tracer.gaps)
     return Run(*parts, weights_rounded_to=narrow.name if narrow else "").pruned()
 
 

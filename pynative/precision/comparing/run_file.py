@@ -48,7 +48,7 @@ def write_run(run: Run, path: str | os.PathLike[str]) -> None:
     length = sketch_length([x.real.sketch.size for x in run.results if x.real], _RESULT_ELEMENTS)
 
     def packed_node(node: Node) -> dict[str, Any]:
-        spans = [(rows.add(each.sketch), each.layout, each.share) for each in node.rows]
+        spans = [(rows.add(each.sketch), *each[1:]) for each in node.rows]
         return attrs.asdict(node, recurse=False) | {"rows": spans}
 
     def packed_result(result: Result) -> dict[str, Any]:

@@ -55,10 +55,11 @@ class Rows(NamedTuple):
     """The sketch of an op's output, or of a view of that output."""
 
     sketch: Array
-    layout: str
-    """The same for the views of one output that have rows of one length."""
-    share: float
-    """How much of the output it covers."""
+    width: int
+    """The length of a row."""
+    size: int
+    output_size: int
+    """The size of the whole output, which also tells an op's outputs apart."""
 
 
 @attrs.define(eq=False)

@@ -66,9 +66,9 @@ class Tracer(Tracking):
         """The narrowest float that an op has computed activations in."""
         self.gaps: dict[str, None] = {}
         self.last: Tensor | None = None
-        """The last floating activation, or the last view of it."""
+        """The last floating activation, or a view of it. If there is none, any last floats."""
         self._sites: dict[object, Site] = {}
-        self._is_over = False
+        self._is_over = self._has_activation = False
         self._in_kernel, self._lock = _InKernel(), threading.RLock()
         self._debugger_depth = debugger_depth()
 
@@ -172,6 +172,16 @@ class Tracer(Tracking):
             self.gaps[f"{_call(info)} writes a view of a tiled tensor"] = None
         return position, {each: self.shadows.before_write(each.value) for each in written}
 
+    def _written_part(self, info: FrontendOpRunInfo, node: Node, targets: Targets) -> Any:
+        """For ``x[index] = y``, return the view that is written, and that view of the shadow."""
+        ((operand, shadow),) = targets.items()
+        part = operand.value[info.values[1]]
+        if same_storage(part._data, operand.value._data):
+            return part, shadow[info.values[1]]
+        parents = node.parents if is_floating(part) else node.integer_parents
+        parents += self.flow.writers_of(operand.value)  # The other elements stay as they were.
+        return operand.value, shadow
+
     def _after_call(self, info: FrontendOpRunInfo, before: tuple[int, Targets] | None) -> None:
         op, outputs = info.op_def, info.outputs
         if op.tags.role is Role.UNINITIALIZED and op.tags.external:
@@ -211,6 +221,9 @@ class Tracer(Tracking):
             self.dtype = narrowest({self.dtype, *(each.dtype for each in inputs + results)})
 
         shadows = self._repeat(info, node, targets, results)
+        if info.op_def.tags.role is Role.OVERWRITE and info.op_def.indexes:
+            part, shadow = self._written_part(info, node, targets)
+            results, shadows = [part], {id(part): shadow} if shadows else {}
         for tensor in reversed(results):  # The first output is then the last tensor.
             shadow, memory = shadows.get(id(tensor)), self.flow.note_write(position, tensor)
             if is_floating(tensor):
@@ -252,7 +265,8 @@ class Tracer(Tracking):
     ) -> None:
         real = as_reals(values_of(tensor))
         wide, error, has_masks = _compared(real, real if shadow is None else values_of(shadow))
-        is_written = any(x.input_rule.write and x.value is tensor for x in info.operands)
+        written = [each.value for each in info.operands if each.input_rule.write]
+        is_written = any(same_storage(tensor._data, each._data) for each in written)
         if is_written:
             self.shadows.after_write(tensor, has_rerun=shadow is not None)
         if shadow is None or not (error or has_masks):
@@ -261,8 +275,10 @@ class Tracer(Tracking):
             is_unshared = info.op_def.tags.external and info.op_def.tags.reproducible
             self.shadows.store(tensor, shadow, is_unshared and not info.op_def.view)
         if node.can_be_blamed and tensor.size:
-            node.own_error, self.last = error, tensor
+            node.own_error, self._has_activation = error, True
             self._sketch_view(tensor, wide)
+        if tensor.size and (node.can_be_blamed or not self._has_activation):
+            self.last = info.operands[0].value if info.op_def.indexes and is_written else tensor
 
     def _sketch_view(self, view: Tensor, values: Array | None = None) -> None:
         """Add a sketch to the node that made an activation, unless it has one of these rows."""
@@ -282,8 +298,8 @@ class Tracer(Tracking):
             values, _ = without_masks(as_reals(values_of(shadow)))
         sketch = sketch_rows(values)
         if len(sketch) or not data.ndim:
-            layout = f"{writes[0].size}:{data.shape[-1:]}"
-            node.rows.append(Rows(sketch, layout, data.size / max(writes[0].size, 1)))
+            width = data.shape[-1] if data.ndim else 1
+            node.rows.append(Rows(sketch, width, data.size, writes[0].size))
 
     def _note_copy(self, data: Any, copy: Tensor) -> None:
         """Follow ``Tensor(data)``, which is no op."""

@@ -33,11 +33,14 @@ def digest_of(values: Array, rounded_to: Number | None = None) -> int:
     return digest % _MODULUS
 
 
-def is_exact_constant(values: Array) -> bool:
-    """Whether the elements are 0, 1, -1 and masks, which no dtype has rounded."""
+def holds_whole_numbers(values: Array, limit: int) -> bool:
+    """Whether the elements are masks and whole numbers up to a limit."""
     first_few = as_reals(upcast(values.flat[:16]))  # Most weights fail at once.
-    parts = itertools.chain([first_few], _chunks(values))
-    return all((np.abs(x := without_masks(each)[0]) == (x != 0)).all() for each in parts)
+    for part in itertools.chain([first_few], _chunks(values)):
+        sizes = np.abs(without_masks(part)[0])
+        if not ((sizes <= limit) & (sizes == np.round(sizes))).all():
+            return False
+    return True
 
 
 def weights_of(run: Run) -> dict[int, Weight]:
