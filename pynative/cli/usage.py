@@ -87,6 +87,7 @@ def complain(command: str, error: Exception) -> None:
             message = f"{error.filename}: {message}"
             if isinstance(error, FileNotFoundError):
                 message += _near(Path(error.filename)) or " Check the path."
+    message = message.removeprefix(f"{command.split()[-1]}: ")  # A function of the same name.
     print(f"{command}: {printable(' '.join(message.splitlines()))}", file=sys.stderr)
 
 

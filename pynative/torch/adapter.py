@@ -1,6 +1,7 @@
 """PyTorch's adapter for the shadow runs. ``precision.adapters.Adapter`` describes its functions."""
 
 import gc
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,8 +37,32 @@ def rerun(
 
     attributes = {name: tree_map(widened, value) for name, value in info.attrs.items()}
     args, kwargs = info.call_with(for_torch, attributes)
+    if info.op_name == "aten._grouped_mm" and args[0].dtype is torch.float64:
+        return [_as_pynative(_grouped_mm(*args, **kwargs))]
     outputs = info.op_def.kernel(*args, **kwargs)
     return [_as_pynative(each.resolve_conj().resolve_neg()) for each in outputs]
+
+
+def _grouped_mm(
+    self: torch.Tensor,
+    mat2: torch.Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+) -> torch.Tensor:
+    """Torch has no float64 kernel for the products of a mixture of experts. It takes no bias."""
+    if offs is None:
+        return self @ mat2
+    groups = [slice(*each) for each in itertools.pairwise([0, *offs.tolist()])]
+    if self.ndim == mat2.ndim == 2:
+        return torch.stack([self[:, each] @ mat2[each] for each in groups])
+    product = self.new_zeros(self.shape[-2], mat2.shape[-1])
+    for i, each in enumerate(groups):
+        if self.ndim == 2:
+            product[each] = self[each] @ mat2[i]
+        else:
+            product[:, each] = self[i] @ mat2[:, each]
+    return product
 
 
 def _as_pynative(output: torch.Tensor) -> Tensor:

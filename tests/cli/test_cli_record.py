@@ -90,7 +90,7 @@ def test_the_limit_is_stated(tmp_path):
 @pytest.mark.parametrize(
     ("options", "hint"),
     [
-        (["-o", "calls.txt"], ".html or .json"),
+        (["-o", "calls.txt"], ".html, .json or .safetensors"),
         (["-o", "nowhere/calls.html"], "no folder nowhere"),
         (["-o", "folder.html"], "not a regular file"),
         (["--limit", "-1"], "0 or more"),

@@ -115,11 +115,34 @@ def test_results_pair_in_order_however_they_are_wrapped(wrapped):
     assert pn.compare(network, lambda x: wrapped(port(x, 1.01)), X).culprit.scope == "block1"
 
 
+def test_results_with_the_same_names_pair_by_name():
+    def both(**functions):
+        return lambda x: {name: function(x) for name, function in functions.items()}
+
+    reference = both(a=pn.sin, b=pn.cos)
+    assert pn.compare(reference, both(b=pn.cos, c=pn.tan, a=pn.sin), X).verdict == "identical"
+    assert pn.compare(reference, both(b=pn.sin, a=pn.cos), X).verdict == "different"
+    assert pn.compare(reference, both(a=pn.sin, b=pn.argmax), X).verdict == "inconclusive"
+    without = pn.compare(reference, both(a=pn.sin, b=lambda x: None), X)
+    assert without.ok and "were not compared: b." in str(without)
+    assert pn.compare(lambda x: (pn.argmax(x), -x), lambda x: (-x, pn.argmax(x), 1), X).ok
+
+
+@pytest.mark.parametrize("factor", [0, 1])
+def test_a_missing_gradient_is_a_difference_unless_it_is_zero(factor):
+    def gradients(x):
+        return list(pn.grad(lambda x, y: pn.sum(pn.sin(x) * factor + y * y), (0, 1))(x, x))
+
+    result = pn.compare(gradients, lambda x: [None, gradients(x)[1]], X)
+    assert ("[0] is a gradient in one run, but None in the candidate" in str(result)) == factor
+    assert result.ok == (not factor)
+
+
 def test_results_of_other_shapes():
     result = pn.compare(network, lambda x: network(x).reshape(16, 6), X)
     assert result.verdict == "different" and math.isnan(result.error)
     assert "[6, 16] in the reference, and [16, 6] in the candidate" in str(result)
-    stand_in = pn.compare(network, lambda x: pn.argmax(network(x)[0]), X)
+    stand_in = pn.compare(network, lambda x: pn.argmax(network(x)[0] * 2), X)
     assert stand_in.verdict == "inconclusive"
 
 
@@ -166,6 +189,60 @@ def test_a_choice_that_rounding_has_flipped(is_used):
     assert ("argmax at" in result.reason) == is_used
 
 
+def test_a_bug_before_a_flipped_choice_is_still_a_bug():
+    def chosen(scale, score):
+        def run(x):
+            scores = score(network(x, scale=scale)[0, 0] * 0 + pn.asarray([1.0, 1.0001]))
+            return x @ pn.stack(W)[pn.argmax(scores)]
+
+        return run
+
+    def rounded(scores):
+        return scores.astype(pn.float16)
+
+    assert pn.compare(chosen(1, pn.exp), chosen(1, rounded), X).verdict == "inconclusive"
+
+    def twice(scale):
+        return lambda x: chosen(scale, rounded)(x) + network(x, scale=scale)
+
+    result = pn.compare(twice(1), twice(1.01), X)
+    assert (result.verdict, result.culprit.scope) == ("different", "layer1")
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(11, "rounding"), (1, "different")])
+def test_a_cast_on_one_side_is_named_and_merged_positions_are_a_bug(step, verdict):
+    def rotated(dtype):
+        def run(x):
+            positions = pn.arange(0, 3000, step).astype(dtype)
+            return x[0] * pn.cos(positions.astype(pn.float32)[:, None] * 1e-3)
+
+        return run
+
+    result = pn.compare(rotated(pn.float32), rotated(pn.float16), X)
+    assert result.verdict == verdict
+    assert "Only the candidate rounds to float16, first in astype" in str(result)
+
+
+def test_a_cast_of_an_argument_is_not_blamed():
+    result = pn.compare(pn.sin, lambda x: pn.cos(x.astype(pn.float16)), X)
+    assert result.culprit.op_name == "cos"
+
+
+def test_a_wrong_weight_is_blamed_although_later_ops_match_within_its_rounding():
+    def model(bias):
+        def run(x):
+            with pn.scope("first"):
+                h = x + bias
+            with pn.scope("second"):
+                return (h + 100 * x) - 100 * x
+
+        return run
+
+    x, bias = X.astype(pn.float16), pn.Parameter(WEIGHTS[0][0] / 2, pn.float16)
+    wrong = pn.Parameter(WEIGHTS[0][1] / 2, pn.float16)
+    assert pn.compare(model(bias), model(wrong), x.astype(pn.float32) * 3).culprit.scope == "first"
+
+
 def test_equal_formulas_with_an_overflow_are_different():
     def narrow(h):
         return (h * 1e5).astype(pn.float16).astype(pn.float32) / 1e5
@@ -198,6 +275,16 @@ def test_a_mask_in_the_result_hides_no_bug(mask):
 
 def test_large_negative_results_are_no_mask():
     assert not pn.compare(lambda x: x - 2e4 * (x > 0), lambda x: x - 3e4 * (x > 0), X).ok
+    for values in ([-120.0, -3000, -9950, -9960], [-120.0, -30, -20, -9950]):
+        x = pn.asarray(values)
+        assert not pn.compare(pn.positive, lambda x: pn.where(x < -9000, x - 50, x), x).ok
+
+
+def test_a_tensor_of_masks_clears_nothing():
+    def with_masks(scale):
+        return lambda x: pn.maximum((y := network(x, scale=scale)), y - 1e9) + 0 * (y - 1e9)
+
+    assert pn.compare(with_masks(1), with_masks(1.01), X).culprit.scope == "layer1"
 
 
 def test_fused_and_split_weights_have_counterparts():
@@ -215,7 +302,7 @@ def test_fused_and_split_weights_have_counterparts():
         assert pn.compare(*sides, X).resolution == 1e-6
     result = pn.compare(lambda x: separate(x) @ W[2], lambda x: together(x) @ table / 3, X)
     assert (result.verdict, result.resolution) == ("rounding", 1e-5)
-    assert "rounding could hide: w2." in str(result) and "could hide: table." in str(result)
+    assert "no exact counterpart: w2." in str(result) and "counterpart: table." in str(result)
 
 
 def test_a_narrower_copy_is_checked_at_full_resolution():
@@ -231,7 +318,7 @@ def test_a_narrower_copy_is_checked_at_full_resolution():
 
     swapped = pn.compare(candidate(1.0001), network, X)
     assert swapped.verdict == "rounding" and 2**-10 <= swapped.resolution < 0.01
-    assert "compare in float32" in str(swapped)
+    assert "make the wider run the reference" in str(swapped)
 
 
 def test_item_and_a_kernel_with_no_float64_widen_the_resolution():
@@ -284,6 +371,9 @@ def test_values_that_pass_out_of_sight_are_never_ok(middle):
 
 def test_a_result_from_numpy_is_never_ok_but_logging_is_harmless():
     assert pn.compare(pn.tanh, lambda x: np.tanh(x.numpy()), X).verdict == "inconclusive"
+    through_numpy = pn.compare(pn.tanh, lambda x: pn.asarray(np.tanh(x.numpy())) * 1, X)
+    assert through_numpy.verdict == "inconclusive"
+    assert pn.compare(network, lambda x: network(pn.Tensor(x.numpy())), X).verdict == "identical"
     assert pn.compare(pn.tanh, lambda x: np.sin(x.numpy()), X).verdict == "different"
     assert pn.compare(network, network_with(middle=lambda h: (h.numpy(), h)[1]), X).ok
 
@@ -358,6 +448,27 @@ def test_saved_runs_give_the_verdict_of_a_live_comparison(tmp_path, scale):
         assert result.error == pytest.approx(live.error, rel=0.02)
 
 
+def test_what_serves_as_the_result_of_a_recording(tmp_path):
+    pytest.importorskip("safetensors")
+
+    def verdict(reference, candidate):
+        paths = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+        return pn.compare(*map(saved, paths, (reference, candidate))).verdict
+
+    signs = pn.asarray([[1.0]] * 5 + [[-1.0]])
+    assert verdict(lambda x: network(x)[0], lambda x: (network(x) * signs)[0]) == "different"
+    assert verdict(lambda x: network(x)[0], lambda x: network(x)[1]) == "different"
+    assert verdict(lambda x: network(x[:2]), lambda x: network(x)[:2]) in ("identical", "rounding")
+    assert verdict(lambda x: (network(x), -x), lambda x: (port(x, 2), -x)) != "identical"
+    assert verdict(lambda x: (network(x), -x), lambda x: (-network(x), -x)) == "different"
+
+    def two_heads(x):
+        return x @ W[0], x @ W[1]
+
+    assert verdict(two_heads, two_heads) == "inconclusive"
+    assert pn.compare(*[lambda x: pn.argmax(two_heads(x)[1])] * 2, X).ok
+
+
 def test_the_first_version_of_a_saved_run_opens():
     """`network(X)` wrote it."""
     pytest.importorskip("safetensors")
@@ -428,5 +539,6 @@ def test_the_command_line(tmp_path, capsys, monkeypatch):
     assert main(["compare", "a.safetensors", "b.safetensors"]) == 1
     assert "Candidate: layer_norm at run.py:5" in capsys.readouterr().out
     assert main(["compare", "a.safetensors", "run.py"]) == 2
+    assert capsys.readouterr().err.startswith("pynative compare: run.py")
     assert main(["record", "--values", "run.py"]) == 2
     assert "--values and -o FILE.safetensors need each other" in capsys.readouterr().err

@@ -113,6 +113,55 @@ def test_an_lstm_against_its_cells():
     assert pn.compare(lstm, by_cells, X).ok
 
 
+def test_channels_last_aligns_with_channels_first():
+    torch.manual_seed(0)
+    weights = torch.randn(3, 4, 4, 1, 1)
+
+    def channels_first(x):
+        for weight in weights:
+            x = functional.conv2d(x, weight).tanh()
+        return x
+
+    def channels_last(x):
+        x = x.permute(0, 2, 3, 1).contiguous()
+        for i, weight in enumerate(weights[..., 0, 0]):
+            with pn.scope(f"conv{i}"):
+                x = (x @ (weight if i == 2 else weight.T)).tanh()
+        return x.permute(0, 3, 1, 2)
+
+    culprit = pn.compare(channels_first, channels_last, torch.randn(2, 4, 5, 6)).culprit
+    assert culprit.scope == "conv2"
+
+
+def test_a_mixture_of_experts_with_its_gradients():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=50, num_hidden_layers=1, num_key_value_heads=2, num_local_experts=4, **sizes
+    )
+    torch.manual_seed(0)
+    grouped = transformers.MixtralModel(config)
+    looped = copy.deepcopy(grouped)
+    looped.set_experts_implementation("eager")
+
+    def with_gradients(model):
+        def run(ids):
+            output = model(ids).last_hidden_state
+            return output, torch.autograd.grad(output.sin().sum(), list(model.parameters()))
+
+        return run
+
+    result = pn.compare(with_gradients(looped), with_gradients(grouped), torch.arange(9)[None])
+    assert result.ok and result.resolution == 1e-6, result
+
+
+def test_a_bfloat16_argument_that_goes_through_float32_to_our_ops():
+    def ours(x):
+        return pn.gelu(pn.asarray(x.float()).astype(pn.bfloat16))
+
+    result = pn.compare(functional.gelu, ours, X.detach().bfloat16())
+    assert result.ok and result.resolution == 1e-6
+
+
 def filled_by_other_code(x):
     (out := torch.empty_like(x)).numpy()[...] = x.numpy()
     return out

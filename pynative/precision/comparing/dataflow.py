@@ -8,7 +8,7 @@ import attrs
 from numpy.lib.array_utils import byte_bounds
 
 from pynative.precision.comparing.runs import Node
-from pynative.storage import Storage, storage_of
+from pynative.storage import Storage, same_storage, storage_of
 from pynative.tensor import Tensor
 from pynative.weak import WeakTable
 
@@ -60,6 +60,29 @@ class Memory:
             return self.writes
         start, stop = byte_bounds(tensor._data)
         return [x for x in self.writes if x.start < stop and start < x.stop] or self.writes
+
+
+class LastTensor:
+    """The floats that serve as the result of a run that returns none.
+
+    Activations count before other floats, and among activations, those that depend on a weight.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        """The whole tensor, followed by its last view if that is smaller."""
+        self._priority = (False, False)
+
+    def note(self, tensor: Tensor, sources: Source) -> None:
+        """Note that an op has computed floats."""
+        priority = sources.is_activation, sources.is_activation and Source.WEIGHT in sources
+        if priority >= self._priority:
+            self.tensors, self._priority = [tensor], priority
+
+    def note_view(self, view: Tensor) -> None:
+        """Note that an op has made a view of some floats."""
+        if self.tensors and same_storage(view._data, (whole := self.tensors[0])._data):
+            self.tensors = [view] if view.size >= whole.size else [whole, view]
 
 
 class Dataflow:

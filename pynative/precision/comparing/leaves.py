@@ -33,6 +33,11 @@ class Leaves:
         self._other_dtype = as_dtype(sizes.most_common(1)[0][0]) if sizes.total() else None
         self.rounded_to: Number | None = None
 
+    def is_argument(self, tensor: Tensor) -> bool:
+        """Whether some floats are an argument of the run, or a view of one."""
+        is_possible = self.arguments and tensor._storage is None
+        return bool(is_possible) and digest_of(self._whole_values(tensor)) in (self.arguments or ())
+
     def describe(self, tensor: Tensor) -> tuple[Weight | None, Source]:
         """Return a leaf as a weight, unless no dtype could have rounded it, and its role."""
         storage, values = storage_of(tensor._data), self._whole_values(tensor)
@@ -55,7 +60,8 @@ class Leaves:
             if rounded != digest and (rounded in self._other_digests or source is Source.WEIGHT):
                 self._shadows.storages.of(tensor).rounded_to = self.rounded_to = narrow
                 digest, dtype = rounded, narrow
-        return Weight(storage.name or "", dtype.name, values.size, tensor.ndim, digest), source
+        name = storage.name or ""
+        return Weight(name, dtype.name, values.size, tensor.ndim, digest, is_parameter), source
 
     def _whole_values(self, tensor: Tensor) -> Array:
         """An op may take only a part of a weight, such as the first rows of a table."""

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from ops.casting import Array
-from pynative.precision.comparing.runs import Node, Run
+from pynative.precision.comparing.runs import Node, Run, ancestors
 from pynative.precision.comparing.sketches import DIRECTIONS
 
 SKETCH_TOLERANCE = 3e-7
@@ -94,6 +94,10 @@ class Locator:
             culprit = earlier
         return self._start_of_mismatch([culprit], _NEAR_MISS)
 
+    def matches(self, position: int) -> bool:
+        """Whether the other run has a node's output."""
+        return self._matches(position, 0.0)
+
     def _without_later_match(self) -> set[int]:
         """The dataflow is cut at integers, since equal tokens would make everything match again."""
         cleared, suspects = set[int](), set[int]()
@@ -105,7 +109,9 @@ class Locator:
         return suspects
 
     def _first_feeding(self, starts: list[int], suspects: set[int]) -> int | None:
-        return next((each for each in self._run.ancestors(starts, False) if each in suspects), None)
+        return next(
+            (each for each in ancestors(self._run.nodes, starts, False) if each in suspects), None
+        )
 
     def _behind_integers(self, position: int) -> list[int]:
         """Return the activations from which a node's integer inputs were computed."""

@@ -4,7 +4,9 @@ from collections import deque
 
 from ops.dtype import Number
 from pynative.precision.comparing.dataflow import Dataflow
+from pynative.precision.comparing.leaves import Leaves
 from pynative.precision.comparing.shadows import Shadows, is_floating, narrowest
+from pynative.precision.measures import are_same, values_of
 from pynative.run_info import Location
 from pynative.tensor import EXPORTS, ReadKind, Tensor
 
@@ -14,8 +16,8 @@ _KEPT = 64
 class Reads:
     """What has been read so far."""
 
-    def __init__(self, flow: Dataflow, shadows: Shadows) -> None:
-        self._flow, self._shadows = flow, shadows
+    def __init__(self, flow: Dataflow, shadows: Shadows, leaves: Leaves) -> None:
+        self._flow, self._shadows, self._is_argument = flow, shadows, leaves.is_argument
         self.latest: deque[Tensor] = deque(maxlen=_KEPT)
         """The last floating tensors that were read. A result may be one of them."""
         self.flip = ""
@@ -23,7 +25,9 @@ class Reads:
         self.rounded: tuple[str, str] | None = None
         """``Node.rounded`` for all later ops, once floats have been read."""
         self.export = ""
-        """The last line at which a whole activation was read."""
+        """The last line at which a whole rounded activation was read."""
+        self.exact_export = ""
+        """The same for other floats, such as an argument, which may only be converted."""
         self._integers: list[int] = []
 
     def note(self, tensor: Tensor, kind: ReadKind, location: Location, dtype: Number) -> None:
@@ -38,12 +42,17 @@ class Reads:
             storage = self._shadows.storages.of(tensor)
             storage.ensure_reference()
             storage.mark_exported(is_writable=True)
-        if any(self._flow.nodes[each].can_be_blamed for each in positions):
-            if kind is not ReadKind.ADDRESS:
-                reason = f"Python reads a rounded value at {location}"
-                self.rounded = narrowest([dtype, tensor.dtype]).name, reason
-            if tensor.size > 1 or kind in EXPORTS:
+        is_activation = self._flow.sources_of(positions).is_activation
+        shadow = self._shadows.of(tensor) if is_activation else None
+        is_rounded = shadow is not None and not are_same(values_of(shadow), values_of(tensor))
+        if is_rounded and kind is not ReadKind.ADDRESS:
+            reason = f"Python reads a rounded value at {location}, as item() and print do"
+            self.rounded = narrowest([dtype, tensor.dtype]).name, reason
+        if tensor.size > 1 or kind in EXPORTS:
+            if is_rounded:
                 self.export = str(location)
+            elif is_activation or self._is_argument(tensor):
+                self.exact_export = str(location)
 
     def take_integers(self, position: int) -> list[int]:
         """Return the parents of a new integer leaf, which may hold tokens that Python has read."""

@@ -43,7 +43,8 @@ class _RecordingTracer(Tracer):
         return self._run or self.untraced(finish_run, self, None, self._location)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        if not (run := self.run()).results:
+        run = self.run()
+        if not any(each.real for each in run.results):
             raise DispatchValueError(
                 "save: no op of this recording computed floats from data, so there is nothing to "
                 "compare. PyTorch's ops are seen only inside pn.torch.wrap, or with --torch."

@@ -15,9 +15,12 @@ from ops.casting import Array, upcast
 from ops.device import CPU
 from pynative.debug.torch_objects import as_pynative
 from pynative.host_arrays import is_array
-from pynative.precision.comparing.runs import Result, Run, Site, Values
-from pynative.precision.comparing.shadows import is_floating, narrowest
+from pynative.precision.comparing.dataflow import Source
+from pynative.precision.comparing.report import result_named, some_of
+from pynative.precision.comparing.runs import Result, Run, Site, Values, ancestors
+from pynative.precision.comparing.shadows import narrowest
 from pynative.precision.comparing.sketches import (
+    MASK,
     NAN,
     as_reals,
     distance,
@@ -38,17 +41,31 @@ _SHORTEST_SKETCH = 2**10
 def finish_run(tracer: Tracer, returned: Any, location: Location) -> Run:
     """Describe a run that has ended. ``location`` is the line that started it."""
     site = tracer.site_of("the result", "", location, False)
-    named = list(_named_values(tracer, returned))
-    is_float = [is_floating(x) if isinstance(x, Tensor) else x.dtype.kind in "fc" for _, x in named]
+    outputs = outputs_of(returned)
+    named = list(_named_values(tracer, outputs))
     limit = sketch_length([x.size for _, x in named], _MOST_ELEMENTS)
     results = [_result(tracer, name, value, site, limit) for name, value in named]
-    if not any(is_float) and tracer.last is not None:
-        last = _result(tracer, "", tracer.last, site, _MOST_ELEMENTS)
-        results.append(attrs.evolve(last, is_stand_in=True))
+    if not any(each.real for each in results):
+        results += _stand_ins(tracer, results, site)
+    results += [Result(name, (), "", []) for name, each in outputs.items() if each is None]
     narrow = tracer.leaves.rounded_to
     dtype = narrowest([tracer.dtype, *(x.dtype for _, x in named if isinstance(x, Tensor))])
-    parts = tracer.flow.nodes, results, dtype.name, list(tracer.gaps)
+    parts = tracer.flow.nodes, results, dtype.name, list(tracer.gaps), tracer.first_roundings
     return Run(*parts, weights_rounded_to=narrow.name if narrow else "").pruned()
+
+
+def _stand_ins(tracer: Tracer, exact: list[Result], site: Site) -> list[Result]:
+    """Return the last floating tensor and its last view. Every weight that matters must feed it."""
+    tensors, nodes = tracer.last.tensors, tracer.flow.nodes
+    results = [_result(tracer, "", each, site, _MOST_ELEMENTS) for each in tensors]
+    wanted = [x for each in exact for x in each.nodes]
+    wanted = wanted or [position for position, each in enumerate(nodes) if each.can_be_blamed]
+    left_out = set(ancestors(nodes, wanted, True))
+    left_out.difference_update(ancestors(nodes, (x for each in results for x in each.nodes), True))
+    weights = [nodes[x] for x in sorted(left_out) if tracer.flow.sources[x] is Source.WEIGHT]
+    if names := [each.weight.name for each in weights if each.weight and each.weight.name]:
+        tracer.gaps[f"the last floating tensor does not depend on {some_of(names)}"] = None
+    return [attrs.evolve(each, is_stand_in=True) for each in results]
 
 
 def sketch_length(sizes: list[int], total: int) -> int:
@@ -59,10 +76,10 @@ def sketch_length(sizes: list[int], total: int) -> int:
     return length
 
 
-def _named_values(tracer: Tracer, returned: Any) -> Iterator[tuple[str, Tensor | Array]]:
+def _named_values(tracer: Tracer, outputs: dict[str, Any]) -> Iterator[tuple[str, Tensor | Array]]:
     """Yield each array. All Python floats count as one array, as do all ints and all strings."""
     gathered: dict[type, list[Any]] = {float: [], int: [], str: []}
-    for name, leaf in outputs_of(returned).items():
+    for name, leaf in outputs.items():
         leaf = as_pynative(leaf)
         if isinstance(leaf, Tensor) and leaf.device is CPU:
             yield name, leaf
@@ -71,22 +88,28 @@ def _named_values(tracer: Tracer, returned: Any) -> Iterator[tuple[str, Tensor |
             read = _read_as(tracer, array)
             yield name, array if read is None else read
         elif is_array(leaf):
-            tracer.gaps[f"the result {name} is no dense tensor on the CPU"] = None
+            tracer.gaps[f"{result_named(name)} is no dense tensor on the CPU"] = None
         elif isinstance(leaf, str | numbers.Real):
             is_whole = isinstance(leaf, numbers.Integral)
             gathered[str if isinstance(leaf, str) else int if is_whole else float].append(leaf)
-    if floats := gathered.pop(float):
-        whole, each = (_read_as(tracer, np.array(x, np.float64)) for x in (floats, floats[0]))
-        parts = (
-            [_read_as(tracer, np.array(x, np.float64)) for x in floats] if each is not None else []
-        )
-        if whole is None and parts and not any(part is None for part in parts):
-            yield from ((f"float {i + 1}", part) for i, part in enumerate(parts))  # type: ignore[misc]
-        else:
-            yield "floats", np.array(floats, np.float64) if whole is None else whole
-    for kind, name in ((int, "integers"), (str, "text")):
+    if floats := gathered[float]:
+        yield from _python_floats(tracer, floats)
+    for kind, name in ((int, "(Python ints)"), (str, "(text)")):
         if gathered[kind]:
             yield name, np.array(gathered[kind])
+
+
+def _python_floats(tracer: Tracer, floats: list[float]) -> list[tuple[str, Tensor | Array]]:
+    """They may come from one ``tolist()``, from an ``item()`` each, or from no tensor."""
+    array = np.array(floats, np.float64)
+    if (whole := _read_as(tracer, array)) is not None:
+        return [("(Python floats)", whole)]
+    parts: list[tuple[str, Tensor | Array]] = []
+    for number in array:
+        if (part := _read_as(tracer, np.asarray(number))) is None:
+            return [("(Python floats)", array)]
+        parts.append((f"(Python float {len(parts) + 1})", part))
+    return parts
 
 
 def _read_as(tracer: Tracer, array: Array) -> Tensor | None:
@@ -119,7 +142,7 @@ def _result(tracer: Tracer, name: str, value: Tensor | Array, site: Site, limit:
     weight = tracer.flow.nodes[nodes[0]].weight if nodes else None
     is_given = weight is None or weight.name or weight.digest in (tracer.leaves.arguments or ())
     if not is_tensor or not (was_written or is_given):
-        gap = f"no op was seen to compute the result {name}".removesuffix(" result")
+        gap = f"no op was seen to compute {result_named(name)}"
     (clean, kinds), (wide, wide_kinds) = (without_masks(as_reals(x)) for x in (real, shadow))
     sides = _values(clean, kinds, limit), _values(wide, wide_kinds, limit)
     digest = _digest_of_floats(as_reals(real))
@@ -131,6 +154,7 @@ def _result(tracer: Tracer, name: str, value: Tensor | Array, site: Site, limit:
         *sides,
         own_error=distance(clean, wide) if sides[0].pattern == sides[1].pattern else math.inf,
         has_nan=kinds is not None and bool((kinds == NAN).any()),
+        has_mask=kinds is not None and bool(np.isfinite(as_reals(real)[kinds == MASK]).any()),
         gap=gap,
     )
 

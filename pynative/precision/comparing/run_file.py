@@ -81,8 +81,7 @@ def read_run(path: str | os.PathLike[str]) -> Run:
             f"{file} is a safetensors file, but not a saved run. To save a run, use "
             "pn.record(values=True) or pynative record --values."
         )
-    if metadata.get("version") != VERSION:
-        version = metadata.get("version")
+    if (version := metadata.get("version", VERSION)) != VERSION:
         raise DispatchValueError(f"{file} has version {version!r}, which needs a newer pynative.")
     arrays = {name: each._data for name, each in read_file(file, CPU)[0].items()}
     if _checksum(arrays) != metadata.get("checksum"):

@@ -1,7 +1,7 @@
 """``Run``: all that a comparison needs to know of one run. It holds sketches, and no tensors."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -45,10 +45,12 @@ class Weight(NamedTuple):
     rank: int
     digest: int
     """The sum of its elements' hashes, which depends on no order."""
-    is_imported: bool = False
-    """Whether it was made from an array or a list during the run."""
+    is_parameter: bool
     export: str = ""
-    """If computed values had left the ops before it came in, the line where they left."""
+    """If values had left the ops before it came in, the line where they left. Unless the other run
+    has this tensor too, other code may have computed it from those values."""
+    is_surely_computed: bool = False
+    """Whether it was made from an array or a list after rounded values had left the ops."""
 
 
 class Rows(NamedTuple):
@@ -56,7 +58,7 @@ class Rows(NamedTuple):
 
     sketch: Array
     width: int
-    """The length of a row."""
+    """The length of a row. It is negated for rows along the channels of an image."""
     size: int
     output_size: int
     """The size of the whole output, which also tells an op's outputs apart."""
@@ -84,6 +86,17 @@ class Node:
     """How its input passed out of sight, if it did."""
 
 
+def ancestors(nodes: list[Node], starts: Iterable[int], through_integers: bool) -> list[int]:
+    """Return the positions of some nodes and of all that they depend on, in order."""
+    found, waiting = set[int](), list(starts)
+    while waiting:
+        if (position := waiting.pop()) not in found:
+            found.add(position)
+            node = nodes[position]
+            waiting += node.parents + (node.integer_parents if through_integers else [])
+    return sorted(found)
+
+
 @attrs.frozen(eq=False)
 class Values:
     """A floating result in the real run or in float64, without its masks, infs and NaNs."""
@@ -102,7 +115,7 @@ class Result:
     name: str
     shape: tuple[int, ...]
     digest: str
-    """Of the real values. It is equal for equal values of any dtype."""
+    """Of the real values. It is equal for equal values of any dtype, and empty for None."""
     nodes: list[int]
     """The nodes that wrote it."""
     real: Values | None = None
@@ -113,8 +126,14 @@ class Result:
     has_nan: bool = False
     is_stand_in: bool = False
     """Whether it is the run's last floating tensor, in place of a floating result."""
+    has_mask: bool = False
     flip: str = ""
     gap: str = ""
+
+    @property
+    def kind(self) -> Literal["float", "exact", "none"]:
+        """What it holds. Integers, bools and text are exact."""
+        return "float" if self.real else "exact" if self.digest else "none"
 
 
 @attrs.frozen(eq=False)
@@ -126,22 +145,14 @@ class Run:
     dtype: str
     """The narrowest float that the ops computed in."""
     gaps: list[str]
+    first_roundings: dict[str, str]
+    """For each dtype, the first op whose output it has rounded."""
     weights_rounded_to: str = ""
     """The dtype to which the float64 run rounded the weights, to follow the other run."""
 
-    def ancestors(self, starts: Iterable[int], through_integers: bool) -> list[int]:
-        """Return these nodes and all that they depend on, in the order of the run."""
-        found, waiting = set[int](), list(starts)
-        while waiting:
-            if (position := waiting.pop()) not in found:
-                found.add(position)
-                node = self.nodes[position]
-                waiting += node.parents + (node.integer_parents if through_integers else [])
-        return sorted(found)
-
     def pruned(self) -> "Run":
         """Return the run without the nodes that no result depends on."""
-        kept = self.ancestors((x for each in self.results for x in each.nodes), True)
+        kept = ancestors(self.nodes, (x for each in self.results for x in each.nodes), True)
         new = {old: position for position, old in enumerate(kept)}
         nodes = [
             attrs.evolve(

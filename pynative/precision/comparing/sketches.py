@@ -18,6 +18,8 @@ _BLOCK = 2**14  # Random numbers are made for this many positions at once.
 _MASK_LIMIT = -9_000.0
 _ALWAYS_MASKED = -1e30
 _MASK_SPREAD = 0.01  # A score may have been added to a mask, or the mask rounded to 16 bits.
+_LONE_MASK_SPREAD = 2**-9  # One value alone is too likely to lie near a mask by chance.
+_MASK_MARGIN = 0.1  # No value that is not masked is more than this share of the mask.
 MASK, INF, NAN = 1, 2, 3
 
 
@@ -52,14 +54,16 @@ def without_masks(x: Array) -> tuple[Array, Array | None]:
     """Put 0 in place of each mask, inf and NaN, and say which of those each element was.
 
     A mask would drown all other differences, and one mask is as good as another. It is -inf, a huge
-    negative number, or a usual value such as -1e4, -1e9 or float16's minimum.
+    negative number, or a usual value such as -1e4, -1e9 or float16's minimum, far from all other
+    values.
     """
     if has_no_mask(x, norm(x)):
         return x, None
     is_mask = x <= _ALWAYS_MASKED
     is_large = (x <= _MASK_LIMIT) & ~is_mask
     if is_large.any() and not is_large.all() and _is_usual_mask(x[is_large]):
-        is_mask = is_mask | is_large
+        near_mask = (x < _MASK_MARGIN * x[is_large].max()) & ~is_large & ~is_mask
+        is_mask = is_mask if near_mask.any() else is_mask | is_large
     kinds = np.select([is_mask, x == np.inf, np.isnan(x)], [MASK, INF, NAN]).astype(np.int8)
     return (np.where(kinds, 0, x), kinds) if kinds.any() else (x, None)
 
@@ -67,7 +71,8 @@ def without_masks(x: Array) -> tuple[Array, Array | None]:
 def _is_usual_mask(values: Array) -> bool:
     sizes = -float(values.max()), -float(values.min())
     usual = 10.0 ** round(math.log10(sizes[0])), float(np.finfo(np.float16).max)
-    return any(all(abs(size / each - 1) <= _MASK_SPREAD for size in sizes) for each in usual)
+    spread = _MASK_SPREAD if values.size > 1 else _LONE_MASK_SPREAD
+    return any(all(abs(size / each - 1) <= spread for size in sizes) for each in usual)
 
 
 def distance(x: Array, y: Array) -> float:
@@ -85,7 +90,7 @@ def sketch_rows(x: Array) -> Array:
     such as a mask or a one-hot row, is left out, since it says little about the op's inputs.
     """
     x = x.squeeze()
-    if x.size < 2:
+    if x.size < 2 or (x.flat[0] <= _MASK_LIMIT and x.max() < 0 and _is_usual_mask(x)):
         return np.empty((0, DIRECTIONS), np.float32)
     rows = x.reshape(-1, x.shape[-1])
     sketch = rows[:, :_BLOCK] @ _directions(0)[: rows.shape[1]]

@@ -22,7 +22,7 @@ from pynative.events import Event, TrackingLost
 from pynative.host_arrays import distinct_elements
 from pynative.precision.adapters import RerunError, reads_numbers
 from pynative.precision.auditor import Tracking
-from pynative.precision.comparing.dataflow import Dataflow, Memory, Source
+from pynative.precision.comparing.dataflow import Dataflow, LastTensor, Memory, Source
 from pynative.precision.comparing.leaves import Leaves
 from pynative.precision.comparing.reads import Reads
 from pynative.precision.comparing.runs import Node, Rows, Run, Site
@@ -40,6 +40,9 @@ from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.settings import Settings
 from pynative.storage import import_of, same_storage
 from pynative.tensor import COPY, READ, ReadKind, Tensor, wrap
+
+_CONVOLUTIONS = ("aten.convolution", "conv1d", "conv2d", "conv_transpose2d")
+_SCATTERS = ("aten.index_put_", "aten.index_copy_", "aten.scatter_", "aten.masked_scatter_")
 
 T = TypeVar("T")
 Targets = dict[Operand, Tensor]
@@ -61,14 +64,16 @@ class Tracer(Tracking):
     def __init__(self, arguments: set[int] | None = None, other: Run | None = None) -> None:
         self.flow, self.shadows = Dataflow(), Shadows()
         self.leaves = Leaves(self.shadows, arguments, other)
-        self.reads = Reads(self.flow, self.shadows)
+        self.reads = Reads(self.flow, self.shadows, self.leaves)
         self.dtype: Number = float64
         """The narrowest float that an op has computed activations in."""
         self.gaps: dict[str, None] = {}
-        self.last: Tensor | None = None
-        """The last floating activation, or a view of it. If there is none, any last floats."""
+        self.first_roundings: dict[str, str] = {}
+        self.last = LastTensor()
+        self._image_shapes: set[tuple[int, ...]] = set()
+        """What follows the batch and the channels in the shapes of convolutions' images."""
         self._sites: dict[object, Site] = {}
-        self._is_over = self._has_activation = False
+        self._is_over = False
         self._in_kernel, self._lock = _InKernel(), threading.RLock()
         self._debugger_depth = debugger_depth()
 
@@ -80,7 +85,7 @@ class Tracer(Tracking):
 
     def close(self) -> None:
         """Stop following calls, and free the shadows."""
-        self._is_over, self.last = True, None
+        self._is_over, self.last = True, LastTensor()
         self.reads.latest.clear()
         self.shadows.storages.clear()
         self.flow.clear()
@@ -144,14 +149,22 @@ class Tracer(Tracking):
             node.integer_parents = self.reads.take_integers(len(self.flow.nodes))
         if node.weight is not None and tensor._storage is None and not node.weight.name:
             is_imported = memory.is_imported or import_of(tensor._data) is not None
-            node.weight = node.weight._replace(is_imported=is_imported, export=self.reads.export)
+            if self.reads.export and not self.leaves.is_argument(tensor):
+                export, is_sure = self.reads.export, is_imported
+            else:
+                export, is_sure = self.reads.exact_export if is_imported else "", False
+            node.weight = node.weight._replace(export=export, is_surely_computed=is_sure)
         return self.flow.add_leaf(node, source, tensor)
 
     def _new_node(self, info: FrontendOpRunInfo) -> int:
         """Add a call's node, with its inputs as they are before the call writes any."""
         site = self.site_of(info.op_name, info.scope, info.location, info.op_grad_info is not None)
         node = Node(site)
+        if info.op_name in _CONVOLUTIONS:
+            self._image_shapes |= {x.shape[2:] for x in (info.operands[0].value, *info.outputs)}
         for tensor in _tensors_read(info):
+            if self.flow.memory_of(tensor).is_uninitialized and _scatters_into(info, tensor):
+                continue
             if not is_floating(tensor):
                 node.integer_parents += self.writers_of(tensor, site)
                 node.flip = node.flip or self.flow.memory_of(tensor).flip
@@ -207,15 +220,16 @@ class Tracer(Tracking):
                     self.gaps[f"{_call(info)} takes a tensor's bits as another dtype"] = None
             if is_floating(view) and view.size:
                 self._sketch_view(view)
-                if self.last is not None and same_storage(view._data, self.last._data):
-                    self.last = view
+                self.last.note_view(view)
 
     def _note_results(self, info: FrontendOpRunInfo, position: int, targets: Targets) -> None:
         node, written = self.flow.nodes[position], [each.value for each in targets]
         made = [each for each in info.outputs if not any(each is x for x in written)]
         results = made + written
         if self.flow.sources[position].is_activation:
-            node.can_be_blamed = any(map(is_floating, results))
+            is_copy = info.op_def.tags.role is Role.CAST or info.op_name == "aten.clone"
+            is_first = not any(self.flow.nodes[each].can_be_blamed for each in node.parents)
+            node.can_be_blamed = any(map(is_floating, results)) and not (is_copy and is_first)
             node.rounded, node.flip = self.reads.rounded, node.flip or self.reads.flip
             inputs = [each.spec for each in info.operands if not each.spec.weak]
             self.dtype = narrowest({self.dtype, *(each.dtype for each in inputs + results)})
@@ -227,7 +241,7 @@ class Tracer(Tracking):
         for tensor in reversed(results):  # The first output is then the last tensor.
             shadow, memory = shadows.get(id(tensor)), self.flow.note_write(position, tensor)
             if is_floating(tensor):
-                self._note_floats(info, node, tensor, shadow)
+                self._note_floats(info, position, tensor, shadow)
             elif shadow is not None and (values_of(shadow) != values_of(tensor)).any():
                 memory.flip = node.flip or _call(info)
             else:  # A draw from rounded probabilities cannot be repeated.
@@ -261,10 +275,15 @@ class Tracer(Tracking):
         return made | {id(each.value): shadow for each, shadow in targets.items()}
 
     def _note_floats(
-        self, info: FrontendOpRunInfo, node: Node, tensor: Tensor, shadow: Tensor | None
+        self, info: FrontendOpRunInfo, position: int, tensor: Tensor, shadow: Tensor | None
     ) -> None:
-        real = as_reals(values_of(tensor))
+        node, real = self.flow.nodes[position], as_reals(values_of(tensor))
         wide, error, has_masks = _compared(real, real if shadow is None else values_of(shadow))
+        sources, dtype_name = self.flow.sources[position], real_part(tensor.dtype).name
+        if error and sources is not Source.WEIGHT and dtype_name not in self.first_roundings:
+            self.first_roundings[dtype_name] = _call(info)
+        if error and sources is Source.DATA and _merges_whole_numbers(real, wide):
+            shadow, error = None, 0.0
         written = [each.value for each in info.operands if each.input_rule.write]
         is_written = any(same_storage(tensor._data, each._data) for each in written)
         if is_written:
@@ -274,11 +293,13 @@ class Tracer(Tracking):
         elif not is_written:
             is_unshared = info.op_def.tags.external and info.op_def.tags.reproducible
             self.shadows.store(tensor, shadow, is_unshared and not info.op_def.view)
-        if node.can_be_blamed and tensor.size:
-            node.own_error, self._has_activation = error, True
+        if not tensor.size:
+            return
+        node.own_error = error
+        if node.can_be_blamed:
             self._sketch_view(tensor, wide)
-        if tensor.size and (node.can_be_blamed or not self._has_activation):
-            self.last = info.operands[0].value if info.op_def.indexes and is_written else tensor
+        is_part = info.op_def.indexes and is_written
+        self.last.note(info.operands[0].value if is_part else tensor, sources)
 
     def _sketch_view(self, view: Tensor, values: Array | None = None) -> None:
         """Add a sketch to the node that made an activation, unless it has one of these rows."""
@@ -300,6 +321,10 @@ class Tracer(Tracking):
         if len(sketch) or not data.ndim:
             width = data.shape[-1] if data.ndim else 1
             node.rows.append(Rows(sketch, width, data.size, writes[0].size))
+        is_image = values.ndim > 2 and values.shape[2:] in self._image_shapes
+        if is_image and values.shape[1] > 1:  # The other run may have its channels last.
+            pixels = sketch_rows(np.moveaxis(values, 1, -1))
+            node.rows.append(Rows(pixels, -values.shape[1], data.size, writes[0].size))
 
     def _note_copy(self, data: Any, copy: Tensor) -> None:
         """Follow ``Tensor(data)``, which is no op."""
@@ -346,6 +371,16 @@ def _tensors_read(info: FrontendOpRunInfo) -> list[Tensor]:
         if isinstance(each.value, Tensor) and each.input_rule.reads != "shape"
         if not (overwrites and each.input_rule.write)
     ]
+
+
+def _merges_whole_numbers(real: Array, shadow: Array) -> bool:
+    """Positions that rounding has made equal are a bug, so the float64 run must keep them so."""
+    are_whole = bool((shadow == np.round(shadow)).all())
+    return are_whole and len(np.unique(real)) < len(np.unique(shadow))
+
+
+def _scatters_into(info: FrontendOpRunInfo, tensor: Tensor) -> bool:
+    return info.op_name in _SCATTERS and tensor is info.operands[0].value
 
 
 def _gives_views(info: FrontendOpRunInfo) -> bool:

@@ -1,13 +1,21 @@
 """Judging two runs by their float64 results. Turn NumPy's warnings off."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ops.dtype import NARROW, as_dtype
 from pynative.precision.comparing.locating import SKETCH_TOLERANCE, Locator
-from pynative.precision.comparing.report import Divergence, RunComparison, Verdict, number
-from pynative.precision.comparing.runs import FAILED, Result, Run, Values, rounding_unit
+from pynative.precision.comparing.pairing import Pair, have_one_shape, pair_results
+from pynative.precision.comparing.report import (
+    Divergence,
+    RunComparison,
+    Verdict,
+    number,
+    result_named,
+    some_of,
+)
+from pynative.precision.comparing.runs import FAILED, Result, Run, Site, Values, rounding_unit
 from pynative.precision.comparing.sketches import distance, folded
 from pynative.precision.comparing.uncertainty import Side, sides_of
 from pynative.precision.criteria import Criteria
@@ -22,7 +30,7 @@ _FLOAT32_TOLERANCE = 1e-3  # Of a real result from its shadow. The audit's crite
 class _Floats(NamedTuple):
     """A floating result of the reference, and the candidate's that is paired with it."""
 
-    results: tuple[Result, Result]
+    results: Pair
     real_distance: float
     shadow_distance: float
     real_size: float
@@ -33,6 +41,15 @@ class _Floats(NamedTuple):
         assert first.real and first.shadow and second.real and second.shadow
         distances = _distance(first.real, second.real), _distance(first.shadow, second.shadow)
         return cls((first, second), *distances, first.real.norm, first.shadow.norm)
+
+
+class _Problem(NamedTuple):
+    """How the two runs differ in more than their precision."""
+
+    text: str
+    culprit: Divergence | None = None
+    is_before_flips: bool = False
+    """Whether no choice that rounding has changed can be its cause."""
 
 
 def _distance(first: Values, second: Values) -> float:
@@ -54,26 +71,13 @@ def judge(reference: Run, candidate: Run) -> RunComparison:
 class _Judge:
     def __init__(self, reference: Run, candidate: Run) -> None:
         self._sides = sides_of(reference, candidate)
-        floats, exact = (
-            list(
-                zip(
-                    *(
-                        [x for x in run.results if bool(x.real) is is_float]
-                        for run in (reference, candidate)
-                    ),
-                    strict=False,
-                )
-            )
-            for is_float in (True, False)
-        )
-        self._exact = exact
-        self._misshapen = [
-            each for each in floats + exact if _squeezed(each[0]) != _squeezed(each[1])
-        ]
-        self._floats = [_Floats.of(*each) for each in floats if each not in self._misshapen]
+        self._pairing = pair_results(reference, candidate)
+        self._misshapen = [each for each in self._pairing.pairs if not have_one_shape(*each)]
+        alike = [each for each in self._pairing.pairs if have_one_shape(*each)]
+        self._floats = [_Floats.of(*each) for each in alike if each[0].real]
+        self._exact = [each for each in alike if not each[0].real]
         self._size = _joint(each.shadow_size for each in self._floats)
         self._growth = max(self._growth_of(i) for i in (0, 1))
-        self._surplus = len(reference.results) + len(candidate.results) - 2 * len(floats + exact)
 
     def _growth_of(self, side: int) -> float:
         """Return how many times one rounding the error of a run's real results is."""
@@ -105,31 +109,43 @@ class _Judge:
         apart = _joint(each.real_distance for each in self._floats)
         error = ratio(apart, _joint(each.real_size for each in self._floats))
         resolution = self._tolerance(max(map(self._unit_of, self._floats), default=0))
-        notes = [note for side in self._sides for note in side.notes()]
-        if self._surplus:
-            notes.append(f"Results with no partner were not compared: there are {self._surplus}.")
         is_measured = self._floats and not self._misshapen
         error = error if is_measured else math.nan
-        return RunComparison(verdict, error, resolution, reason, culprit, tuple(notes))
+        notes = tuple(each for each in self._notes() if each.lower()[:-1] not in reason.lower())
+        return RunComparison(verdict, error, resolution, reason, culprit, notes)
+
+    def _notes(self) -> Iterator[str]:
+        for index, side in enumerate(self._sides):
+            results = [each[index] for each in self._pairing.pairs]
+            yield from side.notes(self._sides[1 - index], results)
+        yield from (f"{each[0].upper()}{each[1:]}." for each in self._gaps())
+        if any(result.has_mask for each in self._floats for result in each.results):
+            yield "In the results, masks such as -1e4 and -inf count as equal to each other."
+        if surplus := [each.name for each in self._pairing.surplus]:
+            yield f"These results have no partner, and were not compared: {some_of(surplus)}."
+
+    def _gaps(self) -> list[str]:
+        reference, candidate = (set(side.gaps) for side in self._sides)
+        gaps = [
+            ("both runs" if gap in reference & candidate else f"the {side.name}", gap)
+            for side in self._sides
+            for gap in side.gaps
+            if gap != FAILED
+        ]
+        return [f"in {where}, values passed out of sight: {x}" for where, x in dict.fromkeys(gaps)]
 
     def _decide(self) -> tuple[Verdict, str, Divergence | None]:
-        flip = next((f"in the {x.name}, {x.flip}" for x in self._sides if x.flip), "")
-        gap = next((f"in the {x.name}, {x.gaps[0]}" for x in self._sides if x.gaps), "")
         for side in self._sides:
             if FAILED in side.run.gaps:
                 return "inconclusive", f"the {side.name} ended with an error.", None
-        problem, culprit = self._find_problem()
-        if problem and flip:
-            advice = "Compare in float32, or give both runs the same tokens or choices."
-            reason = f"{problem} But {flip} makes a choice that depends on rounding, so that"
-            return "inconclusive", f"{reason} may be the cause. {advice}", culprit
-        is_of_stand_in = any(x.is_stand_in for pair in self._misshapen[:1] for x in pair)
-        if problem:
-            return "inconclusive" if is_of_stand_in else "different", problem, culprit
+        if problem := self._find_problem():
+            return self._weigh(problem)
         if inaccuracy := self._find_inaccuracy():
             return "different", *inaccuracy
-        if gap:
-            return "inconclusive", f"values passed out of sight: {gap}.", None
+        if gaps := self._gaps():
+            return "inconclusive", f"{gaps[0]}.", None
+        for pair in self._pairing.unlike:
+            return "inconclusive", f"{_name(*pair)} holds floats in only one run.", None
         if not self._floats or not any(math.prod(x.results[0].shape) for x in self._floats):
             names = [x.name for x in self._sides if not any(r.real for r in x.run.results)]
             return "inconclusive", f"the {(names or ['reference'])[0]} computed no floats.", None
@@ -139,39 +155,64 @@ class _Judge:
             return "identical", "the results are equal, element for element.", None
         return "rounding", "in float64, the two runs agree to within the resolution.", None
 
-    def _find_problem(self) -> tuple[str, Divergence | None]:
-        """Describe how the two runs differ in more than their precision, if they do."""
+    def _weigh(self, problem: _Problem) -> tuple[Verdict, str, Divergence | None]:
+        side = next((each for each in self._sides if each.flip), None)
+        if side is not None and not problem.is_before_flips:
+            reason = (
+                f"{problem.text} But in the {side.name}, {side.flip} makes a choice that depends "
+                "on rounding, so that may be the cause. Give both runs the same tokens or choices"
+            )
+            is_narrow = as_dtype(side.run.dtype) in NARROW
+            reason += ", or compare in float32." if is_narrow else "."
+            return "inconclusive", reason, problem.culprit
+        is_of_stand_in = any(x.is_stand_in for pair in self._misshapen[:1] for x in pair)
+        return "inconclusive" if is_of_stand_in else "different", problem.text, problem.culprit
+
+    def _find_problem(self) -> _Problem | None:
         for first, second in self._misshapen:
             shapes = f"{list(first.shape)} in the reference, and {list(second.shape)}"
-            return f"{_name(first, second)} has the shape {shapes} in the candidate.", None
+            return _Problem(f"{_name(first, second)} has the shape {shapes} in the candidate.")
+        problem = None
         if wrong := list(filter(self._is_wrong, self._floats)):
             worst = max(wrong, key=lambda each: each.shadow_distance)
             apart = ratio(worst.shadow_distance, worst.shadow_size)
             how = f"by {number(apart)}" if apart < math.inf else "in its zeros, infs or NaNs"
-            problem = f"even in float64, {_name(*worst.results)} differs {how}."
-            return problem, self._locate([each.results for each in wrong])
-        for first, second in self._exact:
+            text = f"even in float64, {_name(*worst.results)} differs {how}."
+            problem = _Problem(text, *self._locate([each.results for each in wrong]))
+        for first, second in self._pairing.missing_gradients:
+            side = self._sides[first.real is not None].name
+            text = f"{_name(first, second)} is a gradient in one run, but None in the {side}."
+            return problem._replace(text=text) if problem else _Problem(text)
+        for first, second in [] if problem else self._exact:
             if first.digest != second.digest:
-                problem = f"{_name(first, second)} differs, although the floats agree."
-                sites = [
-                    side.site_of(x) for side, x in zip(self._sides, (first, second), strict=True)
-                ]
-                return problem, sites[1] and Divergence.at(
-                    sites[1], sites[0] and Divergence.at(sites[0])
-                )
-        return "", None
+                culprit = _divergence(self._sides[0].site_of(first), self._sides[1].site_of(second))
+                text = f"{_name(first, second)} differs, although the floats agree."
+                return _Problem(text, culprit)
+        return problem
 
-    def _locate(self, wrong: list[tuple[Result, Result]]) -> Divergence | None:
-        runs = [each.run for each in self._sides]
-        tolerances = [[self._tolerance(x, SKETCH_TOLERANCE) for x in s.units] for s in self._sides]
-        found: Divergence | None = None
-        for own, other in ((0, 1), (1, 0)):
-            locator = Locator(runs[own], tolerances[own], runs[other], tolerances[other])
-            position = locator.find_culprit([x for pair in wrong for x in pair[own].nodes])
-            found = (
-                None if position is None else Divergence.at(runs[own].nodes[position].site, found)
-            )
-        return found
+    def _locate(self, wrong: list[Pair]) -> tuple[Divergence | None, bool]:
+        """Return the culprit, and whether it comes before all flipped choices."""
+        starts = [[x for pair in wrong for x in pair[index].nodes] for index in (0, 1)]
+        locators = self._locators([side.units for side in self._sides])
+        positions = list(map(Locator.find_culprit, locators, starts))
+        if any(side.units != side.strict_units for side in self._sides):
+            # A wrong weight widens the tolerance after itself, so that later ops may match again.
+            strict = self._locators([side.strict_units for side in self._sides])
+            firsts = list(map(Locator.find_culprit, strict, starts))
+            pairs = zip(locators, firsts, strict=True)
+            if all(x is not None and not locator.matches(x) for locator, x in pairs):
+                positions = firsts
+        found = list(zip(self._sides, positions, strict=True))
+        sites = [None if x is None else side.run.nodes[x].site for side, x in found]
+        return _divergence(*sites), all(x is not None and s.is_before_flips(x) for s, x in found)
+
+    def _locators(self, units: list[list[float]]) -> list[Locator]:
+        """Return a locator for each side, given the rounding unit of each node."""
+        reference, candidate = (
+            (side.run, [self._tolerance(each, SKETCH_TOLERANCE) for each in own])
+            for side, own in zip(self._sides, units, strict=True)
+        )
+        return [Locator(*reference, *candidate), Locator(*candidate, *reference)]
 
     def _find_inaccuracy(self) -> tuple[str, Divergence | None] | None:
         """The shadows compare only formulas, so each real result is also held to its shadow."""
@@ -202,12 +243,11 @@ class _Judge:
         return reason, site and Divergence.at(site)
 
 
-def _squeezed(result: Result) -> list[int]:
-    return [each for each in result.shape if each != 1]
+def _divergence(reference: Site | None, candidate: Site | None) -> Divergence | None:
+    return candidate and Divergence.at(candidate, reference and Divergence.at(reference))
 
 
 def _name(first: Result, second: Result) -> str:
     if first.is_stand_in or second.is_stand_in:
         return "the last floating tensor"
-    names = dict.fromkeys(each.name for each in (first, second) if each.name != "result")
-    return f"the result {' or '.join(names)}".rstrip()
+    return result_named(first.name, second.name)
