@@ -54,6 +54,11 @@ class _RowIndex:
         owners = self._owners[found]
         return distances / norms / np.maximum(tolerance, self.tolerances[owners]), owners
 
+    def lacks_largest_row(self, rows: Array, tolerance: float) -> bool:
+        """A quick look, which settles most tensors that do not match."""
+        largest = np.einsum("ij,ij->i", rows, rows).argmax()
+        return bool(self.nearest(rows[largest : largest + 1], tolerance)[0][0] > _REACH)
+
 
 def _are_all_near(distances: Array) -> bool:
     return bool(distances.max() <= _REACH and np.square(distances).mean() <= 1)
@@ -159,6 +164,8 @@ class Locator:
         return matched
 
     def _sketch_matches(self, sketch: Array, tolerance: float) -> bool:
+        if not self._has_surplus_rows and self._index.lacks_largest_row(sketch, tolerance):
+            return False
         distances, owners = self._index.nearest(sketch, tolerance)
         if _are_all_near(distances):
             return True
