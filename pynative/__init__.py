@@ -58,7 +58,7 @@ from pynative.defining import op
 from pynative.devices import Backend
 from pynative.dispatch import explain, run_op
 from pynative.grad import LossScaler, all_finite, grad, value_and_grad, vjp
-from pynative.precision.tools import audit, compare, record, tune_autocast
+from pynative.precision.tools import audit, compare, record, sensitivity, tune_autocast
 from pynative.random import dropout
 from pynative.replay import accelerated
 from pynative.run_info import FrontendOpRunInfo
@@ -141,6 +141,7 @@ __all__ = [
     "run_op",
     "save",
     "scope",
+    "sensitivity",
     "tune_autocast",
     "uint16",
     "uint32",

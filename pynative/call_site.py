@@ -1,6 +1,7 @@
 """Who made a call: which line of the user's, and whether a debugger did."""
 
 import sys
+import warnings
 from types import FrameType
 
 from pynative.run_info import Location
@@ -33,6 +34,14 @@ def caller(start: FrameType | None = None) -> Location:
     """The user's line, looked for from ``start`` or from here."""
     frame = users_frame(start or sys._getframe(1))
     return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn_at_caller(message: str) -> None:
+    """Give a warning that names the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and is_library(frame):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def debugger_depth() -> int:

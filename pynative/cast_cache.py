@@ -33,13 +33,17 @@ class CastCache:
             return convert(view)
         if view is owner:
             return self._cached(storage, convert, view, convert)
-        position = view_of(view)
         if 2 * view.size < owner.size:
-            return self._cached(storage, (convert, position), view, convert)
+            return self.cast_alone(view, storage, convert)
         whole = self._cached(storage, convert, owner, convert)
         old, new = view.itemsize, whole.itemsize
         strides = [stride // old * new for stride in view.strides]
-        return np.ndarray(view.shape, whole.dtype, whole, position.offset // old * new, strides)
+        offset = view_of(view).offset // old * new
+        return np.ndarray(view.shape, whole.dtype, whole, offset, strides)
+
+    def cast_alone(self, view: Array, storage: Storage, convert: Convert) -> Array:
+        """Like ``cast``, but for just this view, as a conversion that mixes elements needs."""
+        return self._cached(storage, (convert, view_of(view)), view, convert)
 
     def _cached(self, storage: Storage, key: object, array: Array, convert: Convert) -> Array:
         cache, owner = storage.cache, storage.owner

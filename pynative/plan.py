@@ -10,6 +10,7 @@ from ops.device import Device
 from ops.dtype import Kind, Number
 from ops.op_def import AnyOp
 from ops.out_type import ANY, TENSOR, OutType
+from ops.recipes import Quantization
 from ops.spec import TensorSpec
 from pynative.tree import tree_leaves
 
@@ -30,6 +31,8 @@ class OperandCasts:
     """The operand's own dtype, and then each dtype that it is cast to. The kernel gets the last."""
     layouts: tuple[TensorSpec, TensorSpec] | None
     """The operand's spec as given and as the kernel wants it, if either has a format."""
+    quantization: Quantization | None = None
+    """How a recipe rounds the operand, after all else."""
 
 
 InputCasts = OperandCasts | tuple[OperandCasts | None, ...] | None

@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 import attrs
 
 from ops.public import set_public_module
+from ops.recipes import Quantization
 from pynative.api.inspection import FloatInfo, IntInfo, NamespaceInfo
 from pynative.run_info import Cast, Location, OpGradInfo
 from pynative.settings import AutocastPolicy
 
 Class = TypeVar("Class", bound=type)
 
-set_public_module(__name__, [AutocastPolicy, Cast, Location, OpGradInfo])
+set_public_module(__name__, [Cast, Location, OpGradInfo, Quantization])
 set_public_module(__name__, [FloatInfo, IntInfo, NamespaceInfo])
 
 # The tools are imported on first use, to keep `import pynative` quick.
@@ -35,10 +36,12 @@ _MODULES_OF_TOOLS_CLASSES = {
     "Handle": "pynative.torch.policies",
     "Headroom": "pynative.precision.ranges",
     "Kind": "pynative.precision.findings",
+    "LayerShare": "pynative.precision.sensitivity.table",
     "Range": "pynative.precision.ranges",
     "Report": "pynative.precision.report",
     "RunComparison": "pynative.precision.comparing.report",
     "Scales": "pynative.precision.gradients",
+    "Sensitivity": "pynative.precision.sensitivity.table",
 }
 
 
@@ -55,7 +58,9 @@ def _with_defaults(set_state: Callable[[Any, Any], None]) -> Callable[[Any, Any]
 
     def set_state_with_defaults(self: Any, state: Any) -> None:
         for field in attrs.fields(type(self)):
-            if field.default is not attrs.NOTHING:
+            if field.default is not attrs.NOTHING and not getattr(
+                field.default, "takes_self", False
+            ):
                 is_made = isinstance(field.default, attrs.Factory)  # type: ignore[arg-type]
                 value = field.default.factory() if is_made else field.default
                 object.__setattr__(self, field.name, value)
@@ -68,3 +73,6 @@ def __getattr__(name: str) -> object:
     if name not in _MODULES_OF_TOOLS_CLASSES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES_OF_TOOLS_CLASSES[name]), name)
+
+
+return_type(AutocastPolicy)

@@ -17,6 +17,7 @@ from ops.errors import DispatchValueError, shown
 from ops.formats import Format
 from ops.op_def import AnyOp
 from ops.out_type import OutType
+from ops.recipes import Quantization
 from ops.spec import TensorSpec, shape_text
 
 
@@ -58,7 +59,7 @@ class Cast(NamedTuple):
     arg: str
     source: Number | Format | Device
     """A dtype, a format or a device: whichever it is that changes."""
-    target: Number | Format | Device
+    target: Number | Format | Device | Quantization
     reason: str
 
 
@@ -179,6 +180,11 @@ class FrontendOpRunInfo:
         self.casts.append(_shared_cast(stage, operand.name, operand.spec.dtype, dtype, reason))
         operand.spec = operand.spec.with_dtype(dtype)
 
+    @property
+    def quantizations(self) -> dict[str, Quantization]:
+        """How a recipe rounds each operand that it applies to, by the operand's name."""
+        return {x.arg: x.target for x in self.casts if isinstance(x.target, Quantization)}
+
     def casts_by_operand(self) -> dict[str, list[Cast]]:
         """The casts in order, under the name of each operand that has any."""
         grouped: dict[str, list[Cast]] = {}
@@ -218,10 +224,12 @@ def map_operands(members: tuple[Any, ...], part: Callable[[Operand], Any]) -> tu
 Spell = Callable[[Any, int | None], str]  # Writes a spec, a dtype or a format, at a rank.
 
 
-def _in_ge_terms(thing: TensorSpec | Number | Format | Device, rank: int | None) -> str:
+def _in_ge_terms(
+    thing: TensorSpec | Number | Format | Device | Quantization, rank: int | None
+) -> str:
     from ops import ge
 
-    if isinstance(thing, Device):
+    if isinstance(thing, Device | Quantization):
         return str(thing)
     if isinstance(thing, Number):
         return ge.data_type(thing).name

@@ -1,9 +1,5 @@
 """``Settings``: everything that the open scopes tell the stages."""
 
-import fnmatch
-import functools
-import itertools
-import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -13,6 +9,8 @@ from ops.args import AutocastRule
 from ops.device import Device
 from ops.dtype import Number
 from ops.promotion import RULE_SETS, RuleSet
+from pynative.layer_recipes import LayerRecipes, Product
+from pynative.patterns import match_scope
 
 
 @attrs.frozen(eq=False)
@@ -23,8 +21,18 @@ class AutocastPolicy:
     level: Literal["auto", "all"] = "auto"
     rules: Mapping[str, AutocastRule] = attrs.Factory(dict)
     keep_float32: tuple[str, ...] = ()
-    key: str = attrs.Factory(lambda self: f"{self.dtype} {self.level} {self.rules}", True)
-    """The part of the policy that plans depend on."""
+    recipe: str | Mapping[str, str | None] | None = None
+    recipes: LayerRecipes | None = None
+    """The state of ``recipe`` in one entry of the ``autocast``."""
+    product: Product | None = None
+    """In the gradient rule of a quantised product, how the rule's own product is quantised."""
+    key: str = attrs.field()
+    """The part of the policy that plans depend on. No layer's plan is kept under a recipe."""
+
+    @key.default
+    def _key(self) -> str:
+        has_recipe = self.recipes is not None or self.product is not None
+        return f"{self.dtype} {self.level} {self.rules}{' recipe' * has_recipe}"
 
 
 @attrs.frozen
@@ -50,23 +58,3 @@ class Settings:
         if self.autocast is not None:
             key = f"{key} {self.autocast.key}{'' if self.keep_float32_match is None else ' kept'}"
         return key if self.device is None else f"{key} on {self.device}"
-
-
-@functools.lru_cache(maxsize=1024)
-def match_scope(patterns: tuple[str, ...], scope: str) -> str | None:
-    """The first pattern that matches a scope, or a scope above it."""
-    for path in itertools.accumulate(scope.split("."), lambda outer, name: f"{outer}.{name}"):
-        for pattern in patterns:
-            if path == pattern or _compiled(pattern).match(path):
-                return pattern
-    return None
-
-
-@functools.lru_cache(maxsize=1024)  # fnmatch's own cache grows to tens of megabytes.
-def _compiled(pattern: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(pattern))
-
-
-def literal_pattern(scope: str) -> str:
-    """The ``keep_float32`` pattern for just this scope, whatever characters it holds."""
-    return "".join(f"[{each}]" if each in "*?[" else each for each in scope)

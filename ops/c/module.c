@@ -24,6 +24,7 @@
 /* One translation unit, so that the compiler can inline it all. */
 #include "support.h"
 
+#include "checksum.h"
 #include "halves.h"
 #include "operands.h"
 #include "half_arithmetic.h"
@@ -43,6 +44,7 @@
 static PyMethodDef *const tables[] = {
     activations_functions,
     attention_functions,
+    checksum_functions,
     depthwise_functions,
     half_arithmetic_functions,
     halves_functions,

@@ -1,4 +1,4 @@
-"""Elementwise rounding, signs, and the parts of a complex number."""
+"""Rounding, signs, and the parts of a complex number."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,13 @@ import numpy as np
 from ops.args import In
 from ops.casting import Array
 from ops.dtype import NUMERIC, REAL, Float
-from ops.infer import infer_real_valued
+from ops.infer import infer_along_axis, infer_real_valued
 from ops.library._grad import Namespace, Tensor, is_complex, unchanged
 from ops.library._rules import EXACT, ROUNDED
 from ops.library._ufuncs import binary, float_variant, unary
+from ops.recipes import Quantization, get_recipe
 from ops.registry import Rules, builtin
+from ops.spec import TensorSpec
 from ops.whole_axes import no_axes
 
 BITWISE_FLOAT: Rules = {**EXACT, "promote": "to_float", "dtypes": Float()}
@@ -38,6 +40,21 @@ round = unary(
     variant=float_variant(np.rint),
     aliases=["Round"],
 )
+
+
+def _infer_quantize(x: TensorSpec, recipe: str, axis: int) -> TensorSpec:
+    get_recipe(recipe)
+    return infer_along_axis(x, axis)
+
+
+@builtin(infer=_infer_quantize, dtypes=Float(), widen=True, autocast="never", grad={"x": unchanged})
+def quantize(x: In, recipe: str, axis: int = -1) -> Array:
+    """x rounded as a recipe, such as "mxfp4", rounds an activation. Blocks run along the axis.
+
+    The result keeps the dtype of x, and the gradient passes straight through.
+    """
+    rounded = Quantization(get_recipe(recipe), "input", axis)(x.astype(np.float32, copy=False))
+    return rounded.astype(x.dtype, copy=False)
 
 
 def _grad_sign(xp: Namespace, g: Tensor, x: Tensor, out: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import attrs
 
 from pynative.cli.names import dtype_named
 from pynative.cli.ranks import finding_rank, leave_together
+from pynative.cli.recipes import add_recipe_option, recipe_from, recipe_scope
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import BAD_INPUT, Parser
@@ -27,6 +28,7 @@ def run(parser: Parser, words: list[str]) -> int:
     )
     parser.add_argument("--autocast", metavar="DTYPE", help="run the whole script under autocast")
     parser.add_argument("--level", choices=["auto", "all"], help="--autocast's level (auto)")
+    add_recipe_option(parser)
     parser.add_argument("--rtol", type=float, help="the relative error that a result may have")
     parser.add_argument("--check", action="store_true", help="exit with 1 unless the report is ok")
     parser.epilog = (
@@ -36,9 +38,14 @@ def run(parser: Parser, words: list[str]) -> int:
     options, script = read_script(parser, words)
     path = report_path(options.output, ".html", ".json")
     scope: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-    if options.autocast:
-        dtype = dtype_named(options.autocast)
-        scope = autocast(dtype, level=options.level or "auto", keep_float32=options.keep_float32)
+    if options.autocast or options.recipe:
+        policy = autocast(
+            dtype_named(options.autocast or "float32"),
+            level=options.level or "auto",
+            keep_float32=options.keep_float32,
+            recipe=recipe_from(options.recipe),
+        )
+        scope = recipe_scope(parser, policy)
     elif options.level:
         parser.error("--level needs --autocast")
     criteria = Criteria(rtol=None if options.rtol is None else checked_rtol(options.rtol))

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 from ops.args import Arg
+from ops.dtype import float32
 from ops.errors import DispatchError
 from ops.hints import keyword_hint
 from ops.op_def import AnyOp
 from ops.spec import TensorSpec
 from pynative.cli.importing import read_and_import
 from pynative.cli.names import DTYPE_NAMES, dtype_named, op_named, rules_named
+from pynative.cli.recipes import add_recipe_option, recipe_from, recipe_scope
 from pynative.cli.syntax import Word, parse_call
 from pynative.cli.usage import Parser, UsageError
 from pynative.dispatch import explain
@@ -31,6 +33,7 @@ def run(parser: Parser, words: list[str]) -> int:
         "args", metavar="ARG", nargs="*", default=[], help="int8[2,?], a literal or name=value"
     )
     parser.add_argument("--autocast", metavar="DTYPE", help="explain the call inside autocast")
+    add_recipe_option(parser)
     parser.add_argument("--rules", default="default", help="the rule set that promotes dtypes")
     parser.add_argument("--ge", action="store_true", help="use Graph Engine's names in the text")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -39,13 +42,19 @@ def run(parser: Parser, words: list[str]) -> int:
         raise UsageError("--ge is for the text. Drop it or --json.")
 
     op, rules = op_named(options.op), rules_named(options.rules)
-    low = None if options.autocast is None else dtype_named(options.autocast)
+    recipe = recipe_from(options.recipe)
+    low = dtype_named(options.autocast) if options.autocast else float32 if recipe else None
     args, kwargs = _arguments(op, " ".join(options.args))
-    with promotion(rules.name), autocast(low):
+    with promotion(rules.name), recipe_scope(parser, autocast(low, recipe=recipe)):
         # An alias may take its arguments as MindSpore does.
         info = explain(options.op if options.op in op.aliases else op, *args, **kwargs)
     if options.json:
-        print(json.dumps(_document(info, low.name if low else None), indent=2))
+        print(
+            json.dumps(
+                _document(info, low.name if low else None) | ({"recipe": recipe} if recipe else {}),
+                indent=2,
+            )
+        )
     else:  # The call has no source line, so leave its location out.
         print(info.render(ge=options.ge).replace(f" at {info.location}", "", 1))
     return 0

@@ -1,10 +1,13 @@
 """``pynative record``: run a script inside a recording."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
+from ops.dtype import float32
 from pynative.cli.ranks import finding_rank
+from pynative.cli.recipes import add_recipe_option, recipe_from, recipe_scope
 from pynative.cli.reports import report_path, saved, show
 from pynative.cli.scripts import read_script
 from pynative.cli.usage import BAD_INPUT, INTERRUPTED, Parser
@@ -12,6 +15,7 @@ from pynative.debug.recording import Recorder
 from pynative.debug.tables import counted
 from pynative.precision.advice import unmatched_note
 from pynative.precision.tools import RECORDING_LIMIT
+from pynative.scopes import autocast
 
 
 def run(parser: Parser, words: list[str]) -> int:
@@ -29,6 +33,7 @@ def run(parser: Parser, words: list[str]) -> int:
     parser.add_argument(
         "--values", action="store_true", help="follow the values, for -o FILE.safetensors"
     )
+    add_recipe_option(parser)
     options, script = read_script(parser, words)
     path = report_path(options.output, ".html", ".json", ".safetensors")
     if options.values != (path is not None and path.suffix.lower() == ".safetensors"):
@@ -37,7 +42,11 @@ def run(parser: Parser, words: list[str]) -> int:
     stdout = sys.stdout  # The script may redirect it.
     if options.limit < 0:
         parser.error(f"--limit must be 0 or more, not {options.limit}")
-    with finding_rank() as rank, recorder as calls:
+    scope: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if recipe := recipe_from(options.recipe):
+        policy = autocast(float32, keep_float32=options.keep_float32, recipe=recipe)
+        scope = recipe_scope(parser, policy)
+    with finding_rank() as rank, scope, recorder as calls:
         try:
             with script.threads_included():
                 code = script.run()

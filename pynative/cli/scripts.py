@@ -176,8 +176,9 @@ def read_script(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, S
     options.torch |= options.cuda
     bridge: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     kept = None
-    # With --autocast, the patterns may be meant for the scopes of pynative's own ops.
-    if options.torch or (options.keep_float32 and not getattr(options, "autocast", None)):
+    # With --autocast or --recipe, the patterns may be meant for the scopes of pynative's own ops.
+    has_policy = getattr(options, "autocast", None) or getattr(options, "recipe", None)
+    if options.torch or (options.keep_float32 and not has_policy):
         bridge, kept = _torch_bridge(parser, options.keep_float32, options.cuda)
     if options.module:
         argv, name = options.module + options.argv, options.module[0]  # argparse parts them at --.

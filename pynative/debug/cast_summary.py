@@ -9,6 +9,7 @@ import attrs
 from ops.device import Device
 from ops.dtype import Number, complex128, float64, holds_every
 from ops.formats import Format
+from ops.recipes import Quantization
 from ops.spec import element_count
 from pynative.debug.tables import table
 from pynative.return_types import return_type
@@ -26,7 +27,7 @@ class CastRow:
     op_name: str
     arg: str
     source: Number | Format | Device
-    target: Number | Format | Device
+    target: Number | Format | Device | Quantization
     count: int
     bytes: int
     """The total size of the results. A Parameter counts each time, though its cast is cached."""
@@ -35,6 +36,8 @@ class CastRow:
     def note(self) -> str:
         """A warning about the cast, or an empty string."""
         source, target = self.source, self.target
+        if isinstance(target, Quantization):
+            return "can lose values"
         if not isinstance(source, Number) or not isinstance(target, Number):
             return ""
         notes = {
@@ -80,5 +83,6 @@ def summarise_casts(calls: Iterable[FrontendOpRunInfo]) -> CastSummary:
             dtype = cast.target if isinstance(cast.target, Number) else spec.dtype
             key = row_key(call, cast)
             counts[key] += 1
-            made[key] += (element_count(spec.device_shape) or 0) * dtype.nbits // 8
+            bits = cast.target.recipe.bits if isinstance(cast.target, Quantization) else dtype.nbits
+            made[key] += int((element_count(spec.device_shape) or 0) * bits) // 8
     return CastSummary(CastRow(*key, counts[key], size) for key, size in made.most_common())

@@ -17,8 +17,8 @@ from pynative.debug.tables import counted, table
 from pynative.debug.torch_objects import as_pynative
 from pynative.debug.why import Why, trace_back
 from pynative.foreign import name_of_op
+from pynative.patterns import match_scope
 from pynative.scopes.base import Scope
-from pynative.settings import match_scope
 from pynative.tensor import COPY, READ, Tensor
 from pynative.writing import checked_suffix, write_whole
 

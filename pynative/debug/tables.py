@@ -1,6 +1,10 @@
 """Plain text for reports: tables, counts, and a user's names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from ops.errors import listed
+
+_LISTED = 3
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -23,3 +27,10 @@ def printable(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as ``1 call`` or ``1,024 calls``."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def some_of(names: Iterable[str]) -> str:
+    """List the first few distinct names, and count the others."""
+    distinct = list(dict.fromkeys(names))
+    more = [f"{len(distinct) - _LISTED} more"] if len(distinct) > _LISTED else []
+    return listed(distinct[:_LISTED] + more, "and")

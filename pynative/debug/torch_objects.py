@@ -1,5 +1,6 @@
 """How the tools handle torch's modules and tensors. The bridge is imported only when needed."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,15 @@ def wrap_if_torch(fn: Any) -> Callable[..., Any]:
     from pynative.torch import wrap
 
     return wrap(model, fn)
+
+
+def torch_bridge() -> contextlib.AbstractContextManager[None]:
+    """Return a scope that follows torch's ops. Any function may call torch, if it is imported."""
+    if "torch" not in sys.modules:
+        return contextlib.nullcontext()
+    from pynative.torch.wrapping import bridged
+
+    return bridged(None)
 
 
 def _is_in_wrapped_call() -> bool:

@@ -16,6 +16,7 @@ from pynative.cast_cache import CastCache
 from pynative.context import Context, current_context, run_in
 from pynative.grad.graph import MultiOutputNode, Node
 from pynative.grad.vjp_plan import OUTPUT, VjpEdge, missing_rule
+from pynative.layer_recipes import Product
 from pynative.run_info import OpGradInfo
 from pynative.settings import AutocastPolicy, Settings
 from pynative.tensor import Tensor
@@ -45,15 +46,17 @@ class Backward:
     def __init__(self, cast_cache: CastCache | None) -> None:
         self._outer, self._cursor = current_context(), _Cursor()
         self._cast_cache = self._outer.cast_cache or cast_cache
-        self.context = self._context_for(None, None)
+        self.context = self._context_for(None, None, None)
         self._gradients: dict[Node, Any] = {}
         self._waiting: list[tuple[int, Node]] = []
         """A heap of the nodes whose gradient is still to be passed on, latest node first."""
 
-    def _context_for(self, autocast_dtype: Number | None, device: Device | None) -> Context:
-        """The default promotion rules. Autocast is off, except in the rule of a 16-bit product."""
+    def _context_for(
+        self, autocast_dtype: Number | None, device: Device | None, product: Product | None
+    ) -> Context:
+        """The default promotion rules. Autocast is off, but for a low-precision product's rule."""
         outer = self._outer
-        settings, key = _settings_for(autocast_dtype, outer.settings.scope, device)
+        settings, key = _settings_for(autocast_dtype, outer.settings.scope, device, product)
         forward_call = self._cursor.forward_call
         return Context(settings, outer.key and key, outer.stack, self._cast_cache, forward_call)
 
@@ -133,9 +136,9 @@ class Backward:
 
 @functools.lru_cache(maxsize=256)
 def _settings_for(
-    autocast_dtype: Number | None, scope: str, device: Device | None
+    autocast_dtype: Number | None, scope: str, device: Device | None, product: Product | None
 ) -> tuple[Settings, str]:
-    policy = None if autocast_dtype is None else AutocastPolicy(autocast_dtype)
+    policy = None if autocast_dtype is None else AutocastPolicy(autocast_dtype, product=product)
     settings = Settings(autocast=policy, scope=scope, device=device)
     return settings, settings.key
 

@@ -12,7 +12,7 @@ import attrs
 from ops.args import Arg
 from ops.casting import compute_dtype
 from ops.device import CPU, Device
-from ops.dtype import HALVES, Kind, Number
+from ops.dtype import HALVES, Kind, Number, float32
 from ops.errors import listed
 from ops.grad_rule import NEEDED, OUT, SPEC, GradRule
 from ops.op_def import AnyOp
@@ -20,6 +20,7 @@ from pynative.api.functions import asarray, broadcast_to
 from pynative.api.methods import namespace
 from pynative.attribute_copies import copy_attribute
 from pynative.backend.inputs import unchanged
+from pynative.layer_recipes import Product
 from pynative.pipeline.implicit_cast import checked_slice
 from pynative.plan import OperandCasts, Plan, index_parts
 from pynative.tree import tree_map
@@ -59,9 +60,10 @@ class VjpEdge:
     saved_needed: int | None = None
     """The index of ``needed`` in ``saved_template``. The backward pass fills it in."""
 
-    settings: tuple[Number | None, Device | None] | None = None
-    """The autocast dtype and the default device for the rule, if it needs either. The rule of a
-    16-bit product runs under autocast, and a rule creates its tensors on the call's device."""
+    settings: tuple[Number | None, Device | None, Product | None] | None = None
+    """The autocast dtype, the default device and the recipe for the rule, if it needs any. The rule
+    of a 16-bit or quantised product runs under autocast, and a rule creates its tensors on the
+    call's device."""
     rounded_to: Number | None = None
     """The 16-bit dtype that the input was cast to, which its gradient passes through."""
     can_skip_checks: bool = False
@@ -165,12 +167,13 @@ def _with_rule(edge: VjpEdge, plan: Plan, rule: GradRule) -> VjpEdge:
     specs = {each.name: spec for each, spec in zip(op.inputs, plan.input_specs, strict=True)}
     has_halves = any(dtype in HALVES for each in plan.operands for dtype in each.dtypes)
     autocast_dtype, widens = None, False
+    product = _quantized_product(plan, edge.position)
     if op.tags.product:
-        autocast_dtype = edge.rounded_to
+        autocast_dtype = edge.rounded_to or (float32 if product else None)
     elif has_halves:  # Also where the kernel widens by itself, as a mean's does.
         widens = op.widen is True or op.promote == "to_float" or op.autocast == "float32"
     if autocast_dtype is not None or plan.device is not CPU:
-        edge.settings = autocast_dtype, None if plan.device is CPU else plan.device
+        edge.settings = autocast_dtype, None if plan.device is CPU else plan.device, product
     is_one_tensor = not edge.is_sequence and not edge.parts
     edge.can_skip_checks = edge.is_builtin and is_one_tensor and edge.rounded_to is None
 
@@ -196,6 +199,17 @@ def _with_rule(edge: VjpEdge, plan: Plan, rule: GradRule) -> VjpEdge:
     if recasts or widens or not edge.is_builtin:
         edge.rule = functools.partial(_call_prepared, edge.rule, recasts, widens, edge.is_builtin)
     return edge
+
+
+def _quantized_product(plan: Plan, position: int) -> Product | None:
+    """How the rule for one factor of a quantised ``matmul`` or ``linear`` is quantised."""
+    left, right, *_ = [each.quantization for each in plan.operands] + [None, None]
+    if left is None or right is None or position > 1:
+        return None
+    product = Product(left.recipe, left.role, right.role).gradient_for(position)
+    if plan.op.name == "linear" and position == 1:  # Its weight is transposed.
+        return Product(product.recipe, product.right, product.left)
+    return product
 
 
 def _call_prepared(

@@ -1,9 +1,14 @@
-"""Stage 2: inside ``autocast``, cast the floating inputs."""
+"""Stage 2: inside ``autocast``, cast the floating inputs, and quantise those of layers."""
 
 from ops.args import MAIN_GROUP
-from ops.dtype import FLOAT8, Float, Number, accepts, float32
-from pynative.run_info import FrontendOpRunInfo, Operand
+from ops.device import CPU, META
+from ops.dtype import FLOAT8, Float, Kind, Number, accepts, float32
+from ops.errors import DispatchValueError
+from ops.recipes import Quantization, Role
+from pynative.layer_recipes import Product
+from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 from pynative.settings import AutocastPolicy, Settings
+from pynative.storage import ExternalMemory
 from pynative.tensor import Parameter
 
 
@@ -16,6 +21,58 @@ def mixed_precision(info: FrontendOpRunInfo, settings: Settings) -> None:
     if policy is not None and info.attrs.get("dtype") is None:
         for operand in info.operands:
             _cast_operand(info, operand, policy, pattern)
+        if may_be_quantized(info, settings):
+            _quantize(info, settings)
+
+
+def may_be_quantized(info: FrontendOpRunInfo, settings: Settings) -> bool:
+    """Whether a call is a product by a matrix, under a recipe.
+
+    The decision then depends on the scope and on whether the matrix is a Parameter. No key holds
+    those, so no plan is kept.
+    """
+    policy = settings.autocast
+    if policy is None or (policy.recipes is None and policy.product is None):
+        return False
+    return info.op_name in ("linear", "matmul") and info.operands[1].given.ndim == 2
+
+
+def layer_product(info: FrontendOpRunInfo, settings: Settings) -> Product | None:
+    """The recipe of such a call, if it is a layer that the policy quantises."""
+    policy, (x, weight, *_) = settings.autocast, info.operands
+    assert policy is not None
+    is_real = all(each.spec.dtype.category < Kind.COMPLEX for each in info.operands)
+    if not is_real or not isinstance(weight.spec.dtype, Float) or x.spec.ndim == 0:
+        return None
+    if policy.recipes is None:
+        return policy.product
+    if info.op_name == "matmul" and getattr(weight.value, "_storage", None) is None:
+        return None
+    is_kept = settings.keep_float32_match is not None
+    is_low = policy.rules.get(info.op_name, "low") == "low"
+    return policy.recipes.for_layer(settings.scope, is_kept or not is_low)
+
+
+def _quantize(info: FrontendOpRunInfo, settings: Settings) -> None:
+    product, policy = layer_product(info, settings), settings.autocast
+    if product is None or (policy and policy.recipes and policy.recipes.probe):
+        return
+    for device in {each.given.device for each in info.operands} - {CPU, META}:
+        raise DispatchValueError(f"a recipe runs only on the CPU, and not on {device}.")
+    left, right, *_ = info.operands
+    last_axis = -1 if left.spec.ndim is None else left.spec.ndim - 1
+    add_quantization(info, left, product, product.left, last_axis)
+    add_quantization(info, right, product, product.right, int(info.op_name == "linear"))
+
+
+def add_quantization(
+    info: FrontendOpRunInfo, operand: Operand, product: Product, role: Role, axis: int
+) -> None:
+    """Decide that a recipe rounds one factor of a product, along the axis that is summed over."""
+    target = Quantization(product.recipe, role, axis)
+    by = "" if product.pattern == "*" else f", as the scope matches {product.pattern!r}"
+    reason = f"{_parameter_label(operand)}{target.describe()}{by}"
+    info.casts.append(Cast("mixed_precision", operand.name, operand.spec.dtype, target, reason))
 
 
 def _cast_operand(
@@ -61,4 +118,5 @@ def _parameter_label(operand: Operand) -> str:
     if storage is None:
         return ""
     name = "a Parameter" if storage.name is None else f"Parameter {storage.name!r}"
-    return f"{name}, " if isinstance(operand.value, Parameter) else f"a view of {name}, "
+    is_whole = isinstance(operand.value, Parameter) or type(storage.owner) is ExternalMemory
+    return f"{name}, " if is_whole else f"a view of {name}, "

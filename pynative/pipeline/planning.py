@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from ops.casting import compute_dtype
 from ops.dtype import HALVES, Number
+from ops.recipes import Quantization
 from pynative.plan import InputCasts, OperandCasts, Plan
 from pynative.run_info import Cast, FrontendOpRunInfo, Operand
 from pynative.tensor import Tensor
@@ -50,4 +51,7 @@ def _operand_casts(operand: Operand, decided: list[Cast], widens: bool) -> Opera
         if widens and dtypes[-1] in HALVES and not rule.write:
             dtypes.append(compute_dtype(dtypes[-1]))
     layouts = (given, spec) if given.layout or spec.layout else None
-    return OperandCasts(operand.name, rule, kind, given.device, tuple(dtypes), layouts)
+    quantization = next((x.target for x in decided if isinstance(x.target, Quantization)), None)
+    return OperandCasts(
+        operand.name, rule, kind, given.device, tuple(dtypes), layouts, quantization
+    )

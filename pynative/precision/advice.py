@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from ops.dtype import FLOAT8, FLOATS, float16
 from pynative.grad.scaling import FLOOR
+from pynative.patterns import match_scope
 from pynative.precision.findings import Finding, Kind, Origin, format_number
 from pynative.precision.gradients import Scales
 from pynative.precision.grouping import Group, exact_patterns
 from pynative.precision.ranges import Range
 from pynative.scopes import autocast
-from pynative.settings import AutocastPolicy, match_scope
+from pynative.settings import AutocastPolicy
 
 _OPTIMIZERS = "torch.optim."
 _MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under torch.autocast."
@@ -173,7 +174,8 @@ def _fixed_policy(report: Circumstances, group: Group) -> autocast:
     else:
         rules[(culprit.op_grad_info or culprit).op_name] = "float32"
     dtype, level = (policy.dtype, policy.level) if policy else (culprit.dtype, "auto")
-    return autocast(dtype, level=level, rules=rules, keep_float32=keep)
+    recipe = policy.recipe if policy else None
+    return autocast(dtype, level=level, rules=rules, keep_float32=keep, recipe=recipe)
 
 
 def _scale_the_loss(report: Circumstances) -> str:

@@ -33,6 +33,7 @@ from pynative.events import (
     StepChecked,
     TrackingLost,
 )
+from pynative.patterns import match_scope
 from pynative.precision.criteria import Criteria
 from pynative.precision.describing import add_source
 from pynative.precision.dtype_notes import explain_mismatch
@@ -47,7 +48,7 @@ from pynative.precision.verdict import Coverage, check_conditions
 from pynative.precision.writes import note_replacement
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.scopes.base import Scope, intercepting
-from pynative.settings import AutocastPolicy, Settings, match_scope
+from pynative.settings import AutocastPolicy, Settings
 from pynative.tensor import COPY, READ, Tensor
 
 T = TypeVar("T")
@@ -146,11 +147,16 @@ class Auditor(Scope[None], Tracking):
         frame.interceptor = self
         policy = current_settings().autocast
         self._note_asked(policy.dtype if policy else torch_autocast_dtype())
+        self._note_recipes(policy)
         frame.cleanups.append(functools.partial(setattr, self, "_is_over", True))
 
     def _note_asked(self, dtype: Number | None) -> None:
         if dtype is not None and dtype in HALVES:
             self._coverage.asked[dtype] = None
+
+    def _note_recipes(self, policy: AutocastPolicy | None) -> None:
+        if policy is not None and policy.recipes is not None:
+            self._coverage.asked_recipes[policy.recipes] = None
 
     def _untraced(self, function: Callable[..., T], *args: Any) -> T:
         """Do the audit's own work unseen, with no NumPy warnings and no casts to 16 bits."""
@@ -276,9 +282,12 @@ class Auditor(Scope[None], Tracking):
         self._coverage.has_calls = True
         self._has_16_bit_weights = self._has_16_bit_weights or has_16_bit_weights(info)
         self._scopes[info.scope] = None
+        for quantization in info.quantizations.values() if info.casts else ():
+            self._coverage.recipes.setdefault(str(quantization), info.location)
         if policy := current_settings().autocast:
+            self._note_recipes(policy)
             if self._policy is None:
-                self._policy = policy
+                self._policy = attrs.evolve(policy, recipes=None, product=None)
                 self._note_asked(policy.dtype)
             for pattern in policy.keep_float32:
                 if not self._is_matched.get(pattern):

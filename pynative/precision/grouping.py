@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from pynative.debug.tables import printable
+from pynative.patterns import literal_pattern, match_scope
 from pynative.precision.findings import Finding
-from pynative.settings import literal_pattern, match_scope
 
 _NUMBER = re.compile(r"(\d+)")
 

@@ -25,6 +25,7 @@ from pynative.precision.measures import (
 from pynative.precision.moved_run import track_moved
 from pynative.precision.nans import follow_nans
 from pynative.precision.outputs import ShadowOutput
+from pynative.precision.recipe_errors import recipe_error
 from pynative.precision.replaced_numbers import float32_epsilons, unclamped_bounds
 from pynative.precision.rounding import merged
 from pynative.precision.stand_ins import prepare_stored_state, replace_zero_draws
@@ -330,6 +331,8 @@ class ShadowCall:
             values = result.part_of(whole)
             if values.dtype != actual.dtype:
                 values = cast(values, compute_dtype(result.tensor.dtype))
+            if self.info.casts and self.info.quantizations:
+                values = values + self._recipe_error
             if self._unclamped:  # Masks stay clamped, as do values that are inf in this run too.
                 values = np.where(
                     np.isinf(values) | (values <= -self.state.criteria.sure_mask_size),
@@ -338,6 +341,10 @@ class ShadowCall:
                 )
             found.append(values)
         return found
+
+    @functools.cached_property
+    def _recipe_error(self) -> Array:
+        return recipe_error(self.info, self._storages.widen)
 
     def _check_repeats(
         self, results: list[ShadowOutput], expected: list[Array], references: list[Array]

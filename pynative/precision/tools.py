@@ -1,12 +1,13 @@
 """The public precision tools. Each loads its code on first use, to keep the import fast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ops.attributes import check_for
-from ops.dtype import HALVES, as_dtype, float16
+from ops.dtype import HALVES, as_dtype, float16, float32
 from ops.errors import DispatchValueError, errors_of, shown
 from pynative.call_site import caller
+from pynative.layer_recipes import checked_recipes
 from pynative.scopes import autocast
 from pynative.tree import copy_containers
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from pynative.debug.recording import Recorder
     from pynative.precision.comparing.report import RunComparison
     from pynative.precision.report import Report
+    from pynative.precision.sensitivity.table import Sensitivity
 
 RECORDING_LIMIT = 200_000
 
@@ -112,3 +114,18 @@ def tune_autocast(
         return call_through("tune_autocast", fn, copy_containers(args), copy_containers(kwargs))
 
     return tune(run, low, level, rtol)
+
+
+def sensitivity(
+    fn: Callable[..., Any], /, *args: Any, recipe: str | Mapping[str, str | None], **kwargs: Any
+) -> "Sensitivity":
+    """Measure how much a recipe moves ``fn``'s result, and each linear layer's share of that.
+
+    ``recipe`` is as for ``autocast``. The table prints, and ``table.plan(bits=5.5)`` chooses the
+    layers to keep higher. ``fn`` may be a ``torch.nn.Module``. It is called twice.
+    """
+    from pynative.precision.sensitivity.measuring import measure
+
+    with errors_of("sensitivity"):
+        checked_recipes(recipe)
+    return measure(fn, args, kwargs, autocast(float32, recipe=recipe))

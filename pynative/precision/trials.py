@@ -29,6 +29,7 @@ from pynative.precision.auditor import (
 from pynative.precision.criteria import Criteria
 from pynative.precision.escapes import leaves
 from pynative.precision.measures import is_exact, magnitudes, values_of
+from pynative.precision.progress import progress
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.scopes import autocast
 from pynative.scopes.base import Scope, intercepting
@@ -166,7 +167,9 @@ class Trials:
                 reraise_if_from_signal(failure)
                 error = math.inf
             self.errors[key] = error
-            progress(f"trial {len(self.errors)} keeps {len(kept)}: error {error:.2g}")
+            progress(
+                "tune_autocast", f"trial {len(self.errors)} keeps {len(kept)}: error {error:.2g}"
+            )
         return self._overflows.get(key)
 
     def _audit(self, kept: list[Candidate]) -> set[ScopedOp]:
@@ -277,10 +280,3 @@ def _check_torch_is_float32(info: FrontendOpRunInfo) -> None:
 def _peak(tensor: Tensor) -> float:
     sizes = magnitudes(values_of(tensor))
     return sizes[1] if sizes else 0.0
-
-
-def progress(line: str) -> None:
-    """On a terminal, replace the previous progress line with this line."""
-    if sys.stderr is not None and sys.stderr.isatty():
-        prefix = "tune_autocast: " if line else ""
-        print(f"\r\x1b[K{prefix}{line}", end="", file=sys.stderr, flush=True)

@@ -9,11 +9,12 @@ import numpy as np
 
 from ops.dtype import FLOATS, Number
 from ops.errors import DispatchValueError, listed
+from pynative.patterns import literal_pattern, match_scope
 from pynative.precision.findings import format_number
 from pynative.precision.grouping import exact_patterns, pattern_for, sibling_groups
-from pynative.precision.trials import Candidate, ScopedOp, Trials, progress
+from pynative.precision.progress import progress
+from pynative.precision.trials import Candidate, ScopedOp, Trials
 from pynative.scopes import autocast
-from pynative.settings import literal_pattern, match_scope
 
 _TRIALS_TO_NARROW = 24  # Per pattern. After that, the whole pattern is kept in float32.
 _TRIALS_TO_SAVE_WORK = 32  # After that, no further search for a cheaper fix is started.
@@ -29,7 +30,7 @@ def tune(run: Callable[[], Any], low: Number, level: str, rtol: float) -> autoca
             _check_reference(trials)
             kept = [] if trials.passes([]) else _Search(trials).find()
     finally:
-        progress("")
+        progress("tune_autocast", "")
     policy = trials.policy_for(kept)
     for note in _notes(trials, policy):
         print(f"tune_autocast: {note}", file=sys.stderr)

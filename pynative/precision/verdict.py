@@ -13,6 +13,7 @@ from ops.device import CPU
 from ops.dtype import Number
 from ops.errors import a_or_an, listed
 from pynative.debug.torch_objects import as_pynative, why_unfollowed
+from pynative.layer_recipes import LayerRecipes
 from pynative.precision.adapters import adapters_in_use
 from pynative.precision.audited import AuditedStorage
 from pynative.precision.escapes import EscapeTracker, is_opaque, outputs_of
@@ -21,6 +22,7 @@ from pynative.precision.gradients import GradientTracker
 from pynative.precision.measures import has_nan
 from pynative.precision.state import AuditState
 from pynative.precision.writes import check_writes
+from pynative.run_info import Location
 from pynative.tensor import Tensor
 
 
@@ -37,6 +39,9 @@ class Coverage:
     """Whether autocast ran a recurrent layer, which CUDA does in float16 for either dtype."""
     has_other_products: bool = False
     """Whether a product ran in low precision outside such a layer."""
+    asked_recipes: dict[LayerRecipes, None] = attrs.Factory(dict)
+    recipes: dict[str, Location] = attrs.Factory(dict)
+    """For each recipe that has quantised a product, the first line at which it did."""
 
 
 def check_conditions(
@@ -72,12 +77,19 @@ def check_conditions(
             state.mark_harmful(cause)
     if has_returned:
         _check_surviving_tensors(state, checked | written)
-    if reason := _why_untested(state, coverage):
+    if coverage.recipes:
+        names, first = listed(coverage.recipes, "and"), next(iter(coverage.recipes.values()))
+        gap = f"the error of the recipe {names} was taken as given. pn.sensitivity measures it"
+        state.add_gap(first, gap, Condition.ACCURATE)
+    elif reason := _why_untested(state, coverage):
         state.add_gap(state.location, reason, Condition.TESTED)
     return errors or dict(state.errors)
 
 
 def _why_untested(state: AuditState, coverage: Coverage) -> str | None:
+    if coverage.asked_recipes:
+        names = dict.fromkeys(x for each in coverage.asked_recipes for x in each.names)
+        return f"the recipe {listed(names or ['None'], 'and')} quantised nothing"
     if not coverage.has_calls and not state.gaps:
         hint = ". Torch's are seen inside pn.torch.wrap, or with --torch"
         reason = "no op of pynative was called, so nothing was followed"

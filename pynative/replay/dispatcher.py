@@ -16,6 +16,7 @@ from pynative.backend.executable import Executable, GetRunInfo, run_executable
 from pynative.call_site import caller
 from pynative.context import Call, Chain, Context, current_context
 from pynative.pipeline.execute import check_fits_in_memory, note_result, raise_for_call
+from pynative.pipeline.mixed_precision import may_be_quantized
 from pynative.replay.cache import Key, PlanCache
 from pynative.replay.host_data import Reader, readers
 from pynative.replay.keys import NO_KEY, KeyFunction, key_functions
@@ -122,6 +123,8 @@ class OpDispatcher:
         key = None if values is None else self._key(values)
         info = pipeline.begin(self.op, args, kwargs, context)
         executable = pipeline.run(info, context)
+        if may_be_quantized(info, context.settings):
+            return info.result
         # The context's key changes if one of its scopes ends out of order during the call.
         if executable and key and NO_KEY not in key and key[0] and key[0] == context.key:
             self.cache.add(key, values or (), info, executable)

@@ -1,6 +1,7 @@
 """Users' scopes: ``autocast``, ``promotion``, ``device``, ``scope`` and ``observe``."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,12 +20,13 @@ from ops.errors import (
     shown,
 )
 from ops.promotion import get_rule_set
-from pynative.call_site import debugger_depth
+from pynative.call_site import debugger_depth, warn_at_caller
 from pynative.cast_cache import CastCache
 from pynative.context import Frame, Interceptor, emit, is_intercepted
 from pynative.devices import BACKENDS
-from pynative.events import AutocastBegins
+from pynative.events import AutocastBegins, Cleanups
 from pynative.foreign import name_of_op
+from pynative.layer_recipes import LayerRecipes, checked_recipes
 from pynative.pipeline import STAGES
 from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes.base import Scope
@@ -49,12 +51,28 @@ def _policy(dtype: Number, level: Any, rules: tuple[Any, ...], keep: Any) -> Aut
     return AutocastPolicy(dtype, level, dict(rules), keep)
 
 
+def _with_recipes(policy: AutocastPolicy, recipe: Any, cleanups: Cleanups) -> AutocastPolicy:
+    recipes, outer_error = LayerRecipes(checked_recipes(recipe), cleanups), sys.exception()
+
+    def close() -> None:
+        for problem in recipes.close():
+            if sys.exception() is outer_error:  # A block that has failed may not have got so far.
+                warn_at_caller(f"autocast: {problem}")
+
+    cleanups.append(close)
+    options = policy.dtype, policy.level, policy.rules, policy.keep_float32
+    return AutocastPolicy(*options, recipe, recipes)
+
+
 class autocast(Scope[None]):
     """Run ops in a low-precision ``dtype``. ``autocast(None)`` turns that off.
 
     At ``level="auto"`` each op follows its own rule, and at "all" every op runs low. ``rules``
     changes the rule of ops, by name. Ops run in float32 in the scopes that match a pattern of
     ``keep_float32``, and in the scopes below those.
+
+    ``recipe`` also quantises linear layers, as with "mxfp4". A dict gives a name or None for each
+    pattern of scopes, and the first pattern that matches wins.
     """
 
     def __init__(
@@ -64,12 +82,14 @@ class autocast(Scope[None]):
         level: Literal["auto", "all"] = "auto",
         rules: Mapping[Any, AutocastRule] | None = None,
         keep_float32: Sequence[str] = (),
+        recipe: str | Mapping[str, str | None] | None = None,
     ) -> None:
         # Some programs enter this for each op, so the usual arguments skip their checks.
         self.dtype: Number | None = None
         self.level = level
         self.rules: dict[str, AutocastRule] = {}
         self.keep_float32: tuple[str, ...] = ()
+        self.recipe = recipe
         try:
             if dtype is float16 or dtype is bfloat16:
                 self.dtype = dtype
@@ -84,6 +104,11 @@ class autocast(Scope[None]):
             if type(keep_float32) is not tuple or keep_float32:
                 patterns = [keep_float32] if isinstance(keep_float32, str) else keep_float32
                 self.keep_float32 = _check_patterns("keep_float32", patterns)
+            if recipe is not None:
+                checked_recipes(recipe)
+                self.recipe = recipe if isinstance(recipe, str) else dict(recipe)
+                if dtype is None:
+                    raise DispatchValueError("a recipe needs a dtype, such as float32.")
         except DispatchError as error:
             raise reworded(error, before="autocast: ") from None
 
@@ -92,6 +117,7 @@ class autocast(Scope[None]):
             "level": None if self.level == "auto" else self.level,
             "rules": self.rules,
             "keep_float32": list(self.keep_float32),
+            "recipe": self.recipe,
         }
         given = "".join(f", {name}={value!r}" for name, value in options.items() if value)
         dtype = f"pn.{self.dtype}" if self.dtype else "None"
@@ -102,6 +128,8 @@ class autocast(Scope[None]):
         if self.dtype is not None:
             rules = tuple(self.rules.items()) if self.rules else ()
             policy = _policy(self.dtype, self.level, rules, tuple(self.keep_float32))
+            if self.recipe is not None:
+                policy = _with_recipes(policy, self.recipe, frame.cleanups)
         frame.update = lambda old: attrs.evolve(old, autocast=policy)
         if policy is not None:
             frame.cast_cache = CastCache()

@@ -97,7 +97,8 @@ class AutocastKernels:
     def __init__(self, kernel: Callable[..., Any]) -> None:
         self._kernel = kernel
         self._lock = threading.RLock()
-        self._threads: set[int] = set()
+        self._users: set[int] = set()
+        """The ``id`` of each thread or list of cleanups that needs the kernels."""
         self._libraries: list[Any] = []
         self._registered: set[Schema] = set()
         self._later_rules = Patch.around(torch.library.Library, "impl", self._notice_rule)
@@ -106,7 +107,7 @@ class AutocastKernels:
         """Include the key in this thread, until ``cleanups`` are called."""
         cleanups.append(functools.partial(self._disable, threading.get_ident()))
         with self._lock:
-            self._threads.add(threading.get_ident())
+            self._users.add(threading.get_ident())
             if not self._libraries:
                 self._libraries += [torch.library.Library(x, "IMPL") for x in ("aten", "_")]
                 self._libraries[1].fallback(torch.library.fallthrough_kernel, KEY.name)
@@ -118,9 +119,19 @@ class AutocastKernels:
     def _disable(self, thread: int) -> None:
         private.set_excluded(KEY, True)  # Autocast keys are excluded by default.
         private.set_included(KEY, False)
+        self._release(thread)
+
+    def keep_registered(self, cleanups: Cleanups) -> None:
+        """Leave the kernels in place until ``cleanups`` are called. Without the key, none runs."""
         with self._lock:
-            self._threads.discard(thread)
-            if not self._threads:
+            if id(cleanups) not in self._users:
+                cleanups.insert(0, functools.partial(self._release, id(cleanups)))
+                self._users.add(id(cleanups))
+
+    def _release(self, user: int) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
                 self._registered.clear()
                 while self._libraries:
                     private.unregister(self._libraries[-1])

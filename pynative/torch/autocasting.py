@@ -10,12 +10,14 @@ import torch
 from ops.dtype import HALVES, Number, float16, float32
 from ops.errors import DispatchValueError
 from pynative.events import Cleanups
+from pynative.patterns import match_scope
 from pynative.pipeline.mixed_precision import decide
-from pynative.settings import AutocastPolicy, match_scope
+from pynative.settings import AutocastPolicy
 from pynative.torch import amp, lists, private
 from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.cuda_marks import any_marked
 from pynative.torch.definitions import Schema
+from pynative.torch.recipes import QuantizedProduct, RunProduct, call_layer, find_layer
 from pynative.torch.sites import OpSite
 from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
 from pynative.tree import tree_map_with_path
@@ -58,6 +60,7 @@ def call_with_casts(
     args: Any,
     kwargs: dict[str, Any],
     make_cast: MakeCast,
+    run_product: RunProduct,
     site: OpSite,
     policy_depth: int,
     emulates_cuda: bool,
@@ -85,19 +88,34 @@ def call_with_casts(
     if dtype is None and schema.is_composite and schema not in cuda_autocast_ops():
         return private.decompose(func, args, kwargs)  # Each inner op comes here in turn.
 
+    if is_on and policy.recipes and (layer := find_layer(schema, args, kwargs)):
+        is_low = policy.rules.get(name_in_rules(schema, policy), "low") == "low"
+        is_kept = bool(site.scope and match_scope(policy.keep_float32, site.scope))
+        if (product := policy.recipes.for_layer(site.scope, is_kept or not is_low)) and dtype:
+            quantized = QuantizedProduct(product, dtype, reason, policy.recipes, layer.parameter)
+            with without_autocast():
+                if policy.recipes.probe is not None:
+                    return policy.recipes.probe(site.scope, layer, quantized)
+                return call_layer(layer, quantized, run_product)
+
     def cast(value: Any, name: str) -> Any:
         is_castable = isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
         if is_castable and value.dtype is not target:
             return make_cast(value, target, name, reason)
         return value
 
-    with private.excluding(_OUR_KEY_AND_CPU_KEY):
+    with without_autocast():
         if dtype is not None:
             target = TORCH_DTYPES[dtype]
             positional = zip(args, schema.positions, strict=False)
             args = [tree_map_with_path(cast, x, name) for x, name in positional]
             kwargs = {name: tree_map_with_path(cast, x, name) for name, x in kwargs.items()}
         return func(*args, **kwargs)
+
+
+def without_autocast() -> Any:
+    """Return a context in which neither the bridge nor the CPU's autocast casts an op's inputs."""
+    return private.excluding(_OUR_KEY_AND_CPU_KEY)
 
 
 def call_without_casts(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:

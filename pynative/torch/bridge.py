@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from ops.dtype import float16
+from ops.dtype import float16, float32
 from ops.tags import Role
 from pynative.context import current_context, emit
 from pynative.events import Cleanups, MemoryFreed, TrackingLost
@@ -24,6 +25,7 @@ from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.kept_modules import ScriptPatterns, call_under_policy
 from pynative.torch.module_paths import ModulePaths
 from pynative.torch.patches import Patch
+from pynative.torch.recipes import QuantizedProduct
 from pynative.torch.sites import OpSite, SiteResolver, note_forward_call
 from pynative.torch.storages import (
     TORCH_HALVES,
@@ -81,6 +83,8 @@ class Bridge(private.TorchDispatchMode):
             self.keeps_modules = True
         self._enclosing_op: tuple[Schema, OpSite] | None = None
         """The op on autocast's lists whose inner ops are running."""
+        self.next_product: QuantizedProduct | None = None
+        """If this is set, it replaces the kernel of the next ``mm`` or ``addmm``."""
         self._next_node = private.next_node_number()
         """Autograd's node count at the last check. The count changes when an op creates a node."""
         cleanups.append(functools.partial(self._close, private.count_dispatch_modes()))
@@ -137,9 +141,21 @@ class Bridge(private.TorchDispatchMode):
             if policy.keep_float32 and not self.keeps_modules:
                 _MODULE_CALLS.install(self._cleanups)
                 self.keeps_modules = True
+            if policy.recipes is not None:
+                self._prepare_recipes(policy, policy.recipes.cleanups, cleanups)
         cleanups.append(self._casts.release)
         autocasting.set_torch_flags(policy, cleanups)
         self._set_until(cleanups, _policy_depth=autocasting.nesting_depth())
+
+    def _prepare_recipes(
+        self, policy: AutocastPolicy, of_autocast: Cleanups | None, cleanups: Cleanups
+    ) -> None:
+        if of_autocast is not None:  # Registering them for each token would take as long as it.
+            _KERNELS.keep_registered(of_autocast)
+        if policy.dtype is float32:  # Torch's autocast is off, which would allow the fused layers.
+            mode = _KeepsLayersUnfused()
+            cleanups.append(functools.partial(private.remove_function_mode, mode))
+            private.insert_function_mode(mode)
 
     def above_autograd(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call an op that autocast may cast."""
@@ -154,7 +170,9 @@ class Bridge(private.TorchDispatchMode):
             self._enclosing_op = schema, site
             with private.without_function_modes():
                 where = site, self._policy_depth, self.emulates_cuda
-                result = autocasting.call_with_casts(schema, args, kwargs, make_cast, *where)
+                result = autocasting.call_with_casts(
+                    schema, args, kwargs, make_cast, _run_product, *where
+                )
                 if is_intercepted:
                     self._casts.before_return(tensors_in(result))
             return result
@@ -220,7 +238,10 @@ class Bridge(private.TorchDispatchMode):
             private.pop_dispatch_mode(None)
 
     def _call(self, schema: Schema, args: Any, kwargs: dict[str, Any]) -> Any:
-        kernel = self._kernel_for(schema, args, kwargs)
+        kernel, quantized = self._kernel_for(schema, args, kwargs), None
+        if self.next_product is not None and schema.stem in ("mm", "addmm"):
+            quantized, self.next_product = self.next_product, None
+            kernel = functools.partial(quantized.multiply, *args, **kwargs)
         values = schema.bind(args, kwargs)
         if schema.stem.startswith("resize"):  # A resize may move the values, which ends tracking.
             self._casts.before_write(args[:1])
@@ -244,7 +265,7 @@ class Bridge(private.TorchDispatchMode):
             return kernel()
         self._note_training_state(values)
         is_cuda = schema.differs_on_cuda and self.runs_as_on_cuda(args, kwargs)
-        call = TorchCall(schema, values, kernel, self.sites.name_of, is_cuda)
+        call = TorchCall(schema, values, kernel, self.sites.name_of, is_cuda, quantized)
         return self._intercept(call, site, part_of)
 
     def _is_unwanted_view(self, schema: Schema, values: list[Any]) -> bool:
@@ -338,6 +359,27 @@ class Bridge(private.TorchDispatchMode):
             values = schema.bind([source], {"dtype": cast.dtype})
             call = TorchCall(schema, values, lambda: cast, self.sites.name_of)
             call.run(self.sites.here(), None)
+
+
+class _KeepsLayersUnfused(TorchFunctionMode):
+    """Under any function mode, torch's transformer layers call their linear layers one by one."""
+
+    @private.never_compiled
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def _run_product(quantized: QuantizedProduct, *args: torch.Tensor, **factors: Any) -> Any:
+    """Call a quantised product as an op. A backward pass may come after the bridge has closed."""
+    bridge = _this_thread.bridge
+    with autocasting.without_autocast(), private.without_function_modes():
+        if bridge is None or not private.has_dispatch_mode(bridge):
+            return quantized.multiply(*args, **factors)
+        try:
+            bridge.next_product = quantized
+            return (torch.mm if len(args) == 2 else torch.addmm)(*args, **factors)
+        finally:
+            bridge.next_product = None
 
 
 def _is_bookkeeping(tensor: torch.Tensor) -> bool:

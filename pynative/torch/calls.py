@@ -19,12 +19,14 @@ from ops.promotion import RULE_SETS
 from pynative import pipeline
 from pynative.context import current_context, intercept
 from pynative.pipeline.implicit_cast import implicit_cast
+from pynative.pipeline.mixed_precision import add_quantization
 from pynative.pipeline.predict import predict
 from pynative.pipeline.signature_cast import signature_cast as our_signature_cast
 from pynative.run_info import FrontendOpRunInfo
 from pynative.settings import Settings
 from pynative.tensor import Tensor
 from pynative.torch.definitions import Schema, op_for, outputs_in
+from pynative.torch.recipes import QuantizedProduct
 from pynative.torch.sites import OpSite
 from pynative.torch.storages import (
     CAST_OF,
@@ -68,6 +70,8 @@ class TorchCall:
     name_of: NameOf
     is_cuda: bool = False
     """Whether ``kernel`` gives the results of CUDA's 16-bit kernels."""
+    quantized: QuantizedProduct | None = None
+    """The decisions that ``kernel`` carries out, if the call is a product under a recipe."""
     result: Any = None
     _casts: dict[int, tuple[Number, str]] = attrs.Factory(dict)
     """The dtype that autocast gave each input, and the reason, by the ``id`` of the Tensor."""
@@ -109,6 +113,12 @@ class TorchCall:
         for operand in info.operands:
             if cast := self._casts.get(id(operand.value)):
                 info.add_cast(operand, "mixed_precision", *cast)
+        if self.quantized is not None:
+            product, dtype = self.quantized.product, self.quantized.dtype
+            for operand in [each for each in info.operands if each.spec.dtype is not dtype]:
+                info.add_cast(operand, "mixed_precision", dtype, self.quantized.reason)
+            for operand, each in zip(info.operands[-2:], self.quantized.quantizations, strict=True):
+                add_quantization(info, operand, product, each.role, each.axis)
 
     def execute(self, info: FrontendOpRunInfo, settings: Settings) -> None:
         """Pass the call through the interceptors, to torch's kernel."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pynative.settings import match_scope
+from pynative.patterns import match_scope
 from pynative.torch import private
 from pynative.torch.float32_modules import call_with_float32_inputs, run_in_float32
 from pynative.torch.sites import OpSite

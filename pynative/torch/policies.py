@@ -86,6 +86,8 @@ def _patterns_of(tool: str, policy: autocast) -> list[str]:
         raise DispatchTypeError(
             f"{tool}: cure must be a pn.autocast, as pn.tune_autocast gives, not {shown(policy)}."
         )
+    if policy.recipe is not None:
+        raise DispatchValueError(f"{tool}: torch.autocast has nothing like a recipe.")
     if policy.dtype not in HALVES:
         raise DispatchValueError(
             f"{tool}: {policy} has no 16-bit dtype, so there is nothing to apply."

@@ -29,6 +29,7 @@ TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 push_dispatch_mode = _find("torch._C:_push_on_torch_dispatch_stack")
 pop_dispatch_mode = _find("torch._C:_pop_torch_dispatch_stack")
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+_dispatch_mode_at = _find("torch._C:_get_dispatch_stack_at")
 _push_function_mode = _find("torch._C:_push_on_torch_function_stack")
 _pop_function_mode = _find("torch._C:_pop_torch_function_stack")
 _function_modes = _find("torch.overrides:_get_current_function_mode_stack")
@@ -103,6 +104,7 @@ _frames = _find("torch._C:_dynamo.eval_frame")
 _SKIP = _find("_FrameAction", _frames).SKIP
 _SKIP_ALL = _find("_FrameExecStrategy", _frames)(_SKIP, _SKIP)
 _set_strategy = _find("set_code_exec_strategy", _frames)
+_find("torch:Tensor._base")
 _find("torch:Tensor._version")
 _find("torch:UntypedStorage._fix_weakref")
 for _name in ("_buffers", "_modules", "_parameters"):
@@ -127,6 +129,11 @@ def call_past_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     copy = FunctionType(func.__code__, func.__globals__ | checks, argdefs=func.__defaults__)
     copy.__kwdefaults__ = func.__kwdefaults__
     return copy(*args, **kwargs)
+
+
+def has_dispatch_mode(mode: Any) -> bool:
+    """Whether a mode is on the stack. It is not while it runs a kernel."""
+    return any(_dispatch_mode_at(i) is mode for i in range(count_dispatch_modes()))
 
 
 def insert_function_mode(mode: Any) -> None:
@@ -192,6 +199,11 @@ def children_of(module: Any) -> dict[str, Any]:
     """Return a module's children by name. A module that is not initialised yet has none."""
     children = vars(module).get("_modules", {})
     return {name: child for name, child in children.items() if child is not None}
+
+
+def base_of(tensor: Any) -> Any:
+    """Return the tensor that a tensor is a view of, or None."""
+    return tensor._base
 
 
 def was_written(tensor: Any) -> bool:

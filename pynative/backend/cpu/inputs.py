@@ -11,6 +11,7 @@ from ops.device import CPU
 from ops.dtype import uint64
 from ops.errors import DispatchValueError
 from ops.op_def import AnyOp
+from ops.recipes import Quantization
 from pynative.backend.cpu import converting
 from pynative.backend.inputs import Unwrap, moving_to, unchanged, unwrap_data
 from pynative.backend.relayout import WriteTarget, needs_relayout, relayout
@@ -27,6 +28,8 @@ def operand_unwrapper(op: AnyOp, casts_in_kernel: bool, casts: OperandCasts) -> 
         return _target_unwrapper(casts)
     if casts_in_kernel and casts.kind == "tensor":
         return unwrap_data
+    if casts.quantization and not casts.layouts:
+        return QuantizedTensor(converting.cast_through(*casts.dtypes), casts.quantization).unwrap
     unwrap = casting_unwrapper(op, casts)
     if casts.layouts and not op.any_format and needs_relayout(*casts.layouts):
         given, wanted = casts.layouts
@@ -34,6 +37,8 @@ def operand_unwrapper(op: AnyOp, casts_in_kernel: bool, casts: OperandCasts) -> 
             unwrap = functools.partial(array_to_view, spec=wanted)
         else:
             unwrap = _then(unwrap, functools.partial(relayout, source=given, target=wanted))
+    if casts.quantization:
+        unwrap = _then(unwrap, casts.quantization)
     if casts.input_rule.contiguous:
         unwrap = _then(unwrap, converting.contiguous)
     if op.tags.memory_safe:
@@ -92,6 +97,23 @@ class TensorCast:
         if data.base is None and (cached := storage.cache.get(convert)) is not None:
             return cached  # type: ignore[no-any-return]  # It is the whole Parameter.
         return cast_cache.cast(data, storage, convert)
+
+
+@attrs.frozen
+class QuantizedTensor:
+    """Casts a tensor on the CPU, and rounds it by a recipe. A Parameter's view is rounded once."""
+
+    convert: Convert
+    quantization: Quantization
+
+    def __call__(self, data: Array) -> Array:
+        return self.quantization(self.convert(data))
+
+    def unwrap(self, tensor: Tensor) -> Array:
+        """The tensor's data, quantised."""
+        if tensor._storage is None or (cast_cache := current_context().cast_cache) is None:
+            return self(tensor._data)
+        return cast_cache.cast_alone(tensor._data, tensor._storage, self)
 
 
 @attrs.frozen

@@ -1,18 +1,15 @@
 """What ``compare`` returns, and its text."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 import attrs
 
-from ops.errors import listed
 from pynative.debug.tables import printable
 from pynative.precision.comparing.runs import Site
 from pynative.return_types import return_type
 from pynative.run_info import Location
 
 Verdict = Literal["identical", "rounding", "different", "inconclusive"]
-_LISTED = 3
 
 
 @return_type
@@ -93,10 +90,3 @@ def number(relative: float) -> str:
 def result_named(*names: str) -> str:
     """Name a result, given its paths in what the runs returned."""
     return f"the result {' or '.join(dict.fromkeys(x for x in names if x != 'result'))}".rstrip()
-
-
-def some_of(names: Iterable[str]) -> str:
-    """List the first few distinct names, and count the others."""
-    distinct = list(dict.fromkeys(names))
-    more = [f"{len(distinct) - _LISTED} more"] if len(distinct) > _LISTED else []
-    return listed(distinct[:_LISTED] + more, "and")

@@ -13,10 +13,11 @@ import numpy as np
 from ops.blocks import block_keys
 from ops.casting import Array, upcast
 from ops.device import CPU
+from pynative.debug.tables import some_of
 from pynative.debug.torch_objects import as_pynative
 from pynative.host_arrays import is_array
 from pynative.precision.comparing.dataflow import Source
-from pynative.precision.comparing.report import result_named, some_of
+from pynative.precision.comparing.report import result_named
 from pynative.precision.comparing.runs import Result, Run, Site, Values, ancestors
 from pynative.precision.comparing.shadows import narrowest
 from pynative.precision.comparing.sketches import (
@@ -51,7 +52,7 @@ def finish_run(tracer: Tracer, returned: Any, location: Location) -> Run:
     narrow = tracer.leaves.rounded_to
     dtype = narrowest([tracer.dtype, *(x.dtype for _, x in named if isinstance(x, Tensor))])
     parts = tracer.flow.nodes, results, dtype.name, list(tracer.gaps), tracer.first_roundings
-    return Run(*parts, weights_rounded_to=narrow.name if narrow else "").pruned()
+    return Run(*parts, narrow.name if narrow else "", tracer.recipe).pruned()
 
 
 def _stand_ins(tracer: Tracer, exact: list[Result], site: Site) -> list[Result]:

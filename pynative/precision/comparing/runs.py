@@ -149,6 +149,8 @@ class Run:
     """For each dtype, the first op whose output it has rounded."""
     weights_rounded_to: str = ""
     """The dtype to which the float64 run rounded the weights, to follow the other run."""
+    recipe: str = ""
+    """The first recipe that has quantised a product, which the float64 run leaves out."""
 
     def pruned(self) -> "Run":
         """Return the run without the nodes that no result depends on."""

@@ -1,20 +1,13 @@
 """Running or loading the two sides of a comparison."""
 
-import contextlib
-import copy
 import os
-import random
-import sys
-from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 from ops.casting import without_fp_warnings
 from ops.errors import DispatchTypeError, MissingExtraError, errors_of, shown
 from pynative.context import untraced
-from pynative.debug.torch_objects import as_pynative
+from pynative.debug.torch_objects import as_pynative, torch_bridge
 from pynative.foreign import is_torch_instance
 from pynative.host_arrays import is_native_array
 from pynative.precision.auditor import OtherThreads, call_through
@@ -26,6 +19,7 @@ from pynative.precision.comparing.shadows import is_floating
 from pynative.precision.comparing.tracer import Tracer
 from pynative.precision.comparing.weights import digest_of
 from pynative.precision.escapes import leaves
+from pynative.precision.repeating import copied_arguments, save_random_state
 from pynative.run_info import Location
 from pynative.scopes.base import intercepting
 from pynative.tensor import Tensor, wrap
@@ -43,7 +37,7 @@ def compare_sides(
 
     # The side with the narrower weights goes first, so that the other can round its own likewise.
     order = sorted(sides, key=lambda name: _itemsize_of_weights(sides[name]))
-    restore_random_state = _save_random_state()
+    restore_random_state = save_random_state()
     for name in [each for each in order if each not in runs]:
         restore_random_state()
         other = next(iter(runs.values()), None)
@@ -74,36 +68,6 @@ def _itemsize_of_weights(side: Any) -> int:
     return max(weights, key=lambda each: each.numel()).itemsize if weights else 3
 
 
-def _save_random_state() -> Callable[[], None]:
-    torch: Any = sys.modules.get("torch")
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    state = torch and torch.get_rng_state()
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-        if torch:
-            torch.set_rng_state(state)
-
-    return restore
-
-
-def _copied(arguments: Any) -> Any:
-    """Torch refuses to deep-copy a tensor that autograd has computed."""
-    memo = {
-        id(each): each.detach().clone().requires_grad_(each.requires_grad)
-        for each in leaves(arguments)
-        if is_torch_instance(each, "Tensor") and not is_torch_instance(each, "nn.Parameter")
-    }
-    try:
-        return copy.deepcopy(arguments, memo)
-    except TypeError as error:
-        raise DispatchTypeError(
-            f"compare: each side needs a copy of the arguments, but copying failed: {error}. "
-            "Put such an argument into the two functions instead."
-        ) from None
-
-
 def _digests_of(arguments: Any) -> set[int] | None:
     """Return the digests of the floating arguments, or None if no argument holds any data."""
     values = [as_pynative(each) for each in leaves(arguments)]
@@ -114,12 +78,12 @@ def _digests_of(arguments: Any) -> set[int] | None:
 
 
 def _trace(name: str, fn: Any, arguments: Any, other: Run | None, location: Location) -> Run:
-    args, kwargs = arguments = untraced(_copied, arguments)
+    args, kwargs = arguments = untraced(copied_arguments, "compare", arguments)
     tracer = Tracer(without_fp_warnings(untraced, _digests_of, arguments), other)
     threads = OtherThreads()
     threads.sees_external_ops = False  # Torch's ops in another thread reach no interceptor.
     try:
-        with intercepting(threads, is_process_wide=True), intercepting(tracer), _torch_bridge():
+        with intercepting(threads, is_process_wide=True), intercepting(tracer), torch_bridge():
             returned = call_through("compare", fn, args, kwargs)
         tracer.gaps |= {f"{x.reason}, at {x.location}": None for x in threads.gaps.values()}
         return tracer.untraced(finish_run, tracer, returned, location)
@@ -128,12 +92,3 @@ def _trace(name: str, fn: Any, arguments: Any, other: Run | None, location: Loca
         raise
     finally:
         tracer.close()
-
-
-def _torch_bridge() -> contextlib.AbstractContextManager[None]:
-    """Any function may call torch, if that has been imported."""
-    if "torch" not in sys.modules:
-        return contextlib.nullcontext()
-    from pynative.torch.wrapping import bridged
-
-    return bridged(None)

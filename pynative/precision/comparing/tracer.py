@@ -69,6 +69,7 @@ class Tracer(Tracking):
         """The narrowest float that an op has computed activations in."""
         self.gaps: dict[str, None] = {}
         self.first_roundings: dict[str, str] = {}
+        self.recipe = ""
         self.last = LastTensor()
         self._image_shapes: set[tuple[int, ...]] = set()
         """What follows the batch and the channels in the shapes of convolutions' images."""
@@ -234,6 +235,8 @@ class Tracer(Tracking):
             inputs = [each.spec for each in info.operands if not each.spec.weak]
             self.dtype = narrowest({self.dtype, *(each.dtype for each in inputs + results)})
 
+        if info.casts and not self.recipe:
+            self.recipe = next(map(str, info.quantizations.values()), "")
         shadows = self._repeat(info, node, targets, results)
         if info.op_def.tags.role is Role.OVERWRITE and info.op_def.indexes:
             part, shadow = self._written_part(info, node, targets)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ops.dtype import NARROW, as_dtype
-from pynative.precision.comparing.report import some_of
+from pynative.debug.tables import some_of
 from pynative.precision.comparing.runs import Node, Result, Run, Site, ancestors, rounding_unit
 from pynative.precision.comparing.weights import unmatched_weights, weights_of
 

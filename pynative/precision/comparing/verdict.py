@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ops.dtype import NARROW, as_dtype
+from pynative.debug.tables import some_of
 from pynative.precision.comparing.locating import SKETCH_TOLERANCE, Locator
 from pynative.precision.comparing.pairing import Pair, have_one_shape, pair_results
 from pynative.precision.comparing.report import (
@@ -13,7 +14,6 @@ from pynative.precision.comparing.report import (
     Verdict,
     number,
     result_named,
-    some_of,
 )
 from pynative.precision.comparing.runs import FAILED, Result, Run, Site, Values, rounding_unit
 from pynative.precision.comparing.sketches import distance, folded
@@ -238,6 +238,9 @@ class _Judge:
         reason = "the two runs agree in float64, but "
         if side.run.weights_rounded_to:
             return f"{reason}rounding the weights to {side.run.weights_rounded_to} {effect}.", None
+        if side.run.recipe:
+            cause = f"the recipe {side.run.recipe} {effect}"
+            return f"{reason}in the {side.name}, {cause}. pn.sensitivity can say more.", None
         reason += f"in the {side.name}, {side.run.dtype} {effect}. pn.audit can say more."
         site = side.start_of_error(result, tolerance)
         return reason, site and Divergence.at(site)

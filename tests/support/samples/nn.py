@@ -8,6 +8,7 @@ PLACES = np.array([[1, 0, 1], [1, 1, 0]])
 
 SAMPLES = {
     "softmax": [(floats(2, 3),), (floats(2, 3), {"axis": 0})],
+    "quantize": [(floats(2, 3), "mxfp4"), (floats(2, 3), "fp8_row", {"axis": 0})],
     "layer_norm": [(floats(2, 3),), (floats(2, 3), floats(3), floats(3), {"eps": 1e-3})],
     "gelu": [(floats(2, 3),), (floats(3), {"approximate": "tanh"})],
     "linear": [(floats(2, 3), floats(4, 3)), (floats(2, 2, 3), floats(4, 3), floats(4))],

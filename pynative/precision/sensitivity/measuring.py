@@ -1,0 +1,199 @@
+"""One quantised pass, one clean pass and a few backward passes give every layer's share."""
+
+import contextlib
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ops.casting import Array, without_fp_warnings
+from ops.dtype import Float
+from ops.errors import DispatchValueError
+from ops.op_def import AnyOp
+from pynative.context import Call, Interceptor, Proceed, current_settings, untraced
+from pynative.debug.torch_objects import as_pynative, torch_bridge
+from pynative.layer_recipes import LayerRecipes
+from pynative.precision.auditor import call_through
+from pynative.precision.escapes import leaves
+from pynative.precision.measures import values_of
+from pynative.precision.progress import progress
+from pynative.precision.repeating import save_random_state
+from pynative.precision.sensitivity import metrics
+from pynative.precision.sensitivity.probes import LayerCall, Probes
+from pynative.precision.sensitivity.table import LayerShare, Sensitivity
+from pynative.scopes import autocast
+from pynative.scopes.base import intercepting
+from pynative.tensor import Tensor
+from pynative.tree import copy_containers
+
+_LAYER_OPS = ("linear", "matmul", "aten.mm", "aten.addmm")
+_FEWEST_SEEDS = 2
+_SAMPLES = 64  # With fewer tokens than half of this, more seeds make up for them.
+
+
+class _LeftOut(Interceptor):
+    """Lists the Parameters that products take without a recipe, outside the layers given None."""
+
+    def __init__(self, recipes: LayerRecipes) -> None:
+        self._recipes = recipes
+        self.names: dict[str, None] = {}
+
+    def intercepts(self, op: AnyOp) -> bool:
+        is_product = op.autocast == "low" or op.tags.multiply_adds is not None
+        return is_product or op.name == "aten._grouped_mm"
+
+    def call(self, call: Call, proceed: Proceed) -> Any:
+        info = call.info
+        is_kept = info.scope in self._recipes.kept and info.op_name in _LAYER_OPS
+        for operand in () if info.quantizations or is_kept else info.operands:
+            storage = getattr(operand.value, "_storage", None)
+            if storage is not None and operand.value.ndim > 1:
+                name = storage.name or f"a Parameter at {info.location}"
+                self.names[f"{name} ({info.op_def.tags.part_of or info.op_name})"] = None
+        return proceed(call)
+
+
+def measure(fn: Callable[..., Any], args: Any, kwargs: Any, scope: autocast) -> Sensitivity:
+    """Return the table for a function, under an autocast to float32 that has a recipe."""
+
+    def run() -> tuple[str, list[Any]]:
+        restore_random_state()
+        with torch_bridge():
+            own_args, own_kwargs = copy_containers(args), copy_containers(kwargs)
+            return _results_in(call_through("sensitivity", fn, own_args, own_kwargs))
+
+    restore_random_state, probes = save_random_state(), Probes()
+    try:
+        with scope, _torch_gradients():
+            policy = current_settings().autocast
+            assert policy is not None and policy.recipes is not None
+            recipes, left_out = policy.recipes, _LeftOut(policy.recipes)
+            recipes.warns = False
+            progress("sensitivity", "the quantised pass")
+            with intercepting(left_out):
+                quantized = [each.copy() for each in map(_values, run()[1])]
+            problems = recipes.problems()
+            if not recipes.has_quantized:
+                raise DispatchValueError(f"sensitivity: {'; '.join(x[:-1] for x in problems)}.")
+            progress("sensitivity", "the clean pass")
+            recipes.probe = probes.call_torchs
+            with probes.tape, intercepting(probes):
+                metric, results = run()
+                probes.note_results(results)
+        clean = list(map(_values, results))
+        total = without_fp_warnings(_total, metric, clean, quantized)
+        damage = untraced(without_fp_warnings, _damage, probes, metric, results, clean)
+    finally:
+        progress("sensitivity", "")
+    calls = probes.ours + probes.torchs
+    layers = _layers(calls, damage)
+    notes = [f"{each[0].upper()}{each[1:]}" for each in problems]
+    unreached = tuple(each.scope for each in layers if each.scope not in damage)
+    scopes = {each.scope for each in layers}
+    kept = tuple(each for each in recipes.kept if each not in scopes)
+    return Sensitivity(total, metric, layers, kept, tuple(left_out.names), unreached, tuple(notes))
+
+
+@contextlib.contextmanager
+def _torch_gradients() -> Iterator[None]:
+    """Torch's layers need a graph, whatever the caller has turned off."""
+    torch: Any = sys.modules.get("torch")
+    with contextlib.ExitStack() as stack:
+        if torch is not None:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+        yield
+
+
+def _results_in(result: Any) -> tuple[str, list[Any]]:
+    """Return the metric, and the tensors that it applies to."""
+    logits = (
+        result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+    )
+    tensors = [x for x in leaves(result if logits is None else logits) if _holds_floats(x)]
+    if not tensors:
+        raise DispatchValueError(
+            "sensitivity: fn must return floating tensors on the CPU, such as logits."
+        )
+    return "l2" if logits is None else "kl", tensors
+
+
+def _holds_floats(value: Any) -> bool:
+    tensor = as_pynative(value)
+    return isinstance(tensor, Tensor) and isinstance(tensor.dtype, Float) and tensor.size > 0
+
+
+def _values(result: Any) -> Array:
+    return np.atleast_1d(values_of(as_pynative(result)).astype(np.float32, copy=False))
+
+
+def _total(metric: str, clean: list[Array], quantized: list[Array]) -> float:
+    if [each.shape for each in clean] != [each.shape for each in quantized]:
+        raise DispatchValueError(
+            "sensitivity: fn's results have other shapes on its second call, so they cannot be "
+            "compared. Give it no cache or state that grows."
+        )
+    if metric == "l2":
+        total = metrics.relative_l2(clean, quantized)
+    else:
+        total = sum(map(metrics.kl_divergence, clean, quantized)) / len(clean)
+    if math.isnan(total):
+        raise DispatchValueError(
+            "sensitivity: fn's results hold an inf or a NaN, so their distance is not defined."
+        )
+    return total
+
+
+def _damage(
+    probes: Probes, metric: str, results: list[Any], clean: list[Array]
+) -> dict[str, Array]:
+    """For each scope, the squared effects of its whole error, its weight's and its input's."""
+    damage: dict[str, Array] = defaultdict(lambda: np.zeros(3))
+    rng, calls = np.random.default_rng(0), probes.ours + probes.torchs
+    tokens = max((len(each.weight_error) for each in calls), default=1)
+    count = max(_FEWEST_SEEDS, _SAMPLES // max(tokens, 1))
+    for number in range(count):
+        progress("sensitivity", f"backward pass {number + 1} of {count}")
+        seeds = [
+            metrics.seed_for_kl(x, rng) if metric == "kl" else metrics.random_signs(x.shape, rng)
+            for x in clean
+        ]
+        seeds = [seed.reshape(tuple(x.shape)) for x, seed in zip(results, seeds, strict=True)]
+        for call, gradient in probes.gradients(results, seeds):
+            rows = gradient.reshape(call.weight_error.shape)
+            weight, input = (np.vecdot(rows, x) for x in (call.weight_error, call.input_error))
+            effects = np.array([weight + input, weight, input], np.float64)
+            damage[call.scope] += np.square(effects).sum(1)
+    if not damage:
+        raise DispatchValueError(
+            "sensitivity: no gradient flows from fn's result to any layer. Return the tensors as "
+            "the model gives them, and do not detach them."
+        )
+    if broken := [scope for scope, each in damage.items() if not np.isfinite(each).all()]:
+        raise DispatchValueError(
+            f"sensitivity: the values or the gradient at {broken[-1] or 'a layer'} are not finite."
+        )
+    return dict(damage)
+
+
+def _layers(calls: list[LayerCall], damage: dict[str, Array]) -> tuple[LayerShare, ...]:
+    """The calls in one scope count as one layer, since no pattern can tell them apart."""
+    total = sum(each[0] for each in damage.values()) or 1.0
+    sizes: dict[tuple[str, str], dict[object, int]] = defaultdict(dict)
+    for call in calls:
+        sizes[call.scope, call.recipe.name][call.weight_key] = call.weight_size
+    layers = []
+    for (scope, recipe), weights in sizes.items():
+        whole, weight, input = map(float, damage.get(scope, (0, 0, 0)))
+        share = whole / total
+        of_weight = share * weight / (weight + input or 1)
+        size = sum(weights.values())
+        layers.append(
+            LayerShare(
+                scope, float(share), float(of_weight), float(share - of_weight), recipe, size
+            )
+        )
+    return tuple(sorted(layers, key=lambda each: -each.share))

@@ -1,0 +1,65 @@
+"""How far a quantised result is from the clean one: KL divergence for logits, and else L2.
+
+Near the clean result, either metric is a quadratic form in the error. A *seed* is a random vector
+whose dot product with an error has that form as its mean square, up to a constant factor.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ops.blocks import BLOCK
+from ops.casting import Array
+from pynative.precision.measures import norm, ratio
+
+
+def relative_l2(clean: list[Array], quantized: list[Array]) -> float:
+    """Return the L2 distance of all results together, over the norm of the clean ones."""
+    distances = (norm(second - first) for first, second in zip(clean, quantized, strict=True))
+    return ratio(math.hypot(*distances), math.hypot(*map(norm, clean)))
+
+
+def kl_divergence(clean: Array, quantized: Array) -> float:
+    """Return the mean over rows of KL(clean || quantized), in nats."""
+    total = 0.0
+    for first, second in zip(_row_blocks(clean), _row_blocks(quantized), strict=True):
+        log_p, log_q = (_log_softmax(each.astype(np.float64)) for each in (first, second))
+        is_possible = log_p != -np.inf  # Both runs may have masked a token.
+        total += np.vdot(np.exp(log_p), np.where(is_possible, log_p - log_q, 0))
+    return max(float(total), 0.0) / math.prod(clean.shape[:-1])
+
+
+def random_signs(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return a seed for L2."""
+    size = math.prod(shape)
+    bits = np.unpackbits(np.frombuffer(rng.bytes(-(-size // 8)), np.uint8), count=size)
+    return (1 - 2 * bits.view(np.int8)).astype(np.float32).reshape(shape)
+
+
+def seed_for_kl(logits: Array, rng: np.random.Generator) -> Array:
+    """Return ``u - p * sum(u)`` with ``u = sqrt(p) * z``. Its covariance is the KL's Hessian."""
+    seed = random_signs(logits.shape, rng)
+    for rows, u in zip(_row_blocks(logits), _row_blocks(seed), strict=True):
+        p = _softmax(rows)
+        u *= np.sqrt(p)
+        u -= p * u.sum(-1, keepdims=True)
+    return seed
+
+
+def _row_blocks(logits: Array) -> Iterator[Array]:
+    rows = logits.reshape(-1, logits.shape[-1])
+    step = max(BLOCK // rows.shape[1], 1)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _log_softmax(rows: Array) -> Array:
+    rows -= rows.max(-1, keepdims=True)
+    rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
+    return rows
+
+
+def _softmax(rows: Array) -> Array:
+    p: Array = np.exp(rows - rows.max(-1, keepdims=True))
+    p /= p.sum(-1, keepdims=True)
+    return p

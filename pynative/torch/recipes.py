@@ -1,0 +1,187 @@
+"""Recipes over torch's linear layers.
+
+A layer becomes one call of ``mm`` or ``addmm`` on its unrounded operands, with a kernel of ours. So
+observers see one call for each product, with the casts and the recipe as decisions about inputs.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+
+from ops.casting import Array
+from ops.dtype import Number
+from ops.errors import DispatchValueError
+from ops.extensions import compiled
+from ops.recipes import Quantization
+from pynative.layer_recipes import LayerRecipes, Product
+from pynative.torch import private
+from pynative.torch.definitions import Schema
+from pynative.torch.storages import TORCH_DTYPES, TORCH_HALVES, why_untracked
+
+_FACTORS = {
+    torch.ops.aten.linear.default: ("input", "weight", "bias"),
+    torch.ops.aten.matmul.default: ("self", "other", None),
+    torch.ops.aten.mm.default: ("self", "mat2", None),
+    torch.ops.aten.addmm.default: ("mat1", "mat2", "self"),
+}
+"""For each op that can be a layer, the names of its input, its weight and its bias."""
+_FLOATS = (torch.float32, *TORCH_HALVES)  # As in autocast, float64 stays as it is.
+
+
+class Layer(NamedTuple):
+    """The arguments of a call that multiplies by a weight."""
+
+    x: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    is_transposed: bool
+    """Whether the weight is (out, in)."""
+    factors: dict[str, Any]
+    """The ``alpha`` and ``beta`` of ``addmm``."""
+
+    @property
+    def right(self) -> torch.Tensor:
+        """The weight as (in, out)."""
+        return self.weight.t() if self.is_transposed else self.weight
+
+    @property
+    def parameter(self) -> torch.Tensor | None:
+        """The Parameter that the weight is, or is a view of."""
+        tensors = self.weight, private.base_of(self.weight)
+        return next((each for each in tensors if isinstance(each, torch.nn.Parameter)), None)
+
+
+def find_layer(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Layer | None:
+    """Return None for any other call, and for one that torch will reject."""
+    if schema.func not in _FACTORS:
+        return None
+    named: dict[Any, Any] = dict(zip(schema.positions, schema.bind(args, kwargs), strict=True))
+    x, weight, bias = map(named.get, _FACTORS[schema.func])
+    assert x is not None and weight is not None
+    factors = {name: named[name] for name in ("alpha", "beta") if named.get(name, 1) != 1}
+    layer = Layer(x, weight, bias, schema.stem == "linear", factors)
+    tensors = [each for each in (x, weight, bias) if each is not None]
+    if weight.ndim != 2 or not all(each.dtype in _FLOATS for each in tensors):
+        return None
+    has_rank = x.ndim == 2 if schema.stem.endswith("mm") else x.ndim > 0
+    if not has_rank or x.size(-1) != weight.size(int(layer.is_transposed)):
+        return None
+    return layer if layer.is_transposed or layer.parameter is not None else None
+
+
+@attrs.frozen
+class QuantizedProduct:
+    """The decisions for one product of a layer, and its kernel."""
+
+    product: Product
+    dtype: Number
+    reason: str
+    """Why the operands are cast to ``dtype``."""
+    recipes: LayerRecipes
+    parameter: torch.Tensor | None
+    """The Parameter under the layer's weight."""
+
+    @property
+    def quantizations(self) -> tuple[Quantization, Quantization]:
+        """How the two factors are rounded."""
+        recipe, left, right, _ = self.product
+        return Quantization(recipe, left, 1), Quantization(recipe, right, 0)
+
+    def multiply(self, *args: torch.Tensor, **factors: Any) -> torch.Tensor:
+        """The kernel, for the arguments of ``mm`` or ``addmm``. It sums in float32."""
+        *biases, left, right = args
+        biases = [self.widened(each) for each in biases]
+        left = torch.from_numpy(self.quantizations[0](self.values_of(left)))
+        right = torch.from_numpy(self.quantized_right(right))
+        result = torch.addmm(*biases, left, right, **factors) if biases else torch.mm(left, right)
+        return result.to(TORCH_DTYPES[self.dtype])
+
+    def widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a tensor's values after autocast's cast, in float32."""
+        return tensor.to(TORCH_DTYPES[self.dtype]).float()
+
+    def values_of(self, tensor: torch.Tensor) -> Array:
+        """Like ``widened``, as an ndarray. ``numpy()`` would forbid resizing the memory."""
+        return np.from_dlpack(self.widened(tensor.detach()))
+
+    def quantized_right(self, right: torch.Tensor) -> Array:
+        """Round the right factor. A weight is rounded again only if its checksum has changed.
+
+        Nothing else shows every write: one through ``.data`` or NumPy leaves torch's version as is.
+        """
+        quantization, weights = self.quantizations[1], self.recipes.weights
+        is_open = self.recipes.cleanups is not None
+        if quantization.role != "weight" or self.parameter is None or not is_open:
+            return quantization(self.values_of(right))
+        view = right.storage_offset(), right.size(), right.stride(), right.dtype
+        key, checksum = (id(self.parameter), view, self.dtype, quantization), _checksum(right)
+        known = weights.get(key)
+        if known is None or known[0] != checksum:
+            known = weights[key] = checksum, quantization(self.values_of(right)), self.parameter
+        return known[1]
+
+
+def _checksum(matrix: torch.Tensor) -> object:
+    integers = matrix.detach().view(torch.int32 if matrix.itemsize == 4 else torch.int16)
+    data = np.from_dlpack(integers).ravel("K").data
+    return zlib.crc32(data) if compiled is None else compiled.checksum_of(data)
+
+
+RunProduct = Callable[..., torch.Tensor]
+"""A function of a ``QuantizedProduct``, and then of the arguments of ``mm`` or ``addmm``."""
+
+
+def call_layer(layer: Layer, product: QuantizedProduct, run: RunProduct) -> torch.Tensor:
+    """Compute a layer's result under a recipe."""
+    x, _, bias, _, factors = layer
+    for why in filter(None, (why_untracked(each) for each in layer[:3] if each is not None)):
+        raise DispatchValueError(f"autocast: a recipe cannot quantise a layer that takes {why}.")
+    if private.is_in_torch_func():
+        raise DispatchValueError("autocast: a recipe cannot quantise a layer under torch.func.")
+    shape = x.size()[:-1]
+    rows, right = x if x.ndim == 2 else x.reshape(shape.numel(), x.size(-1)), layer.right
+    if bias is not None and bias.ndim > 1 and x.ndim != 2:
+        bias = bias.expand(*shape, right.size(1)).reshape(len(rows), right.size(1))
+    args = (rows, right) if bias is None else (bias, rows, right)
+    if torch.is_grad_enabled() and any(each.requires_grad for each in args):
+        result = QuantizedLinear.apply(run, product, factors, *args)
+    else:
+        result = run(product, *args, **factors)
+    return result if x.ndim == 2 else result.view(*shape, right.size(1))
+
+
+class QuantizedLinear(torch.autograd.Function):
+    """Each of a layer's three products quantises its own factors."""
+
+    @staticmethod
+    def forward(ctx: Any, run: RunProduct, product: Any, factors: Any, *args: Any) -> Any:
+        *biases, left, right = args
+        ctx.run, ctx.product, ctx.factors = run, product, factors
+        ctx.bias_shapes = [each.size() for each in biases]
+        *_, needs_left, needs_right = ctx.needs_input_grad
+        ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
+        return run(product, *args, **factors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise DispatchValueError(
+                "a layer under a recipe has no second derivative. Leave out create_graph=True."
+            )
+
+        def scaled(tensor: torch.Tensor, name: str) -> torch.Tensor:
+            return tensor * ctx.factors[name] if name in ctx.factors else tensor
+
+        def multiply(factor: int, *matrices: torch.Tensor) -> torch.Tensor:
+            own = attrs.evolve(ctx.product, product=ctx.product.product.gradient_for(factor))
+            return scaled(ctx.run(own, *matrices), "alpha")
+
+        left, right = ctx.saved_tensors
+        of_biases = [scaled(gradient.sum_to_size(each), "beta") for each in ctx.bias_shapes]
+        of_left = None if right is None else multiply(0, gradient, right.t())
+        of_right = None if left is None else multiply(1, left.t(), gradient)
+        return None, None, None, *of_biases, of_left, of_right
