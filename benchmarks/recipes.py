@@ -33,7 +33,7 @@ def torch_runs(model, ids):
     def decode(forward):
         cache = transformers.DynamicCache()
         for token in ids[0, :STEPS]:
-            forward(token.view(1, 1), past_key_values=cache)
+            forward(token.view(1, 1), cache=cache)
 
     wrapped = pn.torch.wrap(model)
     return (lambda: model(ids), lambda: wrapped(ids)), (

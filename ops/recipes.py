@@ -5,7 +5,7 @@ scaled elements are rounded to a tiny float. The result here is the values that 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -14,6 +14,7 @@ import numpy as np
 from ops.blocks import BLOCK
 from ops.casting import Array, without_fp_warnings
 from ops.errors import DispatchValueError, listed, shown
+from ops.extensions import compiled
 
 Role = Literal["input", "weight", "gradient"]
 """What an operand of a product is. Some recipes treat a weight or a gradient differently."""
@@ -32,14 +33,18 @@ class Element(NamedTuple):
     smallest_normal: float
     max: float
 
+    @property
+    def shift(self) -> float:
+        """Times a power of two, it is a float32 whose last bit is this format's step there."""
+        return 1.5 * 2.0 ** (23 - self.mantissa_bits)
+
     def round(self, x: Array) -> Array:
         """Round float32 values in place, with ties to even. Values beyond ``max`` saturate."""
         np.clip(x, -self.max, self.max, out=x)
-        # Adding a number whose last bit is this format's step at x makes float32 do the rounding.
         shifter = _power_of_two_below(x)
         np.maximum(shifter, self.smallest_normal, out=shifter)
-        shifter *= 1.5 * 2 ** (23 - self.mantissa_bits)
-        x += shifter
+        shifter *= self.shift
+        x += shifter  # So float32 does the rounding.
         x -= shifter
         return x
 
@@ -191,19 +196,42 @@ class Quantization:
         height, width = min(block, length), min(block, inner) if self.is_tiled else 1
         if length % height or inner % width:  # Zeros change no block's scale.
             x = np.pad(x, [(0, 0), (0, -length % height), (0, -inner % width)])
-        blocks = x.reshape(-1, height, x.shape[2] // width, width)
+        blocks = np.ascontiguousarray(x).reshape(-1, height, x.shape[2] // width, width)
         return self._round_blocks(blocks).reshape(x.shape)[:, :length, :inner].reshape(shape)
 
     def _round_blocks(self, x: Array) -> Array:
-        """A block spans axes 1 and 3. A few blocks at a time stay in the processor's cache."""
-        recipe, element, rounded = self.recipe, self.element, np.empty(x.shape, np.float32)
-        tensor_amax = np.abs([x.max(), x.min()]).max() if recipe.has_tensor_scale else np.float32(0)
-        step = max(BLOCK // x[0].size, 1)
-        for start in range(0, len(x), step):
-            part, target = x[start : start + step], rounded[start : start + step]
-            magnitudes = np.bitwise_and(part.view(np.uint32), _MAGNITUDE, target.view(np.uint32))
-            amax = magnitudes.max((1, 3), keepdims=True).view(np.float32)
-            to_elements, to_values = recipe.scale_rule(amax, tensor_amax, element)
-            element.round(np.multiply(part, to_elements, out=target))
-            target *= np.where(np.isfinite(amax) & np.isfinite(tensor_amax), to_values, np.nan)
-        return rounded
+        """A block spans axes 1 and 3."""
+        amax = _block_amax(x)
+        tensor_amax = amax.max()
+        to_elements, to_values = self.recipe.scale_rule(amax, tensor_amax, self.element)
+        if not np.isfinite(tensor_amax):
+            is_spoilt = ~np.isfinite(amax) | self.recipe.has_tensor_scale
+            to_values = np.where(is_spoilt, np.nan, to_values)
+        return _round_scaled(x, to_elements, to_values, self.element)
+
+
+def _parts(x: Array) -> Iterator[slice]:
+    """A few blocks at a time stay in the processor's cache."""
+    step = max(BLOCK // x[0].size, 1)
+    return (slice(start, start + step) for start in range(0, len(x), step))
+
+
+def _block_amax(x: Array) -> Array:
+    if compiled is not None and (amax := compiled.block_amax(x)) is not None:
+        return amax  # type: ignore[no-any-return]
+    # Magnitudes are in the order of their bits, and a NaN's come last.
+    parts = [
+        (x[each].view(np.uint32) & _MAGNITUDE).max((1, 3), keepdims=True) for each in _parts(x)
+    ]
+    return np.concatenate(parts).view(np.float32)
+
+
+def _round_scaled(x: Array, to_elements: Array, to_values: Array, element: Element) -> Array:
+    limits = element.max, element.smallest_normal, element.shift
+    rounded: Array | None = compiled and compiled.round_blocks(x, to_elements, to_values, *limits)
+    if rounded is None:
+        rounded = np.empty(x.shape, np.float32)
+        for each in _parts(x):
+            element.round(np.multiply(x[each], to_elements[each], out=rounded[each]))
+            rounded[each] *= to_values[each]
+    return rounded

@@ -101,9 +101,23 @@ def test_bad_arguments():
 
 @pytest.mark.skipif(compiled is None, reason="The kernels are not compiled.")
 def test_the_checksum_sees_each_byte_and_the_order_of_words():
-    data = np.random.default_rng(0).integers(0, 256, 200, np.uint8)
-    changed = [data ^ (np.arange(200) == i).astype(np.uint8) for i in range(200)]
+    data = np.random.default_rng(0).integers(0, 256, 600, np.uint8)
+    changed = [data ^ (np.arange(600) == i).astype(np.uint8) for i in range(600)]
     swapped = np.concatenate([data[64:128], data[:64], data[128:]])
     assert (
-        len({compiled.checksum_of(each) for each in [data, data.copy(), *changed, swapped]}) == 202
+        len({compiled.checksum_of(each) for each in [data, data.copy(), *changed, swapped]}) == 602
     )
+    x = generated(0, 64, 64)
+    assert compiled.checksum_of(x) != compiled.checksum_of(-x)
+
+
+@pytest.mark.skipif(compiled is None, reason="The kernels are not compiled.")
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_compiled_kernels_give_the_bits_of_their_references(name, monkeypatch):
+    bits = np.random.default_rng(0).integers(0, 0x7F000000, (3, 260), np.uint32)
+    arrays = [generated(4, 131, 260), bits.view(np.float32), generated(5, 4, 260) * 1e-38]
+    calls = [(Quantization(RECIPES[name], "weight", axis), x) for x in arrays for axis in (0, 1)]
+    found = [quantization(x) for quantization, x in calls]
+    monkeypatch.setattr("ops.recipes.compiled", None)
+    for (quantization, x), each in zip(calls, found, strict=True):
+        assert quantization(x).tobytes() == each.tobytes()
