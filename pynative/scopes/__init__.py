@@ -75,6 +75,8 @@ class autocast(Scope[None]):
     pattern of scopes, and the first pattern that matches wins.
     """
 
+    recipe: str | Mapping[str, str | None] | None = None
+
     def __init__(
         self,
         dtype: Any = float16,
@@ -89,7 +91,6 @@ class autocast(Scope[None]):
         self.level = level
         self.rules: dict[str, AutocastRule] = {}
         self.keep_float32: tuple[str, ...] = ()
-        self.recipe = recipe
         try:
             if dtype is float16 or dtype is bfloat16:
                 self.dtype = dtype

@@ -88,8 +88,9 @@ def call_with_casts(
     if dtype is None and schema.is_composite and schema not in cuda_autocast_ops():
         return private.decompose(func, args, kwargs)  # Each inner op comes here in turn.
 
-    if is_on and policy.recipes and (layer := find_layer(schema, args, kwargs)):
-        is_low = policy.rules.get(name_in_rules(schema, policy), "low") == "low"
+    is_forward = site.op_grad_info is None and site.optimizer is None
+    if policy.recipes and is_forward and (layer := find_layer(schema, args, kwargs)):
+        is_low = is_on and policy.rules.get(name_in_rules(schema, policy), "low") == "low"
         is_kept = bool(site.scope and match_scope(policy.keep_float32, site.scope))
         if (product := policy.recipes.for_layer(site.scope, is_kept or not is_low)) and dtype:
             quantized = QuantizedProduct(product, dtype, reason, policy.recipes, layer.parameter)

@@ -17,6 +17,8 @@ NO_RULE = {
 }
 CONSTANT = {"stop_gradient"}
 """Their rule is None though their result changes with their input."""
+STRAIGHT_THROUGH = {"quantize"}
+"""Their rule passes the gradient on, though their result is a step function."""
 
 MORE_SAMPLES = {
     "matmul": [
@@ -188,7 +190,7 @@ def cases_of(name):
 FLOATING = [name for name in SAMPLES if next(cases_of(name), None)]
 
 
-@pytest.mark.parametrize("name", sorted(set(FLOATING) - set(NO_RULE) - CONSTANT))
+@pytest.mark.parametrize("name", sorted(set(FLOATING) - set(NO_RULE) - CONSTANT - STRAIGHT_THROUGH))
 def test_to_first_and_second_order(name):
     for case in cases_of(name):
 

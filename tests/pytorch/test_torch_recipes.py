@@ -185,6 +185,14 @@ def test_what_is_no_layer_stays_as_it_is():
         pn.torch.wrap(None, functional.linear)(X[:, 1:], w)
 
 
+def test_a_layer_for_which_the_model_turns_autocast_off_is_not_quantised():
+    model = nn.Sequential(linear_with(WEIGHT), nn.Linear(7, 3))
+    pn.torch.apply(model, pn.autocast(pn.float16, keep_float32=["1"]))
+    with under({"0": "fp8", "1": "fp8"}, pn.float16), pn.record() as calls:
+        assert pn.torch.wrap(model)(X).dtype is torch.float32
+    assert [each.scope for each in calls if each.quantizations] == ["0"]
+
+
 def test_what_is_refused():
     layer = linear_with(WEIGHT)
     with under():
