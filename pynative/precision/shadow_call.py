@@ -454,7 +454,7 @@ def _runs_of(result: ShadowOutput) -> Runs:
 
 
 def narrowest(dtypes: Sequence[Number | None]) -> Number | None:
-    """Return the narrowest of the narrow floats among some dtypes, if there is one."""
+    """Return the narrow float with the smallest range among some dtypes, if there is one."""
     return next((each for each in NARROW if each in dtypes), None)
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from ops.dtype import Number
 from pynative.precision.comparing.dataflow import Dataflow
 from pynative.precision.comparing.leaves import Leaves
-from pynative.precision.comparing.shadows import Shadows, is_floating, narrowest
+from pynative.precision.comparing.shadows import Shadows, is_floating, least_precise
 from pynative.precision.measures import are_same, values_of
 from pynative.run_info import Location
 from pynative.tensor import EXPORTS, ReadKind, Tensor
@@ -47,7 +47,7 @@ class Reads:
         is_rounded = shadow is not None and not are_same(values_of(shadow), values_of(tensor))
         if is_rounded and kind is not ReadKind.ADDRESS:
             reason = f"Python reads a rounded value at {location}, as item() and print do"
-            self.rounded = narrowest([dtype, tensor.dtype]).name, reason
+            self.rounded = least_precise([dtype, tensor.dtype]).name, reason
         if tensor.size > 1 or kind in EXPORTS:
             if is_rounded:
                 self.export = str(location)

@@ -19,7 +19,7 @@ from pynative.host_arrays import is_array
 from pynative.precision.comparing.dataflow import Source
 from pynative.precision.comparing.report import result_named
 from pynative.precision.comparing.runs import Result, Run, Site, Values, ancestors
-from pynative.precision.comparing.shadows import narrowest
+from pynative.precision.comparing.shadows import least_precise
 from pynative.precision.comparing.sketches import (
     MASK,
     NAN,
@@ -50,7 +50,7 @@ def finish_run(tracer: Tracer, returned: Any, location: Location) -> Run:
         results += _stand_ins(tracer, results, site)
     results += [Result(name, (), "", []) for name, each in outputs.items() if each is None]
     narrow = tracer.leaves.rounded_to
-    dtype = narrowest([tracer.dtype, *(x.dtype for _, x in named if isinstance(x, Tensor))])
+    dtype = least_precise([tracer.dtype, *(x.dtype for _, x in named if isinstance(x, Tensor))])
     parts = tracer.flow.nodes, results, dtype.name, list(tracer.gaps), tracer.first_roundings
     return Run(*parts, narrow.name if narrow else "", tracer.recipe).pruned()
 

@@ -30,7 +30,7 @@ def is_floating(tensor: Tensor) -> bool:
     return tensor.dtype.category >= Kind.FLOAT
 
 
-def narrowest(dtypes: Iterable[Number]) -> Number:
+def least_precise(dtypes: Iterable[Number]) -> Number:
     """Return the float with the fewest digits among some dtypes."""
     floats = [each for each in map(real_part, dtypes) if each in FLOATS]
     return max(floats, key=lambda each: FLOATS[each].eps)

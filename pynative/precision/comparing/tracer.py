@@ -26,7 +26,7 @@ from pynative.precision.comparing.dataflow import Dataflow, LastTensor, Memory, 
 from pynative.precision.comparing.leaves import Leaves
 from pynative.precision.comparing.reads import Reads
 from pynative.precision.comparing.runs import Node, Rows, Run, Site
-from pynative.precision.comparing.shadows import Shadows, is_floating, narrowest
+from pynative.precision.comparing.shadows import Shadows, is_floating, least_precise
 from pynative.precision.comparing.sketches import (
     as_reals,
     distance,
@@ -233,7 +233,7 @@ class Tracer(Tracking):
             node.can_be_blamed = any(map(is_floating, results)) and not (is_copy and is_first)
             node.rounded, node.flip = self.reads.rounded, node.flip or self.reads.flip
             inputs = [each.spec for each in info.operands if not each.spec.weak]
-            self.dtype = narrowest({self.dtype, *(each.dtype for each in inputs + results)})
+            self.dtype = least_precise({self.dtype, *(each.dtype for each in inputs + results)})
 
         if info.casts and not self.recipe:
             self.recipe = next(map(str, info.quantizations.values()), "")
@@ -269,7 +269,7 @@ class Tracer(Tracking):
                 raise RerunError
             outputs = self.shadows.rerun(info, targets)
         except RerunError:
-            dtype = narrowest([self.dtype, *(each.dtype for each in floats)])
+            dtype = least_precise([self.dtype, *(each.dtype for each in floats)])
             node.rounded = dtype.name, f"{_call(info)} cannot be repeated in float64"
             return {}
         if not op.tags.reproducible and node.rounded is None:
