@@ -82,6 +82,20 @@ def reads_numbers(info: FrontendOpRunInfo) -> bool:
     return isinstance(info.args[0], NESTING) and not tree_contains(info.args[0], Tensor)
 
 
+def only_moves_data(info: FrontendOpRunInfo) -> bool:
+    """Whether an op is a built-in that rounds nothing, such as a gather or a comparison."""
+    op = info.op_def
+    if not op.tags.reproducible or op.autocast != "never":
+        return False
+    has_numbers = any(each.given.weak for each in info.operands)
+    return not (op.writes or info.casts or has_numbers or "dtype" in info.attrs)
+
+
+def written_tensors(info: FrontendOpRunInfo) -> list[Tensor]:
+    """Return the tensors that a call writes."""
+    return [each.value for each in info.operands if each.input_rule.write]
+
+
 def rerun(info: FrontendOpRunInfo, values: dict[Operand, Any], widen: Widen) -> list[Tensor]:
     """Return a call's outputs in a shadow run. ``values`` replaces some of its operands."""
     values = {each: each.value for each in info.operands} | values

@@ -13,6 +13,7 @@ from ops.casting import Array
 from ops.dtype import FLOATS, NARROW
 from ops.tags import Role
 from pynative.precision import writes
+from pynative.precision.adapters import written_tensors
 from pynative.precision.audited import AuditedStorage
 from pynative.precision.findings import Condition, Gap
 from pynative.precision.gradients import GradientTracker
@@ -66,7 +67,7 @@ class EffectTracker:
                 if operand not in before:
                     state.sync_external_writes(tensor, info.location)
                 self._check_input(info, tensor, values_of(before.get(operand, tensor)), sent)
-        for each in _written(info):
+        for each in written_tensors(info):
             if not before and state.storages.of(each).is_covered_by(each):
                 writes.check_before_overwrite(state, state.storages.of(each))
         return sent
@@ -93,7 +94,7 @@ class EffectTracker:
     def expect_results(self, info: FrontendOpRunInfo, sent: Sent) -> None:
         """Note the tensors that a call fills, once the call has started."""
         state = self._state
-        results = [*_written(info), *info.outputs]
+        results = [*written_tensors(info), *info.outputs]
         for tensor in info.outputs:
             state.storages.of(tensor).mark_created(info.location)
         for tensor in results:
@@ -216,10 +217,6 @@ class EffectTracker:
         """Give a result other values in the moved run. If they change a result, that is a gap."""
         write_values(storage.view(storage.ensure_moved(), receipt.tensor), values)
         storage.moved_by = Gap(receipt.info.location, reason, Condition.ACCURATE)
-
-
-def _written(info: FrontendOpRunInfo) -> list[Tensor]:
-    return [each.value for each in info.operands if each.input_rule.write]
 
 
 def _is_view(info: FrontendOpRunInfo, operand: Operand) -> bool:

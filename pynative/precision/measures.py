@@ -24,6 +24,11 @@ def is_exact(x: Array) -> bool:
     return x.dtype.kind in "biu"
 
 
+def shapes_of(arrays: Sequence[Array | Tensor]) -> list[tuple[int, ...]]:
+    """Return the shape of each array or tensor."""
+    return [each.shape for each in arrays]
+
+
 def _sum_of_squares(x: Array) -> float:
     """This is the fastest pass over an array. The sum is finite only if every element is."""
     flat = x.ravel("K")

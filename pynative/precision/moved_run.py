@@ -14,7 +14,7 @@ from ops.tags import Role
 from pynative.precision.adapters import RerunError
 from pynative.precision.audited import AuditedStorage
 from pynative.precision.findings import Condition, Finding, Gap
-from pynative.precision.measures import finite_difference, is_exact, norm
+from pynative.precision.measures import finite_difference, is_exact, norm, shapes_of
 from pynative.precision.outputs import ShadowOutput
 from pynative.precision.state import AuditState
 from pynative.run_info import FrontendOpRunInfo, Operand
@@ -86,7 +86,7 @@ def track_moved(
             found = close_call
     except RerunError:
         found = []
-    if [each.shape for each in found] != [each.actual.shape for each in results]:
+    if shapes_of(found) != [each.actual.shape for each in results]:
         reason = f"{info.op_name} may depend on how a buffer was rounded"
         state.add_gap(info.location, reason, Condition.STORED_STATE)
         return
@@ -135,7 +135,7 @@ def _close_call(
 
 
 def _distance(arrays: list[Array], others: list[Array]) -> float:
-    if [each.shape for each in arrays] != [each.shape for each in others]:
+    if shapes_of(arrays) != shapes_of(others):
         return math.inf
     pairs = list(zip(arrays, others, strict=True))
     if any((np.isfinite(a) != np.isfinite(b)).any() for a, b in pairs):

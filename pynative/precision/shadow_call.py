@@ -11,17 +11,12 @@ from ops.dtype import NARROW, Number
 from ops.dtype import Kind as DTypeKind
 from ops.tags import Role
 from pynative.precision import detect, writes
-from pynative.precision.adapters import RerunError, reads_numbers, rerun
+from pynative.precision.adapters import RerunError, only_moves_data, reads_numbers, rerun
 from pynative.precision.audited import AuditedStorage
 from pynative.precision.describing import decision_in
 from pynative.precision.dtype_notes import note_dtype_origin
 from pynative.precision.faults import Fault, FaultRun, runs_for, runs_for_write
-from pynative.precision.findings import Condition
-from pynative.precision.measures import (
-    are_same,
-    is_exact,
-    values_of,
-)
+from pynative.precision.measures import are_same, is_exact, shapes_of, values_of
 from pynative.precision.moved_run import track_moved
 from pynative.precision.nans import follow_nans
 from pynative.precision.outputs import ShadowOutput
@@ -48,6 +43,8 @@ class ShadowCall:
         self._storages = state.storages
         self._tensors = [each for each in info.operands if isinstance(each.value, Tensor)]
         self._targets = [each for each in self._tensors if each.input_rule.write]
+        self._valued = [each for each in self._tensors if each.input_rule.reads != "shape"]
+        """The tensors of which the call uses more than the shape."""
         self._is_setitem = self.op.tags.role is Role.OVERWRITE and self.op.indexes
         # `x[i] = v` reads nothing of x, so tracking it must not touch all of x.
         self._read = self._tensors[1:] if self._is_setitem else self._tensors
@@ -60,9 +57,8 @@ class ShadowCall:
         self._unclamped: dict[Operand, float] = {}
         """For a clamp to float16's range, the bounds that the shadow runs use instead."""
 
-        for each in self._tensors:
-            if each.input_rule.reads != "shape":
-                prepare_stored_state(info, state, each)
+        for each in self._valued:
+            prepare_stored_state(info, state, each)
         if self.op.writes or not self.op.view:
             self._restart_from_gradients()
             self._sync_external_writes()
@@ -130,8 +126,8 @@ class ShadowCall:
         state, overwrites = self.state, self.op.tags.role is Role.OVERWRITE
         inputs = {
             each: self.real_inputs.get(each, each.value)
-            for each in self._tensors
-            if each.input_rule.reads != "shape" and not (overwrites and each.input_rule.write)
+            for each in self._valued
+            if not (overwrites and each.input_rule.write)
         }
         if not results and not self.low_dtype and not self._inputs():  # It reads the inputs.
             for tensor in inputs.values():
@@ -147,9 +143,9 @@ class ShadowCall:
     def _restart_from_gradients(self) -> None:
         """Outside a backward pass, every run takes the real gradients, which have been checked."""
         may_use_one = self.state.has_backward_pass and self.info.op_grad_info is None
-        for each in self._tensors if may_use_one else ():
+        for each in self._valued if may_use_one else ():
             storage = self._storages.find(each.value)
-            if storage and storage.is_checked_gradient and each.input_rule.reads != "shape":
+            if storage and storage.is_checked_gradient:
                 self.state.reset_shadows(storage)
 
     def _epsilons(self) -> dict[Operand, float]:
@@ -157,8 +153,7 @@ class ShadowCall:
 
     def _inputs(self) -> list[AuditedStorage]:
         """Return the storages of the inputs whose values differ between runs."""
-        read = [each.value for each in self._tensors if each.input_rule.reads != "shape"]
-        found = dict.fromkeys(map(self._storages.find, read))
+        found = dict.fromkeys([self._storages.find(each.value) for each in self._valued])
         return [each for each in found if each is not None and each.reference is not None]
 
     def _sync_external_writes(self) -> None:
@@ -196,14 +191,8 @@ class ShadowCall:
         if self.op.tags.reproducible or not self._inputs():
             return
         try:
-            found = list(
-                map(
-                    values_of,
-                    rerun(
-                        self.info, {x: self._in_run(x) for x in self._tensors}, self._storages.widen
-                    ),
-                )
-            )
+            tensors = {each: self._in_run(each) for each in self._tensors}
+            found = list(map(values_of, rerun(self.info, tensors, self._storages.widen)))
         except RerunError:
             found = []
         expected = list(map(self._storages.reference_values, views))
@@ -235,8 +224,10 @@ class ShadowCall:
             self._check_repeats(results, expected, references)
 
         inherited = merged(self.info, [each.inaccuracy for each in inputs if each.inaccuracy])
-        if _shapes(references) != _shapes(actuals):
-            reshaping = [name for name in in_runs if _shapes(in_runs[name]) != _shapes(references)]
+        if shapes_of(references) != shapes_of(actuals):
+            reshaping = [
+                name for name in in_runs if shapes_of(in_runs[name]) != shapes_of(references)
+            ]
             if reshaping:
                 self.state.mark_harmful(ErrorCause(reshaping))
             elif inherited is not None:
@@ -334,11 +325,8 @@ class ShadowCall:
             if self.info.casts and self.info.quantizations:
                 values = values + self._recipe_error
             if self._unclamped:  # Masks stay clamped, as do values that are inf in this run too.
-                values = np.where(
-                    np.isinf(values) | (values <= -self.state.criteria.sure_mask_size),
-                    actual,
-                    values,
-                )
+                is_mask = values <= -self.state.criteria.sure_mask_size
+                values = np.where(np.isinf(values) | is_mask, actual, values)
             found.append(values)
         return found
 
@@ -350,11 +338,8 @@ class ShadowCall:
         self, results: list[ShadowOutput], expected: list[Array], references: list[Array]
     ) -> None:
         """Check that a user's kernel is not random: once for each line, and more if in doubt."""
-        passed = self.state.repeats_passed
-        call_site, tolerance = (
-            (self.op, self.info.location),
-            self.state.tolerance_of(results[0].storage) / 4,
-        )
+        passed, call_site = self.state.repeats_passed, (self.op, self.info.location)
+        tolerance = self.state.tolerance_of(results[0].storage) / 4
         is_in_doubt = any(
             self.state.criteria.relative_error(result.actual, other) > tolerance
             for others in (expected, references)
@@ -429,17 +414,8 @@ class ShadowCall:
                 for shadow in result.storage.shadows():
                     result.store(shadow, result.actual)
 
-    def _add_gap(self, reason: str, condition: Condition = Condition.FOLLOWED) -> None:
-        self.state.add_gap(self.info.location, f"{self.info.op_name} {reason}", condition)
-
-
-def only_moves_data(info: FrontendOpRunInfo) -> bool:
-    """Whether an op is a built-in that rounds nothing, such as a gather or a comparison."""
-    op = info.op_def
-    if not op.tags.reproducible or op.autocast != "never":
-        return False
-    has_numbers = any(each.given.weak for each in info.operands)
-    return not (op.writes or info.casts or has_numbers or "dtype" in info.attrs)
+    def _add_gap(self, reason: str) -> None:
+        self.state.add_gap(self.info.location, f"{self.info.op_name} {reason}")
 
 
 def _expect_external_writes(result: ShadowOutput) -> None:
@@ -456,7 +432,3 @@ def _runs_of(result: ShadowOutput) -> Runs:
 def narrowest(dtypes: Sequence[Number | None]) -> Number | None:
     """Return the narrow float with the smallest range among some dtypes, if there is one."""
     return next((each for each in NARROW if each in dtypes), None)
-
-
-def _shapes(arrays: list[Array]) -> list[tuple[int, ...]]:
-    return [each.shape for each in arrays]

@@ -19,6 +19,7 @@ from pynative.context import Call, Frame, Proceed, current_settings
 from pynative.debug.torch_objects import as_pynative
 from pynative.events import Event, StateWillChange
 from pynative.host_arrays import is_array
+from pynative.precision.adapters import written_tensors
 from pynative.precision.auditor import (
     Auditor,
     OtherThreads,
@@ -223,8 +224,7 @@ class Trials:
             self.low_ops[_scoped_op_of(info)] = None
         if self._may_overflow:
             return
-        written = [each.value for each in info.operands if each.input_rule.write]
-        made = [each for each in (*info.outputs, *written) if each.dtype in HALVES]
+        made = [each for each in (*info.outputs, *written_tensors(info)) if each.dtype in HALVES]
         cast_down = [
             each.value
             for each in info.operands

@@ -9,7 +9,7 @@ import numpy as np
 from ops.casting import cast
 from ops.dtype import FLOATS, Kind, Number, float32, float64, real_part
 from pynative.precision.adapters import RerunError, rerun
-from pynative.precision.measures import values_of
+from pynative.precision.measures import shapes_of, values_of
 from pynative.precision.shadow import ShadowStorage, ShadowTable, widened_copy, write_values
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.storage import Storage
@@ -114,7 +114,7 @@ class Shadows:
         if not any(is_floating(x.value) for x in tensors) and any(map(is_floating, info.outputs)):
             info = _with_float64_default(info, values)
         outputs = rerun(info, values, self.storages.widen)
-        if [each.shape for each in outputs] != [each.shape for each in info.outputs]:
+        if shapes_of(outputs) != shapes_of(info.outputs):
             raise RerunError("gives another shape in float64")
         return outputs
 
@@ -123,10 +123,8 @@ class Shadows:
     ) -> Tensor:
         """Widen one block of a matrix at a time, so that no float64 copy of it all is made."""
         (output,), (_, axis, bias) = info.outputs, _PRODUCTS[info.op_name]
-        columns, values = (
-            output.shape[-1],
-            {x: self.of(x.value) for x in tensors if x is not matrix},
-        )
+        columns = output.shape[-1]
+        values = {each: self.of(each.value) for each in tensors if each is not matrix}
         product = np.empty(output.shape, self.storages.widen(output.dtype).dtype)
         width = max(_WIDENED_AT_ONCE * columns // matrix.value.size, 1)
         for start in range(0, columns, width):

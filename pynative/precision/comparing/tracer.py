@@ -20,7 +20,7 @@ from pynative.call_site import caller, debugger_depth
 from pynative.context import Call, Proceed, current_settings, untraced_with
 from pynative.events import Event, TrackingLost
 from pynative.host_arrays import distinct_elements
-from pynative.precision.adapters import RerunError, reads_numbers
+from pynative.precision.adapters import RerunError, only_moves_data, reads_numbers, written_tensors
 from pynative.precision.auditor import Tracking
 from pynative.precision.comparing.dataflow import Dataflow, LastTensor, Memory, Source
 from pynative.precision.comparing.leaves import Leaves
@@ -35,7 +35,6 @@ from pynative.precision.comparing.sketches import (
     without_masks,
 )
 from pynative.precision.measures import norm, ratio, values_of
-from pynative.precision.shadow_call import only_moves_data
 from pynative.run_info import FrontendOpRunInfo, Location, Operand
 from pynative.settings import Settings
 from pynative.storage import import_of, same_storage
@@ -287,8 +286,7 @@ class Tracer(Tracking):
             self.first_roundings[dtype_name] = _call(info)
         if error and sources is Source.DATA and _merges_whole_numbers(real, wide):
             shadow, error = None, 0.0
-        written = [each.value for each in info.operands if each.input_rule.write]
-        is_written = any(same_storage(tensor._data, each._data) for each in written)
+        is_written = any(same_storage(tensor._data, each._data) for each in written_tensors(info))
         if is_written:
             self.shadows.after_write(tensor, has_rerun=shadow is not None)
         if shadow is None or not (error or has_masks):
