@@ -33,6 +33,11 @@ def table(
     return f"<table><thead>{line('th', header)}</thead><tbody>\n{body}</tbody></table>"
 
 
+def without_mathjax(fragment: str) -> str:
+    """Enclose HTML, so that Jupyter does not typeset a name between two dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{fragment}</div>'
+
+
 def asset(name: str) -> str:
     """Return the text of a file in ``assets/``."""
     return (resources.files("pynative.debug") / "assets" / name).read_text(encoding="utf-8")

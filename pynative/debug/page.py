@@ -6,7 +6,15 @@ from typing import Any
 from ops.dtype import complex128, float64
 from pynative.debug.calls import RecordedCall
 from pynative.debug.cast_summary import RowKey, is_upcast_to_float64, row_key, summarise_casts
-from pynative.debug.markup import asset, data_block, document, encodable, table, text
+from pynative.debug.markup import (
+    asset,
+    data_block,
+    document,
+    encodable,
+    table,
+    text,
+    without_mathjax,
+)
 from pynative.debug.tables import counted
 from pynative.debug.trace import inputs_text, outputs_text, timeline
 from pynative.debug.why import DtypeStep, deciding_steps
@@ -70,8 +78,7 @@ def notebook_html(calls: _Calls, dropped_note: str, whole: _Calls) -> str:
         parts += [_cast_table([_clipped(row) for row in casts[:most]])]
     if len(shown) < count or len(casts) > most:
         parts.append('<p>Some rows are left out. <code>save("calls.html")</code> has all.</p>')
-    # These classes stop Jupyter from typesetting a name between two dollar signs.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+    return without_mathjax("".join(parts))
 
 
 def _headline(calls: _Calls) -> str:

@@ -10,5 +10,6 @@ A fault is absorbed, and dropped, once its run equals the reference run. A fault
 run gives a wrong result. If no fault explains a wrong result, the audit reports the op whose
 rounding lost the digits. A *gap* is a place where the audit cannot track a value.
 
-Read ``auditor.py`` first, then ``shadow_call.py``.
+Read ``auditor.py`` first, then ``shadow_call.py``. ``tools.py`` has the public functions. The
+other tools are in ``tuning.py``, ``comparing/`` and ``sensitivity/``.
 """

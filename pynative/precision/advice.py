@@ -11,11 +11,10 @@ from pynative.patterns import match_scope
 from pynative.precision.findings import Finding, Kind, Origin, format_number
 from pynative.precision.gradients import Scales
 from pynative.precision.grouping import Group, exact_patterns
-from pynative.precision.ranges import Range
+from pynative.precision.ranges import OPTIMIZER_PREFIX, Range
 from pynative.scopes import autocast
 from pynative.settings import AutocastPolicy
 
-_OPTIMIZERS = "torch.optim."
 _MASTER_WEIGHTS = "Keep the weights in float32, and run the forward pass under torch.autocast."
 _NO_WAY_BACK = "Casting it back afterwards does not restore the values that were rounded."
 
@@ -57,7 +56,7 @@ def fix_for(report: Circumstances, group: Group) -> str:
     if culprit.dtype in FLOAT8 and culprit.kind is not Kind.INACCURATE:
         most = format_number(FLOATS[culprit.dtype].max)
         return f"scale these values before the cast, so that the largest is just under {most}."
-    if culprit.scope.startswith(_OPTIMIZERS):
+    if culprit.scope.startswith(OPTIMIZER_PREFIX):
         if not report.has_16_bit_weights:
             return "this optimizer chooses 16 bits for itself. See whether it has a float32 option."
         return f"{_explain_optimizer(report, culprit)}\n  {_MASTER_WEIGHTS}"
@@ -248,7 +247,7 @@ def _fix_cast_model_by_option(report: Circumstances, group: Group) -> str | None
 
 
 def _explain_optimizer(report: Circumstances, culprit: Finding) -> str:
-    name, dtype = culprit.scope.removeprefix(_OPTIMIZERS), culprit.dtype
+    name, dtype = culprit.scope.removeprefix(OPTIMIZER_PREFIX), culprit.dtype
     found = [each for each in report.findings if each.scope == culprit.scope]
     vanished = " ".join(each.op_name for each in found if each.kind is Kind.UNDERFLOW)
     if dtype is float16 and ("addcmul" in vanished or "fused_adam" in vanished):

@@ -64,6 +64,11 @@ class Criteria:
     scaled_gradient_error: float = 0.002
     """At a safe loss scale, rounding to subnormal numbers changes no gradient by more than this."""
 
+    @property
+    def finite_mask(self) -> float:
+        """The finite value that a shadow run uses in place of a mask of -inf."""
+        return -10 * self.sure_mask_size
+
     def typical_size(self, x: Array) -> float:
         """Return the root mean square of the finite elements, ignoring mask values."""
         if x.size and x.real.min() > -self.mask_size and all_finite(x):

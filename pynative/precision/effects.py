@@ -208,7 +208,7 @@ class EffectTracker:
         if sent.has_gradients:
             state.unless_skipped.append(ErrorCause(other=gap))
         elif not is_sum and np.isneginf(actual[is_new]).all():  # It may act as a mask.
-            finite = np.where(is_new, -10 * state.criteria.sure_mask_size, actual)
+            finite = np.where(is_new, state.criteria.finite_mask, actual)
             self._move(receipt, storage, finite, reason)
         else:
             state.gaps[gap], storage.may_be_skipped = None, True

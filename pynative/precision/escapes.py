@@ -118,7 +118,7 @@ class EscapeTracker:
         if tensor.device is not CPU or tensor._data is getattr(data, "_data", None):
             return
         if not isinstance(data, bytes):
-            self.check_numpy_results(data, caller())
+            self._check_numpy_results(data, caller())
             self._track_copy(data, tensor)
         elif (original := self._pickled.get(data)) is not None and original.spec == tensor.spec:
             self._restored.add(data)
@@ -127,7 +127,7 @@ class EscapeTracker:
     def finish(self, outputs: Iterable[Any]) -> None:
         """Check the outputs that are not tensors. A pickle that was never restored is a read."""
         outputs = list(outputs)
-        self.check_numpy_results(outputs, self._state.location, is_result=True)
+        self._check_numpy_results(outputs, self._state.location, is_result=True)
         if not all(map(self._is_accounted_for, outputs)):
             self._report_exports()
         for data in list(self._pickled):
@@ -151,9 +151,9 @@ class EscapeTracker:
 
     def before_call(self, info: FrontendOpRunInfo) -> None:
         """Check a call's arguments that are not tensors."""
-        self.check_numpy_results((info.args, info.kwargs), info.location)
+        self._check_numpy_results((info.args, info.kwargs), info.location)
         if info.op_def.tags.role is Role.IMPORT:  # As in torch.from_numpy.
-            self.check_numpy_results(info.operands[0].value._data, info.location)
+            self._check_numpy_results(info.operands[0].value._data, info.location)
         if not info.op_def.tags.external:
             self._track_lists(info)
         if info.op_def.writes or not info.op_def.view:
@@ -180,7 +180,9 @@ class EscapeTracker:
                 if isinstance(operand, Operand) and tree_contains(member, Tensor):
                     self._track_copy(member, operand.value)
 
-    def check_numpy_results(self, values: Any, location: Location, is_result: bool = False) -> None:
+    def _check_numpy_results(
+        self, values: Any, location: Location, is_result: bool = False
+    ) -> None:
         """Add a gap for floats that NumPy may have computed from exported 16-bit values."""
         if not self._exported:
             return

@@ -10,10 +10,7 @@ from ops.dtype import Number
 from pynative.dispatch import run_op
 from pynative.precision.audited import AuditedStorage
 from pynative.precision.faults import MAX_RUNS, Fault
-from pynative.precision.measures import (
-    same,
-    values_of,
-)
+from pynative.precision.measures import same, values_of
 from pynative.precision.shadow import write_values
 from pynative.run_info import Operand
 from pynative.tensor import Tensor

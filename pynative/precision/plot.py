@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ops.dtype import Number
-from pynative.debug.markup import document, table, text
+from pynative.debug.markup import document, table, text, without_mathjax
 from pynative.precision.chart import NEAR_LIMIT, chart, op_or_cast, percent
 from pynative.precision.findings import Finding, Gap, Kind, format_number
 from pynative.precision.grouping import Group, grouped
@@ -64,8 +64,7 @@ def body(
     if groups := grouped(ranked):
         parts += _table("Findings", _FINDING_COLUMNS, map(_finding_row, groups[:max_rows]))
         parts += _more(len(groups) - max_rows, "report.findings")
-    # These classes stop Jupyter from typesetting a name between two dollar signs.
-    return "\n".join(['<div class="tex2jax_ignore mathjax_ignore">', *parts, "</div>"])
+    return without_mathjax("\n".join(["", *parts, ""]))
 
 
 def _lines(lines: str) -> str:

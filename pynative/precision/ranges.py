@@ -17,6 +17,8 @@ from pynative.return_types import return_type
 from pynative.run_info import FrontendOpRunInfo, Location
 from pynative.tensor import Tensor
 
+OPTIMIZER_PREFIX = "torch.optim."
+"""The start of the scope that the bridge gives to an optimizer's ops."""
 Phase = Literal["forward", "backward", "optimizer"]
 
 Extent = tuple[float, float] | None
@@ -68,13 +70,11 @@ def headroom_of(ranges: Iterable[Range]) -> tuple[Headroom, ...]:
     rows: dict[tuple[str, str, Location], Headroom] = {}
     for each in ranges:
         if each.dtype is not None:
-            site, ratio = (
-                (each.scope, each.op_name, each.location),
-                FLOATS[each.dtype].max / each.most,
-            )
+            site = each.scope, each.op_name, each.location
+            ratio = FLOATS[each.dtype].max / each.most
             if site not in rows or ratio < rows[site].ratio:
                 details = (ratio, each.most, each.dtype, each.arg, each.phase, each.operand)
-                rows[site] = Headroom(each.scope, each.op_name, each.location, *details)
+                rows[site] = Headroom(*site, *details)
     return tuple(sorted(rows.values(), key=lambda row: row.ratio))
 
 
@@ -151,7 +151,7 @@ class RangeLog:
         dtype: Number | None,
         arg: str | None,
     ) -> None:
-        phase: Phase = "optimizer" if info.scope.startswith("torch.optim.") else "forward"
+        phase: Phase = "optimizer" if info.scope.startswith(OPTIMIZER_PREFIX) else "forward"
         if info.op_grad_info:
             phase = "backward"
         if extent is not None:

@@ -91,7 +91,7 @@ def _replace_infinities(
     stored: Array,
 ) -> None:
     """Make the infinite elements a fault. In the reference run they are large, but finite."""
-    mask = -10 * state.criteria.sure_mask_size
+    mask = state.criteria.finite_mask
     large = min(2 * FLOATS[storage.dtype].max, -mask)
     storage.ensure_reference()
     for shadow in storage.shadows():
@@ -125,7 +125,7 @@ def replace_zero_draws(info: FrontendOpRunInfo, state: AuditState, result: Shado
     result.reference = np.where(is_zero, np.float32(small), actual)
     described = {"actual": actual, "reference": result.reference}
     finding = finding_in(info, Kind.UNDERFLOW, dtype, is_zero, origin=Origin.DRAW, **described)
-    result.store(result.storage.ensure_reference(), result.reference)
+    result.storage.ensure_reference()
     for shadow in result.storage.shadows():
         result.store(shadow, result.reference)
     result.store_fault(Fault([finding]), actual)

@@ -90,7 +90,7 @@ class Locator:
         suspects = self._without_later_match()
         culprit = self._first_feeding(wrong, suspects)
         if culprit is None:
-            unmatched = [each for each in wrong if not self._matches(each, 0.0)]
+            unmatched = [each for each in wrong if not self.matches(each)]
             return self._start_of_mismatch(unmatched or wrong[-1:], None)
         # Wrong tokens have come from an earlier pass, which may feed the result in no other way.
         while (
@@ -99,17 +99,13 @@ class Locator:
             culprit = earlier
         return self._start_of_mismatch([culprit], _NEAR_MISS)
 
-    def matches(self, position: int) -> bool:
-        """Whether the other run has a node's output."""
-        return self._matches(position, 0.0)
-
     def _without_later_match(self) -> set[int]:
         """The dataflow is cut at integers, since equal tokens would make everything match again."""
         cleared, suspects = set[int](), set[int]()
         for position, node in reversed(list(enumerate(self._run.nodes))):
             if position in cleared or self._matched_outputs(position, 0.0):
                 cleared.update(node.parents)
-            if position not in cleared and _is_suspect(node) and not self._matches(position, 0.0):
+            if position not in cleared and _is_suspect(node) and not self.matches(position):
                 suspects.add(position)
         return suspects
 
@@ -138,15 +134,15 @@ class Locator:
             earlier = [
                 each
                 for each in self._run.nodes[position].parents
-                if self._run.nodes[each].can_be_blamed and not self._matches(each, 0.0)
-                if tolerance is None or self._matches(each, tolerance)
+                if self._run.nodes[each].can_be_blamed and not self.matches(each)
+                if tolerance is None or self.matches(each, tolerance)
             ]
             if not earlier:
                 break
             position = min(earlier)
         return position
 
-    def _matches(self, position: int, least_tolerance: float) -> bool:
+    def matches(self, position: int, least_tolerance: float = 0.0) -> bool:
         """Whether a node's largest output matches. A norm's mean may match despite a wrong norm."""
         sizes = [each.output_size for each in self._run.nodes[position].rows]
         return max(sizes, default=0) in self._matched_outputs(position, least_tolerance)
