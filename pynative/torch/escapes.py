@@ -30,7 +30,7 @@ _T = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__reduce_ex__}
 _EXPORTS = {_T.numpy, _T.__array__, _T.__dlpack__, _T.apply_, _T.map_}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
-_BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
+BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _CASTS = {"to", "type", "type_as", "half", "bfloat16", "float", "double", "cpu"}
 _SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 
@@ -96,7 +96,7 @@ class EscapeReporter(TorchFunctionMode):
         kwargs = kwargs or {}
         if not wants_reads():
             return func(*args, **kwargs)
-        if func in _BACKWARD_PASSES:
+        if func in BACKWARD_PASSES:
             return self._backward(func, args, kwargs)
         if func in _FROM_DATA:
             return self._from_data(func, args, kwargs)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from pynative.context import emit
 from pynative.events import TrackingLost
 from pynative.torch import cuda_marks, private
+from pynative.torch.escapes import BACKWARD_PASSES
 from pynative.torch.storages import tensors_in
 
 CUDA = torch.device("cuda", 0)
@@ -20,7 +21,6 @@ _ANSWERS: dict[Any, Any] = {
     _T.is_cpu.__get__: False,
     _T.get_device: 0,
 }
-_BACKWARD_PASSES = {_T.backward, torch.autograd.backward, torch.autograd.grad}
 _FFT_DTYPES = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 _MAY_SHARE_DATA = {torch.as_tensor, torch.asarray}
 
@@ -60,7 +60,7 @@ class CudaMode(TorchFunctionMode):
             return _gradient_of(args[0])
         if name in ("__get__", "__set__", "untyped_storage"):
             return func(*args, **kwargs)
-        if func in _BACKWARD_PASSES:
+        if func in BACKWARD_PASSES:
             with self:  # A hook, a checkpoint or a custom backward may ask for devices too.
                 return private.call_past_modes(func, args, kwargs)
         if func in _REWRITES:

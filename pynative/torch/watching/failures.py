@@ -11,7 +11,7 @@ from pynative.torch.watching.calls import (
     named_arguments,
 )
 from pynative.torch.watching.checks import can_check, has_bad_peak, is_nonfinite
-from pynative.torch.watching.modules import by_plain_name
+from pynative.torch.watching.modules import buffers_by_name, modules_by_name, weights_by_name
 from pynative.torch.watching.outputs import outer_part
 from pynative.torch.watching.step_file import SavedStep
 from pynative.tree import tree_leaves
@@ -33,7 +33,7 @@ class Failure:
 
 def nan_flags(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return whether each buffer holds a NaN, with no read from its device."""
-    buffers = by_plain_name(model.named_buffers(remove_duplicate=False))
+    buffers = buffers_by_name(model)
     return {name: x.isnan().any() for name, x in buffers.items() if _is_float_buffer(x)}
 
 
@@ -49,8 +49,8 @@ def describe_step(
     ``placeholders`` are the ``nan_flags`` from the start of the run. ``remark`` is a further
     sentence for the message.
     """
-    weights = by_plain_name(model.named_parameters(remove_duplicate=False))
-    buffers = by_plain_name(model.named_buffers(remove_duplicate=False))
+    weights = weights_by_name(model)
+    buffers = buffers_by_name(model)
     for call in reversed(failure.calls):  # Go back to the buffers that the first call found.
         for name, buffer in call["buffers"].items():
             buffers[f"{call['module']}.{name}".lstrip(".")] = buffer
@@ -83,7 +83,7 @@ def _cause_in_inputs(
             f"{bad[0]!r} held inf or NaN before the step began. An earlier update or a checkpoint "
             "is at fault, and a replay cannot show that."
         )
-    modules = by_plain_name(model.named_modules(remove_duplicate=False))
+    modules = modules_by_name(model)
     for call in failure.calls:
         for name, value in named_arguments(call, modules[call["module"]]).items():
             if any(map(has_bad_peak, tree_leaves(value, torch.Tensor))):

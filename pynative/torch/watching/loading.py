@@ -7,7 +7,13 @@ import torch
 from torch import nn
 
 from ops.errors import DispatchValueError
-from pynative.torch.watching.modules import by_plain_name, device_of, plain_name
+from pynative.torch.watching.modules import (
+    buffers_by_name,
+    device_of,
+    modules_by_name,
+    plain_name,
+    weights_by_name,
+)
 from pynative.torch.watching.step_file import SavedStep
 
 
@@ -18,7 +24,7 @@ def check_matches(model: nn.Module, step: SavedStep) -> None:
 
 
 def _mismatch_in_weights(model: nn.Module, step: SavedStep) -> str | None:
-    weights, saved = by_plain_name(model.named_parameters(remove_duplicate=False)), step["weights"]
+    weights, saved = weights_by_name(model), step["weights"]
     first_names: dict[int, str] = {}
     for name in saved:
         if name not in weights:
@@ -38,7 +44,7 @@ def _mismatch_in_weights(model: nn.Module, step: SavedStep) -> str | None:
 
 def _mismatch_in_rest(model: nn.Module, step: SavedStep) -> str | None:
     """A buffer that is not in the state dict may be a cache, which starts empty or grows."""
-    modules = by_plain_name(model.named_modules(remove_duplicate=False))
+    modules = modules_by_name(model)
     persistent = set(map(plain_name, model.state_dict()))
     for call in step["calls"]:
         if call["module"] not in modules:
@@ -47,7 +53,7 @@ def _mismatch_in_rest(model: nn.Module, step: SavedStep) -> str | None:
         owner, _, attribute = name.rpartition(".")
         if not hasattr(modules.get(owner), attribute):
             return f"it has no buffer {name!r}"
-    for name, buffer in by_plain_name(model.named_buffers(remove_duplicate=False)).items():
+    for name, buffer in buffers_by_name(model).items():
         if name not in step["buffers"]:
             return f"the file has no buffer {name!r}"
         if name in persistent and buffer.shape != step["buffers"][name].shape:
@@ -62,7 +68,7 @@ def _shapes_differ(what: str, own: torch.Tensor, saved: torch.Tensor) -> str:
 def load_state(model: nn.Module, step: SavedStep) -> None:
     """Give a model the saved values, dtypes and ``requires_grad`` flags, and no gradients."""
     trainable, device = set(step["trainable"]), device_of(model)
-    for name, weight in by_plain_name(model.named_parameters(remove_duplicate=False)).items():
+    for name, weight in weights_by_name(model).items():
         weight.grad = None
         weight.requires_grad_(False)
         weight.data = step["weights"][name].to(weight.device)
@@ -78,7 +84,7 @@ def copies_on(device: Any, buffers: Mapping[str, torch.Tensor]) -> dict[str, tor
 
 def set_buffers(module: nn.Module, buffers: Mapping[str, torch.Tensor]) -> None:
     """Replace a module's buffers. A write would spoil those that a backward pass still needs."""
-    modules = by_plain_name(module.named_modules(remove_duplicate=False))
+    modules = modules_by_name(module)
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(modules[owner], attribute, buffer)

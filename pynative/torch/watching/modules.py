@@ -2,12 +2,10 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-
-T = TypeVar("T")
 
 _COMPILED_CHILD = "_orig_mod"  # How the result of torch.compile names the original module.
 
@@ -17,9 +15,19 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != _COMPILED_CHILD)
 
 
-def by_plain_name(items: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """Return a dict of named modules or tensors, under their plain names."""
-    return {plain_name(name): each for name, each in items}
+def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
+    """Return a model's modules by their plain names. A shared module has all of its names."""
+    return {plain_name(name): x for name, x in model.named_modules(remove_duplicate=False)}
+
+
+def weights_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Like ``modules_by_name``, for the weights."""
+    return {plain_name(name): x for name, x in model.named_parameters(remove_duplicate=False)}
+
+
+def buffers_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Like ``modules_by_name``, for the buffers."""
+    return {plain_name(name): x for name, x in model.named_buffers(remove_duplicate=False)}
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -52,10 +60,10 @@ class Outline(NamedTuple):
 
 def outline_of(path: str, module: nn.Module) -> Outline:
     """Walk the module that has a path in the model."""
-    modules = by_plain_name(module.named_modules(remove_duplicate=False))
+    modules = modules_by_name(module)
     references = {name: weakref.ref(each) for name, each in modules.items()}
     buffers = {}
-    for name in by_plain_name(module.named_buffers(remove_duplicate=False)):
+    for name in buffers_by_name(module):
         owner, _, attribute = name.rpartition(".")
         buffers[name] = references[owner], attribute
     return Outline(path, references, buffers)

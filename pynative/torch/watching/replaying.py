@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ops.errors import DispatchTypeError, DispatchValueError, shown
+from ops.errors import DispatchValueError
 from pynative.context import current_settings, emit
 from pynative.events import TrackingLost
 from pynative.scopes import autocast
@@ -30,9 +30,15 @@ from pynative.torch.watching.calls import (
 )
 from pynative.torch.watching.checks import has_bad_peak, is_nonfinite, tensors_by_path
 from pynative.torch.watching.loading import check_matches, copies_on, load_state, set_buffers
-from pynative.torch.watching.modules import by_plain_name, device_of, plain_name, unwrapped
+from pynative.torch.watching.modules import (
+    device_of,
+    modules_by_name,
+    plain_name,
+    unwrapped,
+    weights_by_name,
+)
 from pynative.torch.watching.outputs import outer_part
-from pynative.torch.watching.step_file import SavedStep, read_step
+from pynative.torch.watching.step_file import SavedStep, check_model_and_path, read_step
 from pynative.torch.wrapping import wrap
 
 _SEEDS = 32
@@ -44,10 +50,7 @@ def replay(model: nn.Module, path: str | os.PathLike[str]) -> Callable[[], Any]:
     The function takes no arguments, returns the step's outputs and sets each ``.grad`` afresh.
     Pass it to ``pn.audit`` or ``pn.tune_autocast``.
     """
-    if not isinstance(model, nn.Module):
-        raise DispatchTypeError(f"replay: model must be a torch.nn.Module, not {shown(model)}.")
-    if not isinstance(path, str | os.PathLike):
-        raise DispatchTypeError(f"replay: path must be a string or a path, not {shown(path)}.")
+    check_model_and_path("replay", model, path)
     step, model = read_step(path), unwrapped(model)
     check_matches(model, step)
     repeater = _Repeater(model, step)
@@ -102,8 +105,8 @@ class _Repeater:
 
     def prepare(self) -> list[_PreparedCall]:
         """Make the calls' inputs. This is done outside the wrapped call, so no tool sees it."""
-        modules = by_plain_name(self._model.named_modules(remove_duplicate=False))
-        weights = by_plain_name(self._model.named_parameters(remove_duplicate=False))
+        modules = modules_by_name(self._model)
+        weights = weights_by_name(self._model)
         device, prepared = device_of(self._model), []
         for call in self._calls:
             module, decoder, values = modules[call["module"]], Decoder(weights, device), []

@@ -8,7 +8,7 @@ from typing import IO, Any, TypedDict
 
 import torch
 
-from ops.errors import DispatchValueError
+from ops.errors import DispatchTypeError, DispatchValueError, shown
 from pynative.torch.watching.calls import SavedCall
 from pynative.tree import tree_map
 from pynative.writing import replacing
@@ -28,6 +28,14 @@ class SavedStep(TypedDict):
     trainable: list[str]
     buffers: dict[str, torch.Tensor]
     calls: list[SavedCall]
+
+
+def check_model_and_path(tool: str, model: object, path: object) -> None:
+    """Check the types of the two arguments that ``watch`` and ``replay`` both take."""
+    if not isinstance(model, torch.nn.Module):
+        raise DispatchTypeError(f"{tool}: model must be a torch.nn.Module, not {shown(model)}.")
+    if not isinstance(path, str | os.PathLike):
+        raise DispatchTypeError(f"{tool}: path must be a string or a path, not {shown(path)}.")
 
 
 def write_step(path: str | os.PathLike[str], step: SavedStep) -> None:
@@ -72,31 +80,31 @@ class _DeferringWriter:
 
 def read_step(path: str | os.PathLike[str]) -> SavedStep:
     """Read a step, or raise an error that says what is wrong with the file."""
-    refuse = functools.partial(_refusal, os.fspath(path))
+    file_error = functools.partial(_file_error, os.fspath(path))
     foreign = "is not a file that pn.torch.watch wrote"
     with open(path, "rb") as stream:  # noqa: PTH123
         if not b"PK\x03\x04".startswith(stream.read(4)):
-            raise refuse(foreign)
+            raise file_error(foreign)
         try:
             damaged_part = zipfile.ZipFile(stream).testzip()  # torch.load checks no checksum.
         except (zipfile.BadZipFile, OSError, EOFError, NotImplementedError, ValueError):
-            raise refuse("is truncated or damaged") from None
+            raise file_error("is truncated or damaged") from None
         if damaged_part is not None:
-            raise refuse("is damaged: a checksum is wrong")
+            raise file_error("is damaged: a checksum is wrong")
         stream.seek(0)
         try:
             contents = torch.load(stream, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError):
-            raise refuse(foreign) from None
+            raise file_error(foreign) from None
     if not isinstance(contents, dict) or contents.get("format") != FORMAT:
-        raise refuse(foreign)
+        raise file_error(foreign)
     if contents.get("version") != VERSION:
         version = contents.get("version")
-        raise refuse(f"has version {version!r} of its format, which needs a newer pynative")
+        raise file_error(f"has version {version!r} of its format, which needs a newer pynative")
     if missing := sorted(SavedStep.__required_keys__ - contents.keys()):
-        raise refuse(f"is damaged: it has no {missing[0]!r}")
+        raise file_error(f"is damaged: it has no {missing[0]!r}")
     return contents  # type: ignore[return-value]
 
 
-def _refusal(path: str, problem: str) -> DispatchValueError:
+def _file_error(path: str, problem: str) -> DispatchValueError:
     return DispatchValueError(f"replay: {path!r} {problem}.")

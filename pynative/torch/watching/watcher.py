@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.utils.module_tracker import ModuleTracker
 
-from ops.errors import DispatchTypeError, DispatchValueError, reraise_if_from_signal, shown
+from ops.errors import DispatchValueError, reraise_if_from_signal
 from pynative.rank import Rank
 from pynative.torch.watching.arguments import Encoder
 from pynative.torch.watching.calls import SavedCall, autocast_dtype, note_call
@@ -35,7 +35,7 @@ from pynative.torch.watching.checks import (
 from pynative.torch.watching.failures import Failure, describe_step, nan_flags
 from pynative.torch.watching.hooks import Hook, Hooks, OptimizerHook, would_run_fused
 from pynative.torch.watching.outputs import Part, hook_outputs
-from pynative.torch.watching.step_file import write_step
+from pynative.torch.watching.step_file import check_model_and_path, write_step
 from pynative.torch.watching.steps import MAX_SKIPS, BackwardPass, Call, Steps
 from pynative.writing import check_can_write
 
@@ -54,10 +54,7 @@ def watch(model: nn.Module, path: str | os.PathLike[str]) -> "Watcher":
     on ``handle.remove()``, or at the end of a ``with`` block. The file holds the model's weights
     and the step's training data.
     """
-    if not isinstance(model, nn.Module):
-        raise DispatchTypeError(f"watch: model must be a torch.nn.Module, not {shown(model)}.")
-    if not isinstance(path, str | os.PathLike):
-        raise DispatchTypeError(f"watch: path must be a string or a path, not {shown(path)}.")
+    check_model_and_path("watch", model, path)
     check_can_write(path)
     if any(isinstance(each, torch.jit.ScriptModule) for each in (model, *model.children())):
         raise DispatchValueError("watch: a TorchScript module takes no hooks. Watch the original.")
