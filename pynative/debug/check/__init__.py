@@ -251,7 +251,7 @@ def _variants(case: Case) -> Iterator[tuple[str, str, Case]]:
 def _broadcast_variants(case: Case) -> Iterator[tuple[str, Case]]:
     """If the op broadcasts, the sample with one input at a time made smaller."""
     for i, array in case.arrays.items() if case.broadcasts and len(case.arrays) > 1 else ():
-        if array.size < 2 or case.operands[i].input_rule.write:
+        if array.size < 2 or i in case.written_positions:
             continue
         parts = [array[:1]]
         if array.ndim > 1:

@@ -24,7 +24,7 @@ def block_problems(case: Case, tolerance: Tolerance) -> Iterator[str]:
         whole = _lengthened(case, axes).with_distinct_values()
         cut = {i: axis for i, axis in axes.items() if whole.values[i].shape[axis] > 1}
         # An input that is written must be cut too, or several blocks would write it.
-        written = {i for i, each in enumerate(case.operands) if each.input_rule.write}
+        written = case.written_positions
         if not cut or written - set(cut) or whole.outcome is None:
             continue
         i, axis = next(iter(cut.items()))

@@ -68,6 +68,11 @@ def varied(array: Array, rng: np.random.Generator) -> Array:
     return cast(moved, from_numpy(array.dtype))
 
 
+def exact_weights(rng: np.random.Generator, shape: int | tuple[int, ...]) -> Array:
+    """Random weights of either sign, which every float dtype of 16 bits or more holds exactly."""
+    return np.asarray(rng.choice([-1, 1], shape) * rng.integers(32, 96, shape) / 64)
+
+
 @attrs.frozen(eq=False, slots=False)
 class Case:
     """The arguments of one call. Each run gets its own copies of the arrays."""
@@ -93,6 +98,11 @@ class Case:
     def arrays(self) -> dict[int, Array]:
         """The values that are tensors, by their position among the operands."""
         return {i: x for i, x in enumerate(self.values) if isinstance(x, np.ndarray)}
+
+    @cached_property
+    def written_positions(self) -> frozenset[int]:
+        """The positions of the operands that the op writes."""
+        return frozenset(i for i, each in enumerate(self.operands) if each.input_rule.write)
 
     @property
     def broadcasts(self) -> bool:

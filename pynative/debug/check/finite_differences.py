@@ -24,7 +24,7 @@ from ops.dtype import (
     from_numpy,
     real_part,
 )
-from pynative.debug.check.case import epsilon, in_double, median_size, varied
+from pynative.debug.check.case import epsilon, exact_weights, in_double, median_size, varied
 from pynative.debug.check.comparing import Tolerance
 from pynative.grad import vjp
 from pynative.tensor import Tensor, wrap
@@ -124,10 +124,6 @@ class VectorFunction:
         power = np.where(np.isfinite(scale), np.exp2(np.floor(np.log2(scale))), 0)
         return power * rng.choice([-1, -0.75, -0.5, 0.5, 0.75, 1], point.size)  # type: ignore[no-any-return]
 
-    def weights(self, rng: np.random.Generator) -> Array:
-        """A random weight for each output element, which every dtype holds exactly."""
-        return rng.choice([-1, 1], self.size) * rng.integers(32, 96, self.size) / 64  # type: ignore[no-any-return]
-
     def typical(self, vector: Array) -> Array:
         """For each output element, the median magnitude of a vector over that output."""
         medians = [median_size(vector[each.start : each.stop]) for each in self.ranges]
@@ -205,7 +201,7 @@ class _Probe:
         self._point = f.point(rng if number > 1 else None)
         if np.isnan(f(self._point)).all():
             self._point = f.point()
-        self._pullback, self._weights = f.pullback_at(self._point), f.weights(rng)
+        self._pullback, self._weights = f.pullback_at(self._point), exact_weights(rng, f.size)
         self._gradient = self._pullback(self._weights)
         direction = f.direction(self._point, rng, is_relative=number % 2 == 1)
         if number > 2:  # Along the gradient, the terms of a slope add up, and stand out from noise.
@@ -358,7 +354,7 @@ def compare_mean_slopes(f: VectorFunction, tolerance: Tolerance) -> Verdict:
     for the change to stand out from the randomness.
     """
     rng = np.random.default_rng(0)
-    point, weights = f.point(rng), f.weights(rng)
+    point, weights = f.point(rng), exact_weights(rng, f.size)
     runs = int(np.clip(2**18 // max(f.size, point.size, 1), 24, 256))
     signs = sum(f.pullback_at(point)(weights) for _ in range(8))
     for fraction in (0.75, 0.1):  # The longer segment may leave the function's domain.

@@ -15,6 +15,7 @@ from pynative.debug.check.case import (
     Case,
     Results,
     epsilon,
+    exact_weights,
     in_double,
     is_floating,
     largest_size,
@@ -101,7 +102,7 @@ def _as_function(
         for i, variable in zip(positions, variables, strict=True):
             values[i] = variable
         for i in case.arrays:
-            values[i] = values[i].copy() if case.operands[i].input_rule.write else values[i]
+            values[i] = values[i].copy() if i in case.written_positions else values[i]
         found = case.outputs(values).items()
         return {name: x for name, x in found if isinstance(x, Tensor) and epsilon(x.dtype)}
 
@@ -148,11 +149,8 @@ def second_order(case: Case, tolerance: Tolerance) -> Iterator[str]:
 
 def _weights(case: Case) -> list[Array]:
     """A gradient for each float output. They are equal in all dtypes, which hold them exactly."""
-    rng, weights = np.random.default_rng(0), []
-    for output in filter(is_floating, (case.outcome or {}).values()):
-        signs = rng.choice([-1, 1], output.shape)
-        weights.append(np.asarray(signs * rng.integers(32, 96, output.shape) / 64, output.dtype))
-    return weights
+    rng, outputs = np.random.default_rng(0), filter(is_floating, (case.outcome or {}).values())
+    return [exact_weights(rng, each.shape).astype(each.dtype) for each in outputs]
 
 
 def _gradients(

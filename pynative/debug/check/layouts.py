@@ -67,7 +67,7 @@ def layout_problems(comparer: Comparer, run: Run) -> Iterator[str]:
         positions = [
             i
             for i, array in case.arrays.items()
-            if array.ndim >= least_rank and not (repeats and case.operands[i].input_rule.write)
+            if array.ndim >= least_rank and not (repeats and i in case.written_positions)
         ]
         for chosen in [[i] for i in positions] + [positions] * (len(positions) > 1):
             arrays = {i: lay_out(case.values[i]) for i in chosen}
@@ -107,7 +107,7 @@ def as_matrices(case: Case) -> Case:
 def aliasing_problems(comparer: Comparer) -> Iterator[str]:
     """Pass one tensor for two inputs, and compare with two equal tensors."""
     case = comparer.case
-    written = {i for i, each in enumerate(case.operands) if each.input_rule.write}
+    written = case.written_positions
     pairs = itertools.combinations(case.arrays.items(), 2)
     for (i, first), (j, second) in itertools.islice(pairs, 64):  # A sequence may be long.
         if (first.shape, first.dtype) != (second.shape, second.dtype):

@@ -50,7 +50,7 @@ def changed_inputs(case: Case) -> dict[str, bool]:
     tensors, changed = case.tensors(), dict[str, bool]()
     case.call(tensors)
     for i, array in case.arrays.items():
-        if case.operands[i].input_rule.write:
+        if i in case.written_positions:
             name = case.operands[i].name.partition("[")[0]
             changed[name] = changed.get(name) or tensors[i].numpy().tobytes() != array.tobytes()
     return changed
