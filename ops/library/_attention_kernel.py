@@ -10,8 +10,8 @@ from ops import extensions
 from ops.blocks import block_keys
 from ops.casting import Array, upcast
 from ops.infer import broadcast_shapes
+from ops.library._compiled import is_compiled_for
 from ops.library._summation import accurate_sum, add_reduce, extremum, scaled_up
-from ops.library.windows import is_compiled_for
 
 _BAND = 96  # Queries in a band. Under a causal mask, it skips the keys after its last query.
 _TILE = 1 << 18  # Scores held at once.

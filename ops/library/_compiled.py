@@ -5,9 +5,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
+from ops.casting import Array
 from ops.extensions import compiled
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def is_compiled_for(x: Array) -> bool:
+    """Whether the C kernels are in use and x is float32, for the C functions that never decline."""
+    return compiled is not None and x.dtype == _FLOAT32
 
 
 def compiled_as(name: str, row_inputs: int = 1) -> Callable[[Kernel], Kernel]:

@@ -15,8 +15,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ops import extensions
 from ops.blocks import block_keys
 from ops.casting import Array
+from ops.library._compiled import is_compiled_for
+from ops.library._direct import packed
 from ops.library._summation import add_reduce
-from ops.library.windows import UNIT_WINDOW, Window, gather, is_compiled_for, packed, scatter
+from ops.library.windows import UNIT_WINDOW, Window, gather, scatter
 
 _SCRATCH = 1 << 18  # Elements of columns in a tile, so that it stays in the processor's cache.
 _MAX_SCRATCH = 1 << 21  # A tile may grow to this size, to give BLAS a matrix that is not thin.

@@ -32,3 +32,9 @@ def filled(shape: int | tuple[int, ...], values: Array) -> Array:
 def is_all_finite(x: Array) -> bool:
     """``np.isfinite(x).all()``."""
     return count_nonzero(np.isfinite(x)) == x.size
+
+
+def packed(x: Array) -> Array:
+    """x, copied unless it is contiguous and aligned. No result then depends on strides."""
+    flags = x.flags
+    return x if flags.c_contiguous and flags.aligned else x.copy()

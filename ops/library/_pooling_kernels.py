@@ -13,8 +13,10 @@ import numpy as np
 from ops import extensions
 from ops.blocks import BLOCK, block_keys
 from ops.casting import Array
+from ops.library._compiled import is_compiled_for
+from ops.library._direct import packed
 from ops.library._summation import accurate_sum, without_overflow
-from ops.library.windows import Window, is_compiled_for, packed
+from ops.library.windows import Window
 
 Shape = tuple[int, ...]
 

@@ -14,6 +14,8 @@ from ops.casting import Array
 from ops.dtype import INEXACT
 from ops.errors import DispatchValueError, shown
 from ops.infer import check_min_rank, checked_shape, same_size
+from ops.library._compiled import is_compiled_for
+from ops.library._direct import packed
 from ops.registry import builtin
 from ops.spec import Size, TensorSpec
 from ops.whole_axes import last_two_axes
@@ -21,7 +23,6 @@ from ops.whole_axes import last_two_axes
 Steps = int | tuple[int, ...]
 Padding = Steps | Literal["valid", "same"]
 Kernel = Callable[..., Array]
-_FLOAT32 = np.dtype(np.float32)
 
 
 class Window(NamedTuple):
@@ -112,17 +113,6 @@ def output_sizes(space: tuple[Size, ...], windows: list[Window]) -> tuple[Size, 
     if math.prod(w.before + (n or 1) + w.after for n, w in pairs) >= 2**48:
         raise DispatchValueError("x with its padding is too large for any memory.")
     return tuple(None if n is None else w.count(n) for n, w in pairs)
-
-
-def is_compiled_for(x: Array) -> bool:
-    """Whether the C kernels for windows are in use, and take the dtype of x."""
-    return extensions.compiled is not None and x.dtype == _FLOAT32
-
-
-def packed(x: Array) -> Array:
-    """x, copied unless it is contiguous and aligned. No result then depends on a layout."""
-    flags = x.flags
-    return x if flags.c_contiguous and flags.aligned else x.copy()
 
 
 def gather(images: Array, columns: Array, windows: tuple[Window, ...], fill: float = 0) -> None:

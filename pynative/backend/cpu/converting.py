@@ -113,12 +113,6 @@ def as_signed_index(indices: Array) -> Array:
     return cast(np.asarray(np.minimum(indices, int_range(int64)[1])), int64)
 
 
-def contiguous(value: Any) -> Array:
-    """The values in aligned, C-ordered memory, with no copy if they already are."""
-    array = np.asarray(value, order="C")
-    return array if array.flags.aligned else array.copy()
-
-
 def read_only(value: Any) -> Array:
     """A view that a user's kernel cannot write."""
     array: Any = value.view() if type(value) is np.ndarray else np.array(value)

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from ops.casting import Array, is_silent_cast
 from ops.device import CPU
 from ops.dtype import uint64
 from ops.errors import DispatchValueError
+from ops.library._direct import packed
 from ops.op_def import AnyOp
 from ops.recipes import Quantization
 from pynative.backend.cpu import converting
@@ -39,8 +41,8 @@ def operand_unwrapper(op: AnyOp, casts_in_kernel: bool, casts: OperandCasts) -> 
             unwrap = _then(unwrap, functools.partial(relayout, source=given, target=wanted))
     if casts.quantization:
         unwrap = _then(unwrap, casts.quantization)
-    if casts.input_rule.contiguous:
-        unwrap = _then(unwrap, converting.contiguous)
+    if casts.input_rule.contiguous:  # An int that is compared exactly is not an array yet.
+        unwrap = _then(unwrap, np.asarray if casts.kind == "number" else packed)
     if op.tags.memory_safe:
         return unwrap
     return _unwrap_read_only if unwrap is unwrap_data else _then(unwrap, converting.read_only)
