@@ -4,7 +4,6 @@ A rule works on Tensors through the namespace ``xp``, so it is dispatched and ca
 in turn. For complex numbers it follows PyTorch: the gradient times the conjugate of the derivative.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -95,11 +94,6 @@ def with_reduced_axes(xp: Namespace, reduced: Tensor, shape: tuple[int, ...], ax
     """A reduction's result or its gradient, as with ``keepdims``."""
     axes = checked_axes(axis, len(shape))
     return xp.reshape(reduced, tuple(1 if i in axes else size for i, size in enumerate(shape)))
-
-
-def reduced_count(shape: tuple[int, ...], axis: Axes) -> int:
-    """How many elements go into each element of a reduction."""
-    return math.prod(shape[i] for i in checked_axes(axis, len(shape)))
 
 
 def shared_among_ties(xp: Namespace, g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:

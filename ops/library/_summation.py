@@ -26,8 +26,8 @@ add_reduce: Callable[..., Array] = np.add.reduce
 """Called as ``(x, axis, dtype, out, keepdims)``, since positional arguments are the quickest."""
 
 
-def count_along(x: Array, axis: Axes) -> int:
-    """How many elements go into each result of a reduction."""
+def count_along(x: Any, axis: Axes) -> int:
+    """How many elements go into each result of a reduction of an array, a tensor or a spec."""
     return math.prod([x.shape[each] for each in checked_axes(axis, x.ndim)])
 
 

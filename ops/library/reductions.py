@@ -40,7 +40,6 @@ from ops.library._grad import (
     Spec,
     Tensor,
     conj,
-    reduced_count,
     shared_among_ties,
     with_reduced_axes,
 )
@@ -167,7 +166,7 @@ def _variant_sum(x: TensorSpec, axis: Axes, dtype: Number, keepdims: bool) -> Ke
     max_terms = LONG_ROW - 1 if axis in (-1, (x.ndim or 0) - 1) else SHORT_SUM
 
     def is_short(array: Any) -> bool:
-        return 0 < array.size <= max_terms or reduced_count(array.shape, axis) <= max_terms
+        return 0 < array.size <= max_terms or count_along(array, axis) <= max_terms
 
     def sum_of_any_sizes(array: Array) -> Array:
         """The same choice on each call, since the two sums may round a strided input apart."""
@@ -213,7 +212,7 @@ def unrounded_mean(x: Array, axis: Axes, keepdims: bool) -> Array:
 
 
 def _grad_mean(xp: Namespace, g: Tensor, x_spec: Spec, axis: Axes) -> Tensor:
-    return _grad_sum(xp, g / reduced_count(x_spec.shape, axis), x_spec, axis)
+    return _grad_sum(xp, g / count_along(x_spec, axis), x_spec, axis)
 
 
 @builtin(STATISTIC, infer=infer_reduction, aliases=["ReduceMean"], grad={"x": _grad_mean})
@@ -257,7 +256,7 @@ def _squared_deviation(x: Array, centre: Array) -> Array:
 
 
 def _grad_var(xp: Namespace, g: Tensor, x: Tensor, axis: Axes, correction: float) -> Tensor:
-    degrees_of_freedom = reduced_count(x.shape, axis) - correction
+    degrees_of_freedom = count_along(x, axis) - correction
     scale = 2 / degrees_of_freedom if degrees_of_freedom > 0 else np.nan
     deviations = x - xp.mean(x, axis=axis, keepdims=True)
     deviations = deviations - xp.mean(deviations, axis=axis, keepdims=True)  # The mean's rounding.
@@ -322,7 +321,7 @@ def _grad_prod(xp: Namespace, g: Tensor, x: Tensor, axis: Axes) -> Tensor:
     axes = checked_axes(axis, x.ndim)
     last = tuple(range(x.ndim - len(axes), x.ndim))
     moved = xp.moveaxis(x, axes, last)
-    lanes = xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], reduced_count(x.shape, axis)))
+    lanes = xp.reshape(moved, (*moved.shape[: x.ndim - len(axes)], count_along(x, axis)))
     others = xp.moveaxis(xp.reshape(product_of_others(xp, lanes), moved.shape), last, axes)
     return with_reduced_axes(xp, g, x.shape, axis) * conj(xp, others)
 

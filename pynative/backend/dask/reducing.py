@@ -17,7 +17,7 @@ from ops.dtype import Kind, Number, complex128, float64, from_numpy
 from ops.infer import checked_axes
 from ops.library import reductions
 from ops.library._grad import along
-from ops.library._summation import HEADROOM, scaled_up, without_overflow
+from ops.library._summation import HEADROOM, count_along, scaled_up, without_overflow
 from ops.library.losses import batch_size
 from ops.library.scans import running_dtype
 from ops.registry import get_op_def
@@ -134,7 +134,7 @@ def _mean_of(
 
 
 def _mean(call: DaskCall, x: da.Array, axes: Axes) -> da.Array:
-    return _mean_of(call, x, axes, math.prod(x.shape[axis] for axis in axes))
+    return _mean_of(call, x, axes, count_along(x, axes))
 
 
 _QUARTER = 0.25
