@@ -12,9 +12,6 @@ import numpy as np
 
 from ops.errors import DefinitionError, DispatchTypeError, shown
 
-Field = TypeVar("Field")
-"""A named result holds arrays as its kernel gives it, and tensors as the caller gets it."""
-
 
 @attrs.frozen(repr=False)
 class OutType:

@@ -3,14 +3,17 @@
 Pickles name these classes by this module, so they must stay importable from here.
 """
 
-from typing import Generic, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from ops.device import Device
 from ops.dtype import Kind
 from ops.out_type import ANY as ANY  # An OutType pickles these two by name, from its own module.
 from ops.out_type import TENSOR as TENSOR
-from ops.out_type import Field, OutType
+from ops.out_type import OutType
 from ops.public import set_public_module
+
+Field = TypeVar("Field")
+"""A named result holds arrays as its kernel gives it, and tensors as the caller gets it."""
 
 set_public_module(__name__, [Device, Kind, OutType])
 

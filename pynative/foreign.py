@@ -6,9 +6,10 @@ from typing import Any
 
 from ops.registry import UnknownOpError, get_op_def
 
+_USE_CUSTOM_OP = "To call an op on torch's tensors, with gradients, use pn.torch.custom_op(op)."
 WAY_TO_TORCH = (
     "PyTorch does not take a pynative Tensor. Convert it with torch.from_dlpack(x), which carries "
-    "no gradient. To call an op on torch's tensors, with gradients, use pn.torch.custom_op(op)."
+    f"no gradient. {_USE_CUSTOM_OP}"
 )
 
 
@@ -16,7 +17,6 @@ def why_torch_keeps(value: Any) -> str | None:
     """For a torch tensor that NumPy has failed to read, the cause and the way across."""
     if not is_torch_instance(value, "Tensor"):
         return None
-    export = "To call an op on torch's tensors, with gradients, use pn.torch.custom_op(op)."
     is_narrow = str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
     if not (value.requires_grad or is_narrow):
         return None
@@ -24,7 +24,7 @@ def why_torch_keeps(value: Any) -> str | None:
     steps = ".detach()" * value.requires_grad + ".float()" * is_narrow
     return (
         f"this torch {type(value).__name__} {cause}.\n"
-        f"{export} For the values alone, pass pn.from_dlpack(t{steps})."
+        f"{_USE_CUSTOM_OP} For the values alone, pass pn.from_dlpack(t{steps})."
     )
 
 

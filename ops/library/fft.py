@@ -31,7 +31,7 @@ def _transform_axes(s: OptionalInts, axes: OptionalInts, rank: int) -> tuple[int
     """The axes to transform: with none given, the last that ``s`` covers, or all."""
     if axes is None and s is not None:
         axes = tuple(range(-len(s), 0))
-    found = checked_axes(axes, rank, "axis")
+    found = checked_axes(axes, rank)
     if s is not None:
         same_size("the lengths of s and axes", len(s), len(found))
     if not found:
@@ -133,7 +133,7 @@ def _many_axes_rules(name: str, sides: Sides) -> Rules:
         return _adjoint(xp, g, x_spec, name.removesuffix("n"), s, axes, norm)
 
     def whole_axes(x: TensorSpec, s: OptionalInts, axes: OptionalInts) -> Axes:
-        return tuple(_transform_axes(s, axes, x.ndim or 0))
+        return _transform_axes(s, axes, x.ndim or 0)
 
     return _transform_rules(name, sides, infer_many_axes, grad) | {"whole_axes": whole_axes}
 

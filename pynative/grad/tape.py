@@ -211,9 +211,9 @@ class Tape(Scope[None], Interceptor):
             self._check_is_constant(call, tensor, reader)
         elif kind is ReadKind.EXPORT:
             self._check_export_in_rule(call, tensor)
-        if kind not in EXPORTS:
-            return proceed(call)
         array = proceed(call)
+        if kind not in EXPORTS:
+            return array
         if isinstance(array, np.ndarray) and self.requires_grad(tensor, call):
             array = array.copy()
             array.setflags(write=False)

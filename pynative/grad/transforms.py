@@ -24,7 +24,7 @@ from pynative.tensor import Tensor
 from pynative.tree import leaves_by_path, leaves_like, tree_map
 from pynative.weak import WeakTable
 
-_DIFFERENTIABLE = {each for each in DTYPES if each.category >= Kind.FLOAT and each not in FLOAT8}
+_DIFFERENTIABLE = {each for each in DTYPES if each.category >= Kind.FLOAT}
 
 Positions = int | tuple[int, ...] | None
 _check_positions, _check_bool = check_for(Positions), check_for(bool)
