@@ -1,4 +1,4 @@
-"""Matching the parameters of an ``infer`` function to those of its op."""
+"""Matching the parameters of an ``infer`` or ``whole_axes`` function to those of its op."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

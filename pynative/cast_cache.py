@@ -16,7 +16,7 @@ _SIZE_OF_PARTS = "size of parts"  # In a storage's cache, the total size of its 
 
 
 class CastCache:
-    """The casts of one outermost ``autocast``. Each is held in its Parameter's ``Storage``."""
+    """The casts of one outermost ``autocast`` or ``grad``, each in its Parameter's ``Storage``."""
 
     def __init__(self) -> None:
         self._storages: WeakTable[Storage, None] = WeakTable()

@@ -1,8 +1,8 @@
 """Nested containers of values, like JAX's pytrees.
 
-Lists and tuples, named tuples included, are the containers. Mappings count too where a function is
-given ``dicts=True``. None is an empty container, and anything else is a leaf. Only
-``reachable_leaves`` also looks inside other objects.
+Lists and tuples, named tuples included, are the containers. Mappings count too where a function
+says so, or is given ``dicts=True``. None is an empty container, and anything else is a leaf. Only
+``reachable_leaves`` and ``reachable_items`` also look inside other objects.
 """
 
 import copy

@@ -30,7 +30,7 @@ Stage = Callable[[FrontendOpRunInfo, Settings], Executable | None]
 
 STAGES: tuple[Stage, ...] = (
     implicit_cast,  # Bind the arguments. Arrays and lists become tensors; attributes are checked.
-    mixed_precision,  # Inside autocast, cast the floating inputs.
+    mixed_precision,  # Inside autocast, cast the floating inputs, and quantise those of layers.
     signature_cast,  # Bring each dtype group to one dtype, and all inputs to one device.
     predict,  # Predict the structure of the result, then infer the spec of each output.
     execute,  # Compile a plan of these decisions, and run it: casts, kernel and output checks.
