@@ -74,7 +74,7 @@ def headroom_of(ranges: Iterable[Range]) -> tuple[Headroom, ...]:
             ratio = FLOATS[each.dtype].max / each.most
             if site not in rows or ratio < rows[site].ratio:
                 details = (ratio, each.most, each.dtype, each.arg, each.phase, each.operand)
-                rows[site] = Headroom(*site, *details)
+                rows[site] = Headroom(each.scope, each.op_name, each.location, *details)
     return tuple(sorted(rows.values(), key=lambda row: row.ratio))
 
 
