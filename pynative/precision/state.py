@@ -193,6 +193,17 @@ class AuditState:
             return 0.0
         return self.criteria.relative_error(runs.actual, self._with_stored_masks(runs).reference)
 
+    def measured_error(self, runs: Runs) -> float:
+        """Return the error that a report gives for a result.
+
+        A gradient that should be 0, like a bias's before a batch norm, has no error relative to
+        itself. It gets the error by which it was judged, among the other gradients.
+        """
+        error, storage = self.error_of(runs), runs.storage
+        if storage.is_checked_gradient and self.criteria.gradient_noise_ratio < error < math.inf:
+            return storage.gradient_error
+        return max(error, storage.gradient_error)
+
     def _with_stored_masks(self, runs: Runs) -> Runs:
         """A stored -inf that still acts as a mask is right, although its stand-in is finite."""
         if not self.has_stored_infinities or runs.reference.dtype.kind != "f":
@@ -268,7 +279,7 @@ class AuditState:
     def check_runs(self, runs: Runs, result: str) -> Runs:
         """Like ``check_output``, for values that have been read."""
         if runs.storage.reference is not None:
-            self.note_error(result, self.error_of(runs))
+            self.note_error(result, self.measured_error(runs))
         if runs.storage.is_checked_gradient:  # Its own rule has judged the error.
             return runs
         self.note_unabsorbed(runs)

@@ -128,8 +128,7 @@ def _check_outputs(
             runs = state.check_output(leaf, name)
             state.check_used_gradients(runs)
             is_lost = runs.storage.may_be_skipped and not np.isfinite(runs.actual).all()
-            error = max(state.error_of(runs), runs.storage.gradient_error)
-            errors[path] = math.inf if is_lost else error
+            errors[path] = math.inf if is_lost else state.measured_error(runs)
             checked.add(runs.storage)
         elif type(leaf) in (int, float) and leaf in state.numbers:
             errors[path] = state.numbers.error_of(leaf)

@@ -5,6 +5,7 @@ import math
 import runpy
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from helpers import f16, f32, refused
 from subprocesses import run_python
@@ -143,3 +144,17 @@ def test_the_command_fails_a_check_of_nothing_and_names_misplaced_options(tmp_pa
     result = run_command(tmp_path, "job.py", "--autocast", "float16", "--check")
     assert "--autocast" in result.stderr and "--check" in result.stderr
     assert "nothing was tested" in result.stdout
+
+
+def test_a_gradient_that_should_be_zero_is_measured_against_the_others():
+    rng = np.random.default_rng(0)
+    x, w, b = (pn.asarray(rng.normal(size=s), dtype=pn.float32) for s in [(64, 16), (8, 16), 8])
+
+    def loss(w, b):  # Centring cancels the bias.
+        h = pn.linear(x, w, b).astype(pn.float32)
+        return pn.mean(pn.sin((h - pn.mean(h, axis=0)) / 4))
+
+    with pn.autocast(pn.float16):
+        report = pn.audit(pn.grad(loss, (0, 1)), w, b)
+    assert report.ok
+    assert 0 < max(report.errors.values()) < 0.01
