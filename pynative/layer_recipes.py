@@ -17,8 +17,8 @@ def checked_recipes(recipe: object) -> Choices:
     """Read a user's ``recipe=``, which is a name or ``{pattern: name or None}``."""
     if not isinstance(recipe, Mapping):
         return {"*": get_recipe(recipe)}
-    for pattern in [each for each in recipe if not isinstance(each, str)]:
-        raise DispatchTypeError(f"a pattern in recipe must be a string, not {shown(pattern)}.")
+    if wrong := [each for each in recipe if not isinstance(each, str)]:
+        raise DispatchTypeError(f"a pattern in recipe must be a string, not {shown(wrong[0])}.")
     return {x: None if name is None else get_recipe(name) for x, name in recipe.items()}
 
 
@@ -49,8 +49,9 @@ class LayerRecipes:
         self.has_quantized = False
         self.warns = True
         """False if a tool reports the problems in its own way."""
-        self.cleanups: list[Callable[[], object]] | None = cleanups
-        """They are called when the ``autocast`` closes. None after that."""
+        self.is_open = True
+        self.cleanups = cleanups
+        """They are called when the ``autocast`` closes."""
         self.weights: dict[object, Any] = {}
         """The quantised weights of torch's layers. Our own are in the ``CastCache``."""
         self.probe: Callable[..., Any] | None = None
@@ -73,11 +74,16 @@ class LayerRecipes:
     def problems(self) -> list[str]:
         """Sentences on a recipe that has quantised nothing, or on patterns with no effect."""
         if not self.scopes:
-            hint = " Torch's are seen inside pn.torch.wrap, or with --torch."
-            return [
-                "the recipe quantised nothing, since no linear layer ran under it."
-                + (hint if "torch" in sys.modules else "")
-            ]
+            problem = (
+                "the recipe quantised nothing, since no linear layer ran under it. An inner "
+                "autocast replaces it."
+            )
+            if "torch" in sys.modules:
+                problem += (
+                    " Torch's layers count only inside pn.torch.wrap or with --torch, and not in "
+                    "float64 or on the meta device."
+                )
+            return [problem]
         unused = [each for each in self._patterns if each not in self.scopes.values()]
         problems = [f"the recipe's pattern {each!r} {self._why_unused(each)}" for each in unused]
         if not self.has_quantized:
@@ -94,7 +100,7 @@ class LayerRecipes:
 
     def close(self) -> list[str]:
         """Free the weights, and return the problems that are still to be reported."""
-        warns, self.warns, self.cleanups = self.warns, False, None
+        warns, self.warns, self.is_open = self.warns, False, False
         self.weights.clear()
         return self.problems() if warns else []
 

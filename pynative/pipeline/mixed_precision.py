@@ -57,8 +57,8 @@ def _quantize(info: FrontendOpRunInfo, settings: Settings) -> None:
     product, policy = layer_product(info, settings), settings.autocast
     if product is None or (policy and policy.recipes and policy.recipes.probe):
         return
-    for device in {each.given.device for each in info.operands} - {CPU, META}:
-        raise DispatchValueError(f"a recipe runs only on the CPU, and not on {device}.")
+    if others := {each.given.device for each in info.operands} - {CPU, META}:
+        raise DispatchValueError(f"a recipe runs only on the CPU, and not on {others.pop()}.")
     left, right, *_ = info.operands
     last_axis = -1 if left.spec.ndim is None else left.spec.ndim - 1
     add_quantization(info, left, product, product.left, last_axis)

@@ -11,6 +11,7 @@ import numpy as np
 from ops.errors import DispatchTypeError
 from pynative.foreign import is_torch_instance
 from pynative.precision.escapes import leaves
+from pynative.tensor import Parameter
 
 
 def save_random_state() -> Callable[[], None]:
@@ -28,13 +29,16 @@ def save_random_state() -> Callable[[], None]:
     return restore
 
 
-def copied_arguments(tool: str, arguments: Any) -> Any:
+def copied_arguments(tool: str, arguments: Any, shares_parameters: bool = False) -> Any:
     """Return a deep copy. Torch itself refuses to copy a tensor that autograd has computed."""
     memo = {
         id(each): each.detach().clone().requires_grad_(each.requires_grad)
         for each in leaves(arguments)
         if is_torch_instance(each, "Tensor") and not is_torch_instance(each, "nn.Parameter")
     }
+    for each in leaves(arguments) if shares_parameters else ():
+        if isinstance(each, Parameter) or is_torch_instance(each, "nn.Parameter"):
+            memo[id(each)] = each
     try:
         return copy.deepcopy(arguments, memo)
     except TypeError as error:

@@ -7,6 +7,7 @@ from ops.attributes import check_for
 from ops.dtype import HALVES, as_dtype, float16, float32
 from ops.errors import DispatchValueError, errors_of, shown
 from pynative.call_site import caller
+from pynative.context import current_settings
 from pynative.layer_recipes import checked_recipes
 from pynative.scopes import autocast
 from pynative.tree import copy_containers
@@ -109,6 +110,10 @@ def tune_autocast(
         check_for(Literal["auto", "all"])("level", level)
         if low not in HALVES:
             raise DispatchValueError(f"dtype must be float16 or bfloat16, not {low}.")
+        if (outer := current_settings().autocast) is not None and outer.recipes is not None:
+            raise DispatchValueError(
+                "it tunes 16-bit dtypes, and not the recipe that is open. Use pn.sensitivity."
+            )
 
     def run() -> Any:  # The copies keep a trial from growing a cache that the caller passed.
         return call_through("tune_autocast", fn, copy_containers(args), copy_containers(kwargs))
@@ -122,7 +127,8 @@ def sensitivity(
     """Measure how much a recipe moves ``fn``'s result, and each linear layer's share of that.
 
     ``recipe`` is as for ``autocast``. The table prints, and ``table.plan(bits=5.5)`` chooses the
-    layers to keep higher. ``fn`` may be a ``torch.nn.Module``. It is called twice.
+    layers to keep higher. ``fn`` may be a ``torch.nn.Module``. It is called twice, on copies of the
+    arguments, and its ops' writes are rolled back.
     """
     from pynative.precision.sensitivity.measuring import measure
 

@@ -9,33 +9,27 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ops.casting import Array, without_fp_warnings
-from ops.device import CPU
 from ops.dtype import FLOATS, HALVES, Number, float32
 from ops.errors import DispatchValueError, reraise_if_from_signal
-from ops.op_def import AnyOp
-from pynative.backend.writeback import updates_after_write
 from pynative.call_site import caller
-from pynative.context import Call, Frame, Proceed, current_settings
+from pynative.context import current_settings
 from pynative.debug.torch_objects import as_pynative
-from pynative.events import Event, StateWillChange
 from pynative.host_arrays import is_array
 from pynative.precision.adapters import written_tensors
 from pynative.precision.auditor import (
     Auditor,
     OtherThreads,
-    Tracking,
-    check_on_cpu,
     has_16_bit_weights,
 )
 from pynative.precision.criteria import Criteria
 from pynative.precision.escapes import leaves
 from pynative.precision.measures import is_exact, magnitudes, values_of
 from pynative.precision.progress import progress
-from pynative.run_info import FrontendOpRunInfo, Operand
+from pynative.precision.rollback import Rollback
+from pynative.run_info import FrontendOpRunInfo
 from pynative.scopes import autocast
-from pynative.scopes.base import Scope, intercepting
-from pynative.storage import is_shared, storage_of
-from pynative.tensor import EXPORTS, READ, Tensor, wrap
+from pynative.scopes.base import intercepting
+from pynative.tensor import Tensor, wrap
 
 ScopedOp = tuple[str, str]
 """A scope and an op's name."""
@@ -47,62 +41,6 @@ class Candidate(NamedTuple):
     what: Literal["scope", "op"]
     names: tuple[str, ...]
     """``keep_float32`` patterns, or an op's name."""
-
-
-class _Rollback(Scope[None], Tracking):
-    """Rolls back a trial's writes, and passes each finished call to ``on_call``."""
-
-    stages = frozenset(["predict", "execute"])
-
-    def __init__(self, on_call: Callable[[FrontendOpRunInfo], None]) -> None:
-        self._on_call = on_call
-        self._saved: dict[int, tuple[Tensor, Array]] = {}
-        self._restore_state: dict[object, Callable[[], object]] = {}
-
-    def _open(self, frame: Frame) -> None:
-        frame.interceptor = self
-        frame.cleanups.append(self._undo)
-
-    def after_stage(self, info: FrontendOpRunInfo) -> None:
-        check_on_cpu("tune_autocast", info)
-        if info.stage == "execute":
-            without_fp_warnings(self._on_call, info)
-
-    def intercepts(self, op: AnyOp) -> bool:
-        return op is READ or not op.tags.internal
-
-    def call(self, call: Call, proceed: Proceed) -> Any:
-        if call.op is not READ:
-            written = [each.value for each in call.info.operands if _may_be_written(each)]
-        else:  # NumPy may write into the array that it gets, unless that is a Parameter's.
-            tensor, kind, _ = call.values
-            may_write = kind in EXPORTS and tensor.device is CPU and tensor._storage is None
-            written = [tensor] if may_write else []
-        for tensor in written:
-            if id(tensor) not in self._saved and tensor._data.flags.writeable:
-                self._saved[id(tensor)] = tensor, tensor._data.copy()
-        return proceed(call)
-
-    def event(self, event: Event) -> None:
-        if isinstance(event, StateWillChange) and event.key not in self._restore_state:
-            self._restore_state[event.key] = event.save()
-
-    def _undo(self) -> None:
-        for restore in reversed(self._restore_state.values()):  # The earliest state wins.
-            restore()
-        for tensor, data in reversed(self._saved.values()):  # Views overlap, so undo in reverse.
-            if not storage_of(tensor._data).has_moved:
-                tensor._data[...] = data
-            for update in updates_after_write([tensor]):
-                update.run()
-            if tensor._storage is not None:
-                tensor._storage.note_write()
-
-
-def _may_be_written(operand: Operand) -> bool:
-    """Whether the op writes an input, or NumPy could write it afterwards."""
-    value = operand.value
-    return operand.input_rule.write or (isinstance(value, Tensor) and is_shared(value._data))
 
 
 class Trials:
@@ -175,7 +113,7 @@ class Trials:
 
     def _audit(self, kept: list[Candidate]) -> set[ScopedOp]:
         auditor = Auditor(caller(), Criteria())
-        with self.policy_for(kept), _Rollback(lambda info: None):
+        with self.policy_for(kept), Rollback("tune_autocast"):
             with auditor:
                 result = self._call()
             auditor.conclude(result)
@@ -191,7 +129,7 @@ class Trials:
     ) -> list[Array]:
         arrays: list[Array] = []
         counts: list[Array] = []
-        with scope, _Rollback(on_call):
+        with scope, Rollback("tune_autocast", on_call):
             for leaf in map(as_pynative, leaves(self._call())):
                 if is_array(leaf) or isinstance(leaf, int | float | complex):
                     array = values_of(Tensor(leaf)) if is_array(leaf) else np.array(leaf)
@@ -200,7 +138,7 @@ class Trials:
 
     def _note_reference(self, info: FrontendOpRunInfo) -> None:
         policy = current_settings().autocast
-        if policy is not None and policy.dtype in HALVES:
+        if policy is not None and (policy.dtype in HALVES or policy.recipes):
             raise DispatchValueError(
                 f"tune_autocast: fn opens its own autocast, around {info.op_name} at "
                 f"{info.location}, and that overrides every policy.\n"

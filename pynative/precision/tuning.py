@@ -40,6 +40,11 @@ def tune(run: Callable[[], Any], low: Number, level: str, rtol: float) -> autoca
 def _check_reference(trials: Trials) -> None:
     if not trials.reference:
         raise DispatchValueError("tune_autocast: fn must return tensors or numbers, to compare.")
+    if not trials.work and not trials.other_threads.gaps:
+        raise DispatchValueError(
+            "tune_autocast: no op of pynative was called, so there is nothing to tune. Torch's "
+            "ops are seen if fn is a module, or comes from pn.torch.wrap."
+        )
     if any(np.isnan(each).any() or (each == np.inf).any() for each in trials.reference):
         raise DispatchValueError(
             "tune_autocast: no policy can help, since the result holds NaN or inf in float32 "

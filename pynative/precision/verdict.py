@@ -89,7 +89,8 @@ def check_conditions(
 def _why_untested(state: AuditState, coverage: Coverage) -> str | None:
     if coverage.asked_recipes:
         names = dict.fromkeys(x for each in coverage.asked_recipes for x in each.names)
-        return f"the recipe {listed(names or ['None'], 'and')} quantised nothing"
+        recipe = f"the recipe {listed(names, 'and')}" if names else "the recipe"
+        return f"{recipe} quantised nothing"
     if not coverage.has_calls and not state.gaps:
         hint = ". Torch's are seen inside pn.torch.wrap, or with --torch"
         reason = "no op of pynative was called, so nothing was followed"

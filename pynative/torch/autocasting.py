@@ -17,16 +17,15 @@ from pynative.torch import amp, lists, private
 from pynative.torch.autocast_key import KEY, cuda_autocast_ops, name_in_rules
 from pynative.torch.cuda_marks import any_marked
 from pynative.torch.definitions import Schema
-from pynative.torch.recipes import QuantizedProduct, RunProduct, call_layer, find_layer
+from pynative.torch.recipes import QuantizedProduct, RunProduct, Weights, call_layer, find_layer
 from pynative.torch.sites import OpSite
-from pynative.torch.storages import OUR_DTYPES, TORCH_DTYPES, TORCH_HALVES, tensors_in
+from pynative.torch.storages import CASTABLE, OUR_DTYPES, TORCH_DTYPES, tensors_in
 from pynative.tree import tree_map_with_path
 
 _OUR_KEY = private.KeySet(KEY)
 _OUR_KEY_AND_CPU_KEY = _OUR_KEY.add(private.Key.AutocastCPU)
 _AUTOCAST_KEYS = (KEY, private.Key.AutocastCPU, private.Key.AutocastCUDA)
 _TORCHS_POLICIES = {theirs: AutocastPolicy(ours) for theirs, ours in OUR_DTYPES.items()}
-_CASTABLE = (torch.float32, *TORCH_HALVES)  # float64 is never cast.
 
 MakeCast = Callable[[torch.Tensor, Any, str, str], torch.Tensor]
 """A function of a tensor, a torch dtype, the argument's name and the reason for the cast."""
@@ -61,6 +60,7 @@ def call_with_casts(
     kwargs: dict[str, Any],
     make_cast: MakeCast,
     run_product: RunProduct,
+    weights: Weights,
     site: OpSite,
     policy_depth: int,
     emulates_cuda: bool,
@@ -89,7 +89,7 @@ def call_with_casts(
         return private.decompose(func, args, kwargs)  # Each inner op comes here in turn.
 
     is_forward = site.op_grad_info is None and site.optimizer is None
-    if policy.recipes and is_forward and (layer := find_layer(schema, args, kwargs)):
+    if policy.recipes and is_forward and (layer := find_layer(schema, args, kwargs, weights)):
         is_low = is_on and policy.rules.get(name_in_rules(schema, policy), "low") == "low"
         is_kept = bool(site.scope and match_scope(policy.keep_float32, site.scope))
         if (product := policy.recipes.for_layer(site.scope, is_kept or not is_low)) and dtype:
@@ -100,7 +100,7 @@ def call_with_casts(
                 return call_layer(layer, quantized, run_product)
 
     def cast(value: Any, name: str) -> Any:
-        is_castable = isinstance(value, torch.Tensor) and value.dtype in _CASTABLE
+        is_castable = isinstance(value, torch.Tensor) and value.dtype in CASTABLE
         if is_castable and value.dtype is not target:
             return make_cast(value, target, name, reason)
         return value

@@ -13,6 +13,7 @@ from ops.dtype import float16, float32
 from ops.tags import Role
 from pynative.context import current_context, emit
 from pynative.events import Cleanups, MemoryFreed, TrackingLost
+from pynative.layer_recipes import LayerRecipes
 from pynative.settings import AutocastPolicy
 from pynative.tensor import Tensor
 from pynative.torch import amp, autocasting, cuda_marks, effects, lists, private, rollback
@@ -25,7 +26,7 @@ from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.kept_modules import ScriptPatterns, call_under_policy
 from pynative.torch.module_paths import ModulePaths
 from pynative.torch.patches import Patch
-from pynative.torch.recipes import QuantizedProduct
+from pynative.torch.recipes import QuantizedProduct, Weights
 from pynative.torch.sites import OpSite, SiteResolver, note_forward_call
 from pynative.torch.storages import (
     TORCH_HALVES,
@@ -70,7 +71,8 @@ class Bridge(private.TorchDispatchMode):
         self._amp = amp.Watcher(lambda: self.sites.here().policy is not None, self._casts.release)
         self._cuda_kernels = CudaKernels()
         self._cleanups = cleanups
-        self.emulates_cuda = self._has_key = False
+        self.emulates_cuda = self._has_key = self._has_had_recipe = False
+        self._weights = Weights()
         self._is_in_call = script is not None
         self._has_had_policy = False
         """Whether this call has run under ``pn.autocast``. Its backward pass may come later."""
@@ -133,6 +135,10 @@ class Bridge(private.TorchDispatchMode):
         """Watch the program's own autocasts and scalers, for as long as the bridge lasts."""
         self._amp.install(self._cleanups)
 
+    def use_sites(self, sites: SiteResolver, cleanups: Cleanups) -> None:
+        """Give modules the paths of an earlier wrapped call, until ``cleanups`` are called."""
+        self._set_until(cleanups, sites=sites)
+
     def enter_autocast(self, policy: AutocastPolicy | None, cleanups: Cleanups) -> None:
         """Apply an ``autocast`` to torch's ops, until ``cleanups`` are called."""
         if policy is not None:
@@ -142,16 +148,17 @@ class Bridge(private.TorchDispatchMode):
                 _MODULE_CALLS.install(self._cleanups)
                 self.keeps_modules = True
             if policy.recipes is not None:
-                self._prepare_recipes(policy, policy.recipes.cleanups, cleanups)
+                self._prepare_recipes(policy, policy.recipes, cleanups)
         cleanups.append(self._casts.release)
         autocasting.set_torch_flags(policy, cleanups)
         self._set_until(cleanups, _policy_depth=autocasting.nesting_depth())
 
     def _prepare_recipes(
-        self, policy: AutocastPolicy, of_autocast: Cleanups | None, cleanups: Cleanups
+        self, policy: AutocastPolicy, recipes: LayerRecipes, cleanups: Cleanups
     ) -> None:
-        if of_autocast is not None:  # Registering them for each token would take as long as it.
-            _KERNELS.keep_registered(of_autocast)
+        self._has_had_recipe = True
+        if recipes.is_open:  # Registering them for each token would take as long as the token.
+            _KERNELS.keep_registered(recipes.cleanups)
         if policy.dtype is float32:  # Torch's autocast is off, which would allow the fused layers.
             mode = _KeepsLayersUnfused()
             cleanups.append(functools.partial(private.remove_function_mode, mode))
@@ -171,7 +178,7 @@ class Bridge(private.TorchDispatchMode):
             with private.without_function_modes():
                 where = site, self._policy_depth, self.emulates_cuda
                 result = autocasting.call_with_casts(
-                    schema, args, kwargs, make_cast, _run_product, *where
+                    schema, args, kwargs, make_cast, _run_product, self._weights, *where
                 )
                 if is_intercepted:
                     self._casts.before_return(tensors_in(result))
@@ -204,7 +211,10 @@ class Bridge(private.TorchDispatchMode):
             return effects.run_under(self, func, args, kwargs)
         if schema.is_composite and not any(map(why_untracked, tensors_in(args))):
             return self._decompose(schema, args, kwargs)
-        return self._call(schema, args, kwargs)
+        result = self._call(schema, args, kwargs)
+        if self._has_had_recipe:
+            self._weights.note_call(schema, args, result)
+        return result
 
     def _lets_subclass_run(self, types: Any, args: Any) -> bool:
         """A DTensor handles an op first, and its ops on this rank's data then come back here."""

@@ -77,10 +77,11 @@ CHECKPOINT_DEVICE_TYPE = _find("torch.utils.checkpoint:DefaultDeviceType"), "_de
 LOCATION_REGISTRY = torch.serialization, "_package_registry"
 STORAGE_MOVE = torch.storage, "_to"
 MATH_ATTENTION_SWITCH = torch._C, "_set_sdp_use_math"
+CHECKPOINT_STEPS = _find("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator"
 GLOBAL_HOOK_CHECK = torch.nn.modules.module, "_has_any_global_hook"
 for _owner, _name in (
     *(CHECKPOINT_DEVICE_TYPE, LOCATION_REGISTRY, STORAGE_MOVE),
-    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK),
+    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK, CHECKPOINT_STEPS),
 ):
     _find(_name, _owner)
 jit_optimizes = _find("torch._C:_get_graph_executor_optimize")

@@ -20,7 +20,8 @@ from ops.recipes import Quantization
 from pynative.layer_recipes import LayerRecipes, Product
 from pynative.torch import private
 from pynative.torch.definitions import Schema
-from pynative.torch.storages import TORCH_DTYPES, TORCH_HALVES, why_untracked
+from pynative.torch.storages import CASTABLE, TORCH_DTYPES, why_untracked
+from pynative.weak import WeakTable
 
 _FACTORS = {
     torch.ops.aten.linear.default: ("input", "weight", "bias"),
@@ -29,7 +30,31 @@ _FACTORS = {
     torch.ops.aten.addmm.default: ("mat1", "mat2", "self"),
 }
 """For each op that can be a layer, the names of its input, its weight and its bias."""
-_FLOATS = (torch.float32, *TORCH_HALVES)  # As in autocast, float64 stays as it is.
+_COPIES = ("_to_copy", "clone")
+
+
+class Weights:
+    """Finds the Parameter behind a tensor such as ``w.to(x.dtype).T``.
+
+    Torch keeps no link from a copy to its source, nor from a view in inference mode.
+    """
+
+    def __init__(self) -> None:
+        self._by_memory: WeakTable[torch.UntypedStorage, torch.Tensor] = WeakTable()
+
+    def parameter_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Return the Parameter that a tensor is, or is a view or a copy of."""
+        for each in (tensor, private.base_of(tensor)):
+            if isinstance(each, torch.nn.Parameter):
+                return each
+        return None if why_untracked(tensor) else self._by_memory.get(tensor.untyped_storage())
+
+    def note_call(self, schema: Schema, args: Any, result: Any) -> None:
+        """Note a call's result, if the call views or copies a weight."""
+        if (schema.is_view or schema.stem in _COPIES) and isinstance(args[0], torch.Tensor):
+            parameter, holder = self.parameter_of(args[0]), args[0] if schema.is_view else result
+            if parameter is not None and not why_untracked(holder):
+                self._by_memory[holder.untyped_storage()] = parameter
 
 
 class Layer(NamedTuple):
@@ -42,20 +67,16 @@ class Layer(NamedTuple):
     """Whether the weight is (out, in)."""
     factors: dict[str, Any]
     """The ``alpha`` and ``beta`` of ``addmm``."""
+    parameter: torch.Tensor | None
+    """The Parameter that the weight is, or is a view or a copy of."""
 
     @property
     def right(self) -> torch.Tensor:
         """The weight as (in, out)."""
         return self.weight.t() if self.is_transposed else self.weight
 
-    @property
-    def parameter(self) -> torch.Tensor | None:
-        """The Parameter that the weight is, or is a view of."""
-        tensors = self.weight, private.base_of(self.weight)
-        return next((each for each in tensors if isinstance(each, torch.nn.Parameter)), None)
 
-
-def find_layer(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Layer | None:
+def find_layer(schema: Schema, args: Any, kwargs: dict[str, Any], weights: Weights) -> Layer | None:
     """Return None for any other call, and for one that torch will reject."""
     if schema.func not in _FACTORS:
         return None
@@ -63,9 +84,9 @@ def find_layer(schema: Schema, args: Any, kwargs: dict[str, Any]) -> Layer | Non
     x, weight, bias = map(named.get, _FACTORS[schema.func])
     assert x is not None and weight is not None
     factors = {name: named[name] for name in ("alpha", "beta") if named.get(name, 1) != 1}
-    layer = Layer(x, weight, bias, schema.stem == "linear", factors)
+    layer = Layer(x, weight, bias, schema.stem == "linear", factors, weights.parameter_of(weight))
     tensors = [each for each in (x, weight, bias) if each is not None]
-    if weight.ndim != 2 or not all(each.dtype in _FLOATS for each in tensors):
+    if weight.ndim != 2 or not all(each.dtype in CASTABLE for each in tensors):
         return None
     has_rank = x.ndim == 2 if schema.stem.endswith("mm") else x.ndim > 0
     if not has_rank or x.size(-1) != weight.size(int(layer.is_transposed)):
@@ -114,8 +135,7 @@ class QuantizedProduct:
         Nothing else shows every write: one through ``.data`` or NumPy leaves torch's version as is.
         """
         quantization, weights = self.quantizations[1], self.recipes.weights
-        is_open = self.recipes.cleanups is not None
-        if quantization.role != "weight" or self.parameter is None or not is_open:
+        if quantization.role != "weight" or self.parameter is None or not self.recipes.is_open:
             return quantization(self.values_of(right))
         view = right.storage_offset(), right.size(), right.stride(), right.dtype
         key, checksum = (id(self.parameter), view, self.dtype, quantization), _checksum(right)
@@ -128,7 +148,7 @@ class QuantizedProduct:
 def _checksum(matrix: torch.Tensor) -> object:
     integers = matrix.detach().view(torch.int32 if matrix.itemsize == 4 else torch.int16)
     data = np.from_dlpack(integers).ravel("K").data
-    return zlib.crc32(data) if compiled is None else compiled.checksum_of(data)
+    return (compiled and compiled.checksum_of(data)) or zlib.crc32(data)
 
 
 RunProduct = Callable[..., torch.Tensor]
@@ -137,8 +157,9 @@ RunProduct = Callable[..., torch.Tensor]
 
 def call_layer(layer: Layer, product: QuantizedProduct, run: RunProduct) -> torch.Tensor:
     """Compute a layer's result under a recipe."""
-    x, _, bias, _, factors = layer
-    for why in filter(None, (why_untracked(each) for each in layer[:3] if each is not None)):
+    x, bias, factors = layer.x, layer.bias, layer.factors
+    tensors = [each for each in (x, layer.weight, bias) if each is not None]
+    if why := next(filter(None, map(why_untracked, tensors)), None):
         raise DispatchValueError(f"autocast: a recipe cannot quantise a layer that takes {why}.")
     if private.is_in_torch_func():
         raise DispatchValueError("autocast: a recipe cannot quantise a layer under torch.func.")

@@ -24,6 +24,7 @@ _DTYPE_NAMES = (
 TORCH_DTYPES: dict[Number, Any] = {as_dtype(x): getattr(torch, x) for x in _DTYPE_NAMES.split()}
 OUR_DTYPES: dict[Any, Number] = {value: key for key, value in TORCH_DTYPES.items()}
 TORCH_HALVES = (torch.float16, torch.bfloat16)
+CASTABLE = (torch.float32, *TORCH_HALVES)  # Autocast leaves float64 as it is.
 
 
 class CastOf(NamedTuple):

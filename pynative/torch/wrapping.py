@@ -5,17 +5,21 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
+import attrs
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from ops.errors import DispatchTypeError, shown
 from ops.op_def import AnyOp
 from pynative.context import Frame, Interceptor, current_context, current_settings
-from pynative.events import AutocastBegins, Event
+from pynative.events import AutocastBegins, Cleanups, Event
 from pynative.scopes.base import Scope
-from pynative.torch import rollback
+from pynative.settings import AutocastPolicy
+from pynative.torch import amp, private, rollback
 from pynative.torch.bridge import Bridge, current_bridge
 from pynative.torch.escapes import wants_reads
 from pynative.torch.kept_modules import ScriptPatterns
+from pynative.torch.patches import Patch
 
 
 def wrap(model: torch.nn.Module | None, fn: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -85,7 +89,7 @@ class bridged(Scope[None]):
         if not is_in_wrapped_call():
             frame.interceptor = _AutocastListener(bridge)
             if (policy := current_settings().autocast) is not None:
-                bridge.enter_autocast(policy, frame.cleanups)
+                _enter_autocast(bridge, policy, frame.cleanups)
 
 
 class _AutocastListener(Interceptor):
@@ -102,7 +106,7 @@ class _AutocastListener(Interceptor):
     def event(self, event: Event) -> None:
         # Another thread may have inherited the scopes, but it has not inherited the bridge.
         if isinstance(event, AutocastBegins) and current_bridge() is self.bridge:
-            self.bridge.enter_autocast(event.policy, event.cleanups)
+            _enter_autocast(self.bridge, event.policy, event.cleanups)
 
 
 def is_in_wrapped_call() -> bool:
@@ -111,3 +115,57 @@ def is_in_wrapped_call() -> bool:
         isinstance(each, _AutocastListener) and each.bridge is current_bridge()
         for each in current_context().stack.interceptors
     )
+
+
+def _enter_autocast(bridge: Bridge, policy: AutocastPolicy | None, cleanups: Cleanups) -> None:
+    bridge.enter_autocast(policy, cleanups)
+    for each in _CHECKPOINTS:
+        each.install(cleanups)
+
+
+class _resumed(Scope[None]):
+    """The bridge, the scope and the autocast of a checkpoint's first run, for its second."""
+
+    def __init__(self, bridge: Bridge, policy: AutocastPolicy) -> None:
+        self.sites, self._policy, self._scope = bridge.sites, policy, current_settings().scope
+        self._flags = [amp.flags_of(each) for each in amp.DEVICES]
+
+    def _open(self, frame: Frame) -> None:
+        bridge = current_bridge() or Bridge(frame.cleanups)
+        _enter_autocast(bridge, self._policy, frame.cleanups)
+        bridge.use_sites(self.sites, frame.cleanups)
+        for each in self._flags:  # The model may have changed them.
+            amp.set_flags(*each)
+        frame.update = lambda old: attrs.evolve(old, autocast=self._policy, scope=self._scope)
+        if not is_in_wrapped_call():
+            frame.interceptor = _AutocastListener(bridge)
+
+
+def _repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a checkpoint repeat a function alike, even after the wrapped call has returned."""
+    bridge, policy = current_bridge(), current_settings().autocast
+    if bridge is None or policy is None:
+        return function
+    first_run = _resumed(bridge, policy)
+
+    def repeat(*args: Any, **kwargs: Any) -> Any:
+        if (now := current_bridge()) is not None and now.sites is first_run.sites:
+            return function(*args, **kwargs)
+        with first_run:
+            return function(*args, **kwargs)
+
+    return repeat
+
+
+def _checkpoint(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(_repeatable(function), *args, **kwargs)
+
+
+def _reentrant_checkpoint(original: Any, ctx: Any, function: Any, /, *args: Any) -> Any:
+    return original(ctx, _repeatable(function), *args)
+
+
+_CHECKPOINTS = [
+    Patch.around(*private.CHECKPOINT_STEPS, _checkpoint),
+    Patch.around(CheckpointFunction, "forward", _reentrant_checkpoint),
+]

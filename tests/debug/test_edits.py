@@ -161,8 +161,8 @@ def test_a_gradient_follows_casts_and_attributes():
     gradient = pn.grad(lambda x: pn.sum(pn.leaky_relu(x) + pn.square(x)))
     with editing("leaky_relu", "predict", set_attrs(negative_slope=0.5)):
         assert gradient(pn.asarray([-1.0])).tolist() == [0.5 - 2]
-    with editing("square", "signature_cast", cast_to(pn.bfloat16)):
-        np.testing.assert_array_equal(gradient(pn.asarray([257.0])), np.float32([1 + 2 * 256]))
+    with editing("square", "signature_cast", cast_to(pn.float16)):
+        np.testing.assert_array_equal(gradient(pn.asarray([128.0625])), np.float32([1 + 2 * 128]))
 
 
 def test_a_result_cannot_be_replaced_where_its_gradient_would_be_lost():

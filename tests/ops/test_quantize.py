@@ -1,5 +1,7 @@
 """`pn.quantize`, against torchao, Transformer Engine and gfloat."""
 
+import itertools
+
 import numpy as np
 import pytest
 from recipe_cases import DATA, generated, our_name
@@ -99,7 +101,12 @@ def test_bad_arguments():
         pn.quantize(pn.arange(2), "fp8")
 
 
-@pytest.mark.skipif(compiled is None, reason="The kernels are not compiled.")
+needs_checksum = pytest.mark.skipif(
+    not (compiled and compiled.checksum_of(b"")), reason="The checksum needs the C, and AVX2."
+)
+
+
+@needs_checksum
 def test_the_checksum_sees_each_byte_and_the_order_of_words():
     data = np.random.default_rng(0).integers(0, 256, 600, np.uint8)
     changed = [data ^ (np.arange(600) == i).astype(np.uint8) for i in range(600)]
@@ -109,6 +116,17 @@ def test_the_checksum_sees_each_byte_and_the_order_of_words():
     )
     x = generated(0, 64, 64)
     assert compiled.checksum_of(x) != compiled.checksum_of(-x)
+
+
+@needs_checksum
+@pytest.mark.parametrize("off_diagonal", [0, -1])
+def test_the_checksum_sees_every_swap_of_rows_in_a_regular_matrix(off_diagonal):
+    matrix, checksums = np.where(np.eye(64), 1, off_diagonal).astype(np.float32), set()
+    for i, j in [(0, 0), *itertools.combinations(range(64), 2)]:
+        swapped = matrix.copy()
+        swapped[[i, j]] = matrix[[j, i]]
+        checksums.add(compiled.checksum_of(swapped))
+    assert len(checksums) == 1 + 64 * 63 // 2
 
 
 @pytest.mark.skipif(compiled is None, reason="The kernels are not compiled.")

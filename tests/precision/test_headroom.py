@@ -117,6 +117,7 @@ def test_a_kernel_that_rounds_inside_is_drawn_as_low_precision():
 
 
 def test_each_op_has_the_limit_of_its_own_dtype():
+    pytest.importorskip("ml_dtypes")
     x = pn.asarray([256.0])
     rows = pn.audit(lambda: (
         pn.astype(x, pn.bfloat16),

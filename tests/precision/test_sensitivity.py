@@ -86,6 +86,43 @@ def test_both_passes_draw_the_same_random_numbers():
     assert pn.sensitivity(noisy, X, recipe="mxfp8").total < 0.05
 
 
+@pytest.mark.parametrize("shape", [(-1, 1), (4, 8, 16, 32)])
+def test_scores_and_images_are_measured_by_l2_although_they_are_called_logits(shape):
+    table = pn.sensitivity(lambda: {"logits": model(X).reshape(shape)}, recipe="mxfp4")
+    assert table.metric == "l2"
+    assert table.total == pytest.approx(pn.sensitivity(model, X, recipe="mxfp4").total)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -3e38, -np.inf])
+def test_a_mask_does_not_hide_the_l2_error(mask):
+    table = pn.sensitivity(lambda: pn.where(pn.arange(32) < 24, model(X), mask), recipe="mxfp4")
+    unmasked = pn.sensitivity(lambda: model(X)[:, :24], recipe="mxfp4")
+    assert table.total == pytest.approx(unmasked.total)
+
+
+@pytest.mark.parametrize("key", ["logits", "values"])
+@pytest.mark.parametrize(("noise", "is_noted"), [(0, False), (0.1, False), (1, True)])
+def test_a_total_that_the_layers_do_not_explain_is_noted(key, noise, is_noted):
+    rng = np.random.default_rng(0)
+    table = pn.sensitivity(
+        lambda: {key: model(X) + noise * rng.standard_normal(X.shape, np.float32)}, recipe="mxfp4"
+    )
+    assert ("explain little of the total" in str(table)) == is_noted
+
+
+def test_writes_are_rolled_back_and_parameters_among_the_arguments_are_not_copied():
+    x, seen = X.copy(), []
+
+    def doubling(weights):
+        seen.append(weights["a"])
+        x[...] *= 2
+        return model(x)
+
+    table = pn.sensitivity(doubling, W, recipe="mxfp4")
+    assert table.total == pn.sensitivity(model, X * 2, recipe="mxfp4").total
+    assert pn.all(x == X) and all(each is W["a"] for each in seen)
+
+
 def test_the_table_lists_what_it_left_out_and_keeps_names_as_text():
     left = pn.Parameter(np.eye(512, dtype=np.float32), name="left")
 

@@ -22,6 +22,7 @@ def test_the_code_runs(page, tmp_path):
         "float8": "ml_dtypes",
         "import torch": "torch",
         "import dask": "dask",
+        "pn.compare(": "scipy",
     }.items():
         if word in code:
             pytest.importorskip(package)

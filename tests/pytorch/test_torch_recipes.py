@@ -152,23 +152,55 @@ def test_the_fused_encoder_hides_no_layer():
     assert not torch.overrides.has_torch_function([X])
 
 
+@pytest.mark.parametrize("backward", ["inside", "outside", "in another wrapped call"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_repeats_the_recipe(reentrant):
-    model = nn.Sequential(linear_with(WEIGHT), nn.Tanh(), nn.Linear(7, 3))
+@pytest.mark.parametrize(
+    "policy",
+    [
+        under({"outer.2": None, "*": "mxfp4"}),
+        under(dtype=pn.bfloat16),
+        pn.autocast(pn.float16, keep_float32=["outer.2"]),
+    ],
+    ids=repr,
+)
+def test_a_checkpoint_repeats_the_policy(policy, reentrant, backward):
+    model = nn.Sequential(linear_with(WEIGHT), nn.Softmax(1), nn.Linear(7, 3))
 
-    def gradient(forward):
+    def gradients(forward, backward):
         def step():
-            with under():
-                y = forward(X.clone().requires_grad_())
-            model.zero_grad()
-            y.square().sum().backward()
-            return model[0].weight.grad
+            with policy, pn.scope("outer"):
+                loss = forward(X.clone().requires_grad_()).float().square().sum()
+                if backward == "inside":
+                    loss.backward()
+            return loss
 
-        return pn.torch.wrap(model, step)()
+        model.zero_grad()
+        loss = pn.torch.wrap(model, step)()
+        if backward != "inside":
+            (loss.backward if backward == "outside" else pn.torch.wrap(None, loss.backward))()
+        return [each.grad for each in model.parameters()]
 
-    assert torch.equal(
-        gradient(lambda x: checkpoint(model, x, use_reentrant=reentrant)), gradient(model)
-    )
+    found = gradients(lambda x: checkpoint(model, x, use_reentrant=reentrant), backward)
+    assert all(map(torch.equal, found, gradients(model, backward)))
+    assert not torch.is_autocast_enabled("cuda")
+
+
+WEIGHT_FORMS = {
+    "view": lambda w: w.T,
+    "cast": lambda w: w.to(torch.bfloat16).T,
+    "contiguous": lambda w: w.T.contiguous(),
+    "detached": lambda w: w.detach().T,
+    "part": lambda w: w.chunk(1)[0].T,
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("form", WEIGHT_FORMS)
+def test_a_view_or_a_copy_of_a_parameter_is_a_weight(form, mode):
+    with mode(), under(dtype=pn.bfloat16):
+        w = nn.Parameter(WEIGHT.clone())
+        y = pn.torch.wrap(None, lambda: X @ WEIGHT_FORMS[form](w))()
+    torch.testing.assert_close(y, (q(X.bfloat16()) @ q(WEIGHT.bfloat16()).T).bfloat16())
 
 
 def test_what_is_no_layer_stays_as_it_is():
@@ -267,6 +299,53 @@ def test_sensitivity_with_writes_in_place_dropout_and_a_convolution():
     assert tables[0] == tables[1]
     with pytest.raises(pn.DispatchError, match="1 runs under no_grad"):
         pn.sensitivity(torch.no_grad()(lambda x: model(x)), x, recipe="mxfp8")
+
+
+def test_sensitivity_through_a_checkpoint():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    x = torch.randn(64, 64) * 10
+    table = pn.sensitivity(lambda: checkpoint(model, x, use_reentrant=False), recipe="mxfp4")
+    assert table == pn.sensitivity(model, x, recipe="mxfp4")
+
+
+def test_both_passes_of_sensitivity_start_from_the_same_state_and_leave_it():
+    model = nn.Sequential(nn.SiLU(inplace=True), linear_with(WEIGHT), nn.BatchNorm1d(7))
+    generator, x = torch.Generator().manual_seed(0), X.clone()
+
+    def step(cache):
+        cache.append(torch.randn(7, generator=generator))
+        return model(x) + sum(cache)
+
+    table = pn.sensitivity(step, cache := [], recipe="mxfp8")
+    assert torch.equal(x, X) and not cache and model[2].num_batches_tracked == 0
+    hidden, noise = functional.silu(X), torch.randn(7, generator=generator)
+    clean = model[2](hidden @ WEIGHT.T) + noise
+    quantized = model[2](q(hidden, "mxfp8") @ q(WEIGHT, "mxfp8").T) + noise
+    assert table.total == pytest.approx(((quantized - clean).norm() / clean.norm()).item(), 1e-3)
+
+
+def test_sensitivity_copies_a_cache_and_an_inference_tensor():
+    model, ids = tiny_gpt2(), torch.randint(96, (2, 8))
+    cache = transformers.DynamicCache()
+    with torch.inference_mode():
+        table = pn.sensitivity(model, ids.clone(), cache=cache, recipe="mxfp8")
+    assert cache.get_seq_length() == 0
+    assert table.total == pn.sensitivity(model, ids, recipe="mxfp8").total
+
+
+def test_sensitivity_lists_a_computed_weight_and_a_scope_with_several_weights():
+    model = nn.Sequential(linear_with(WEIGHT))
+    model.w, other = nn.Parameter(torch.randn(3, 7)), nn.Sequential(nn.Linear(3, 3))
+    model.register_buffer("mask", torch.ones(3, 7))
+    table = pn.sensitivity(lambda: other(model(X) @ (model.w * model.mask).T), recipe="mxfp4")
+    assert table.left_out == ("w (aten.matmul)",)
+    assert "several weights in one row: 0." in str(table)
+
+
+def test_the_tuner_refuses_a_function_whose_ops_it_cannot_see():
+    layer = linear_with(WEIGHT)
+    with pytest.raises(pn.DispatchError, match="no op of pynative was called"):
+        pn.tune_autocast(lambda: layer(X))
 
 
 def test_the_example_on_a_tiny_model(capsys):

@@ -206,6 +206,14 @@ def test_an_audit_still_finds_an_overflow(of_input, of_weight):
     assert "keep_float32=['big'], recipe='mxfp8')" in str(report)
 
 
+def test_the_tuner_refuses_a_recipe():
+    policy, weight = pn.autocast(pn.float32, recipe="mxfp4"), pn.Parameter(pn.ones((2, 2)))
+    with policy, pytest.raises(pn.DispatchError, match="not the recipe that is open"):
+        pn.tune_autocast(pn.linear, pn.linear(pn.ones(2), weight), weight)
+    with pytest.raises(pn.DispatchError, match="opens its own autocast"):
+        pn.tune_autocast(policy(pn.linear), pn.ones(2), weight)
+
+
 def test_compare_names_the_recipe():
     pytest.importorskip("scipy")
     result = pn.compare(pn.linear, under()(pn.linear), X, WEIGHT)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,48 +12,30 @@ import numpy as np
 from ops.casting import Array, without_fp_warnings
 from ops.dtype import Float
 from ops.errors import DispatchValueError
-from ops.op_def import AnyOp
-from pynative.context import Call, Interceptor, Proceed, current_settings, untraced
+from pynative.context import current_settings, untraced
+from pynative.debug.tables import some_of
 from pynative.debug.torch_objects import as_pynative, torch_bridge
-from pynative.layer_recipes import LayerRecipes
 from pynative.precision.auditor import call_through
 from pynative.precision.escapes import leaves
 from pynative.precision.measures import values_of
 from pynative.precision.progress import progress
-from pynative.precision.repeating import save_random_state
+from pynative.precision.repeating import copied_arguments, save_random_state
+from pynative.precision.rollback import Rollback
 from pynative.precision.sensitivity import metrics
+from pynative.precision.sensitivity.left_out import LeftOut
 from pynative.precision.sensitivity.probes import LayerCall, Probes
 from pynative.precision.sensitivity.table import LayerShare, Sensitivity
 from pynative.scopes import autocast
 from pynative.scopes.base import intercepting
 from pynative.tensor import Tensor
-from pynative.tree import copy_containers
 
-_LAYER_OPS = ("linear", "matmul", "aten.mm", "aten.addmm")
 _FEWEST_SEEDS = 2
 _SAMPLES = 64  # With fewer tokens than half of this, more seeds make up for them.
-
-
-class _LeftOut(Interceptor):
-    """Lists the Parameters that products take without a recipe, outside the layers given None."""
-
-    def __init__(self, recipes: LayerRecipes) -> None:
-        self._recipes = recipes
-        self.names: dict[str, None] = {}
-
-    def intercepts(self, op: AnyOp) -> bool:
-        is_product = op.autocast == "low" or op.tags.multiply_adds is not None
-        return is_product or op.name == "aten._grouped_mm"
-
-    def call(self, call: Call, proceed: Proceed) -> Any:
-        info = call.info
-        is_kept = info.scope in self._recipes.kept and info.op_name in _LAYER_OPS
-        for operand in () if info.quantizations or is_kept else info.operands:
-            storage = getattr(operand.value, "_storage", None)
-            if storage is not None and operand.value.ndim > 1:
-                name = storage.name or f"a Parameter at {info.location}"
-                self.names[f"{name} ({info.op_def.tags.part_of or info.op_name})"] = None
-        return proceed(call)
+_LEAST_EXPLAINED = 0.05  # Of the total, by the sum of the layers' estimates.
+_UNEXPLAINED = (
+    "The layers' own errors explain little of the total, so the shares may mislead. The function "
+    "may keep state, draw from its own generator, or make choices that the recipe changes."
+)
 
 
 def measure(fn: Callable[..., Any], args: Any, kwargs: Any, scope: autocast) -> Sensitivity:
@@ -61,8 +43,8 @@ def measure(fn: Callable[..., Any], args: Any, kwargs: Any, scope: autocast) -> 
 
     def run() -> tuple[str, list[Any]]:
         restore_random_state()
+        own_args, own_kwargs = untraced(copied_arguments, "sensitivity", (args, kwargs), True)
         with torch_bridge():
-            own_args, own_kwargs = copy_containers(args), copy_containers(kwargs)
             return _results_in(call_through("sensitivity", fn, own_args, own_kwargs))
 
     restore_random_state, probes = save_random_state(), Probes()
@@ -70,27 +52,31 @@ def measure(fn: Callable[..., Any], args: Any, kwargs: Any, scope: autocast) -> 
         with scope, _torch_gradients():
             policy = current_settings().autocast
             assert policy is not None and policy.recipes is not None
-            recipes, left_out = policy.recipes, _LeftOut(policy.recipes)
+            recipes, left_out = policy.recipes, LeftOut(policy.recipes)
             recipes.warns = False
             progress("sensitivity", "the quantised pass")
-            with intercepting(left_out):
+            with Rollback("sensitivity", left_out.note_call):
                 quantized = [each.copy() for each in map(_values, run()[1])]
-            problems = recipes.problems()
+            notes = [f"{each[0].upper()}{each[1:]}" for each in recipes.problems()]
             if not recipes.has_quantized:
-                raise DispatchValueError(f"sensitivity: {'; '.join(x[:-1] for x in problems)}.")
+                raise DispatchValueError(f"sensitivity: {' '.join(notes)}")
             progress("sensitivity", "the clean pass")
             recipes.probe = probes.call_torchs
-            with probes.tape, intercepting(probes):
-                metric, results = run()
-                probes.note_results(results)
-        clean = list(map(_values, results))
-        total = without_fp_warnings(_total, metric, clean, quantized)
-        damage = untraced(without_fp_warnings, _damage, probes, metric, results, clean)
+            with Rollback("sensitivity"):  # The backward passes need the values as they were left.
+                with probes.tape, intercepting(probes):
+                    metric, results = run()
+                    probes.note_results(results)
+                measured = untraced(
+                    without_fp_warnings, _measure, probes, metric, results, quantized
+                )
     finally:
         progress("sensitivity", "")
-    calls = probes.ours + probes.torchs
-    layers = _layers(calls, damage)
-    notes = [f"{each[0].upper()}{each[1:]}" for each in problems]
+    total, damage, is_explained = measured
+    layers = _layers(probes.calls, damage)
+    if not is_explained:
+        notes.append(_UNEXPLAINED)
+    if merged := _with_several_weights(probes.calls):
+        notes.append(f"Each of these scopes has several weights in one row: {some_of(merged)}.")
     unreached = tuple(each.scope for each in layers if each.scope not in damage)
     scopes = {each.scope for each in layers}
     kept = tuple(each for each in recipes.kept if each not in scopes)
@@ -118,7 +104,9 @@ def _results_in(result: Any) -> tuple[str, list[Any]]:
         raise DispatchValueError(
             "sensitivity: fn must return floating tensors on the CPU, such as logits."
         )
-    return "l2" if logits is None else "kl", tensors
+    # One logit is a score. With more than three axes, as for images, the classes may be on any.
+    has_classes = all(0 < each.ndim <= 3 and each.shape[-1] > 1 for each in tensors)
+    return "kl" if logits is not None and has_classes else "l2", tensors
 
 
 def _holds_floats(value: Any) -> bool:
@@ -130,13 +118,19 @@ def _values(result: Any) -> Array:
     return np.atleast_1d(values_of(as_pynative(result)).astype(np.float32, copy=False))
 
 
-def _total(metric: str, clean: list[Array], quantized: list[Array]) -> float:
+def _measure(
+    probes: Probes, metric: str, results: list[Any], quantized: list[Array]
+) -> tuple[float, dict[str, Array], bool]:
+    """Return the total, each scope's damage, and whether the damage explains the total."""
+    clean = list(map(_values, results))
     if [each.shape for each in clean] != [each.shape for each in quantized]:
         raise DispatchValueError(
             "sensitivity: fn's results have other shapes on its second call, so they cannot be "
             "compared. Give it no cache or state that grows."
         )
     if metric == "l2":
+        pairs = list(map(metrics.without_masks, clean, quantized))
+        clean, quantized = [x for x, _ in pairs], [x for _, x in pairs]
         total = metrics.relative_l2(clean, quantized)
     else:
         total = sum(map(metrics.kl_divergence, clean, quantized)) / len(clean)
@@ -144,7 +138,9 @@ def _total(metric: str, clean: list[Array], quantized: list[Array]) -> float:
         raise DispatchValueError(
             "sensitivity: fn's results hold an inf or a NaN, so their distance is not defined."
         )
-    return total
+    damage = _damage(probes, metric, results, clean)
+    squares = sum(each[0] for each in damage.values())
+    return total, damage, squares >= _LEAST_EXPLAINED * metrics.as_squares(metric, total, clean)
 
 
 def _damage(
@@ -152,7 +148,7 @@ def _damage(
 ) -> dict[str, Array]:
     """For each scope, the squared effects of its whole error, its weight's and its input's."""
     damage: dict[str, Array] = defaultdict(lambda: np.zeros(3))
-    rng, calls = np.random.default_rng(0), probes.ours + probes.torchs
+    rng, calls = np.random.default_rng(0), probes.calls
     tokens = max((len(each.weight_error) for each in calls), default=1)
     count = max(_FEWEST_SEEDS, _SAMPLES // max(tokens, 1))
     for number in range(count):
@@ -166,7 +162,7 @@ def _damage(
             rows = gradient.reshape(call.weight_error.shape)
             weight, input = (np.vecdot(rows, x) for x in (call.weight_error, call.input_error))
             effects = np.array([weight + input, weight, input], np.float64)
-            damage[call.scope] += np.square(effects).sum(1)
+            damage[call.scope] += np.square(effects).sum(1) / count
     if not damage:
         raise DispatchValueError(
             "sensitivity: no gradient flows from fn's result to any layer. Return the tensors as "
@@ -177,6 +173,12 @@ def _damage(
             f"sensitivity: the values or the gradient at {broken[-1] or 'a layer'} are not finite."
         )
     return dict(damage)
+
+
+def _with_several_weights(calls: list[LayerCall]) -> list[str]:
+    weights = {(each.scope, each.weight_key): None for each in calls}
+    counts = Counter(scope for scope, _ in weights)
+    return [scope or "(no scope)" for scope, count in counts.items() if count > 1]
 
 
 def _layers(calls: list[LayerCall], damage: dict[str, Array]) -> tuple[LayerShare, ...]:

@@ -11,7 +11,21 @@ import numpy as np
 
 from ops.blocks import BLOCK
 from ops.casting import Array
+from pynative.precision.criteria import Criteria
 from pynative.precision.measures import norm, ratio
+
+
+def without_masks(clean: Array, quantized: Array) -> tuple[Array, Array]:
+    """Zero the elements that both runs have masked, since their size would hide every error."""
+    is_mask = (clean == quantized) & (clean <= -Criteria().mask_size)
+    return np.where(is_mask, 0, clean), np.where(is_mask, 0, quantized)
+
+
+def as_squares(metric: str, total: float, clean: list[Array]) -> float:
+    """Return the sum of squared effects that would cause this total."""
+    if metric == "l2":
+        return (total * math.hypot(*map(norm, clean))) ** 2
+    return 2 * total * sum(math.prod(each.shape[:-1]) for each in clean)
 
 
 def relative_l2(clean: list[Array], quantized: list[Array]) -> float:

@@ -51,9 +51,17 @@ class Probes(Interceptor):
         self.tape = Tape(None)
         self.ours: list[LayerCall] = []
         self.torchs: list[LayerCall] = []
+        self._nodes: dict[int, Any] = {}
+        """The node of each of pynative's results, by the result's ``id``."""
+        self._is_past_forward = False
         # Adding a differentiated zero puts a layer into the graph, even if its weight is frozen.
         self._zero = untraced(functools.partial(functions.zeros, (), dtype=float32))
         self.tape.tracker.watch(self._zero)
+
+    @property
+    def calls(self) -> list[LayerCall]:
+        """The calls of both libraries' layers."""
+        return self.ours + self.torchs
 
     def intercepts(self, op: AnyOp) -> bool:
         return op.name in ("linear", "matmul")
@@ -85,21 +93,23 @@ class Probes(Interceptor):
         if not torch.is_grad_enabled():
             raise DispatchValueError(
                 f"sensitivity: it needs gradients, but {scope or 'a layer'} runs under no_grad or "
-                "inference_mode. Call the model's forward pass without those, and not generate."
+                "inference_mode. Call the model's forward pass without those, and not generate. "
+                "Give a checkpoint use_reentrant=False."
             )
-        recipe, right = quantized.product.recipe, layer.right
-        x, plain = quantized.values_of(layer.x), quantized.values_of(right)
-        weight_error, input_error = _errors(recipe, x, plain, quantized.quantized_right(right))
+        recipe, right, alpha = quantized.product.recipe, layer.right, layer.factors.get("alpha", 1)
         result = quantized.widened(layer.x) @ quantized.widened(right)
-        if "alpha" in layer.factors:
-            alpha = layer.factors["alpha"]
-            result, weight_error, input_error = (
-                x * alpha for x in (result, weight_error, input_error)
-            )
+        if alpha != 1:
+            result = result * alpha
         if layer.bias is not None:
             result = result + layer.bias * layer.factors.get("beta", 1)
         result = result + torch.zeros((), dtype=torch.float32, requires_grad=True)
-        key, edge = (right.data_ptr(), plain.size), torch.autograd.graph.get_gradient_edge(result)
+        if self._is_past_forward:  # A checkpoint repeats the layer.
+            return result
+        x, plain = quantized.values_of(layer.x), quantized.values_of(right)
+        errors = _errors(recipe, x, plain, quantized.quantized_right(right))
+        weight_error, input_error = errors if alpha == 1 else (each * alpha for each in errors)
+        key = id(layer.parameter), right.storage_offset(), plain.shape
+        edge = torch.autograd.graph.get_gradient_edge(result)
         self.torchs.append(
             LayerCall(scope, recipe, key, plain.size, weight_error, input_error, edge)
         )
@@ -131,6 +141,7 @@ class Probes(Interceptor):
 
     def note_results(self, results: list[Any]) -> None:
         """Find the results' nodes. Call this before the tape closes."""
+        self._is_past_forward = True
         self._nodes = {id(x): self.tape.tracker.find(x) for x in results if isinstance(x, Tensor)}
 
 

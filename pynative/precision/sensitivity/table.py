@@ -104,7 +104,7 @@ class Sensitivity:
         rows = [(scope, name, f"{size:,}", *shares) for scope, name, size, *shares in self._rows()]
         body = markup.table(_HEADER, rows, figures=_HEADER[2:])
         notes = "".join(f"<p>{markup.text(each)}</p>" for each in self._notes())
-        return f"<div><p>{markup.text(self._headline())}</p>{body}{notes}</div>"
+        return markup.without_mathjax(f"<p>{markup.text(self._headline())}</p>{body}{notes}")
 
     def _headline(self) -> str:
         what = "KL divergence" if self.metric == "kl" else "relative L2 error"
