@@ -65,6 +65,13 @@ def kl_under(model: torch.nn.Module, ids: torch.Tensor, recipe: Recipe) -> float
     return float((clean.exp() * (clean - quantized)).sum(-1).mean())
 
 
+def rank_correlation(model: torch.nn.Module, ids: torch.Tensor, table: Any) -> float:
+    """How well the table's order agrees with the measured divergence of each layer alone."""
+    alone = torch.tensor([kl_under(model, ids, {x.scope: x.recipe}) for x in table.layers])
+    ranks = alone.argsort(descending=True).argsort()
+    return float(torch.corrcoef(torch.stack([ranks, torch.arange(len(ranks))]))[0, 1])
+
+
 def first_and_last_higher(table: Any) -> Recipe:
     """The rule of thumb: the first block and the last one get 8 bits."""
     blocks = {m[0]: int(m[1]) for x in table.layers if (m := re.match(r".*?\.(\d+)\b", x.scope))}
@@ -72,7 +79,7 @@ def first_and_last_higher(table: Any) -> Recipe:
     return {**dict.fromkeys(ends, "mxfp8"), **all_but_head("mxfp4")}
 
 
-def show(model: torch.nn.Module, ids: torch.Tensor, held_out: torch.Tensor) -> None:
+def show(model: torch.nn.Module, ids: torch.Tensor, held_out: torch.Tensor, checks: bool) -> None:
     print("The KL divergence from float32, with every layer but the head quantised:")
     for name in RECIPES:
         print(f"  {name:12} {kl_under(model, ids, all_but_head(name)):.4f}", flush=True)
@@ -89,6 +96,9 @@ def show(model: torch.nn.Module, ids: torch.Tensor, held_out: torch.Tensor) -> N
         ("the plan", plan),
     ]:
         print(f"  {label:36} {kl_under(model, held_out, recipe):.4f}")
+    if checks:
+        correlation = rank_correlation(model, ids, table)
+        print(f"\nThe shares have a rank correlation of {correlation:.2f} with each layer alone.")
 
 
 def load(name: str) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
@@ -104,6 +114,7 @@ def load(name: str) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder")
+    parser.add_argument("--check", action="store_true", help="also measure each layer alone")
     args = parser.parse_args(argv)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -111,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         loaded = load(args.model)
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: error: {error}")
-    show(*loaded)
+    show(*loaded, checks=args.check)
 
 
 if __name__ == "__main__":

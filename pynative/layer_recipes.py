@@ -46,6 +46,8 @@ class LayerRecipes:
         """For the scope of each layer that has run, the pattern that chose its recipe, if any."""
         self.kept: dict[str, None] = {}
         """The scopes of the layers that have run with no recipe."""
+        self.switched_off: dict[str, None] = {}
+        """Those of them that have a recipe, but for which a torch model has turned autocast off."""
         self.has_quantized = False
         self.warns = True
         """False if a tool reports the problems in its own way."""
@@ -62,11 +64,14 @@ class LayerRecipes:
         """The names of the recipes."""
         return list(dict.fromkeys(each.name for each in self._choices.values() if each))
 
-    def for_layer(self, scope: str, is_kept: bool) -> Product | None:
+    def for_layer(self, scope: str, is_kept: bool, is_on: bool = True) -> Product | None:
         """Note that a layer runs, and return its product unless it stays unquantised."""
         pattern = self.scopes[scope] = _first_match(self._patterns, scope)
         if pattern is None or is_kept or (recipe := self._choices[pattern]) is None:
             self.kept[scope] = None
+            return None
+        if not is_on:
+            self.kept[scope] = self.switched_off[scope] = None
             return None
         self.has_quantized = True
         return Product(recipe, pattern=pattern)
@@ -86,6 +91,10 @@ class LayerRecipes:
             return [problem]
         unused = [each for each in self._patterns if each not in self.scopes.values()]
         problems = [f"the recipe's pattern {each!r} {self._why_unused(each)}" for each in unused]
+        if self.switched_off:
+            first, *others = self.switched_off
+            layers = repr(first) + (f" and {len(others)} more" if others else "")
+            problems.append(f"the recipe left out {layers}, where the model turns autocast off.")
         if not self.has_quantized:
             problems.append("the recipe quantised nothing, since it keeps every layer as it is.")
         return problems

@@ -57,6 +57,8 @@ def run(parser: Parser, words: list[str]) -> int:
     if script.kept is not None:
         for pattern in [each for each, found in script.kept.is_matched.items() if not found]:
             print(unmatched_note(pattern, script.kept.scopes, is_option=True), file=sys.stderr)
+    if not calls and not calls.dropped and script.kept is None and "torch" in sys.modules:
+        print(f"{parser.prog}: torch's ops are recorded only with --torch.", file=sys.stderr)
 
     if path is not None and saved(calls.save, rank.own_path(path), parser):
         count = counted(len(calls), "call")

@@ -37,7 +37,7 @@ class CastRow:
         """A warning about the cast, or an empty string."""
         source, target = self.source, self.target
         if isinstance(target, Quantization):
-            return "can lose values"
+            return f"can lose values: the {target.role}, along axis {target.axis}"
         if not isinstance(source, Number) or not isinstance(target, Number):
             return ""
         notes = {

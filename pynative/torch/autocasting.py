@@ -90,9 +90,10 @@ def call_with_casts(
 
     is_forward = site.op_grad_info is None and site.optimizer is None
     if policy.recipes and is_forward and (layer := find_layer(schema, args, kwargs, weights)):
-        is_low = is_on and policy.rules.get(name_in_rules(schema, policy), "low") == "low"
+        is_low = policy.rules.get(name_in_rules(schema, policy), "low") == "low"
         is_kept = bool(site.scope and match_scope(policy.keep_float32, site.scope))
-        if (product := policy.recipes.for_layer(site.scope, is_kept or not is_low)) and dtype:
+        product = policy.recipes.for_layer(site.scope, is_kept or not is_low, is_on)
+        if product and dtype:
             quantized = QuantizedProduct(product, dtype, reason, policy.recipes, layer.parameter)
             with without_autocast():
                 if policy.recipes.probe is not None:

@@ -6,7 +6,7 @@ from interrupts import dispatcher_state, interrupted_at_each_entry
 from torch_names import torch_names
 
 import pynative as pn
-from pynative.precision.trials import _Rollback
+from pynative.precision.rollback import Rollback
 from pynative.torch import autocast_key, autocasting, private
 
 
@@ -44,7 +44,7 @@ def test_an_interrupted_trial_leaves_torch_as_it_was(monkeypatch):
     monkeypatch.setattr(autocast_key, "_needed_for", lambda policy: frozenset())
 
     def call():
-        with pn.autocast(keep_float32=["0"]), _Rollback(lambda info: None):
+        with pn.autocast(keep_float32=["0"]), Rollback("tune_autocast"):
             pn.torch.wrap(None, lambda: None)()
 
     before = dispatcher_state(), torch_state()

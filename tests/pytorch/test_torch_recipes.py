@@ -140,6 +140,7 @@ def test_observers_see_one_call_for_each_product():
         [("input", 1), ("gradient", 0)],
     ]
     assert {each.scope for each in products} == {"0"}
+    assert "can lose values: the gradient, along axis 0" in str(calls.casts())
     assert [str(x.target) for x in products[0].casts] == ["bfloat16"] * 3 + ["fp8_block"] * 2
     assert "Parameter '0.weight', the weight, in e4m3 with tiles of 128x128" in str(products[0])
 
@@ -220,7 +221,8 @@ def test_what_is_no_layer_stays_as_it_is():
 def test_a_layer_for_which_the_model_turns_autocast_off_is_not_quantised():
     model = nn.Sequential(linear_with(WEIGHT), nn.Linear(7, 3))
     pn.torch.apply(model, pn.autocast(pn.float16, keep_float32=["1"]))
-    with under({"0": "fp8", "1": "fp8"}, pn.float16), pn.record() as calls:
+    warns = pytest.warns(UserWarning, match="left out '1', where the model turns autocast off")
+    with warns, under("fp8", pn.float16), pn.record() as calls:
         assert pn.torch.wrap(model)(X).dtype is torch.float32
     assert [each.scope for each in calls if each.quantizations] == ["0"]
 
@@ -265,12 +267,6 @@ def tiny_gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
-def rank_correlation(model, ids, table):
-    alone = [recipes_gpt2.kl_under(model, ids, {x.scope: x.recipe}) for x in table.layers]
-    ranks = np.argsort(np.argsort(alone)[::-1])
-    return np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]
-
-
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_sensitivity_of_a_module_leaves_it_as_it_was(mode):
     model, ids = tiny_gpt2(), torch.randint(96, (8, 64))
@@ -279,7 +275,7 @@ def test_sensitivity_of_a_module_leaves_it_as_it_was(mode):
         table = pn.sensitivity(model, ids, recipe="mxfp6")
     assert (table.metric, len(table.layers)) == ("kl", 13)
     assert table.total == pytest.approx(recipes_gpt2.kl_under(model, ids, "mxfp6"), rel=1e-3)
-    assert rank_correlation(model, ids, table) > 0.9
+    assert recipes_gpt2.rank_correlation(model, ids, table) > 0.9
     assert all(each.grad is None for each in model.parameters())
 
 
@@ -349,8 +345,9 @@ def test_the_tuner_refuses_a_function_whose_ops_it_cannot_see():
 
 
 def test_the_example_on_a_tiny_model(capsys):
-    recipes_gpt2.show(tiny_gpt2(), *torch.randint(96, (2, 1, 64)))
+    recipes_gpt2.show(tiny_gpt2(), *torch.randint(96, (2, 1, 64)), checks=True)
     assert "nvfp4" in (text := capsys.readouterr().out) and "the plan" in text
+    assert "rank correlation" in text
 
 
 @pytest.mark.download
@@ -358,7 +355,7 @@ def test_distilgpt2():
     model, ids, held_out = recipes_gpt2.load(recipes_gpt2.DEFAULT_MODEL)
     for recipe in ("mxfp4", recipes_gpt2.all_but_head("mxfp4")):
         table = pn.sensitivity(model, ids, recipe=recipe)
-        assert rank_correlation(model, ids, table) >= 0.9
+        assert recipes_gpt2.rank_correlation(model, ids, table) >= 0.9
     planned = recipes_gpt2.kl_under(model, held_out, table.plan(bits=5.5))
     by_rule = recipes_gpt2.kl_under(model, held_out, recipes_gpt2.first_and_last_higher(table))
     assert planned <= 0.9 * by_rule
