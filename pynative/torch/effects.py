@@ -62,6 +62,8 @@ def is_sum(reduce_op: Any) -> bool:
     """Whether a collective's ``reduce_op`` adds. A maximum, for example, rounds nothing."""
     if isinstance(reduce_op, str):
         return reduce_op in _SUMS
+    if not hasattr(reduce_op, "op"):  # Torch 2.9 does not tell, and a sum is the careful guess.
+        return True
     kinds = torch.distributed.ReduceOp.RedOpType
     return kinds(reduce_op.op()).name.lower() in _SUMS
 

@@ -107,7 +107,8 @@ _SKIP_ALL = _find("_FrameExecStrategy", _frames)(_SKIP, _SKIP)
 _set_strategy = _find("set_code_exec_strategy", _frames)
 _find("torch:Tensor._base")
 _find("torch:Tensor._version")
-_find("torch:UntypedStorage._fix_weakref")
+_find("torch:UntypedStorage._cdata")
+_storage_at = _find("torch:UntypedStorage._new_with_weak_ptr")
 for _name in ("_buffers", "_modules", "_parameters"):
     _find(_name, torch.nn.Module())
 _find("_device", torch.amp.GradScaler("cpu"))
@@ -165,10 +166,13 @@ def _replace_function_modes(modes: list[Any]) -> None:
 
 
 def dereference(reference: Any) -> Any:
-    """Follow a weak reference to a storage. Torch 2.9 must be told, or it frees the memory."""
-    if (storage := reference()) is not None:
-        storage._fix_weakref()
-    return storage
+    """Follow a weak reference to a storage.
+
+    In torch 2.9 the Python object alone does not hold the memory, which another thread may be
+    freeing. So torch's own weak pointer takes hold of it.
+    """
+    storage = reference()
+    return None if storage is None else _storage_at(storage._cdata)
 
 
 def default_device() -> Any:
