@@ -161,7 +161,7 @@ def test_the_run_info_names_the_recipe_the_operand_and_the_axis(tmp_path):
     assert "-> fp8 mixed_precision: Parameter 'w', the weight, in e4m3 with one scale" in text
     assert "the gradient, in e5m2" in str(products[1])
     row = next(x for x in calls.casts() if (x.arg, str(x.target)) == ("weight", "fp8"))
-    assert (row.bytes, row.note) == (WEIGHT.size, "can lose values")
+    assert (row.bytes, row.note) == (WEIGHT.size, "can lose values: the weight, along axis 1")
     assert pickle.loads(pickle.dumps(row)) == row
     for suffix in ("html", "json"):
         calls.save(path := tmp_path / f"calls.{suffix}")
