@@ -92,7 +92,7 @@ class EscapeTracker:
         state.sync_external_writes(tensor, location)
         storage = state.storages.of(tensor)
         if not (kind in EXPORTS and storage.is_uninitialized):  # Other code is about to fill it.
-            state.check_read(tensor, location)
+            state.check_read(tensor, location, is_address=kind is ReadKind.ADDRESS)
         if kind in EXPORTS:
             storage.is_uninitialized = False
             storage.mark_exported(is_writable=tensor._storage is None)

@@ -286,12 +286,14 @@ class AuditState:
         self.mark_harmful(self.find_cause(runs, result))
         return runs
 
-    def check_read(self, tensor: Tensor, location: Location) -> None:
+    def check_read(self, tensor: Tensor, location: Location, is_address: bool = False) -> None:
         """Check values that leave the ops as a result. A whole number among them must be exact."""
         result = f"a value that is read at {location}"
         runs = self.check_output(tensor, result)
         actual, reference, inaccuracy = runs.actual, runs.reference, runs.storage.inaccuracy
-        if doubt := self.numbers.note(users_frame(sys._getframe()), actual, reference):
+        reader = users_frame(sys._getframe())
+        # What Python does next with an address, such as a test of its alignment, uses no value.
+        if not is_address and (doubt := self.numbers.note(reader, actual, reference)):
             reason = f"Python reads floats here, whose rounding errors may change {doubt}"
             self.add_gap(location, reason, Condition.ACCURATE)
         is_count = inaccuracy is not None and inaccuracy.lines[0].is_of_whole_numbers

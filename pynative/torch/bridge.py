@@ -22,6 +22,7 @@ from pynative.torch.calls import TorchCall, name_storage
 from pynative.torch.casts import CastTracker
 from pynative.torch.cuda_kernels import CudaKernels
 from pynative.torch.definitions import Schema, op_for, schema_for
+from pynative.torch.eager import run_eagerly
 from pynative.torch.escapes import EscapeReporter, wants_reads
 from pynative.torch.kept_modules import ScriptPatterns, call_under_policy
 from pynative.torch.module_paths import ModulePaths
@@ -92,6 +93,7 @@ class Bridge(private.TorchDispatchMode):
         cleanups.append(functools.partial(self._close, private.count_dispatch_modes()))
         _this_thread.bridge = self
         _RESIZES.install(cleanups)
+        run_eagerly(cleanups)
         private.push_dispatch_mode(self)
 
     def _close(self, modes_before: int) -> None:

@@ -61,6 +61,14 @@ MODULE_CALL = call_module.__code__
 BACKWARD_CALL = _find("torch.autograd.graph:_engine_run_backward").__code__
 OPTIMIZER_CALL = _find("torch.optim:Optimizer.profile_hook_step")(_find).__code__
 
+# What runs compiled code, or needs the compiler.
+CondOp = _find("torch._higher_order_ops.cond:CondOp")
+WhileLoopOp = _find("torch._higher_order_ops.while_loop:WhileLoopOp")
+COMPILER = "torch._dynamo"
+COMPILERS_MODE_CHECK = (
+    _find("torch.utils._python_dispatch"),
+    "is_in_any_mode_without_ignore_compile_internals",
+)
 COMPILED_CHILD = "_orig_mod"
 """The name under which the result of ``torch.compile`` holds the original module."""
 
@@ -81,7 +89,7 @@ CHECKPOINT_STEPS = _find("torch.utils.checkpoint"), "_checkpoint_without_reentra
 GLOBAL_HOOK_CHECK = torch.nn.modules.module, "_has_any_global_hook"
 for _owner, _name in (
     *(CHECKPOINT_DEVICE_TYPE, LOCATION_REGISTRY, STORAGE_MOVE),
-    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK, CHECKPOINT_STEPS),
+    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK, CHECKPOINT_STEPS, COMPILERS_MODE_CHECK),
 ):
     _find(_name, _owner)
 jit_optimizes = _find("torch._C:_get_graph_executor_optimize")
@@ -120,6 +128,12 @@ def never_compiled(function: F) -> F:
     """Keep ``torch.compile`` out of a function and its callees, without importing the compiler."""
     _set_strategy(function.__code__, _SKIP_ALL)
     return function
+
+
+def compiler_stance(stance: str) -> tuple[Any, str, Any]:
+    """Return the owner and the name of what ``torch.compiler.set_stance`` sets, and its value."""
+    frames = _find(f"{COMPILER}.eval_frame")
+    return frames, "_stance", type(_find("_stance", frames))(stance)
 
 
 def call_past_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -201,6 +201,14 @@ def test_a_16_bit_tensor_that_a_c_extension_fills_is_a_gap():
     assert "C extension" in str(report)
 
 
+def test_a_comparison_of_an_address_is_not_one_of_values():
+    def aligned(x):
+        squares = x * x  # The last one is 0 in float16 alone.
+        return squares.clone() if squares.data_ptr() % 16 != 0 else squares
+
+    assert audit(None, aligned, torch.tensor([1.0] * 63 + [2**-14], dtype=F16)).ok
+
+
 def test_uninitialized_memory_that_other_code_fills_is_not_read():
     def filled(x):
         out = torch.empty(4)
