@@ -80,16 +80,17 @@ AMP_CASTS = [
 parse_to = _find("torch._C:_nn._parse_to")
 device_constructors = _find("torch.utils._device:_device_constructors")
 _DeviceContext = _find("torch.utils._device:DeviceContext")
+_default_device_state = _find("torch:_GLOBAL_DEVICE_CONTEXT")
 DETERMINISM_CHECKS = _find("torch.utils.checkpoint:_allowed_determinism_checks_to_fns")
 CHECKPOINT_DEVICE_TYPE = _find("torch.utils.checkpoint:DefaultDeviceType"), "_default_device_type"
 LOCATION_REGISTRY = torch.serialization, "_package_registry"
 STORAGE_MOVE = torch.storage, "_to"
 MATH_ATTENTION_SWITCH = torch._C, "_set_sdp_use_math"
-CHECKPOINT_STEPS = _find("torch.utils.checkpoint"), "_checkpoint_without_reentrant_generator"
+CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 GLOBAL_HOOK_CHECK = torch.nn.modules.module, "_has_any_global_hook"
 for _owner, _name in (
     *(CHECKPOINT_DEVICE_TYPE, LOCATION_REGISTRY, STORAGE_MOVE),
-    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK, CHECKPOINT_STEPS, COMPILERS_MODE_CHECK),
+    *(MATH_ATTENTION_SWITCH, GLOBAL_HOOK_CHECK, COMPILERS_MODE_CHECK),
 ):
     _find(_name, _owner)
 jit_optimizes = _find("torch._C:_get_graph_executor_optimize")
@@ -192,6 +193,13 @@ def dereference(reference: Any) -> Any:
 def default_device() -> Any:
     """Return the device of ``with torch.device(...)`` or ``set_default_device``, or None."""
     return next((x.device for x in _function_modes() if isinstance(x, _DeviceContext)), None)
+
+
+def set_default_device(device: Any) -> None:
+    """Like torch's function. After that is given None, ``get_default_device`` raises in 2.9."""
+    torch.set_default_device(device)
+    if device is None:
+        del _default_device_state.device_context
 
 
 def device_of_scaler(scaler: Any) -> str:

@@ -157,15 +157,11 @@ def _repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
     return repeat
 
 
-def _checkpoint(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return original(_repeatable(function), *args, **kwargs)
-
-
-def _reentrant_checkpoint(original: Any, ctx: Any, function: Any, /, *args: Any) -> Any:
-    return original(ctx, _repeatable(function), *args)
+def _checkpoint(original: Any, owner: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(owner, _repeatable(function), *args, **kwargs)
 
 
 _CHECKPOINTS = [
-    Patch.around(*private.CHECKPOINT_STEPS, _checkpoint),
-    Patch.around(CheckpointFunction, "forward", _reentrant_checkpoint),
+    Patch.around(private.CheckpointFrame, "__init__", _checkpoint),
+    Patch.around(CheckpointFunction, "forward", _checkpoint),  # With use_reentrant=True.
 ]

@@ -289,6 +289,7 @@ def test_every_name_is_restored(fails):
     block()  # Torch imports more of itself on first use.
     before = torch_names()
     assert block()() is torch.cuda.is_available()
+    assert torch.get_default_device() == torch.device("cpu")
     assert torch_names() == before
 
 

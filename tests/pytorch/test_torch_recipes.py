@@ -153,6 +153,8 @@ def test_the_fused_encoder_hides_no_layer():
     assert not torch.overrides.has_torch_function([X])
 
 
+# Torch 2.9 reopens CUDA's autocast for the second run, even if every tensor is on the CPU.
+@pytest.mark.filterwarnings("ignore:User provided device_type of 'cuda'")
 @pytest.mark.parametrize("backward", ["inside", "outside", "in another wrapped call"])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(

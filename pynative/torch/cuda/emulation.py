@@ -67,7 +67,7 @@ def _new_mode() -> CudaMode:
 def _restore_default_device(before: torch.device | None) -> None:
     now = private.default_device()
     if now is not None and now.type == "cuda" and now != before:
-        torch.set_default_device(before)
+        private.set_default_device(before)
 
 
 def _start_with_mode(start: Callable[[Any], None], thread: Any) -> None:

@@ -155,7 +155,7 @@ def _set_default_tensor_type(original: Any, kind: Any) -> None:
     """A tensor type, such as ``torch.cuda.FloatTensor`` or its name, includes a device."""
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
-    torch.set_default_device("cuda" if ".cuda." in name else None)
+    private.set_default_device("cuda" if ".cuda." in name else None)
 
 
 def _move_storage(move: Any, storage: Any, device: torch.device, *rest: Any) -> Any:
