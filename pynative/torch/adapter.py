@@ -11,6 +11,7 @@ from ops.dtype import Number
 from pynative.run_info import FrontendOpRunInfo, Operand
 from pynative.storage import ExternalMemory
 from pynative.tensor import Tensor, wrap
+from pynative.torch import private
 from pynative.torch.storages import (
     TORCH_DTYPES,
     as_torch,
@@ -78,9 +79,10 @@ def unreachable(owners: Sequence[Any]) -> set[int]:
         return wanted
 
     def root_of(each: Any) -> int | None:
-        if not issubclass(type(each), torch.Tensor) or why_untracked(each):
+        # A tensor that the collector has emptied may still be listed, and has not even a device.
+        if not issubclass(type(each), torch.Tensor) or not private.has_storage(each):
             return None
-        storage = find_torch_storage(each)
+        storage = None if why_untracked(each) else find_torch_storage(each)
         return None if storage is None else id(storage.owner)
 
     tensors = tuple(each for each in gc.get_objects() if root_of(each) in wanted)

@@ -108,6 +108,7 @@ _has_kernel = _find("torch._C:_dispatch_has_kernel")
 _has_kernel_for = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
 is_functorch_wrapper = _find("torch._C:_functorch.is_functorch_wrapped_tensor")
 unwrap_functorch = _find("torch._C:_functorch.get_unwrapped")
+has_storage = _find("torch._C:_has_storage")
 is_zero_tensor = _find("torch:Tensor._is_zerotensor")  # As in forward-mode gradients.
 _FakeTensor = _find("torch._subclasses.fake_tensor:FakeTensor")
 _frames = _find("torch._C:_dynamo.eval_frame")

@@ -209,6 +209,15 @@ def test_a_comparison_of_an_address_is_not_one_of_values():
     assert audit(None, aligned, torch.tensor([1.0] * 63 + [2**-14], dtype=F16)).ok
 
 
+def test_a_tensor_that_the_collector_has_emptied_does_not_stop_the_search_for_survivors():
+    get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    tp_clear = get_slot(("PyType_GetSlot", ctypes.pythonapi))(torch.Tensor, 51)
+    emptied, kept = torch.ones(1), []
+    ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)(tp_clear)(emptied)
+    report = audit(None, lambda x: kept.append(x * x), torch.tensor([300.0], dtype=F16))
+    assert "outlives the function" in str(report)
+
+
 def test_uninitialized_memory_that_other_code_fills_is_not_read():
     def filled(x):
         out = torch.empty(4)
