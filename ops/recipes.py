@@ -12,7 +12,8 @@ import attrs
 import numpy as np
 
 from ops.blocks import BLOCK
-from ops.casting import Array, without_fp_warnings
+from ops.casting import Array, cast, without_fp_warnings
+from ops.dtype import bfloat16
 from ops.errors import DispatchValueError, listed, shown
 from ops.extensions import compiled
 
@@ -187,6 +188,21 @@ class Quantization:
         outer, length = math.prod(stored.shape[:axis]), stored.shape[axis]
         rounded = without_fp_warnings(self._round_middle_axis, stored.reshape(outer, length, -1))
         return rounded.reshape(stored.shape).transpose([order.index(i) for i in range(x.ndim)])
+
+    def compact(self, x: Array) -> tuple[Array, np.float32]:
+        """Return the rounded values as a bfloat16 array and a factor, in half the memory.
+
+        Without the tensor's scale, no recipe's values have more than bfloat16's 8 significant bits.
+        """
+        rounded, scale = self(x), np.float32(1)
+        if self.recipe.has_tensor_scale and x.size:
+            amax = np.maximum(x.max(), -x.min())
+            if self.recipe.block is None:
+                scale = np.maximum(amax, _LEAST_FP8_AMAX) / self.element.max
+            else:
+                scale = amax / (self.element.max * E4M3.max) or scale
+            rounded /= scale
+        return cast(rounded, bfloat16), scale
 
     def _round_middle_axis(self, x: Array) -> Array:
         shape, block = x.shape, self.recipe.block or x.shape[1]

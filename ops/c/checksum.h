@@ -3,8 +3,6 @@
 #ifdef HAS_AVX2_BUILD
 #include <immintrin.h>
 
-#define STREAMS 4 /* One core reads several distant parts of memory faster than it reads one. */
-
 /* The processor's CRC-32C of each of a few equal parts. The last part also takes the rest. */
 static WITH_AVX2 void
 crc_of_parts(const unsigned char *data, npy_intp size, uint64_t *out)

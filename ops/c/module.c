@@ -34,6 +34,7 @@
 #include "rows.h"
 #include "softmax.h"
 #include "norms.h"
+#include "row_product.h"
 #include "scaled_blocks.h"
 
 #include "windows.h" /* The next three use its checks. */
@@ -51,6 +52,7 @@ static PyMethodDef *const tables[] = {
     halves_functions,
     norms_functions,
     pooling_functions,
+    row_product_functions,
     scaled_blocks_functions,
     softmax_functions,
     sums_functions,

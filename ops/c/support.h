@@ -37,6 +37,8 @@ has_avx2(void)
 #define has_avx2() 0
 #endif
 
+#define STREAMS 4 /* One core reads several distant parts of memory faster than it reads one. */
+
 #define LARGE 16384 /* Elements, from which other threads may run during a kernel. */
 
 static inline PyThreadState *

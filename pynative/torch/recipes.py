@@ -6,13 +6,13 @@ observers see one call for each product, with the casts and the recipe as decisi
 
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 import numpy as np
 import torch
 
-from ops.casting import Array
+from ops.casting import Array, without_fp_warnings
 from ops.dtype import Number
 from ops.errors import DispatchValueError
 from ops.extensions import compiled
@@ -22,6 +22,8 @@ from pynative.torch import private
 from pynative.torch.definitions import Schema
 from pynative.torch.storages import CASTABLE, TORCH_DTYPES, why_untracked
 from pynative.weak import WeakTable
+
+T = TypeVar("T")
 
 _FACTORS = {
     torch.ops.aten.linear.default: ("input", "weight", "bias"),
@@ -116,10 +118,20 @@ class QuantizedProduct:
         """The kernel, for the arguments of ``mm`` or ``addmm``. It sums in float32."""
         *biases, left, right = args
         biases = [self.widened(each) for each in biases]
-        left = torch.from_numpy(self.quantizations[0](self.values_of(left)))
-        right = torch.from_numpy(self.quantized_right(right))
-        result = torch.addmm(*biases, left, right, **factors) if biases else torch.mm(left, right)
+        rows = self.quantizations[0](self.values_of(left))
+        if compiled and len(rows) == 1 and self.product.right == "weight" and not factors:
+            result = torch.from_numpy(without_fp_warnings(self._one_token, rows, right))
+            for each in biases:
+                result += each
+        else:
+            matrices = map(torch.from_numpy, (rows, self.quantized_right(right)))
+            result = (torch.addmm if biases else torch.mm)(*biases, *matrices, **factors)
         return result.to(TORCH_DTYPES[self.dtype])
+
+    def _one_token(self, row: Array, right: torch.Tensor) -> Array:
+        """Reading the weight takes all of this product's time, so it is kept in 16 bits."""
+        matrix, scale = self._rounded(right, Quantization.compact)
+        return compiled.row_product(row * scale, matrix)  # type: ignore[no-any-return]
 
     def widened(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a tensor's values after autocast's cast, in float32."""
@@ -130,18 +142,23 @@ class QuantizedProduct:
         return np.from_dlpack(self.widened(tensor.detach()))
 
     def quantized_right(self, right: torch.Tensor) -> Array:
-        """Round the right factor. A weight is rounded again only if its checksum has changed.
+        """Return the right factor's rounded values."""
+        return self._rounded(right, Quantization.__call__)
+
+    def _rounded(self, right: torch.Tensor, round_with: Callable[[Quantization, Array], T]) -> T:
+        """A weight is rounded again only if its checksum has changed.
 
         Nothing else shows every write: one through ``.data`` or NumPy leaves torch's version as is.
         """
         quantization, weights = self.quantizations[1], self.recipes.weights
         if quantization.role != "weight" or self.parameter is None or not self.recipes.is_open:
-            return quantization(self.values_of(right))
+            return round_with(quantization, self.values_of(right))
         view = right.storage_offset(), right.size(), right.stride(), right.dtype
-        key, checksum = (id(self.parameter), view, self.dtype, quantization), _checksum(right)
-        known = weights.get(key)
+        key = id(self.parameter), view, self.dtype, quantization, round_with
+        known, checksum = weights.get(key), _checksum(right)
         if known is None or known[0] != checksum:
-            known = weights[key] = checksum, quantization(self.values_of(right)), self.parameter
+            rounded = round_with(quantization, self.values_of(right))
+            known = weights[key] = checksum, rounded, self.parameter
         return known[1]
 
 

@@ -101,6 +101,34 @@ def test_bad_arguments():
         pn.quantize(pn.arange(2), "fp8")
 
 
+@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("size", [0, 1e-20, 0.37, 1e30])
+@pytest.mark.parametrize("order", "CF")
+def test_the_compact_form_has_the_rounded_values(name, size, order):
+    pytest.importorskip("ml_dtypes")
+    rng = np.random.default_rng(0)
+    x = size * rng.normal(size=(150, 37)) * 10 ** rng.uniform(-4, 0, (150, 37))
+    x, quantization = np.asarray(x, np.float32, order), Quantization(RECIPES[name], "weight", 0)
+    matrix, scale = quantization.compact(x)
+    assert (matrix.itemsize, matrix.flags.forc) == (2, True)
+    np.testing.assert_allclose(matrix.astype(np.float32) * scale, quantization(x), rtol=3e-7)
+
+
+@pytest.mark.skipif(compiled is None, reason="The kernel is in C.")
+@pytest.mark.parametrize("order", "CF")
+def test_a_row_times_a_bfloat16_matrix(order):
+    pytest.importorskip("ml_dtypes")
+    rng = np.random.default_rng(0)
+    for rows, columns in itertools.product([0, 1, 3, 16, 37], [0, 1, 5, 8, 35]):
+        x, matrix = rng.integers(-9, 9, (1, rows)), rng.integers(-9, 9, (rows, columns))
+        operands = x.astype(np.float32), matrix.astype(pn.bfloat16.dtype, order)
+        np.testing.assert_array_equal(compiled.row_product(*operands), x @ matrix)
+    with pytest.raises(ValueError, match="one row of 37"):
+        compiled.row_product(operands[0][:, 1:], operands[1])
+    with pytest.raises(TypeError, match="contiguous"):
+        compiled.row_product(operands[0], operands[1][:, ::2])
+
+
 needs_checksum = pytest.mark.skipif(
     not (compiled and compiled.checksum_of(b"")), reason="The checksum needs the C, and AVX2."
 )

@@ -60,6 +60,29 @@ def test_a_share_is_split_into_weight_and_input():
     assert exact.plan(bits=9) == {"": "mxfp8"}
 
 
+def test_a_tiny_divergence_is_accurate():
+    def logits(x):
+        return {"logits": pn.linear(x, W["a"]) * 1e-4}
+
+    with pn.autocast(pn.float32, recipe="mxfp8"):
+        quantized = logits(X)["logits"]
+    errors = (quantized - logits(X)["logits"]).numpy().astype(np.float64)
+    expected = errors.var(-1).mean() / 2  # For nearly uniform probabilities.
+    total = pn.sensitivity(logits, X, recipe="mxfp8").total
+    assert total == pytest.approx(expected, rel=0.01, abs=0)
+
+
+def test_every_column_of_a_wide_layer_counts():
+    def two_heads(x):
+        with pn.scope("narrow"):
+            first = pn.linear(x, W["a"])
+        with pn.scope("wide"):
+            return first, pn.linear(x, pn.concat([pn.zeros((2040, X.shape[1])), W["a"]]))
+
+    narrow, wide = pn.sensitivity(two_heads, X, recipe="mxfp4").layers
+    assert wide.weight == pytest.approx(narrow.weight, rel=0.3)
+
+
 def test_a_single_row_gets_more_backward_passes():
     def two_heads(x):
         with pn.scope("first"):

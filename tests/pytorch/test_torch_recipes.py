@@ -112,21 +112,36 @@ WRITES = {
 
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("write", WRITES)
-def test_a_cached_weight_is_never_stale(write, is_inside, monkeypatch):
+@pytest.mark.parametrize("x", [X, X[:1]], ids=["several tokens", "one token"])
+def test_a_cached_weight_is_never_stale(write, is_inside, x, monkeypatch):
     layer, roles, call = linear_with(WEIGHT), [], Quantization.__call__
     monkeypatch.setattr(Quantization, "__call__", lambda s, x: roles.append(s.role) or call(s, x))
     forward = layer if is_inside else pn.torch.wrap(layer)
 
     def run():
-        before = [forward(X) for _ in range(3)][-1]
+        before = [forward(x) for _ in range(3)][-1]
         WRITES[write](layer.weight)
-        return before, forward(X)
+        return before, forward(x)
 
     with under():
         before, after = pn.torch.wrap(layer, run)() if is_inside else run()
     assert roles.count("weight") == 2
-    torch.testing.assert_close(before, q(X) @ q(WEIGHT).T)
-    torch.testing.assert_close(after, q(X) @ q(layer.weight).T)
+    torch.testing.assert_close(before, q(x) @ q(WEIGHT).T)
+    torch.testing.assert_close(after, q(x) @ q(layer.weight).T)
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8_row", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("form", ["Linear", "addmm"])
+def test_one_token_and_its_gradient_between_calls_on_several(name, form):
+    layer, x = linear_with(WEIGHT * 1.37, bias=form == "Linear"), X[:1].clone().requires_grad_()
+    forward, dy = pn.torch.wrap(layer, lambda x: FORMS[form](layer, x)), torch.ones(1, 7)
+    with under(name):
+        first, y, last = forward(X), forward(x), forward(X)
+        y.backward(dy)
+    bias = 0 if layer.bias is None else layer.bias
+    torch.testing.assert_close(y, q(x, name) @ q(layer.weight, name).T + bias)
+    torch.testing.assert_close(x.grad, q(dy, name) @ q(layer.weight.T, name).T)
+    assert torch.equal(first, last)
 
 
 def test_observers_see_one_call_for_each_product():

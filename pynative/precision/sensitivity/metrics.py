@@ -14,6 +14,10 @@ from ops.casting import Array
 from pynative.precision.criteria import Criteria
 from pynative.precision.measures import norm, ratio
 
+_LEAST_FLOAT32_KL = 1e-2  # Float32 takes half the time, and errs by about 1e-7.
+_SIGNS = 1 - 2 * np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).astype(np.float32)
+"""For each byte, a sign for each of its bits."""
+
 
 def without_masks(clean: Array, quantized: Array) -> tuple[Array, Array]:
     """Zero the elements that both runs have masked, since their size would hide every error."""
@@ -36,19 +40,28 @@ def relative_l2(clean: list[Array], quantized: list[Array]) -> float:
 
 def kl_divergence(clean: Array, quantized: Array) -> float:
     """Return the mean over rows of KL(clean || quantized), in nats."""
+    estimate = _kl_in(np.float32, clean, quantized)
+    return _kl_in(np.float64, clean, quantized) if estimate < _LEAST_FLOAT32_KL else estimate
+
+
+def _kl_in(dtype: type, clean: Array, quantized: Array) -> float:
     total = 0.0
     for first, second in zip(_row_blocks(clean), _row_blocks(quantized), strict=True):
-        log_p, log_q = (_log_softmax(each.astype(np.float64)) for each in (first, second))
-        is_possible = log_p != -np.inf  # Both runs may have masked a token.
-        total += np.vdot(np.exp(log_p), np.where(is_possible, log_p - log_q, 0))
+        # These are log(p) and log(q), but for the logarithms of their exponentials' sums.
+        x, y = (np.subtract(z, z.max(-1, keepdims=True), dtype=dtype) for z in (first, second))
+        exp_x = np.exp(x)
+        sum_x, sum_y = (each.sum(-1, np.float64) for each in (exp_x, np.exp(y)))
+        np.subtract(x, y, out=y)
+        y[first == -np.inf] = 0  # Both runs may have masked a token.
+        total += np.sum((exp_x * y).sum(-1, np.float64) / sum_x + np.log(sum_y / sum_x))
     return max(float(total), 0.0) / math.prod(clean.shape[:-1])
 
 
 def random_signs(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     """Return a seed for L2."""
     size = math.prod(shape)
-    bits = np.unpackbits(np.frombuffer(rng.bytes(-(-size // 8)), np.uint8), count=size)
-    return (1 - 2 * bits.view(np.int8)).astype(np.float32).reshape(shape)
+    random_bytes = np.frombuffer(rng.bytes(-(-size // 8)), np.uint8)
+    return _SIGNS.take(random_bytes, axis=0).ravel()[:size].reshape(shape)
 
 
 def seed_for_kl(logits: Array, rng: np.random.Generator) -> Array:
@@ -65,12 +78,6 @@ def _row_blocks(logits: Array) -> Iterator[Array]:
     rows = logits.reshape(-1, logits.shape[-1])
     step = max(BLOCK // rows.shape[1], 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
-
-
-def _log_softmax(rows: Array) -> Array:
-    rows -= rows.max(-1, keepdims=True)
-    rows -= np.log(np.exp(rows).sum(-1, keepdims=True))
-    return rows
 
 
 def _softmax(rows: Array) -> Array:

@@ -21,10 +21,12 @@ from pynative.grad.backward import Backward
 from pynative.grad.tape import Tape
 from pynative.pipeline.mixed_precision import layer_product, may_be_quantized
 from pynative.precision.measures import values_of
-from pynative.tensor import Tensor
+from pynative.tensor import Tensor, wrap
 
 if TYPE_CHECKING:
     from pynative.torch.recipes import Layer, QuantizedProduct
+
+_COLUMNS = 256  # Of a weight at a time, so that its error stays in the processor's cache.
 
 
 @attrs.frozen(eq=False)
@@ -82,7 +84,8 @@ class Probes(Interceptor):
             quantized = quantization(plain)
         weights = (plain.T, quantized.T) if is_transposed else (plain, quantized)
         errors = _errors(product.recipe, values_of(x).astype(np.float32, copy=False), *weights)
-        result = result + self._zero
+        if self.tape.tracker.find(result) is None:
+            result = result + self._zero
         key, node = (weight._data.ctypes.data, weight.size), self.tape.tracker.find(result)
         self.ours.append(LayerCall(info.scope, product.recipe, key, weight.size, *errors, node))
         return result
@@ -120,9 +123,11 @@ class Probes(Interceptor):
     ) -> Iterator[tuple[LayerCall, Array]]:
         """Yield each call that the results depend on, and the gradient at its output."""
         pairs = list(zip(results, seeds, strict=True))
-        if ours := [(x, Tensor(seed, x.dtype)) for x, seed in pairs if isinstance(x, Tensor)]:
+        if ours := [(x, seed) for x, seed in pairs if isinstance(x, Tensor)]:
             backward, wanted = Backward(None), {each.output for each in self.ours}
-            starts = [(self._nodes[id(result)], seed) for result, seed in ours]
+            starts = [
+                (self._nodes[id(x)], wrap(seed).astype(x.dtype, copy=False)) for x, seed in ours
+            ]
             found = run_in(backward.context, backward.run, starts, wanted, False)
             yield from ((x, values_of(found[x.output])) for x in self.ours if x.output in found)
         torchs = [(x, seed) for x, seed in pairs if not isinstance(x, Tensor) and x.requires_grad]
@@ -151,6 +156,10 @@ def _errors(recipe: Recipe, x: Array, weight: Array, quantized: Array) -> tuple[
 
     def compute() -> tuple[Array, Array]:
         rounded = Quantization(recipe, "input", 1)(rows)
-        return rows @ (quantized - weight), (rounded - rows) @ quantized
+        of_weight = np.empty((len(rows), weight.shape[1]), np.float32)
+        for start in range(0, weight.shape[1], _COLUMNS):
+            part = np.s_[:, start : start + _COLUMNS]
+            np.matmul(rows, quantized[part] - weight[part], out=of_weight[part])
+        return of_weight, (rounded - rows) @ quantized
 
     return without_fp_warnings(compute)
