@@ -24,7 +24,7 @@ from pynative.replay.function import function_by_name
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from samples import SAMPLES, split_sample
 
-NOT_IN_PYTORCH = ["from_format", "label_residuals", "to_format", "update_running_stats"]
+NOT_IN_PYTORCH = ["from_format", "label_residuals", "quantize", "to_format", "update_running_stats"]
 # PyTorch's counterparts take what its forward call saved.
 NOT_IN_PYTORCH += ["attention_backward", "max_pool2d_backward", "norm_backward"]
 

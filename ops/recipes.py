@@ -193,6 +193,7 @@ class Quantization:
         """Return the rounded values as a bfloat16 array and a factor, in half the memory.
 
         Without the tensor's scale, no recipe's values have more than bfloat16's 8 significant bits.
+        Only those below 1e-38 may lose some.
         """
         rounded, scale = self(x), np.float32(1)
         if self.recipe.has_tensor_scale and x.size:

@@ -62,8 +62,8 @@ BACKWARD_CALL = _find("torch.autograd.graph:_engine_run_backward").__code__
 OPTIMIZER_CALL = _find("torch.optim:Optimizer.profile_hook_step")(_find).__code__
 
 # What runs compiled code, or needs the compiler.
-CondOp = _find("torch._higher_order_ops.cond:CondOp")
-WhileLoopOp = _find("torch._higher_order_ops.while_loop:WhileLoopOp")
+HigherOrderOp = _find("torch._ops:HigherOrderOperator")
+pytree = _find("torch.utils._pytree")
 COMPILER = "torch._dynamo"
 COMPILERS_MODE_CHECK = (
     _find("torch.utils._python_dispatch"),
@@ -132,10 +132,10 @@ def never_compiled(function: F) -> F:
     return function
 
 
-def compiler_stance(stance: str) -> tuple[Any, str, Any]:
-    """Return the owner and the name of what ``torch.compiler.set_stance`` sets, and its value."""
-    frames = _find(f"{COMPILER}.eval_frame")
-    return frames, "_stance", type(_find("_stance", frames))(stance)
+def compiler_stance() -> tuple[Any, str]:
+    """Import the compiler, and say where it keeps what ``torch.compiler.set_stance`` sets."""
+    _find(f"{COMPILER}.eval_frame:_stance.stance")
+    return _find(f"{COMPILER}.eval_frame"), "_stance"
 
 
 def call_past_modes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

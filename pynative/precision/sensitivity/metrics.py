@@ -41,7 +41,7 @@ def relative_l2(clean: list[Array], quantized: list[Array]) -> float:
 def kl_divergence(clean: Array, quantized: Array) -> float:
     """Return the mean over rows of KL(clean || quantized), in nats."""
     estimate = _kl_in(np.float32, clean, quantized)
-    return _kl_in(np.float64, clean, quantized) if estimate < _LEAST_FLOAT32_KL else estimate
+    return estimate if estimate >= _LEAST_FLOAT32_KL else _kl_in(np.float64, clean, quantized)
 
 
 def _kl_in(dtype: type, clean: Array, quantized: Array) -> float:
