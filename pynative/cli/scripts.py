@@ -58,12 +58,17 @@ class Script:
             thread.run = functools.partial(_run_inside, self.bridge, thread.run)
             start(thread)
 
+        def are_running() -> bool:
+            return any(not each.daemon and each not in before for each in threading.enumerate())
+
         try:
             threading.Thread.start = start_with_bridge  # type: ignore[method-assign, assignment]
             yield
-            if any(not each.daemon and each not in before for each in threading.enumerate()):
+            if are_running():
                 # This is Python's own wait at exit. A join would hang on a pool's idle workers.
                 threading._shutdown()  # type: ignore[attr-defined]
+                if are_running():  # From Python 3.13, a Ctrl-C ends that wait and is not raised.
+                    raise KeyboardInterrupt
         finally:
             threading.Thread.start = start  # type: ignore[method-assign]
 

@@ -6,6 +6,7 @@ a variable that is assigned on the same line as such a use.
 
 import dis
 import functools
+import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ _VARIABLES = ("FAST", "NAME", "DEREF", "GLOBAL")
 class _Instruction(NamedTuple):
     opname: str
     operands: tuple[Any, ...]
-    """From Python 3.13, one instruction may load or store two variables."""
+    """The instruction's argument, or the members of one that is a tuple."""
     symbol: str
     start: tuple[int, int]
     """The line and the column at which its stretch of source starts."""
@@ -66,15 +67,25 @@ def numbers_in(operands: tuple[Any, ...], frame: FrameType) -> Iterator[int | fl
 
 def _instructions(code: CodeType) -> Iterator[tuple[int, _Instruction]]:
     """Yield each instruction with its offset, which is -1 inside a comprehension or a lambda."""
-    for each in dis.get_instructions(code):
-        if each.positions is not None and None not in each.positions:
-            line, end_line, column, end_column = each.positions
-            operands = each.argval if isinstance(each.argval, tuple) else (each.argval,)
-            span: Any = (line, column), (end_line, end_column)
-            yield each.offset, _Instruction(each.opname, operands, each.argrepr, *span)
+    placed = [x for x in dis.get_instructions(code) if x.positions and None not in x.positions]
+    for each, following in zip(placed, placed[1:] + placed[-1:], strict=True):
+        operands = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        if len(parts := re.findall("(?:LOAD|STORE)_FAST", each.opname)) < 2:
+            yield each.offset, _Instruction(each.opname, operands, each.argrepr, *_span(each))
+            continue
+        # From Python 3.13, one instruction may load or store two variables, and it has only the
+        # first one's position. The second is in the expression that the next instruction is in.
+        _, end = _span(following if parts[1] == "LOAD_FAST" else each)
+        yield each.offset, _Instruction(parts[0], operands[:1], "", *_span(each))
+        yield each.offset, _Instruction(parts[1], operands[1:], "", end, end)
     for inner in code.co_consts:
         if isinstance(inner, CodeType) and inner.co_name.startswith("<"):
             yield from ((-1, each) for _, each in _instructions(inner))
+
+
+def _span(instruction: Any) -> tuple[tuple[int, int], tuple[int, int]]:
+    line, end_line, column, end_column = instruction.positions
+    return (line, column), (end_line, end_column)
 
 
 @functools.lru_cache(maxsize=1024)

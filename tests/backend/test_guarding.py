@@ -1,5 +1,6 @@
 """A kernel of a user's may not write an input that is not marked `write`."""
 
+import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
@@ -14,15 +15,16 @@ from ops import Array, In, Input
 from pynative.backend.cpu import guarding
 
 
-def add_at(array):
-    np.add.at(array, ([0],) * array.ndim, 1)
+def bump_first(array):
+    """Writes through the address, as native code does."""
+    ctypes.c_float.from_address(array.ctypes.data).value += 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kernel_that_gets_past_the_read_only_flag_is_refused_and_undone(kind):
     @pn.op(infer=lambda x: x, replace=True)
     def bump(x: In) -> Array:
-        add_at(x)
+        bump_first(x)
         return x
 
     x = KINDS[kind][0](np.zeros((1, 2), np.float32))
@@ -43,7 +45,7 @@ def test_a_kernel_that_gets_past_the_read_only_flag_is_refused_and_undone(kind):
 def test_every_input_is_guarded_even_if_the_kernel_then_fails(make):
     @pn.op(replace=True)
     def bump_last(*xs: In, fails: bool) -> Array:
-        add_at(xs[-1])
+        bump_first(xs[-1])
         return 1 / 0 if fails else xs[0]
 
     x = pn.asarray(make())
@@ -110,7 +112,8 @@ def test_an_input_past_the_limit_is_not_copied(monkeypatch):
 def test_each_new_shape_is_checked_too_but_only_its_small_inputs_are_copied():
     @pn.op(infer=lambda x, where: where, replace=True)
     def bump_at(x: In, where: Annotated[Any, Input(group=None)]) -> Array:
-        np.add.at(x, where, 1)
+        if where.size:
+            bump_first(x)
         return where
 
     x, large, nowhere = pn.zeros(2), pn.zeros(2**18 + 1), pn.arange(0)

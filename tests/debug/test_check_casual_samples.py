@@ -1,5 +1,6 @@
 """What check_op finds from the small, positive samples that people type."""
 
+import ctypes
 from typing import Annotated, Any
 
 import numpy as np
@@ -31,8 +32,8 @@ def test_a_kernel_that_is_wrong_for_one_sign():
 
 def test_a_write_that_only_a_negative_input_reaches():
     def relu(x):
-        if x.ndim:
-            np.maximum.at(x, np.nonzero(x < 0), 0)  # This ignores the read-only flag.
+        if x.size and x.flat[0] < 0:
+            ctypes.memset(x.ctypes.data, 0, x.itemsize)  # This ignores the read-only flag.
         return np.maximum(x, 0)
 
     assert_fails("signs", "it wrote x", define(relu, dtypes=pn.float32), SAMPLE)

@@ -1,6 +1,6 @@
 """Checking that a user's kernel leaves its inputs alone, which a read-only flag cannot ensure.
 
-``np.add.at``, PyTorch and native code all write to an array without looking at that flag.
+PyTorch, native code and older NumPy's ``add.at`` all write to an array without heeding the flag.
 """
 
 from collections.abc import Callable, Sequence
